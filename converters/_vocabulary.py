@@ -1,0 +1,61 @@
+"""What every converter is written in."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import torch
+
+from torch2trt._errors import Refused
+from torch2trt._lower.arithmetic import Operand
+from torch2trt._lower.layers import Tensor
+from torch2trt._lower.net import Net
+from torch2trt._lower.shaping import with_item
+from torch2trt._registry import Precision, converter
+from torch2trt._sizes import Dim, Size
+
+__all__ = [
+    "Dim",
+    "Net",
+    "Operand",
+    "Precision",
+    "Refused",
+    "Size",
+    "Tensor",
+    "aten",
+    "axes_of",
+    "axis_of",
+    "constant_of",
+    "converter",
+    "fixed",
+    "per_axis",
+    "with_item",
+]
+
+aten: Any = torch.ops.aten
+
+
+def axis_of(x: Tensor, dim: int) -> int:
+    return dim % max(x.ndim, 1)
+
+
+def axes_of(x: Tensor, dims: Sequence[int] | None) -> list[int]:
+    """The axes of a reduction, where none means all."""
+    return sorted(axis_of(x, dim) for dim in dims) if dims and x.ndim else list(range(x.ndim))
+
+
+def fixed(value: Any, name: str) -> Any:
+    if isinstance(value, Size):
+        raise Refused(f"its {name} depends on a dynamic size")
+    return value
+
+
+def per_axis(values: Sequence[Any], count: int, name: str) -> list[int]:
+    """ATen lets one number stand for all the axes."""
+    return [fixed(value, name) for value in values] * (count if len(values) == 1 else 1)
+
+
+def constant_of(x: Tensor, name: str) -> torch.Tensor:
+    if x.constant is None:
+        raise Refused(f"its {name} is computed from the inputs, and only a constant is supported")
+    return x.constant

@@ -1,0 +1,72 @@
+"""Activation functions, in the forms that TensorRT fuses with a convolution."""
+
+from __future__ import annotations
+
+import math
+
+from ._vocabulary import Net, Precision, Tensor, aten, axis_of, converter, fixed
+from .pointwise import clamp
+
+
+@converter(aten.relu.default)
+def relu(net: Net, x: Tensor) -> Tensor:
+    return net.activation("RELU", x) if x.dtype.is_floating_point else net.maximum(x, 0)
+
+
+@converter(aten.leaky_relu.default)
+def leaky_relu(net: Net, x: Tensor, negative_slope: float = 0.01) -> Tensor:
+    return net.activation("LEAKY_RELU", x, fixed(negative_slope, "slope"))
+
+
+@converter(aten.hardtanh.default)
+def hardtanh(net: Net, x: Tensor, min_val: float = -1, max_val: float = 1) -> Tensor:
+    if not x.dtype.is_floating_point:
+        return clamp(net, x, min_val, max_val)
+    return net.activation("CLIP", x, fixed(min_val, "bound"), fixed(max_val, "bound"))
+
+
+@converter(aten.sigmoid.default)
+def sigmoid(net: Net, x: Tensor) -> Tensor:
+    return net.activation("SIGMOID", net.cast(x, net.result_dtype))
+
+
+@converter(aten.tanh.default)
+def tanh(net: Net, x: Tensor) -> Tensor:
+    return net.activation("TANH", net.cast(x, net.result_dtype))
+
+
+@converter(aten.hardsigmoid.default)
+def hardsigmoid(net: Net, x: Tensor) -> Tensor:
+    return net.activation("HARD_SIGMOID", x, 1 / 6, 0.5)
+
+
+@converter(aten.hardswish.default)
+def hardswish(net: Net, x: Tensor) -> Tensor:
+    return net.mul(x, hardsigmoid(net, x))
+
+
+@converter(aten.silu.default)
+def silu(net: Net, x: Tensor) -> Tensor:
+    return net.mul(x, sigmoid(net, x))
+
+
+@converter(aten.gelu.default)
+def gelu(net: Net, x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "tanh":
+        inner = net.mul(x, net.add(net.mul(net.mul(x, x), 0.044715), 1))
+        curve = tanh(net, net.mul(inner, math.sqrt(2 / math.pi)))
+    else:
+        curve = net.unary("ERF", net.mul(x, math.sqrt(0.5)))
+    return net.mul(net.mul(x, 0.5), net.add(curve, 1))
+
+
+@converter(aten._softmax.default, precision=Precision.FLOAT32)
+def softmax(net: Net, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    return net.reshape(net.softmax(net.with_rank(x, max(x.ndim, 1)), axis_of(x, dim)), x.shape) 
+
+
+@converter(aten._log_softmax.default, precision=Precision.FLOAT32)
+def log_softmax(net: Net, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    axes = [axis_of(x, dim)] if x.ndim else []
+    shifted = net.sub(x, net.reduce("MAX", x, axes, keepdim=True))
+    return net.sub(shifted, net.unary("LOG", net.sum(net.unary("EXP", shifted), axes, keepdim=True)))

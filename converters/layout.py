@@ -1,0 +1,137 @@
+"""Reshaping, slicing and joining. Most take their sizes from the shape that eager gives the result."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from ._vocabulary import Dim, Net, Operand, Precision, Refused, Size, Tensor, aten, axis_of, converter, fixed, with_item
+
+
+@converter(aten.clone.default, aten.alias.default, aten.detach.default)
+def identity(net: Net, x: Tensor, memory_format: Any = None) -> Tensor:
+    return x
+
+
+@converter(aten._to_copy.default, precision=Precision.EAGER)
+def to(net: Net, x: Tensor, **dtype_and_placement: Any) -> Tensor:
+    return net.cast(x, net.result_dtype)
+
+
+@converter(aten.copy.default)
+def copy(net: Net, x: Tensor, source: Operand, non_blocking: bool = False) -> Tensor:
+    return net.expand(net.cast(source, x.dtype), x.shape)
+
+
+@converter(aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default)
+def reshape(net: Net, x: Tensor, size_or_dim: Any) -> Tensor:
+    return net.reshape(x, net.result_shape)
+
+
+@converter(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+def squeeze(net: Net, x: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
+    dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    for length in (x.shape[axis] for axis in dims if x.ndim):
+        low, high = net.extremes(length)
+        if low <= 1 < high:
+            raise Refused(f"it drops an axis only when {length} is 1", "Name the axes to drop, as in squeeze(-1).")
+    return net.reshape(x, net.result_shape)
+
+
+@converter(aten.permute.default)
+def permute(net: Net, x: Tensor, dims: Sequence[int]) -> Tensor:
+    return net.permute(x, [axis_of(x, dim) for dim in dims])
+
+
+@converter(aten.transpose.int, aten.t.default)
+def transpose(net: Net, x: Tensor, dim0: int = 0, dim1: int = -1) -> Tensor:
+    return net.transpose(x, axis_of(x, dim0), axis_of(x, dim1))
+
+
+@converter(aten.expand.default)
+def expand(net: Net, x: Tensor, size: Sequence[Dim], implicit: bool = False) -> Tensor:
+    return net.expand(x, net.result_shape)
+
+
+def _position(net: Net, index: Dim, length: Dim) -> Dim:
+    """An index as Python reads it: from the end if negative, and clamped."""
+    low, high = net.extremes(index)
+    if low < 0 <= high:
+        raise Refused(f"the index {index} changes sign within the shape range")
+    if index == 0:
+        return 0
+    if isinstance(index, int) and abs(index) >= net.extremes(length)[1]:
+        return length if index > 0 else 0
+    if isinstance(index, int) and isinstance(length, int):
+        return index % length
+    return Size("max", (length + index, 0)) if high < 0 else Size("min", (index, length))
+
+
+@converter(aten.slice.Tensor)
+def slice_(net: Net, x: Tensor, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: int = 1) -> Tensor:
+    axis = axis_of(x, dim)
+    return net.narrow(x, axis, _position(net, start or 0, x.shape[axis]), net.result_shape[axis], fixed(step, "step"))
+
+
+@converter(aten.select.int)
+def select(net: Net, x: Tensor, dim: int, index: Dim) -> Tensor:
+    axis = axis_of(x, dim)
+    return net.reshape(net.narrow(x, axis, _position(net, index, x.shape[axis]), 1), net.result_shape)
+
+
+@converter(aten.split.Tensor, aten.split_with_sizes.default)
+def split(net: Net, x: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]:
+    axis, parts = axis_of(x, dim), []
+    start: Dim = 0
+    for result in net.node.outputs:
+        parts.append(net.narrow(x, axis, start, result.shape[axis]))
+        start = start + result.shape[axis]
+    return parts
+
+
+@converter(aten.unbind.int)
+def unbind(net: Net, x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [select(net, x, dim, index) for index in range(len(net.node.outputs))]
+
+
+@converter(aten.cat.default)
+def cat(net: Net, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    parts = [net.cast(x, net.result_dtype) for x in tensors if 0 not in x.shape]
+    return net.concat(parts, axis_of(parts[0], dim))
+
+
+@converter(aten.stack.default)
+def stack(net: Net, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    axis = dim % len(net.result_shape)
+    return cat(net, [net.reshape(x, with_item(net.result_shape, axis, 1)) for x in tensors], axis)
+
+
+@converter(aten.constant_pad_nd.default)
+def constant_pad(net: Net, x: Tensor, pad: Sequence[Dim], value: Operand = 0) -> Tensor:
+    if any(net.extremes(amount)[0] < 0 for amount in pad):
+        raise Refused("negative padding is not supported", "Slice the tensor instead.")
+    filler = net.cast(value, x.dtype)
+    for axis, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2]):
+        first, last = ([] if n == 0 else [net.expand(filler, with_item(x.shape, axis, n))] for n in (before, after))
+        x = net.with_shape(net.concat([*first, x, *last], axis), with_item(x.shape, axis, net.result_shape[axis]))
+    return x
+
+
+@converter(aten.slice_scatter.default)
+def slice_scatter(
+    net: Net, x: Tensor, source: Tensor, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: int = 1
+) -> Tensor:
+    if step != 1:
+        raise Refused("assigning to a slice with a step is not supported")
+    axis, source = axis_of(x, dim), net.cast(source, x.dtype)
+    if source.shape[axis] == x.shape[axis]:
+        return source
+    first = _position(net, start or 0, x.shape[axis])
+    rest = first + source.shape[axis]
+    spans = (0, first), (rest, x.shape[axis] - rest)
+    before, after = ([net.narrow(x, axis, at, n)] if net.extremes(n)[1] else [] for at, n in spans)
+    return net.concat([*before, source, *after], axis)
+
+
+@converter(aten.select_scatter.default)
+def select_scatter(net: Net, x: Tensor, source: Tensor, dim: int, index: Dim) -> Tensor:
+    return slice_scatter(net, x, net.reshape(source, with_item(x.shape, axis_of(x, dim), 1)), dim, index)

@@ -1,0 +1,40 @@
+"""Converts PyTorch modules to TensorRT. The result is eager PyTorch's, or the call fails and says why and where."""
+
+from ._errors import BuildError, ConversionError, UnsupportedOpError
+from ._reference import reference
+from .torch2trt import (
+    TRTModule,
+    __getattr__,  # noqa: F401 (supplies `trt`)
+    add_missing_trt_tensors,
+    add_trt_constant,
+    broadcast_trt_tensors,
+    get_arg,
+    tensorrt_converter,
+    torch2trt,
+    torch_dim_resolve_negative,
+    torch_dim_to_trt_axes,
+    torch_dtype_from_trt,
+    torch_dtype_to_trt,
+    trt_,
+)
+
+__version__ = "1.0.0"
+__all__ = [
+    "BuildError",
+    "ConversionError",
+    "TRTModule",
+    "UnsupportedOpError",
+    "add_missing_trt_tensors",
+    "add_trt_constant",
+    "broadcast_trt_tensors",
+    "get_arg",
+    "reference",
+    "tensorrt_converter",
+    "torch2trt",
+    "torch_dim_resolve_negative",
+    "torch_dim_to_trt_axes",
+    "torch_dtype_from_trt",
+    "torch_dtype_to_trt",
+    "trt",
+    "trt_",
+]

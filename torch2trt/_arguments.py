@@ -1,0 +1,106 @@
+"""Checks what `torch2trt()` was given, and says what to do about mistakes."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, Sequence
+
+import torch
+
+from . import _tensorrt
+from ._errors import ConversionError, dtype_name
+from ._signature import DTYPES, OVERFLOW_OUTPUT, Input
+from ._structure import NotRepresentable, Structure
+
+
+def read_samples(inputs: Any) -> tuple[Structure, list[torch.Tensor]]:
+    if not isinstance(inputs, (list, tuple)):
+        raise TypeError(
+            f"inputs must be a list of the model's arguments, not a {type(inputs).__name__}. "
+            "Write torch2trt(model, [x]), also for a single input."
+        )
+    try:
+        structure, samples = Structure.of(inputs, "inputs")
+    except NotRepresentable as error:
+        raise TypeError(
+            f"{error.path} is a {type(error.value).__name__}. Inputs must be tensors, numbers, strings or None, "
+            "in lists, tuples or dicts."
+        ) from error
+    if not samples:
+        raise ValueError("inputs holds no tensor. Pass a sample of each argument, as in torch2trt(model, [x]).")
+    return structure, samples
+
+
+def check_devices(model: Any, inputs: Sequence[Input], samples: Sequence[torch.Tensor], target: str | None) -> None:
+    tensors = [(port.name, sample) for port, sample in zip(inputs, samples)]
+    if isinstance(model, torch.nn.Module):
+        tensors += [(f"the parameter {name}", tensor) for name, tensor in model.named_parameters()]
+    wanted = next((tensor.device for _, tensor in tensors if tensor.is_cuda), torch.device("cpu"))
+    for name, tensor in tensors:
+        if tensor.device != wanted or (target is None and not tensor.is_cuda):
+            advice = "torch2trt(model.cuda(), [x.cuda()])" if _tensorrt.has_gpu() else "torch2trt(model.cpu(), [x.cpu()])"
+            raise ConversionError(
+                f"The model and its inputs must be on the device that builds the engine, but {name} is on "
+                f"{tensor.device}. Write {advice}."
+            )
+
+
+def tensor_names(given: Any, count: int, kind: str, taken: Sequence[str] = ()) -> list[str]:
+    names = [f"{kind}_{index}" for index in range(count)] if given is None else given
+    if not isinstance(names, (list, tuple)) or not all(isinstance(name, str) and name for name in names):
+        raise TypeError(f"{kind}_names must be a list of non-empty strings, not {given!r}.")
+    if len(names) != count:
+        raise ValueError(f"{kind}_names has {len(names)} name(s), but the model has {count} {kind} tensor(s).")
+    for index, name in enumerate(names):
+        if name in (*names[:index], *taken, OVERFLOW_OUTPUT):
+            raise ValueError(f"The name {name!r} in {kind}_names is already in use. Give each tensor its own.")
+    return list(names)
+
+
+def describe_inputs(
+    structure: Structure,
+    samples: Sequence[torch.Tensor],
+    names: Sequence[str],
+    shapes: dict[str, Any],
+    max_batch_size: int | None,
+) -> list[Input]:
+    """`shapes` has min_shapes, opt_shapes and max_shapes, in that order."""
+    if max_batch_size is not None and (not isinstance(max_batch_size, int) or max_batch_size < 1):
+        raise ValueError(f"max_batch_size must be a whole number of at least 1, not {max_batch_size!r}.")
+    columns = [_flat_shapes(structure, samples, given, argument) for argument, given in shapes.items()]
+    inputs = []
+    for name, sample, low, usual, high in zip(names, samples, *columns):
+        if sample.dtype not in DTYPES or sample.layout != torch.strided or sample.ndim > 8:
+            raise TypeError(
+                f"{name} is {dtype_name(sample.dtype)} with {sample.ndim} axes. An engine takes dense tensors of up "
+                f"to 8 axes, of {', '.join(map(dtype_name, DTYPES))}."
+            )
+        if max_batch_size and sample.ndim:
+            low, high = (1, *low[1:]), (max_batch_size, *high[1:])
+        port = Input(name, sample.dtype, low, usual, high)
+        for what, shape in (("the sample", tuple(sample.shape)), ("opt_shapes", usual)):
+            if not port.accepts(shape):
+                raise ValueError(
+                    f"For {name}, {what} has the shape {shape}, which is not between {low} and {high}. "
+                    "Check min_shapes, max_shapes and max_batch_size."
+                )
+        if any(low[axis] < 1 for axis in port.dynamic_axes):
+            raise ValueError(f"For {name}, min_shapes is {low}, but a dynamic axis must have a length of at least 1.")
+        inputs.append(port)
+    return inputs
+
+
+def _flat_shapes(
+    structure: Structure, samples: Sequence[torch.Tensor], given: Any, argument: str
+) -> list[tuple[int, ...]]:
+    if given is None:
+        return [tuple(sample.shape) for sample in samples]
+    example = structure.unflatten([tuple(sample.shape) for sample in samples])
+    try:
+        shapes = [tuple(map(operator.index, shape)) for shape in structure.flatten(given, argument, False)]
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{argument} must have a shape in the place of each input, like {example}.") from error
+    for shape, sample in zip(shapes, samples):
+        if len(shape) != sample.ndim:
+            raise ValueError(f"{argument} has {shape} for an input with {sample.ndim} axes. It must be like {example}.")
+    return shapes

@@ -1,0 +1,56 @@
+"""Build: from a network to a serialised engine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Sequence
+
+import torch
+
+from . import _tensorrt
+from ._errors import BuildError
+from ._signature import Input
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    target: str | None
+    max_workspace_size: int | None
+    avg_timing_iterations: int | None
+
+
+def configure(builder: Any, inputs: Sequence[Input], uses_half: bool, options: BuildOptions) -> Any:
+    config = builder.create_builder_config()
+    _tensorrt.leave_out_vendor_libraries(config)
+    if uses_half:
+        _tensorrt.allow_half(config)
+    # TensorRT has one switch where torch has two, so TF32 is used only where eager may use it everywhere.
+    if not _eager_allows_tf32():
+        config.clear_flag(_tensorrt.library().BuilderFlag.TF32)
+    if options.target:
+        _tensorrt.set_target(config, options.target)
+    if options.max_workspace_size is not None:
+        _tensorrt.limit_workspace(config, options.max_workspace_size)
+    if options.avg_timing_iterations is not None:
+        config.avg_timing_iterations = options.avg_timing_iterations
+    if any(port.dynamic_axes for port in inputs):
+        profile = builder.create_optimization_profile()
+        for port in inputs:
+            if port.dynamic_axes:
+                profile.set_shape(port.name, port.min_shape, port.opt_shape, port.max_shape)
+        config.add_optimization_profile(profile)
+    return config
+
+
+def build(builder: Any, network: Any, config: Any, model_name: str, messages: list[str]) -> Any:
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise BuildError(f"{_tensorrt.version()} could not build {model_name}:{_tensorrt.quoted(messages)}")
+    return plan
+
+
+def _eager_allows_tf32() -> bool:
+    try:
+        return bool(torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32)
+    except RuntimeError:  # torch will not answer once these have been set through both of its APIs
+        return False

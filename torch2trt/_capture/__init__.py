@@ -1,0 +1,72 @@
+"""Capture: from a module and samples to a functional ATen graph. It imports no TensorRT."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Sequence
+
+import torch
+
+from .._errors import Problem
+from .._graph import Graph
+from .._signature import Input, axis_lengths
+from .._sizes import Condition
+from .._structure import Structure
+from .custom_calls import CustomCall, Interceptor
+from .functional import without_writes
+from .guards import settle
+from .locations import Locator
+from .rehearsal import Rehearsal, Run, fresh_values
+from .replay import replay
+from .symbols import Symbols
+from .tracing import Tracer
+
+
+@dataclass
+class Capture:
+    """With problems, the graph holds what capture reached, so that later stages can add theirs to the same error."""
+
+    graph: Graph
+    output_structure: Structure | None
+    symbols: Symbols
+    custom_calls: list[CustomCall]
+    conditions: list[Condition]
+    problems: list[Problem]
+
+
+def capture(model: Any, structure: Structure, samples: Sequence[torch.Tensor], inputs: Sequence[Input]) -> Capture:
+    devices = {sample.device.index for sample in samples if sample.is_cuda}
+    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices):
+        locator, interceptor = Locator(model), Interceptor(model)
+        runs = _rehearse(Rehearsal(model, structure, locator, interceptor), samples, inputs)
+        tracer = Tracer(locator, runs)
+        tracer.trace(model, structure, inputs, interceptor)
+        graph = without_writes(tracer.recorder.graph, tracer.symbols, tracer.calls)
+        conditions, problems = settle(tracer.symbols, [run.lengths for run in runs])
+        problems += tracer.recorder.problems
+        if not problems and not any(node.is_random for node in graph.nodes):
+            mismatch = next(filter(None, (replay(graph, tracer, run) for run in runs)), None)
+            problems = [mismatch] if mismatch else []
+    return Capture(graph, tracer.output_structure, tracer.symbols, tracer.calls, conditions, problems)
+
+
+def _rehearse(rehearsal: Rehearsal, samples: Sequence[torch.Tensor], inputs: Sequence[Input]) -> list[Run]:
+    def fresh_run(label: str, shapes: Sequence[Sequence[int]]) -> Run:
+        return Run(label, fresh_values(samples, shapes), axis_lengths(inputs, shapes))
+
+    sample_shapes = [tuple(sample.shape) for sample in samples]
+    runs = [
+        Run("the sample inputs", [sample.detach() for sample in samples], axis_lengths(inputs, sample_shapes)),
+        fresh_run("a second call with random values", sample_shapes),
+    ]
+    rehearsal.perform(*runs)
+    smallest, usual, greatest = ([getattr(port, f"{end}_shape") for port in inputs] for end in ("min", "opt", "max"))
+    others = {"min_shapes": smallest, "opt_shapes": usual}
+    others = {label: shapes for label, shapes in others.items() if shapes != sample_shapes}
+    # The greatest shapes are costly, and the trace covers them, except for what a user's converter stands for.
+    if smallest != greatest and (runs[0].custom_calls or not others):
+        others["max_shapes"] = greatest
+    for label, shapes in others.items():
+        runs.append(fresh_run(label, shapes))
+        rehearsal.perform(runs[-1])
+    return runs

@@ -1,0 +1,118 @@
+"""Calls to functions that have a `@tensorrt_converter`. They run for real in eager, and are one node in a trace."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import threading
+from dataclasses import dataclass
+from typing import Any, Callable, ContextManager, Iterator, Sequence
+
+import torch
+
+from .._custom import Registration, registrations
+from .._graph import Value
+from .._trees import leaves, map_leaves, replace_leaves
+from .patching import patched
+
+Handler = Callable[[Registration, Callable[..., Any], Any, Any], Any]
+
+
+@dataclass
+class SeenCall:
+    """One call as eager made it."""
+
+    registration: Registration
+    arguments: Any
+    result: Any
+    written: dict[int, int]  # for each result that is an argument changed in place, that argument's position
+
+
+@dataclass
+class CustomCall:
+    """One call in the graph. Its node holds the tensors and dynamic sizes; `arguments` shows where they go."""
+
+    sample: SeenCall
+    function: Callable[..., Any]
+    arguments: Any
+    results: list[Value]
+    size_samples: list[int]
+
+    def bind(self, tensors: Sequence[Any], sizes: Sequence[Any]) -> Any:
+        return replace_leaves(torch.SymInt, sizes, replace_leaves(torch.Tensor, tensors, self.arguments))
+
+    def run(self, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
+        # Clones, so that a write that torch cannot see has no more effect here than it will in the engine.
+        args, kwargs = self.bind([tensor.clone() for tensor in tensors], sizes)
+        return leaves(torch.Tensor, self.function(*args, **kwargs))
+
+
+def observe(registration: Registration, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, SeenCall]:
+    arguments = map_leaves(torch.Tensor, _copy, (args, kwargs))
+    given = leaves(torch.Tensor, (args, kwargs))
+    result = function(*args, **kwargs)
+    before = leaves(torch.Tensor, arguments)
+    written = {
+        index: position
+        for index, returned in enumerate(leaves(torch.Tensor, result))
+        for position, tensor in enumerate(given)
+        if returned is tensor and not torch.equal(tensor, before[position])
+    }
+    return result, SeenCall(registration, arguments, map_leaves(torch.Tensor, _copy, result), written)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach() if isinstance(tensor, torch.nn.Parameter) else tensor.clone()
+
+
+class Interceptor:
+    """Finds every name under which the model can reach a registered function, to route its calls to a handler."""
+
+    def __init__(self, model: object) -> None:
+        self._sites = list(_call_sites(model))
+
+    def routed_to(self, handler: Handler) -> ContextManager[None]:
+        return patched((owner, name, _wrapper(owner, name, entry, handler)) for owner, name, entry in self._sites)
+
+
+def _wrapper(owner: Any, name: str, registration: Registration, handler: Handler) -> Any:
+    held = inspect.getattr_static(owner, name)
+    binding = type(held) if isinstance(held, (staticmethod, classmethod)) else None
+    function = held.__func__ if binding else getattr(owner, name)
+    thread = threading.get_ident()
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return function(*args, **kwargs)
+        return handler(registration, function, args, kwargs)
+
+    if binding:
+        return binding(wrapper)
+    # What did not take `self` before, such as autograd.Function.apply, must not start to.
+    return staticmethod(wrapper) if isinstance(owner, type) and not hasattr(held, "__get__") else wrapper
+
+
+def _call_sites(model: object) -> Iterator[tuple[Any, str, Registration]]:
+    entries = registrations()
+    sites = {(id(entry.owner), entry.name): (entry.owner, entry.name, entry) for entry in entries if entry.owner}
+    # Methods are found through their class; a function may also have been imported or stored elsewhere.
+    by_function = {id(entry.function): entry for entry in entries if not isinstance(entry.owner, type)}
+    for holder in _holders(model) if by_function else ():
+        for name, value in list(vars(holder).items()):
+            if id(value) in by_function:
+                sites.setdefault((id(holder), name), (holder, name, by_function[id(value)]))
+    return iter(sites.values())
+
+
+def _holders(model: object) -> list[Any]:
+    submodules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
+    classes = {base for module in submodules for base in type(module).__mro__ if base is not object}
+    ours = ("torch", "torch2trt")
+    python_modules = [
+        module
+        for name, module in list(sys.modules.items())
+        if name.split(".")[0] not in ours and type(module) is type(sys)
+    ]
+    return [*python_modules, *classes, *submodules]

@@ -1,0 +1,36 @@
+"""Turns writes in place into ops that return new tensors, with torch's own functionalization."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+
+from .._errors import Location
+from .._graph import Graph, Node, call_op
+from .custom_calls import CustomCall
+from .recorder import Recorder
+from .symbols import Symbols
+
+
+def without_writes(graph: Graph, symbols: Symbols, calls: Sequence[CustomCall]) -> Graph:
+    if not any(node.op._schema.is_mutable for node in graph.nodes):
+        return graph.pruned()
+    location = Location()
+    recorder = Recorder(symbols, lambda: location, calls)
+    sources = [*graph.inputs, *graph.constants()]
+
+    def call(node: Node, args: Any, kwargs: Any) -> list[torch.Tensor]:
+        nonlocal location
+        location = node.location
+        return call_op(node, args, kwargs)
+
+    def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        return graph.run(dict(zip(sources, tensors)), call, symbols.number)
+
+    fakes = [recorder.stand_in(value) for value in sources]
+    # The same ops ask what they asked the first time, so their guards are already known.
+    with symbols.questions_set_aside(), recorder.recording(), enable_python_dispatcher():
+        outputs = torch.func.functionalize(run)(*fakes)
+    return Graph(graph.inputs, recorder.graph.nodes, [recorder.value_of(tensor) for tensor in outputs]).pruned()

@@ -1,0 +1,92 @@
+"""Decides what becomes of each assumption that the trace made about sizes.
+
+The model's own guards must hold at the shapes that the user named, and are checked on each call. torch's functions
+ask many more questions, mostly to choose a kernel or a memory layout. Such a guard is dropped once it has been
+shown not to matter at a shape where it fails.
+"""
+
+from __future__ import annotations
+
+import logging
+from typing import Sequence
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from .._errors import Problem
+from .._graph import Node, Value, call_op
+from .._sizes import AxisRanges, Condition, Lengths, Size, evaluate
+from .._trees import map_leaves
+from .patching import patched
+from .symbols import Guard, Symbols
+
+
+def settle(symbols: Symbols, replayed: Sequence[Lengths]) -> tuple[list[Condition], list[Problem]]:
+    conditions: dict[Size, Condition] = {}
+    problems: dict[object, Problem] = {}
+    for guard in list(symbols.guards.values()):
+        failure = next((lengths for lengths in replayed if not evaluate(guard.test, lengths)), None)
+        if failure and not guard.from_model and not _ties_two_sizes(guard):
+            continue  # the replay at that shape shows whether it matters
+        if not _may_matter(guard, symbols, replayed[0]):
+            continue
+        if failure:
+            problems.setdefault(guard.location, _problem(guard, failure))
+        else:
+            conditions.setdefault(guard.test, Condition(guard.test, guard.location.with_source()))
+    return list(conditions.values()), list(problems.values())
+
+
+def _ties_two_sizes(guard: Guard) -> bool:
+    """An op can survive a == b being false one way round, by broadcasting, and so pass a replay by luck."""
+    return None not in guard.askers and guard.test.op == "==" and all(isinstance(a, Size) for a in guard.test.args)
+
+
+def _may_matter(guard: Guard, symbols: Symbols, usual: Lengths) -> bool:
+    witnesses, is_exhaustive = counterexamples(guard.test, symbols.ranges)
+    if None in guard.askers:
+        return bool(witnesses) or not is_exhaustive
+    distinct = {_call_key(node): node for node in guard.askers if node}.values()
+    return not all(_shapes_hold(node, {**usual, **witness}, symbols) for witness in witnesses for node in distinct)
+
+
+def counterexamples(test: Size, ranges: AxisRanges) -> tuple[list[Lengths], bool]:
+    """Up to three points at which `test` is false, and whether the whole range was searched."""
+    grid, is_exhaustive = ranges.grid(test)
+    failing = np.flatnonzero(~evaluate(test, grid))
+    chosen = dict.fromkeys(failing[[0, len(failing) // 2, -1]]) if len(failing) else {}
+    return [{name: int(lengths[index]) for name, lengths in grid.items()} for index in chosen], is_exhaustive
+
+
+def _call_key(node: Node) -> tuple[object, str]:
+    return node.op, repr(map_leaves(Value, lambda value: value.shape, (node.args, node.kwargs)))
+
+
+def _shapes_hold(node: Node, lengths: Lengths, symbols: Symbols) -> bool:
+    """Whether the op accepts its operands at these lengths, and gives the shapes that the trace predicts."""
+
+    def shape_of(value: Value) -> tuple[int, ...]:
+        return tuple(evaluate(length, lengths) for length in value.shape)
+
+    def argument(leaf: Value | Size) -> object:
+        if isinstance(leaf, Size):
+            return evaluate(leaf, lengths)
+        return torch.empty(shape_of(leaf), dtype=leaf.dtype, device=leaf.device)
+
+    try:
+        with symbols.fake_mode, patched([(logging.getLogger(FakeTensor.__module__), "disabled", True)]):
+            results = call_op(node, *map_leaves((Value, Size), argument, (node.args, node.kwargs)))
+    except Exception:  # shape functions log and reject bad operands with all kinds of errors
+        return False
+    return [tuple(tensor.shape) for tensor in results] == [shape_of(value) for value in node.outputs]
+
+
+def _problem(guard: Guard, lengths: Lengths) -> Problem:
+    given = " and ".join(f"{name} is {lengths[name]}" for name in sorted(guard.test.axes))
+    what = f"This line was captured where {guard.test}, which is false when {given}."
+    if guard.test.op == "==" and not all(isinstance(side, Size) for side in guard.test.args):
+        advice = "int(size), len(x) and range(size) freeze a dynamic axis. Use x.shape[i] as it is, or fix the axis."
+    else:
+        advice = "An engine takes one path for all shapes. Narrow min_shapes and max_shapes, or remove the branch."
+    return Problem(what, guard.location, advice)

@@ -1,0 +1,58 @@
+"""Finds the line of the user's model that is running."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import FrameType
+from typing import Any, Callable, Sequence
+
+import numpy
+import torch
+
+from .._errors import Location
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LIBRARIES = (
+    _TORCH,
+    os.path.dirname(numpy.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    "<__array_function__",
+)
+
+
+def call_model(model: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """Every run of the model goes through here, which marks where its part of the stack begins."""
+    return model(*arguments)
+
+
+class Locator:
+    def __init__(self, model: object) -> None:
+        modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
+        self._names = {id(module): name for name, module in modules}
+
+    def here(self) -> Location:
+        frames = []
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame.f_code is not call_model.__code__:
+            frames.append((frame, frame.f_lineno))
+            frame = frame.f_back
+        return self._innermost(frames)
+
+    def of_error(self, error: BaseException) -> Location:
+        frames: list[tuple[FrameType, int]] = []
+        step = error.__traceback__
+        while step is not None:
+            is_start = step.tb_frame.f_code is call_model.__code__
+            frames = [] if is_start else [(step.tb_frame, step.tb_lineno), *frames]
+            step = step.tb_next
+        return self._innermost(frames)
+
+    def _innermost(self, frames: Sequence[tuple[FrameType, int]]) -> Location:
+        calls = (frame.f_locals.get("self") for frame, _ in frames if frame.f_code.co_name == "_call_impl")
+        submodule = next((self._names[id(module)] for module in calls if id(module) in self._names), "")
+        # A model made only of torch's own modules has no line of the user's, so torch's forward stands in.
+        own = [item for item in frames if not item[0].f_code.co_filename.startswith(_LIBRARIES)]
+        for frame, line in own or [item for item in frames if item[0].f_code.co_name == "forward"]:
+            return Location(frame.f_code.co_filename, line, submodule)
+        return Location(submodule=submodule)

@@ -1,0 +1,86 @@
+"""Runs the captured graph on real tensors, to find what a trace cannot see."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, Sequence
+
+import torch
+
+from .._errors import Location, Problem
+from .._graph import Graph, Node, call_op
+from .._sizes import evaluate
+from .._structure import NotRepresentable, Structure
+from .rehearsal import Run
+from .tracing import Tracer
+from .whole_ops import CUSTOM
+
+_DIVERGENCE_ADVICE = (
+    "Look for state kept between calls, Python's or numpy's random numbers, or a test such as "
+    "isinstance(size, int),\nwhich is false for a dynamic size while it is traced."
+)
+_RANGE_ADVICE = "Narrow min_shapes and max_shapes so that this line does the same thing throughout."
+
+
+class _Mismatch(Exception):
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+
+def replay(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
+    """The first way in which the graph differs from one eager run."""
+
+    def call(node: Node, args: Any, kwargs: Any) -> Sequence[torch.Tensor]:
+        what = f"{node} was captured in a form that does not hold on {run.label}"
+        try:
+            results = tracer.calls[args[2]].run(*args[:2]) if node.op is CUSTOM else call_op(node, args, kwargs)
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise _Mismatch(Problem(f"{what}: {error}", node.location, _RANGE_ADVICE)) from error
+        predicted = [tuple(evaluate(length, run.lengths) for length in value.shape) for value in node.outputs]
+        actual = [tuple(tensor.shape) for tensor in results]
+        if predicted[:1] != actual[:1] or len(predicted) != len(actual):
+            raise _Mismatch(Problem(f"{what}: it gives {actual}, not {predicted}.", node.location, _RANGE_ADVICE))
+        return results
+
+    known: dict[Any, Any] = {value: value.constant for value in graph.constants()}
+    known.update((value, tensor.contiguous()) for value, tensor in zip(graph.inputs, run.inputs))
+    try:
+        with torch._C._DisableAutocast():  # its casts are in the graph
+            outputs = graph.run(known, call, lambda size: evaluate(size, run.lengths))
+        structure, expected = Structure.of(run.result, "result")
+    except _Mismatch as mismatch:
+        detour = _first_detour(run, tracer)
+        return _divergence(run, detour) if detour else mismatch.problem
+    except NotRepresentable:
+        structure, expected = Structure([]), []
+    if structure != tracer.output_structure:
+        return _divergence(run, _first_detour(run, tracer) or Location())
+    for value, got, want in zip(graph.outputs, outputs, expected):
+        if not _agree(got, want):
+            return _divergence(run, _first_detour(run, tracer) or graph.location_of(value))
+    return None
+
+
+def _divergence(run: Run, location: Location) -> Problem:
+    return Problem(f"The captured graph differs from eager on {run.label}.", location, _DIVERGENCE_ADVICE)
+
+
+def _first_detour(run: Run, tracer: Tracer) -> Location | None:
+    """The first line at which eager and the trace called different functions."""
+    for eager, traced in itertools.zip_longest(run.steps, tracer.steps):
+        if eager != traced:
+            location: Location = (eager or traced)[1]
+            return location
+    return None
+
+
+def _agree(got: torch.Tensor, want: torch.Tensor) -> bool:
+    """The same kernels made both, but memory layout may change their order of summation."""
+    if got.shape != want.shape or got.dtype != want.dtype:
+        return False
+    if not want.is_floating_point():
+        return int((got != want).sum()) <= want.numel() // 1000  # near-ties may fall the other way
+    slack = 1e-4 if want.dtype == torch.float32 else 1e-2
+    finite = want[want.isfinite()].float()
+    scale = float(finite.abs().max()) if finite.numel() else 0.0
+    return torch.allclose(got.float(), want.float(), rtol=0, atol=slack * scale, equal_nan=True)

@@ -1,0 +1,193 @@
+"""Symbolic sizes during a trace, and every question that is asked about them."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any, Callable, Iterator, Sequence
+
+import sympy
+import torch
+import torch._functorch.config
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from .._errors import Location
+from .._graph import Node
+from .._sizes import AxisRanges, Dim, Size
+from .patching import patched
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_OPS_BY_SYMPY_NAME = {
+    name: op
+    for op, names in {
+        "+": "Add",
+        "*": "Mul",
+        "/": "IntTrueDiv FloatTrueDiv",
+        "//": "FloorDiv CleanDiv",
+        "%": "Mod PythonMod",
+        "**": "Pow PowByNatural FloatPow",
+        "max": "Max",
+        "min": "Min",
+        "==": "Equality",
+        "!=": "Unequality",
+        "<": "StrictLessThan",
+        "<=": "LessThan",
+        "and": "And",
+        "or": "Or",
+        "not": "Not",
+        "float": "ToFloat",
+        "floor": "floor FloorToInt",
+        "ceil": "ceiling CeilToInt",
+        "trunc": "TruncToInt",
+        "round": "RoundToInt",
+    }.items()
+    for name in names.split()
+}
+
+
+class UnknownArithmetic(Exception):
+    """A size was computed with a function that `Size` does not have."""
+
+
+@dataclass
+class Guard:
+    """An answer about sizes on which the trace went on."""
+
+    test: Size
+    location: Location
+    from_model: bool  # asked by the model's own code, not inside one of torch's functions
+    askers: dict[Node | None, None] = field(default_factory=dict)  # the ops that asked; None for code between ops
+
+
+class _AnsweringShapeEnv(ShapeEnv):
+    """Answers each question from the traced lengths and learns nothing from it.
+
+    torch's own ShapeEnv remembers that, say, a convolution asked whether the batch is 1. It then answers the
+    model's `if x.shape[0] == 1` without a guard.
+    """
+
+    def __init__(self, answer: Callable[[Any], Any]) -> None:
+        super().__init__(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
+        self._answer = answer
+
+    def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._answer(orig_expr)
+
+
+class Symbols:
+    """Makes fake tensors with dynamic axes, and translates between torch's symbolic numbers and `Size`."""
+
+    def __init__(self, locate: Callable[[], Location]) -> None:
+        self.ranges = AxisRanges()
+        self.guards: dict[tuple[Any, bool], Guard] = {}
+        self.depth = 0  # how many of torch's functions are running
+        self.asker: Node | None = None  # the op whose result is being worked out
+        self._locate = locate
+        self._env = _AnsweringShapeEnv(self._answer)
+        self._lengths: dict[Any, Any] = {}
+        self._answers: dict[Any, Any] = {}
+        self._sizes: dict[Any, Any] = {}
+        self._numbers: dict[Size, Any] = {}
+        # Where torch can, it makes an extension that asks for a fake tensor's address raise instead of crash.
+        config = torch._functorch.config
+        switch = "fake_tensor_allow_unsafe_data_ptr_access"
+        with patched([(config, switch, False)] if hasattr(config, switch) else []):
+            self.fake_mode = FakeTensorMode(shape_env=self._env, allow_fallback_kernels=False)
+
+    def new_axis(self, name: str, low: int, high: int, traced: int) -> Size:
+        symbol = sympy.Symbol(f"s{len(self._lengths)}", integer=True, positive=True)
+        self._lengths[symbol] = sympy.Integer(traced)
+        hints = self._env.backed_var_to_val if hasattr(self._env, "backed_var_to_val") else self._env.var_to_val
+        hints[symbol] = sympy.Integer(traced)
+        # The true bounds would let torch settle questions in silence, and turn ranges into constants.
+        self._env.var_to_range[symbol] = ValueRanges(1, 2**62)
+        self.ranges.bounds[name] = (low, high)
+        size = self._sizes[symbol] = Size.axis(name)
+        self._numbers[size] = self._env.create_symintnode(symbol, hint=traced)
+        return size
+
+    def size(self, number: Any) -> Any:
+        """A `Size`, or a plain number where the value is fixed."""
+        if not isinstance(number, SYMBOLIC):
+            return number
+        size = self._translate(number.node.expr)
+        if isinstance(number, torch.SymFloat) and isinstance(size, Size):
+            size = Size("float", (size,))
+        if isinstance(size, Size):
+            self._numbers.setdefault(size, number)
+        return size
+
+    def number(self, size: Any) -> Any:
+        """The reverse of `size`."""
+        return self._numbers[size] if isinstance(size, Size) else size
+
+    def empty(self, shape: Sequence[Dim], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        with self.questions_set_aside(), self.fake_mode:
+            return torch.empty([self.number(length) for length in shape], dtype=dtype, device=device)
+
+    @contextlib.contextmanager
+    def inside_torch(self) -> Iterator[None]:
+        self.depth += 1
+        try:
+            yield
+        finally:
+            self.depth -= 1
+
+    @contextlib.contextmanager
+    def questions_set_aside(self) -> Iterator[dict[Any, Guard]]:
+        """Collects the guards of a block apart from the model's."""
+        kept, self.guards = self.guards, {}
+        try:
+            yield self.guards
+        finally:
+            self.guards = kept
+
+    def _answer(self, question: Any) -> Any:
+        if not question.free_symbols:
+            return question
+        if question not in self._answers:
+            self._answers[question] = question.xreplace(self._lengths)
+        answer, from_model = self._answers[question], self.depth == 0
+        if (question, from_model) not in self.guards:
+            try:
+                test = self._assertion(question, answer)
+            except UnknownArithmetic:
+                if from_model:
+                    raise
+                return answer  # torch has functions of its own for questions about strides
+            self.guards[question, from_model] = Guard(test, self._locate(), from_model)
+        self.guards[question, from_model].askers[self.asker] = None
+        return answer
+
+    def _assertion(self, question: Any, answer: Any) -> Size:
+        if answer is sympy.true or answer is sympy.false:
+            test: Size = self._translate(question if answer else sympy.Not(question))
+            return test
+        return Size("==", (self._translate(question), self._translate(answer)))
+
+    def _translate(self, expr: Any) -> Any:
+        if expr.is_Integer:
+            return int(expr)
+        if expr.is_Number:
+            return float(expr)
+        if expr is sympy.true or expr is sympy.false:
+            return bool(expr)
+        if expr not in self._sizes:
+            self._sizes[expr] = self._translate_call(expr)
+        return self._sizes[expr]
+
+    def _translate_call(self, expr: Any) -> Any:
+        name = type(expr).__name__
+        if name in ("StrictGreaterThan", "GreaterThan"):
+            return self._translate(expr.reversed)
+        if name == "OpaqueUnaryFn_sqrt":
+            return Size("**", (self._translate(expr.args[0]), 0.5))
+        if name not in _OPS_BY_SYMPY_NAME:
+            raise UnknownArithmetic(f"{name} of a dynamic size is not supported")
+        op, args = _OPS_BY_SYMPY_NAME[name], [self._translate(arg) for arg in expr.args]
+        if op == "**" and isinstance(args[1], int) and args[1] > 0:
+            return Size.chain("*", args[:1] * args[1])
+        return Size(op, tuple(args)) if len(args) == 1 else Size.chain(op, args)

@@ -1,0 +1,183 @@
+"""Runs the model on fake tensors, and records what it does."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any, Callable, Sequence
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.overrides import TorchFunctionMode
+
+from .._custom import Registration
+from .._errors import Location, Problem
+from .._graph import Value
+from .._signature import Input
+from .._sizes import Dim, Size, axis_name, evaluate
+from .._structure import NotRepresentable, Structure
+from .._trees import leaves, replace_leaves
+from .custom_calls import CustomCall, Interceptor, SeenCall
+from .locations import Locator, call_model
+from .patching import patched
+from .recorder import BRANCH_ADVICE, BRANCH_ON_VALUE, OPAQUE_ADVICE, CaptureStopped, Recorder
+from .rehearsal import Run, step_name
+from .state import Snapshot
+from .symbols import SYMBOLIC, Symbols
+from .whole_ops import CUSTOM, REPLACEMENTS
+
+_LEAVES_TORCH = "A tensor's data leaves PyTorch here, and capture cannot follow it."
+_READS = {
+    **dict.fromkeys(("numpy", "__array__", "__dlpack__", "data_ptr"), (_LEAVES_TORCH, OPAQUE_ADVICE)),
+    **dict.fromkeys(
+        ("tolist", "item", "__bool__", "__int__", "__float__", "__index__", "__contains__"),
+        (BRANCH_ON_VALUE, BRANCH_ADVICE),
+    ),
+}
+
+
+class Tracer(TorchFunctionMode):
+    """Dynamic axes are traced at their greatest lengths, where no size is 1 by accident."""
+
+    def __init__(self, locator: Locator, runs: Sequence[Run]) -> None:
+        super().__init__()
+        self.calls: list[CustomCall] = []
+        self.steps: list[tuple[str, Location]] = []
+        self.symbols = Symbols(locator.here)
+        self.recorder = Recorder(self.symbols, locator.here, self.calls)
+        self.output_structure: Structure | None = None  # stays None if the trace stops early
+        self._locator = locator
+        self._runs = runs  # the sample first, and the greatest shapes last if there are custom calls
+
+    def trace(self, model: Any, structure: Structure, inputs: Sequence[Input], interceptor: Interceptor) -> None:
+        samples = self._runs[0].inputs
+        graph = self.recorder.graph
+        graph.inputs = [Value(self._shape(port), port.dtype, sample.device) for port, sample in zip(inputs, samples)]
+        fakes = [self.recorder.stand_in(value, port.name) for value, port in zip(graph.inputs, inputs)]
+        has_cuda = any(sample.is_cuda for sample in samples)
+        snapshot = Snapshot(model)
+        try:
+            with patched([] if has_cuda else [(torch.autocast, "__init__", self._watched_autocast())]):  # noqa: SIM117
+                with interceptor.routed_to(self._custom_call), self.recorder.recording(), self:
+                    result = call_model(model, structure.unflatten(fakes))
+            self._take_result(result)
+            self._refuse_rebindings(snapshot)
+        except CaptureStopped as stop:
+            self.recorder.problems.append(stop.problem)
+        except Exception as error:
+            self.recorder.problems.append(self._untraceable(error))
+        finally:
+            snapshot.restore()
+            torch.clear_autocast_cache()  # it may hold fake copies of the weights
+        if self.output_structure is None:
+            graph.outputs = [value for node in graph.nodes for value in node.outputs[:1]]
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.symbols.depth:
+            return function(*args, **kwargs)
+        with self.symbols.inside_torch():
+            result = self._call(function, args, kwargs)
+        if (name := step_name(function, result)) is not None:
+            self.steps.append((name, self._locator.here()))
+        return result
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in _READS:
+            return self.recorder.read_values(function, args, kwargs, *_READS[name])
+        if name == "__set__" and isinstance(args[1], FakeTensor):
+            self.recorder.stop("This replaces a tensor's .data, which capture cannot follow.", "Assign the tensor.")
+        if name in ("__repr__", "__format__"):
+            return f"<traced tensor of {args[0].dtype}>"  # a print in forward must not stop the trace
+        return REPLACEMENTS.get(function, function)(*args, **kwargs)
+
+    def _shape(self, port: Input) -> tuple[Dim, ...]:
+        shape: list[Dim] = list(port.max_shape)
+        for axis, name in port.dynamic_axes.items():
+            shape[axis] = self.symbols.new_axis(name, port.min_shape[axis], port.max_shape[axis], port.max_shape[axis])
+        return tuple(shape)
+
+    def _take_result(self, result: Any) -> None:
+        try:
+            structure, tensors = Structure.of(result, "result")
+        except NotRepresentable as error:
+            kind = "a dynamic size" if isinstance(error.value, SYMBOLIC) else f"a {type(error.value).__name__}"
+            what = f"The model's {error.path} is {kind}, which an engine cannot return."
+            raise CaptureStopped(Problem(what, Location(), "Return tensors, in lists, tuples or dicts.")) from error
+        if not tensors:
+            raise CaptureStopped(Problem("The model returns no tensor.", Location()))
+        self.recorder.graph.outputs = [self.recorder.value_of(tensor) for tensor in tensors]
+        self.output_structure = structure
+
+    def _refuse_rebindings(self, snapshot: Snapshot) -> None:
+        for change in snapshot.rebindings():
+            if change.is_registered or self.recorder.has_read(change.before):
+                is_traced = isinstance(change.after, FakeTensor)
+                location = self.recorder.graph.location_of(self.recorder.value_of(change.after)) if is_traced else None
+                what = f"{change.name} is given a new value on each call, and an engine keeps no state."
+                advice = "Pass the state in as an input, and return its new value."
+                self.recorder.problems.append(Problem(what, location or Location(), advice))
+
+    def _untraceable(self, error: Exception) -> Problem:
+        summary = (str(error).strip().splitlines() or [""])[0]
+        what = f"This runs in eager but cannot be traced ({type(error).__name__}: {summary})."
+        hint = "A dynamic size is not a Python int while it is traced. " if self.symbols.ranges.bounds else ""
+        return Problem(what, self._locator.of_error(error), hint + OPAQUE_ADVICE)
+
+    def _watched_autocast(self) -> Callable[..., None]:
+        initialise, thread = torch.autocast.__init__, threading.get_ident()
+
+        @functools.wraps(initialise)
+        def watched(cast: Any, device_type: str, dtype: Any = None, enabled: bool = True, *more: Any, **kw: Any) -> None:
+            if device_type == "cuda" and enabled and threading.get_ident() == thread:
+                what = "CUDA autocast has no effect on a model that is captured on the CPU, so its dtypes would differ."
+                advice = "Convert on the GPU, or remove the autocast and pass fp16_mode=True."
+                self.recorder.problems.append(Problem(what, self._locator.here(), advice))
+            initialise(cast, device_type, dtype, enabled, *more, **kw)
+
+        return watched
+
+    def _custom_call(self, registration: Registration, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self.symbols.depth:
+            return function(*args, **kwargs)
+        with self.symbols.inside_torch():
+            return self._record_custom_call(registration, function, (args, kwargs))
+
+    def _record_custom_call(self, registration: Registration, function: Callable[..., Any], arguments: Any) -> Any:
+        number = len(self.calls)
+        seen = [run.custom_calls[number] for run in self._runs if number < len(run.custom_calls)]
+        if len(seen) < len(self._runs) or len({(id(call.registration), _ranks(call)) for call in seen}) > 1:
+            self.recorder.stop(f"{registration.method_str} is not called in the same way for every input.")
+        if leaves(torch.SymFloat, arguments):
+            self.recorder.stop(f"{registration.method_str} is given a float computed from a dynamic size.")
+        tensors, sizes = leaves(torch.Tensor, arguments), leaves(torch.SymInt, arguments)
+        results = [self._custom_result(number, index, seen) for index in range(len(_ranks(seen[0])))]
+        size_samples = [evaluate(self.symbols.size(size), self._runs[0].lengths) for size in sizes]
+        self.calls.append(CustomCall(seen[0], function, arguments, results, size_samples))
+        made = CUSTOM(tensors, sizes, number)
+        for index, position in {key: value for call in seen for key, value in call.written.items()}.items():
+            made[index] = tensors[position].copy_(made[index])
+        return replace_leaves(torch.Tensor, made, seen[0].result)
+
+    def _custom_result(self, number: int, index: int, seen: Sequence[SeenCall]) -> Value:
+        """An axis whose length differed between eager runs gets its length from the user's layers."""
+        tensors = [leaves(torch.Tensor, call.result)[index] for call in seen]
+        shape: list[int | Size] = []
+        for axis, lengths in enumerate(zip(*(tensor.shape for tensor in tensors))):
+            if len(set(lengths)) == 1:
+                shape.append(lengths[0])
+                continue
+            name = axis_name(f"{seen[0].registration.name}#{number}[{index}]", axis)
+            by_shape: dict[Any, int] = {}
+            for run, length in zip(self._runs, lengths):
+                run.lengths[name] = length
+                if by_shape.setdefault(tuple(tensor.shape for tensor in run.inputs), length) != length or not length:
+                    method = seen[0].registration.method_str
+                    self.recorder.stop(f"{method} has a result whose shape depends on a tensor's values.")
+            shape.append(self.symbols.new_axis(name, min(lengths), max(lengths), lengths[-1]))
+        return Value(tuple(shape), tensors[0].dtype, tensors[0].device)
+
+
+def _ranks(call: SeenCall) -> tuple[int, ...]:
+    return tuple(tensor.ndim for tensor in leaves(torch.Tensor, call.result))

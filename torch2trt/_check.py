@@ -1,0 +1,30 @@
+"""Check: finds the nodes that no converter can be asked to lower."""
+
+from __future__ import annotations
+
+from ._errors import Problem, dtype_name
+from ._graph import Graph, Node
+from ._registry import find_converter
+from ._signature import DTYPES
+
+_MOST_AXES = 8
+
+
+def check(graph: Graph) -> dict[Node, Problem]:
+    used = set(graph.used_values())
+    problems = {}
+    for node in graph.nodes:
+        tensors = [value for value in (*node.inputs, *node.outputs) if value.constant is None and value in used]
+        foreign = next((value.dtype for value in tensors if value.dtype not in DTYPES), None)
+        if node.is_random:
+            advice = "If it is there for training, call model.eval(). Otherwise pass the numbers in as an input."
+            problems[node] = Problem(f"{node} draws random numbers, which an engine cannot.", node.location, advice)
+        elif not find_converter(node.op):
+            advice = "Move this call out of the converted module, or register a converter with @tensorrt_converter."
+            problems[node] = Problem(f"{node} has no converter.", node.location, advice)
+        elif foreign:
+            advice = f"Use one of {', '.join(map(dtype_name, DTYPES))}."
+            problems[node] = Problem(f"{node} computes with {dtype_name(foreign)}.", node.location, advice)
+        elif any(len(value.shape) > _MOST_AXES for value in tensors):
+            problems[node] = Problem(f"{node} has more than TensorRT's {_MOST_AXES} axes.", node.location)
+    return problems

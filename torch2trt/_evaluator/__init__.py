@@ -1,0 +1,79 @@
+"""The reference evaluator: reads a TensorRT network back and computes each layer on the CPU.
+
+It knows nothing of converters or of the model. Each layer follows TensorRT's documentation and, where that is
+silent, what TensorRT 8.5 was seen to do; never PyTorch's rule, or it would agree with eager by construction.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+import torch
+
+from .. import _tensorrt
+from . import arithmetic, movement, windows  # noqa: F401 (they register their layers)
+from .table import LAYERS
+
+
+class Evaluator:
+    def __init__(self, network: Any, borrowed: object = None) -> None:
+        """`borrowed` is whatever must stay alive for the network's weights to be readable."""
+        self._network, self._borrowed = network, borrowed
+        inputs = [network.get_input(index) for index in range(network.num_inputs)]
+        self.input_dtypes = {tensor.name: _tensorrt.from_trt_dtype(tensor.dtype) for tensor in inputs}
+        self._output_names = [network.get_output(index).name for index in range(network.num_outputs)]
+        self._layers = _needed_layers(network, self._output_names)
+        self._last_reader = {name: layer for layer in self._layers for name in _input_names(layer)}
+
+    def __call__(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        tensors = {name: tensor.detach().cpu() for name, tensor in inputs.items()}
+        with torch.no_grad(), torch._C._DisableAutocast(), torch.device("cpu"):
+            for layer in self._layers:
+                tensors.update(_compute(layer, [tensors[name] if name else None for name in _input_names(layer)]))
+                for name in _input_names(layer):
+                    if self._last_reader[name] is layer and name not in self._output_names:
+                        tensors.pop(name, None)
+        return {name: tensors[name].clone(memory_format=torch.contiguous_format) for name in self._output_names}
+
+
+def _input_names(layer: Any) -> list[str]:
+    tensors = [layer.get_input(index) for index in range(layer.num_inputs)]
+    return ["" if tensor is None else tensor.name for tensor in tensors]
+
+
+def _needed_layers(network: Any, output_names: list[str]) -> list[Any]:
+    """In an order in which each comes after its inputs, which `set_input` can make differ from the network's."""
+    layers = [network.get_layer(index) for index in range(network.num_layers)]
+    makers = {layer.get_output(i).name: index for index, layer in enumerate(layers) for i in range(layer.num_outputs)}
+    roots = [makers[name] for name in output_names] + [i for i, layer in enumerate(layers) if not layer.num_outputs]
+    ordered: dict[int, Any] = {}
+    pending = roots[::-1]
+    while pending:
+        index = pending[-1]
+        waiting = [makers[name] for name in _input_names(layers[index]) if name in makers]
+        waiting = [maker for maker in waiting if maker not in ordered]
+        if waiting:
+            pending.extend(waiting[::-1])
+        else:
+            ordered.setdefault(pending.pop(), _downcast(layers[index]))
+    return list(ordered.values())
+
+
+def _downcast(layer: Any) -> Any:
+    kind = _tensorrt.layer_type(layer)
+    if kind not in LAYERS:
+        raise NotImplementedError(f"The reference evaluator cannot compute {layer.name}, a {kind} layer.")
+    layer.__class__ = getattr(_tensorrt.library(), LAYERS[kind].class_name)
+    return layer
+
+
+def _compute(layer: Any, inputs: list[torch.Tensor | None]) -> dict[str, torch.Tensor]:
+    # Half-precision layers are computed in float32, and their results rounded.
+    widened = [x.float() if x is not None and x.dtype == torch.float16 else x for x in inputs]
+    try:
+        results = LAYERS[_tensorrt.layer_type(layer)].compute(layer, *widened)
+    except (RuntimeError, IndexError) as error:
+        raise RuntimeError(f"The layer {layer.name} cannot run on these inputs: {error}") from error
+    outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
+    results = [results] if isinstance(results, torch.Tensor) else results
+    return {out.name: result.to(_tensorrt.from_trt_dtype(out.dtype)) for out, result in zip(outputs, results)}

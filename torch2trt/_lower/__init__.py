@@ -1,0 +1,128 @@
+"""Lower: from the graph to a TensorRT network."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Mapping, Sequence
+
+import torch
+
+from .. import _tensorrt
+from .._errors import Location, Problem, Refused, tensor_text
+from .._graph import Graph, Node, Value
+from .._registry import Precision, find_converter
+from .._signature import DTYPES, OVERFLOW_OUTPUT
+from .._sizes import Condition, Size
+from .._trees import map_leaves
+from .layers import Tensor, storage_dtype
+from .net import Net
+
+
+@dataclass
+class Lowering:
+    """After a node is refused it goes on with stand-ins, so that one error can list every problem."""
+
+    net: Net
+    problems: list[Problem] = field(default_factory=list)
+    overflow_sites: list[str] = field(default_factory=list)
+    _tensors: dict[Value, Tensor] = field(default_factory=dict)
+    _casts: dict[tuple[Value, torch.dtype], Tensor] = field(default_factory=dict)
+
+    def add_nodes(self, graph: Graph, input_names: Sequence[str], skipped: Mapping[Node, Problem]) -> None:
+        for value, name in zip(graph.inputs, input_names):
+            self._tensors[value] = self._add_input(name, value)
+        used = set(graph.used_values())
+        for node in graph.nodes:
+            problem = skipped.get(node) or self._add_node(node, used)
+            if problem:
+                self.problems.append(problem)
+                for value in used.intersection(node.outputs):
+                    self._tensors[value] = self._add_input(f"stand-in {self.net.network.num_inputs}", value)
+
+    def add_assertions(self, conditions: Sequence[Condition]) -> None:
+        self.net.label = "condition"
+        for condition in conditions:
+            try:
+                self.net.require(condition.test, f"the model relies on {condition.test} {condition.where}")
+            except Refused as refusal:
+                self.problems.append(Problem(f"{refusal}, {condition.where}", Location(), refusal.advice))
+
+    def mark_outputs(self, graph: Graph, names: Sequence[str]) -> None:
+        for value, name in zip(graph.outputs, names):
+            self.net.label = name
+            try:
+                self._mark(self._operand(value, value.dtype), name)
+            except Refused as refusal:
+                self.problems.append(Problem(f"{name} cannot be returned: {refusal}.", graph.location_of(value)))
+        if self.net.magnitudes:
+            self._mark(self.net.concat(self.net.magnitudes, 0), OVERFLOW_OUTPUT)
+
+    def _add_input(self, name: str, value: Value) -> Tensor:
+        net, dtype = self.net, value.dtype if value.dtype in DTYPES else torch.float32
+        net.label = name
+        lengths = tuple(-1 if isinstance(length, Size) else length for length in value.shape)
+        handle = net.network.add_input(name, _tensorrt.to_trt_dtype(dtype), lengths)
+        handle = handle and net.convert(handle, storage_dtype(dtype))
+        return net.with_shape(Tensor(dtype, (), handle), value.shape)
+
+    def _add_node(self, node: Node, used: set[Value]) -> Problem | None:
+        net = self.net
+        net.node, net.label = node, f"{node.location.submodule} {node.op}".strip()
+        try:
+            for index, (value, result) in enumerate(zip(node.outputs, self._convert(node))):
+                if value in used:
+                    if result is None:
+                        raise Refused(f"its result {index} is not supported")
+                    self._tensors[value] = self._as_declared(result, value)
+        except Refused as refusal:
+            return Problem(f"{node}: {refusal}.", node.location, refusal.advice)
+        self.overflow_sites += [node.location.with_source()] * (len(net.magnitudes) - len(self.overflow_sites))
+        return None
+
+    def _convert(self, node: Node) -> Sequence[Tensor | None]:
+        converter = find_converter(node.op)
+        assert converter is not None
+        if converter.precision is not Precision.EAGER and all(0 in value.shape for value in node.outputs):
+            return [self.net.expand(self.net.cast(0, value.dtype), value.shape) for value in node.outputs]
+
+        def operand(value: Value) -> Tensor:
+            return self._operand(value, node.precision if node.precision and value.dtype.is_floating_point else None)
+
+        args, kwargs = map_leaves(Value, operand, (node.args, node.kwargs))
+        results = converter.function(self.net, *args, **kwargs)
+        return [results] if isinstance(results, Tensor) else list(results)
+
+    def _operand(self, value: Value, dtype: torch.dtype | None) -> Tensor:
+        key = value, dtype or value.dtype
+        if key not in self._casts:
+            tensor = self._tensors[value] if value.constant is None else self.net.constant(value.constant)
+            if value.constant is not None and value.dtype.is_floating_point:
+                return self.net.cast(tensor, key[1])  # not kept, or every weight would stay in memory twice
+            self._casts[key] = tensor if value.dtype not in DTYPES else self.net.cast(tensor, key[1])
+        return self._casts[key]
+
+    def _as_declared(self, result: Tensor, value: Value) -> Tensor:
+        """Holds a converter to the shape and dtype that eager gives."""
+        if value.dtype == torch.float16 and result.dtype == torch.float32:
+            result = self.net.cast(result, torch.float16)
+        is_carried_in_half = value.dtype == torch.float32 and result.dtype == torch.float16
+        lengths = [pair for pair in zip(result.shape, value.shape) if not any(isinstance(n, Size) for n in pair)]
+        is_same_shape = result.ndim == len(value.shape) and all(got == wanted for got, wanted in lengths)
+        if not is_same_shape or (result.dtype != value.dtype and not is_carried_in_half):
+            made = tensor_text(result.dtype, ["?" if isinstance(n, Size) else n for n in result.shape])
+            raise Refused(f"its converter made {made}, where eager gives {value}")
+        return self.net.with_shape(result, value.shape) if result.constant is None else result
+
+    def _mark(self, tensor: Tensor, name: str) -> None:
+        net = self.net
+        handle = net.convert(net.handle(tensor), tensor.dtype)
+        # An input cannot also be an output, and a tensor that is marked twice stays one output.
+        if handle.is_network_input or handle.is_network_output or tensor.constant is not None:
+            handle = net.result(net.network.add_identity(handle), tensor.dtype).handle
+        handle.name = name
+        _tensorrt.mark_output(net.network, handle, _tensorrt.to_trt_dtype(tensor.dtype))
+
+
+def uses_half(graph: Graph) -> bool:
+    values: list[Any] = [*graph.inputs, *graph.used_values()]
+    return any(node.precision == torch.float16 for node in graph.nodes) or any(v.dtype == torch.float16 for v in values)

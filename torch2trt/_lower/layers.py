@@ -1,0 +1,122 @@
+"""Adds layers to a TensorRT network, and keeps track of the torch dtype that each tensor stands for."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Sequence
+
+import numpy as np
+import torch
+
+from .. import _tensorrt
+from .._errors import Refused, dtype_name
+from .._signature import DTYPES, INT32
+from .._sizes import Shape, Size
+
+
+@dataclass(eq=False)
+class Tensor:
+    """A tensor of the network. A constant gets its layer only when one is needed, so it can be cast for free."""
+
+    dtype: torch.dtype
+    shape: Shape
+    handle: Any = None
+    constant: torch.Tensor | None = None
+    limit: float = math.inf  # for integers, a bound on the magnitude where one is known
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+def storage_dtype(dtype: torch.dtype) -> torch.dtype:
+    """TensorRT cannot compute with uint8, and before version 10 has no int64."""
+    if dtype not in DTYPES:
+        raise Refused(f"TensorRT cannot compute with {dtype_name(dtype)}")
+    if dtype == torch.uint8:
+        return torch.float32  # holds every sum and product of two bytes, and is the only type uint8 casts to
+    return torch.int32 if dtype == torch.int64 and not _tensorrt.has_int64() else dtype
+
+
+class Layers:
+    def __init__(self, network: Any, uses_half: bool, messages: list[str]) -> None:
+        self.trt = _tensorrt.library()
+        self.network = network
+        self.label = ""  # starts the name of each new layer
+        self.arrays: list[Any] = []  # TensorRT borrows weights, so they must live as long as the network
+        self.sources: dict[Size, tuple[Any, int]] = {}  # a tensor and axis that have each dynamic length
+        self._uses_half = uses_half
+        self._messages = messages
+
+    def constant(self, value: torch.Tensor) -> Tensor:
+        is_integer = value.dtype in (torch.int64, torch.int32) and value.numel()
+        limit = float(value.double().abs().max()) if is_integer else math.inf
+        return Tensor(value.dtype, tuple(value.shape), constant=value.detach(), limit=limit)
+
+    def weights(self, value: torch.Tensor | None, dtype: torch.dtype) -> Any:
+        if value is None or not value.numel():
+            return self.trt.Weights(_tensorrt.to_trt_dtype(dtype))
+        array = np.ascontiguousarray(value.detach().to("cpu", dtype, copy=True).numpy())
+        self.arrays.append(array)
+        return self.trt.Weights(array)
+
+    def handle(self, x: Tensor) -> Any:
+        """The ITensor, for passing to TensorRT."""
+        if x.handle is None:
+            x.handle = self._add_constant(x)
+        return x.handle
+
+    def result(self, layer: Any, dtype: torch.dtype, limit: float = math.inf) -> Tensor:
+        """Finishes a layer whose attributes are all set, and gives its first output."""
+        self.finish(layer)
+        return self.wrap(layer.get_output(0), dtype, limit)
+
+    def finish(self, layer: Any) -> None:
+        if layer is None:
+            raise self._rejection()
+        layer.name = f"{self.label} #{self.network.num_layers}"
+        if self._uses_half:
+            first = layer.get_input(0) if layer.num_inputs else None
+            dtypes = [tensor.dtype for tensor in (first, layer.get_output(0)) if tensor is not None]
+            if self.trt.float32 in dtypes and self.trt.float16 not in dtypes and _tensorrt.layer_type(layer) != "SHAPE":
+                _tensorrt.keep_in_float32(layer)
+
+    def wrap(self, handle: Any, dtype: torch.dtype, limit: float = math.inf) -> Tensor:
+        try:
+            lengths = list(handle.shape)
+        except (ValueError, TypeError) as error:  # an invalid layer's output has no rank
+            raise self._rejection() from error
+        shape = [Size.axis(f"#{len(self.sources)}.{axis}") if n < 0 else n for axis, n in enumerate(lengths)]
+        return self.with_shape(Tensor(dtype, (), handle, limit=limit), shape)
+
+    def with_shape(self, x: Tensor, shape: Sequence[Any]) -> Tensor:
+        """The same tensor, with what is known of its shape."""
+        for axis, length in enumerate(shape):
+            if isinstance(length, Size):
+                self.sources.setdefault(length, (x.handle, axis))
+        return Tensor(x.dtype, tuple(shape), x.handle, x.constant, x.limit)
+
+    def convert(self, handle: Any, dtype: torch.dtype) -> Any:
+        """TensorRT's own cast, where the ITensor is not yet of this type."""
+        wanted = _tensorrt.to_trt_dtype(dtype)
+        if handle.dtype == wanted:
+            return handle
+        layer = _tensorrt.add_cast(self.network, handle, wanted)
+        self.finish(layer)
+        return layer.get_output(0)
+
+    def _add_constant(self, x: Tensor) -> Any:
+        assert x.constant is not None
+        storage = storage_dtype(x.dtype)
+        if storage == torch.int32 and x.constant.numel():
+            low, high = int(x.constant.min()), int(x.constant.max())
+            if low < INT32.min or high > INT32.max:
+                raise Refused(f"{high if high > INT32.max else low} does not fit this TensorRT's 32-bit integers")
+        stored = torch.int32 if storage == torch.bool else storage  # TensorRT 8 has no bool weights
+        layer = self.network.add_constant(tuple(x.constant.shape), self.weights(x.constant, stored))
+        self.finish(layer)
+        return self.convert(layer.get_output(0), storage)
+
+    def _rejection(self) -> Refused:
+        return Refused(f"TensorRT rejected its layers:{_tensorrt.quoted(self._messages[-3:])}")

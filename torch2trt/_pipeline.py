@@ -1,0 +1,86 @@
+"""Takes a model through the stages: capture, rewrite, check, lower and build."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any, Sequence
+
+import torch
+
+from . import _arguments, _tensorrt
+from ._build import BuildOptions, build, configure
+from ._capture import capture
+from ._check import check
+from ._errors import report
+from ._lower import Lowering, uses_half
+from ._lower.context import Conversion
+from ._lower.net import Net
+from ._rewrite import rewrite
+from ._signature import Input, Output, Signature
+from ._structure import Structure
+
+
+@dataclass(frozen=True)
+class Built:
+    plan: Any
+    signature: Signature
+    target: str | None
+    device: torch.device
+    network: Any
+    borrowed: object  # what the network points into, and must not outlive
+
+
+def convert(model: Any, inputs: Any, arguments: dict[str, Any]) -> Built:
+    """`arguments` are those of `torch2trt()`, by name."""
+    if not callable(model):
+        raise TypeError(f"module must be a torch.nn.Module, not a {type(model).__name__}.")
+    structure, samples = _arguments.read_samples(inputs)
+    names = _arguments.tensor_names(arguments["input_names"], len(samples), "input")
+    shapes = {name: arguments[name] for name in ("min_shapes", "opt_shapes", "max_shapes")}
+    ports = _arguments.describe_inputs(structure, samples, names, shapes, arguments["max_batch_size"])
+    target = _tensorrt.resolve_target(arguments["target"])
+    _arguments.check_devices(model, ports, samples, target)
+    options = BuildOptions(target, arguments["max_workspace_size"], arguments["avg_timing_iterations"])
+    with torch.cuda.device(samples[0].device) if samples[0].is_cuda else contextlib.nullcontext():  # noqa: SIM117
+        with _tensorrt.listening(arguments["log_level"]) as messages:
+            return _run_stages(model, structure, samples, ports, options, arguments, messages)
+
+
+def _run_stages(
+    model: Any,
+    structure: Structure,
+    samples: Sequence[torch.Tensor],
+    ports: list[Input],
+    options: BuildOptions,
+    arguments: dict[str, Any],
+    messages: list[str],
+) -> Built:
+    model_name = getattr(model, "__name__", type(model).__name__)
+    input_names = [port.name for port in ports]
+    captured = capture(model, structure, samples, ports)
+    graph = rewrite(captured, arguments["fp16_mode"])
+
+    builder = _tensorrt.library().Builder(_tensorrt.logger())
+    config = configure(builder, ports, uses_half(graph), options)
+    net = Net(_tensorrt.create_network(builder), uses_half(graph), messages, captured.symbols.ranges)
+    net.conversion = Conversion(captured.custom_calls, arguments, config)
+    lowering = Lowering(net)
+    lowering.add_nodes(graph, input_names, skipped=check(graph))
+    if lowering.problems or captured.problems or captured.output_structure is None:
+        raise report(model_name, [*lowering.problems, *captured.problems])
+
+    # Only the engine knows the lengths that a user's layers make, so it checks the conditions on those.
+    input_axes = {name for port in ports for name in port.dynamic_axes.values()}
+    on_inputs = [condition for condition in captured.conditions if condition.test.axes <= input_axes]
+    lowering.add_assertions([condition for condition in captured.conditions if condition not in on_inputs])
+    output_names = _arguments.tensor_names(arguments["output_names"], len(graph.outputs), "output", input_names)
+    lowering.mark_outputs(graph, output_names)
+    if lowering.problems:
+        raise report(model_name, lowering.problems)
+
+    plan = build(builder, net.network, config, model_name, messages)
+    device = samples[0].device
+    outputs = [Output(name, v.dtype, v.device.type != device.type) for name, v in zip(output_names, graph.outputs)]
+    signature = Signature(ports, outputs, structure, captured.output_structure, on_inputs, lowering.overflow_sites)
+    return Built(plan, signature, options.target, device, net.network, (builder, net.arrays))

@@ -1,0 +1,18 @@
+"""Rewrite: from the captured graph to one that is ready to lower."""
+
+from __future__ import annotations
+
+from .._capture import Capture
+from .._graph import Graph
+from .._registry import fusions
+from .decompose import decomposed
+from .fold import folded
+from .precision import assign_precisions
+
+
+def rewrite(captured: Capture, fp16_mode: bool) -> Graph:
+    graph = folded(decomposed(folded(captured.graph), captured.symbols))
+    for fuse in fusions():
+        graph = fuse(graph).pruned()
+    assign_precisions(graph, fp16_mode)
+    return graph

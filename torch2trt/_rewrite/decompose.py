@@ -1,0 +1,59 @@
+"""Replaces an op that has no converter by PyTorch's own decomposition, where all of that has converters."""
+
+from __future__ import annotations
+
+from typing import Iterable
+
+import torch
+from torch._decomp import decomposition_table
+
+from .._capture.guards import counterexamples
+from .._capture.recorder import CaptureStopped, Recorder
+from .._capture.symbols import Guard, Symbols
+from .._graph import Graph, Node, Value
+from .._registry import find_converter
+from .._sizes import Size
+from .._trees import leaves, map_leaves
+
+_DEEPEST = 6
+
+
+def decomposed(graph: Graph, symbols: Symbols, depth: int = 0) -> Graph:
+    def expand(node: Node) -> tuple[list[Node], list[Value]]:
+        if not find_converter(node.op) and node.op in decomposition_table and depth < _DEEPEST:
+            parts = _trace_decomposition(node, symbols)
+            parts = parts and decomposed(parts, symbols, depth + 1)
+            # Otherwise the op stays, so that the error names what the user called.
+            if parts and all(find_converter(part.op) for part in parts.nodes):
+                return parts.nodes, parts.outputs
+        return [node], node.outputs
+
+    return graph.replaced(expand)
+
+
+def _trace_decomposition(node: Node, symbols: Symbols) -> Graph | None:
+    recorder = Recorder(symbols, lambda: node.location)
+
+    def argument(leaf: Value | Size) -> object:
+        return recorder.stand_in(leaf) if isinstance(leaf, Value) else symbols.number(leaf)
+
+    args, kwargs = map_leaves((Value, Size), argument, (node.args, node.kwargs))
+    try:
+        with symbols.questions_set_aside() as guards, torch.no_grad(), recorder.recording():
+            results = leaves(torch.Tensor, decomposition_table[node.op](*args, **kwargs))
+        outputs = [recorder.value_of(result) for result in results]
+    except (Exception, CaptureStopped):  # decompositions reject forms that they do not cover in many ways
+        return None
+    if any(part.op._schema.is_mutable for part in recorder.graph.nodes):
+        return None  # nothing reads the result of a write in place, so pruning would lose it
+    if [value.dtype for value in outputs][:1] != [value.dtype for value in node.outputs][:1]:
+        return None
+    if len(outputs) != len(node.outputs) or not _holds_for_all_shapes(guards.values(), symbols):
+        return None
+    return Graph([], recorder.graph.nodes, outputs).pruned()
+
+
+def _holds_for_all_shapes(guards: Iterable[Guard], symbols: Symbols) -> bool:
+    """Decompositions take short cuts for sizes of 1, which the general path covers too."""
+    branches = [guard.test for guard in guards if guard.from_model]
+    return not any(counterexamples(t, symbols.ranges)[0] for t in branches if t.op != "!=" or 1 not in t.args)

@@ -1,0 +1,56 @@
+"""Decides the float type that each op computes in."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from .._graph import Graph, Node, Value
+from .._registry import Precision, find_converter
+from .._schemas import scalar_operands
+from .._sizes import Size
+
+_HALF = torch.finfo(torch.float16)
+
+
+def assign_precisions(graph: Graph, fp16_mode: bool) -> None:
+    in_half: set[Value] = set()  # float32 in eager, half in the engine
+    for node in graph.nodes:
+        node.precision = _choose(node, in_half, fp16_mode)
+        if node.precision == torch.float16:
+            in_half.update(node.outputs)
+
+
+def _choose(node: Node, in_half: set[Value], fp16_mode: bool) -> torch.dtype | None:
+    converter = find_converter(node.op)
+    floats = [value for value in node.inputs if value.dtype.is_floating_point]
+    if converter is None or not floats or converter.precision is Precision.EAGER:
+        return None
+    if converter.precision is Precision.FLOAT32:
+        return torch.float32
+    if not all(map(_scalar_fits_half, scalar_operands(node.op, node.args, node.kwargs))):
+        return torch.float32
+    if not fp16_mode or all(value.dtype == torch.float16 for value in floats):
+        return None
+    constants = [value for value in floats if value.constant is not None]
+    if converter.precision is Precision.OPERANDS:
+        computed = [value for value in floats if value.constant is None]
+        if not computed or not all(value in in_half or value.dtype == torch.float16 for value in computed):
+            return torch.float32
+        # A table that was not learned is a grid, a set of anchors or a norm's statistics.
+        if any(not value.is_learned and value.shape and value.dtype != torch.float16 for value in constants):
+            return torch.float32
+    return torch.float16 if all(map(_constant_fits_half, constants)) else torch.float32
+
+
+def _scalar_fits_half(number: float | Size) -> bool:
+    if isinstance(number, Size):
+        return False
+    return number == 0 or not math.isfinite(number) or _HALF.tiny <= abs(number) <= _HALF.max
+
+
+def _constant_fits_half(value: Value) -> bool:
+    assert value.constant is not None
+    magnitudes = value.constant.detach().abs().nan_to_num(nan=0.0, posinf=0.0)
+    return not magnitudes.numel() or _scalar_fits_half(float(magnitudes.max()))

@@ -1,0 +1,143 @@
+"""What a converted module accepts and returns. The engine and the reference evaluator share these checks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Mapping, Sequence
+
+import torch
+
+from ._errors import dtype_name
+from ._sizes import Condition, Lengths, axis_name, evaluate, from_lists, to_lists
+from ._structure import Structure
+
+DTYPES = (torch.float32, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool)
+INT32 = torch.iinfo(torch.int32)
+OVERFLOW_OUTPUT = "int64_magnitudes"
+# The magnitudes are float32 estimates, so leave room for their rounding.
+OVERFLOW_THRESHOLD = 2.0**31 - 2.0**10
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: torch.dtype
+    min_shape: tuple[int, ...]
+    opt_shape: tuple[int, ...]
+    max_shape: tuple[int, ...]
+
+    @property
+    def dynamic_axes(self) -> dict[int, str]:
+        pairs = enumerate(zip(self.min_shape, self.max_shape))
+        return {axis: axis_name(self.name, axis) for axis, (low, high) in pairs if low != high}
+
+    def accepts(self, shape: Sequence[int]) -> bool:
+        bounds = zip(self.min_shape, shape, self.max_shape)
+        return len(shape) == len(self.min_shape) and all(low <= length <= high for low, length, high in bounds)
+
+    def __str__(self) -> str:
+        lengths = [str(low) if low == high else f"{low}..{high}" for low, high in zip(self.min_shape, self.max_shape)]
+        return f"{dtype_name(self.dtype)}[{', '.join(lengths)}]"
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    dtype: torch.dtype
+    on_host: bool = False  # the model itself moves this result to the CPU
+
+
+def axis_lengths(inputs: Sequence[Input], shapes: Sequence[Sequence[int]]) -> Lengths:
+    return {name: shape[axis] for port, shape in zip(inputs, shapes) for axis, name in port.dynamic_axes.items()}
+
+
+@dataclass
+class Signature:
+    inputs: list[Input]
+    outputs: list[Output]
+    input_structure: Structure
+    output_structure: Structure
+    conditions: list[Condition] = field(default_factory=list)
+    overflow_sites: list[str] = field(default_factory=list)  # one for each element of OVERFLOW_OUTPUT
+
+    def flatten(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        """The tensors of one call, once its nesting and dtypes have been checked."""
+        expected = len(self.input_structure.tree[1])
+        if len(arguments) != expected:
+            raise TypeError(f"This module takes {expected} positional argument(s), but was given {len(arguments)}.")
+        tensors = self.input_structure.flatten(arguments, "inputs")
+        for port, tensor in zip(self.inputs, tensors):
+            if not isinstance(tensor, torch.Tensor):
+                raise TypeError(f"{port.name} must be a tensor, {port}, not a {type(tensor).__name__}.")
+            if tensor.dtype != port.dtype:
+                raise TypeError(f"{port.name} is {dtype_name(tensor.dtype)}, but the engine takes {port}.")
+        return tensors
+
+    def check_shapes(self, shapes: Sequence[Sequence[int]]) -> None:
+        for port, shape in zip(self.inputs, shapes):
+            if not port.accepts(shape):
+                raise ValueError(
+                    f"{port.name} has the shape {tuple(shape)}, but the engine takes {port}. "
+                    "To accept other shapes, convert with min_shapes and max_shapes, or max_batch_size."
+                )
+        lengths = axis_lengths(self.inputs, shapes)
+        for condition in self.conditions:
+            if not evaluate(condition.test, lengths):
+                given = ", ".join(f"{name} is {lengths[name]}" for name in sorted(condition.test.axes))
+                raise ValueError(
+                    f"The engine is valid only where {condition.test}, but {given}.\n"
+                    f"The model relies on that {condition.where}"
+                )
+
+    def narrow(self, tensors: Sequence[torch.Tensor], dtypes: Mapping[str, torch.dtype]) -> dict[str, torch.Tensor]:
+        """The inputs that the engine has, by name and in the engine's own dtypes."""
+        named = {port.name: tensor for port, tensor in zip(self.inputs, tensors) if port.name in dtypes}
+        for name, tensor in named.items():
+            if tensor.dtype != dtypes[name]:
+                _check_fits_int32(name, tensor)
+                named[name] = tensor.to(dtypes[name])
+        return named
+
+    def assemble(self, results: Mapping[str, torch.Tensor]) -> Any:
+        """The engine's outputs as the model returns them."""
+        if self.overflow_sites:
+            for site, magnitude in zip(self.overflow_sites, results[OVERFLOW_OUTPUT].tolist()):
+                if not magnitude < OVERFLOW_THRESHOLD:
+                    raise OverflowError(
+                        f"An int64 value reached {magnitude:.4g} {site}\n"
+                        "This TensorRT computes integers in 32 bits. Keep the values smaller, or use TensorRT 10."
+                    )
+        tensors = [results[port.name].to(port.dtype) for port in self.outputs]
+        return self.output_structure.unflatten([t.cpu() if p.on_host else t for p, t in zip(self.outputs, tensors)])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain containers only, so that `torch.load(weights_only=True)` reads it."""
+        return {
+            "inputs": [{**vars(port), "dtype": dtype_name(port.dtype)} for port in self.inputs],
+            "outputs": [{**vars(port), "dtype": dtype_name(port.dtype)} for port in self.outputs],
+            "input_structure": self.input_structure.tree,
+            "output_structure": self.output_structure.tree,
+            "conditions": [[to_lists(condition.test), condition.where] for condition in self.conditions],
+            "overflow_sites": self.overflow_sites,
+        }
+
+    @staticmethod
+    def from_dict(saved: Mapping[str, Any]) -> Signature:
+        return Signature(
+            [Input(**{**port, "dtype": getattr(torch, port["dtype"])}) for port in saved["inputs"]],
+            [Output(**{**port, "dtype": getattr(torch, port["dtype"])}) for port in saved["outputs"]],
+            Structure(saved["input_structure"]),
+            Structure(saved["output_structure"]),
+            [Condition(from_lists(test), where) for test, where in saved["conditions"]],
+            list(saved["overflow_sites"]),
+        )
+
+
+def _check_fits_int32(name: str, tensor: torch.Tensor) -> None:
+    if tensor.numel():
+        low, high = torch.stack(tuple(torch.aminmax(tensor))).tolist()
+        if low < INT32.min or high > INT32.max:
+            raise OverflowError(
+                f"{name} holds {high if high > INT32.max else low}, and this TensorRT has only 32-bit integers. "
+                "Keep the values within int32, or use TensorRT 10."
+            )

@@ -1,0 +1,153 @@
+"""Sizes that depend on the input shapes, as expressions that can be evaluated, saved and lowered."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass, field
+from typing import Any, Callable, Dict, Iterable, Mapping, Sequence, Tuple, Union
+
+import numpy as np
+
+
+def _to_integer(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: np.asarray(rounding(value)).astype(np.int64)
+
+
+ROUNDINGS = {"floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "round": np.rint}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "+": np.add,
+    "*": np.multiply,
+    "/": np.true_divide,
+    "//": np.floor_divide,
+    "%": np.mod,
+    "**": np.float_power,
+    "max": np.maximum,
+    "min": np.minimum,
+    "==": np.equal,
+    "!=": np.not_equal,
+    "<": np.less,
+    "<=": np.less_equal,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "not": np.logical_not,
+    "float": lambda value: np.asarray(value, np.float64),
+    **{name: _to_integer(rounding) for name, rounding in ROUNDINGS.items()},
+}
+
+
+@dataclass(frozen=True)
+class Size:
+    """`op` applied to `args`, which are sizes and numbers; or, with the op "axis", one named dynamic axis."""
+
+    op: str
+    args: tuple[Any, ...]
+
+    @staticmethod
+    def axis(name: str) -> Size:
+        return Size("axis", (name,))
+
+    @staticmethod
+    def chain(op: str, operands: Iterable[Any]) -> Any:
+        return functools.reduce(lambda left, right: Size(op, (left, right)), operands)
+
+    @functools.cached_property
+    def axes(self) -> frozenset[str]:
+        if self.op == "axis":
+            return frozenset(self.args)
+        return frozenset().union(*(arg.axes for arg in self.args if isinstance(arg, Size)))
+
+    def __add__(self, other: Dim) -> Size:
+        return self if other == 0 else Size("+", (self, other))
+
+    def __mul__(self, other: Dim) -> Size:
+        return self if other == 1 else Size("*", (self, other))
+
+    def __sub__(self, other: Dim) -> Size:
+        return self + other * -1
+
+    def __rsub__(self, other: int) -> Size:
+        return self * -1 + other
+
+    def __floordiv__(self, other: Dim) -> Size:
+        return self if other == 1 else Size("//", (self, other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __str__(self) -> str:
+        if self.op == "axis":
+            return str(self.args[0])
+        if self.op.isalpha() and self.op not in ("and", "or"):
+            return f"{self.op}({', '.join(map(str, self.args))})"
+        return f" {self.op} ".join(f"({a})" if isinstance(a, Size) and a.op != "axis" else str(a) for a in self.args)
+
+
+Dim = Union[int, Size]
+Shape = Tuple[Dim, ...]
+Lengths = Dict[str, int]
+
+
+def axis_name(tensor_name: str, axis: int) -> str:
+    return f"{tensor_name}.shape[{axis}]"
+
+
+def evaluate(size: Any, lengths: Mapping[str, Any]) -> Any:
+    """The value of a size or number, given each axis's length. Lengths may be arrays."""
+    if not isinstance(size, Size):
+        return size
+    if size.op == "axis":
+        return lengths[size.args[0]]
+    value = _FUNCTIONS[size.op](*(evaluate(arg, lengths) for arg in size.args))
+    return value if value.ndim else value.item()
+
+
+def is_float(size: Any) -> bool:
+    if not isinstance(size, Size):
+        return isinstance(size, float)
+    return size.op in ("/", "**", "float") or (size.op not in ROUNDINGS and any(map(is_float, size.args)))
+
+
+def to_lists(size: Any) -> Any:
+    return [size.op, *map(to_lists, size.args)] if isinstance(size, Size) else size
+
+
+def from_lists(saved: Any) -> Any:
+    return Size(saved[0], tuple(map(from_lists, saved[1:]))) if isinstance(saved, list) else saved
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Something the model assumed of its input shapes at `where`. Each call checks it."""
+
+    test: Size
+    where: str
+
+
+@dataclass
+class AxisRanges:
+    """The least and greatest length of each dynamic axis."""
+
+    bounds: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+    def grid(self, size: Size) -> tuple[dict[str, Any], bool]:
+        """Lengths of the axes that `size` depends on, and whether those are all the combinations there are.
+
+        Where there are too many, it gives the corners of the range and a seeded sample.
+        """
+        names = sorted(size.axes)
+        bounds = np.array([self.bounds[name] for name in names])
+        if len(names) == 1 or np.prod(np.diff(bounds) + 1.0) <= 1 << 16:
+            spans = np.meshgrid(*(np.arange(low, high + 1) for low, high in bounds))
+            return {name: span.ravel() for name, span in zip(names, spans)}, True
+        corners = np.array(list(itertools.product(*bounds)))
+        sample = np.random.default_rng(0).integers(bounds[:, 0], bounds[:, 1] + 1, (4096, len(names)))
+        return dict(zip(names, np.concatenate([corners, sample]).T)), False
+
+    def values(self, size: Dim) -> Sequence[int]:
+        """The values that `size` can take, in order."""
+        if not isinstance(size, Size):
+            return [size]
+        lengths, complete = self.grid(size)
+        values: list[int] = np.unique(evaluate(size, lengths)).tolist()
+        return values if complete else range(values[0], values[-1] + 1)

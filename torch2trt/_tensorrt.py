@@ -1,0 +1,211 @@
+"""Finds TensorRT, and holds every difference between its versions. Features are found by attribute."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+from typing import Any, Iterator
+
+import torch
+
+from ._errors import ConversionError
+
+DEFAULT_TARGET = "sm_86"
+_DTYPE_NAMES = {
+    torch.float32: "FLOAT",
+    torch.float16: "HALF",
+    torch.bfloat16: "BF16",
+    torch.int64: "INT64",
+    torch.int32: "INT32",
+    torch.int8: "INT8",
+    torch.uint8: "UINT8",
+    torch.bool: "BOOL",
+}
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+@functools.lru_cache(maxsize=None)
+def library() -> Any:
+    """The `tensorrt` module. With no GPU `tensorrt_rtx` comes first, since only it can build without one."""
+    failures = []
+    for name in ("tensorrt", "tensorrt_rtx") if has_gpu() else ("tensorrt_rtx", "tensorrt"):
+        try:
+            module = importlib.import_module(name)
+        except (ImportError, OSError) as error:
+            failures.append(f"import {name}: {error}")
+            continue
+        if hasattr(getattr(module, "IExecutionContext", None), "execute_async_v3"):
+            return module
+        failures.append(f"{name} {getattr(module, '__version__', '')} is older than 8.5")
+    raise ImportError(
+        f"torch2trt needs TensorRT 8.5 or later, and found none ({'; '.join(failures)}).\n"
+        "  On a Jetson: sudo apt install nvidia-jetpack, and make virtual environments with --system-site-packages.\n"
+        "  With another NVIDIA GPU: pip install tensorrt\n"
+        "  With no GPU: pip install tensorrt-rtx"
+    )
+
+
+def version() -> str:
+    return f"{'TensorRT-RTX' if builds_without_gpu() else 'TensorRT'} {library().__version__}"
+
+
+def builds_without_gpu() -> bool:
+    return hasattr(library(), "ComputeCapability")
+
+
+def has_int64() -> bool:
+    return hasattr(library().DataType, "INT64")
+
+
+def has_isnan() -> bool:
+    return hasattr(library().UnaryOperation, "ISNAN")
+
+
+def is_strongly_typed() -> bool:
+    return hasattr(library().NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
+
+
+def to_trt_dtype(dtype: torch.dtype) -> Any:
+    """The type that carries `dtype` across an engine's boundary."""
+    name = "INT32" if dtype == torch.int64 and not has_int64() else _DTYPE_NAMES.get(dtype, "")
+    if not hasattr(library().DataType, name):
+        raise TypeError(f"{version()} has no type for {dtype}.")
+    return getattr(library().DataType, name)
+
+
+def from_trt_dtype(dtype: Any) -> torch.dtype:
+    for torch_dtype, name in _DTYPE_NAMES.items():
+        if dtype.name == name:
+            return torch_dtype
+    raise TypeError(f"PyTorch has no type for {dtype}.")
+
+
+def create_network(builder: Any) -> Any:
+    flags = library().NetworkDefinitionCreationFlag
+    return builder.create_network(1 << int(flags.STRONGLY_TYPED if is_strongly_typed() else flags.EXPLICIT_BATCH))
+
+
+def layer_type(layer: Any) -> str:
+    """Activation and pooling layers use `type` for something else, so ask the base class."""
+    return str(library().ILayer.type.__get__(layer).name)
+
+
+def add_cast(network: Any, tensor: Any, dtype: Any) -> Any:
+    if is_strongly_typed():
+        return network.add_cast(tensor, dtype)
+    layer = network.add_identity(tensor)
+    layer.set_output_type(0, dtype)
+    layer.get_output(0).dtype = dtype
+    return layer
+
+
+def add_integer_fill(network: Any) -> Any:
+    """A linspace layer that makes int32, whose shape, start and step are still to be set."""
+    trt = library()
+    if is_strongly_typed():
+        return network.add_fill((0,), trt.FillOperation.LINSPACE, trt.int32)
+    layer = network.add_fill((0,), trt.FillOperation.LINSPACE)
+    layer.set_output_type(0, trt.int32)
+    return layer
+
+
+def keep_in_float32(layer: Any) -> None:
+    """A weakly typed builder may otherwise move any layer to half precision once that is allowed at all."""
+    float32 = library().float32
+    if not is_strongly_typed():
+        layer.precision = float32
+        for index in range(layer.num_outputs):
+            if layer.get_output(index).dtype == float32:
+                layer.set_output_type(index, float32)
+
+
+def allow_half(config: Any) -> None:
+    if not is_strongly_typed():
+        config.set_flag(library().BuilderFlag.FP16)
+        config.set_flag(library().BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+
+
+def mark_output(network: Any, tensor: Any, dtype: Any) -> None:
+    network.mark_output(tensor)
+    if not is_strongly_typed():
+        tensor.dtype = dtype
+
+
+def limit_workspace(config: Any, size: int) -> None:
+    # Scripts pass 32 MiB out of habit. NVIDIA's torch2trt applies it on TensorRT 8 only, so they rely on that.
+    if not is_strongly_typed():
+        config.set_memory_pool_limit(library().MemoryPoolType.WORKSPACE, size)
+
+
+def leave_out_vendor_libraries(config: Any) -> None:
+    """cuBLAS and cuDNN cost hundreds of MB on a Jetson, and clash with torch's own copies."""
+    sources = config.get_tactic_sources()
+    for name in ("CUBLAS", "CUBLAS_LT", "CUDNN"):
+        if hasattr(library().TacticSource, name):
+            sources &= ~(1 << int(getattr(library().TacticSource, name)))
+    config.set_tactic_sources(sources)
+
+
+def resolve_target(target: object) -> str | None:
+    """The GPU to build for, such as "sm_86", or None for the one in this machine."""
+    if target is None and has_gpu():
+        return None
+    if not builds_without_gpu():
+        raise ConversionError(
+            f"{version()} builds only for the GPU in this machine, so leave target= out."
+            if has_gpu()
+            else f"PyTorch finds no GPU, and {version()} needs one to build. To build without: pip install tensorrt-rtx"
+        )
+    known = [f"sm_{name[2:]}" for name in library().ComputeCapability.__members__ if name.startswith("SM")]
+    digits = str(DEFAULT_TARGET if target is None else target).lower().lstrip("sm_").replace(".", "")
+    if f"sm_{digits}" not in known:
+        raise ValueError(
+            f"target={target!r} is not a GPU that {version()} builds for. Choose one of {', '.join(known)}. "
+            "An engine for a Jetson or a datacenter GPU must be built on that machine."
+        )
+    return f"sm_{digits}"
+
+
+def set_target(config: Any, target: str) -> None:
+    config.num_compute_capabilities = 1
+    config.set_compute_capability(getattr(library().ComputeCapability, f"SM{target[3:]}"), 0)
+
+
+_listeners: list[tuple[list[str], int]] = []
+
+
+@functools.lru_cache(maxsize=None)
+def logger() -> Any:
+    """One logger for the process: TensorRT keeps the first that it sees, and it must outlive every engine."""
+    trt = library()
+
+    class Logger(trt.ILogger):  # type: ignore[misc,name-defined]
+        def log(self, severity: Any, message: str) -> None:
+            listeners = list(_listeners)
+            if int(severity) <= int(trt.ILogger.WARNING):
+                for messages, _ in listeners:
+                    messages.append(message.strip())
+            if int(severity) <= max((shown for _, shown in listeners), default=int(trt.ILogger.ERROR)):
+                print(f"[TensorRT] [{severity.name}] {message}", file=sys.stderr)
+
+    return Logger()
+
+
+@contextlib.contextmanager
+def listening(log_level: Any = None) -> Iterator[list[str]]:
+    """Collects TensorRT's errors and warnings for an exception, and prints those at or above `log_level`."""
+    listener: tuple[list[str], int] = [], -1 if log_level is None else int(log_level)
+    _listeners.append(listener)
+    try:
+        yield listener[0]
+    finally:
+        _listeners[:] = [other for other in _listeners if other is not listener]
+
+
+def quoted(messages: list[str]) -> str:
+    return "".join(f"\n  {message}" for message in dict.fromkeys(messages)) or " (it gave no message)"

@@ -1,0 +1,110 @@
+"""`torch2trt()`. NVIDIA's package has a submodule of the same name, from which programs import everything."""
+
+from __future__ import annotations
+
+import difflib
+import warnings
+from typing import Any, Callable, Sequence
+
+from . import _tensorrt
+from ._converter_api import (
+    add_missing_trt_tensors,
+    add_trt_constant,
+    broadcast_trt_tensors,
+    get_arg,
+    tensorrt_converter,
+    torch_dim_resolve_negative,
+    torch_dim_to_trt_axes,
+    torch_dtype_from_trt,
+    torch_dtype_to_trt,
+    trt_,
+)
+from ._errors import ConversionError
+from .trt_module import TRTModule
+
+__all__ = [
+    "TRTModule",
+    "add_missing_trt_tensors",
+    "add_trt_constant",
+    "broadcast_trt_tensors",
+    "get_arg",
+    "tensorrt_converter",
+    "torch2trt",
+    "torch_dim_resolve_negative",
+    "torch_dim_to_trt_axes",
+    "torch_dtype_from_trt",
+    "torch_dtype_to_trt",
+    "trt",  # noqa: F822
+    "trt_",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "trt":  # loaded on first use, so that the package imports without TensorRT
+        return _tensorrt.library()
+    raise AttributeError(f"torch2trt has no attribute {name!r}")
+
+
+def torch2trt(
+    module: Callable[..., Any],
+    inputs: Sequence[Any],
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    log_level: Any = None,
+    fp16_mode: bool = False,
+    max_workspace_size: int | None = None,
+    strict_type_constraints: bool = False,
+    keep_network: bool = True,
+    int8_mode: bool = False,
+    int8_calib_dataset: Any = None,
+    int8_calib_algorithm: Any = None,
+    use_onnx: bool = False,
+    default_device_type: Any = None,
+    dla_core: int = 0,
+    gpu_fallback: bool = True,
+    device_types: Any = None,
+    min_shapes: Any = None,
+    max_shapes: Any = None,
+    opt_shapes: Any = None,
+    onnx_opset: int | None = None,
+    max_batch_size: int | None = None,
+    avg_timing_iterations: int | None = None,
+    *,
+    target: str | None = None,
+    **kwargs: Any,
+) -> TRTModule:
+    """Converts `module`, as called by `module(*inputs)`, to a module that runs a TensorRT engine.
+
+    The result computes what eager PyTorch does, or this raises `ConversionError` with the reason and the line.
+
+    Args:
+        inputs: A list of sample arguments. Tensors may be nested in lists, tuples and dicts.
+        input_names, output_names: The engine's name for each tensor.
+        log_level: A `trt.Logger` severity from which TensorRT's messages are printed.
+        fp16_mode: Computes in half precision where that is safe. Inputs and outputs keep their dtypes.
+        max_workspace_size: The builder's scratch memory in bytes, on TensorRT 8.
+        keep_network: Keeps the network as `.network`, which `torch2trt.reference` needs.
+        min_shapes, opt_shapes, max_shapes: Shapes nested like `inputs`. An axis is dynamic where min and max differ.
+        max_batch_size: Lets axis 0 of every input range from 1 to this.
+        target: With TensorRT-RTX, the GPU to build for, such as "sm_89". With no GPU the default is "sm_86".
+        **kwargs: Shown to custom converters as `ctx.torch2trt_kwargs`.
+
+    Precisions are always obeyed, whatever `strict_type_constraints` says. INT8, ONNX and DLA are not supported.
+    """
+    arguments = {name: value for name, value in locals().items() if name != "kwargs"}
+    _warn_of_misspellings(kwargs, list(arguments))
+    placements = [default_device_type, *(device_types or {}).values()]
+    uses_dla = any(getattr(placement, "name", None) == "DLA" for placement in placements)
+    for feature, is_asked_for in {"int8_mode": int8_mode, "use_onnx": use_onnx, "DLA": uses_dla}.items():
+        if is_asked_for:
+            raise ConversionError(f"This version of torch2trt does not support {feature}. Convert without it.")
+
+    from ._pipeline import convert  # here, so that loading a saved engine does not import the tracer
+
+    return TRTModule._from_built(convert(module, inputs, {**kwargs, **arguments}), keep_network)
+
+
+def _warn_of_misspellings(extra: dict[str, Any], known: list[str]) -> None:
+    for name in extra:
+        guess = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, n=1, cutoff=0.5))
+        warnings.warn(f"torch2trt() has no argument {name}; only custom converters will see it.{guess}", stacklevel=3)
