@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+from torch2trt import _custom, _tensorrt
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="fail, rather than skip, where there is no GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--gpu") and not torch.cuda.is_available():
+        raise pytest.UsageError("--gpu was given, but PyTorch finds no GPU")
+    torch.backends.cudnn.allow_tf32 = False  # eager is the oracle, so it must compute in full float32
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU to run an engine")
+    if item.get_closest_marker("rtx") and torch.cuda.is_available():
+        pytest.skip("needs TensorRT-RTX on a machine with no GPU")
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch):
+    """Each test has the same random numbers, and its own custom converters."""
+    torch.manual_seed(0)
+    monkeypatch.setattr(_custom, "_REGISTRATIONS", dict(_custom._REGISTRATIONS))
+
+
+@pytest.fixture
+def without_int64(monkeypatch):
+    """Converts as on TensorRT 8, whichever TensorRT is installed."""
+    monkeypatch.setattr(_tensorrt, "has_int64", lambda: False)

@@ -1,0 +1,95 @@
+"""Compares converted modules with eager PyTorch: the engine where there is a GPU, and the evaluator everywhere."""
+
+import inspect
+import linecache
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import torch2trt
+from torch2trt._trees import leaves, map_leaves
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if HAS_GPU else "cpu"
+
+
+class Net(nn.Module):
+    """Calls `function(*inputs, **members)`. Members that are plain tensors become buffers."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function, self.member_names = function, list(members)
+        for name, member in members.items():
+            if isinstance(member, torch.Tensor) and not isinstance(member, nn.Parameter):
+                self.register_buffer(name, member)
+            else:
+                setattr(self, name, member)
+
+    def forward(self, *inputs):
+        return self.function(*inputs, **{name: getattr(self, name) for name in self.member_names})
+
+
+def floats(*shape):
+    """Shuffled values in [-2, 2) with no ties."""
+    count = torch.Size(shape).numel()
+    return ((torch.randperm(count) + 0.5 * torch.rand(count)) * (4 / max(count, 1)) - 2).reshape(shape)
+
+
+def on_device(tree):
+    return map_leaves(torch.Tensor, lambda tensor: tensor.to(DEVICE), tree)
+
+
+def as_module(model):
+    return (model if isinstance(model, nn.Module) else Net(model)).to(DEVICE).eval()
+
+
+def convert(model, *inputs, **options):
+    return torch2trt.torch2trt(as_module(model), on_device(list(inputs)), **options)
+
+
+def runner(converted):
+    """The engine, or the evaluator where there is no GPU."""
+    return converted if HAS_GPU else torch2trt.reference(converted)
+
+
+def assert_same(got, want, tolerance):
+    """Nesting, shapes, dtypes and integers must be equal. Floats may differ by `tolerance`, scaled up above 1."""
+    assert map_leaves(torch.Tensor, lambda _: "tensor", got) == map_leaves(torch.Tensor, lambda _: "tensor", want)
+    for index, (a, b) in enumerate(zip(leaves(torch.Tensor, got), leaves(torch.Tensor, want))):
+        slack = tolerance if b.is_floating_point() else 0
+        torch.testing.assert_close(
+            a, b, rtol=slack, atol=slack, equal_nan=True, check_stride=False, msg=f"output {index}: {{}}".format
+        )
+
+
+def assert_matches_eager(model, *inputs, tolerance=1e-5, also=(), **options):
+    """Converts on all-ones inputs, so that nothing frozen can pass. `also` has more lists of inputs to check."""
+    model = as_module(model)
+    converted = convert(model, *map_leaves(torch.Tensor, torch.ones_like, inputs), **options)
+    for arguments in on_device([inputs, *also]):
+        with torch.no_grad():
+            want = model(*map_leaves(torch.Tensor, torch.clone, arguments))
+        if HAS_GPU:
+            assert_same(converted(*arguments), want, tolerance)
+        assert_same(torch2trt.reference(converted)(*arguments), want, tolerance)
+    return converted
+
+
+def layer_types(converted):
+    network = converted.network
+    return [torch2trt._tensorrt.layer_type(network.get_layer(index)) for index in range(network.num_layers)]
+
+
+def refusal(model, *inputs, **options):
+    with pytest.raises(torch2trt.ConversionError) as caught:
+        convert(model, *inputs, **options)
+    return str(caught.value)
+
+
+def assert_points_at(message, source):
+    """The message must name a line of the calling test's file that has `source` in it, and quote that line."""
+    file = inspect.currentframe().f_back.f_code.co_filename
+    lines = [linecache.getline(file, int(number)) for number in re.findall(re.escape(file) + r" line (\d+)", message)]
+    assert any(source in line and line.strip() in message for line in lines), message
