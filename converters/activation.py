@@ -62,7 +62,9 @@ def gelu(net: Net, x: Tensor, approximate: str = "none") -> Tensor:
 
 @converter(aten._softmax.default, precision=Precision.FLOAT32)
 def softmax(net: Net, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    return net.reshape(net.softmax(net.with_rank(x, max(x.ndim, 1)), axis_of(x, dim)), x.shape) 
+    if x.ndim < 2:  # the layer wants two axes or more
+        return net.reshape(net.softmax(net.with_rank(x, 2), 1), x.shape)
+    return net.softmax(x, axis_of(x, dim))
 
 
 @converter(aten._log_softmax.default, precision=Precision.FLOAT32)

@@ -67,7 +67,9 @@ def _position(net: Net, index: Dim, length: Dim) -> Dim:
 
 
 @converter(aten.slice.Tensor)
-def slice_(net: Net, x: Tensor, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: int = 1) -> Tensor:
+def slice_(
+    net: Net, x: Tensor, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: int = 1
+) -> Tensor:
     axis = axis_of(x, dim)
     return net.narrow(x, axis, _position(net, start or 0, x.shape[axis]), net.result_shape[axis], fixed(step, "step"))
 

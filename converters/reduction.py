@@ -63,7 +63,9 @@ def _extreme(net: Net, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False
         return _any(net, x, axes, keepdim, operation)
     extreme = net.reduce(operation, x, axes, keepdim)
     # Eager gives NaN if there is one; the layer skips it.
-    return net.where(_any(net, net.isnan(x), axes, keepdim), math.nan, extreme) if x.dtype.is_floating_point else extreme
+    return (
+        net.where(_any(net, net.isnan(x), axes, keepdim), math.nan, extreme) if x.dtype.is_floating_point else extreme
+    )
 
 
 converter(aten.any.default, aten.any.dim)(partial(_truth, operation="MAX"))

@@ -302,7 +302,17 @@ def float_arithmetic(x, y):
 
 @case(floats(3, 8).abs() + 0.1)
 def float_functions(x):
-    functions = [torch.exp, torch.log, torch.sqrt, torch.rsqrt, torch.erf, torch.sin, torch.cos, torch.floor, torch.ceil]
+    functions = [
+        torch.exp,
+        torch.log,
+        torch.sqrt,
+        torch.rsqrt,
+        torch.erf,
+        torch.sin,
+        torch.cos,
+        torch.floor,
+        torch.ceil,
+    ]
     return [function(x) for function in functions], [x**power for power in (2, 3, 0.5, 1.7)]
 
 
@@ -328,7 +338,18 @@ def bytes_wrap_around(x):
 
 @case(torch.tensor([-2.7, -0.5, 0.0, 0.5, 1.5, 2.5, 255.9]), torch.tensor([-1, 0, 1, 255, 256, 300, 2**24 + 1]))
 def casts(x, n):
-    return x.long(), x.int(), x.bool(), x.abs().byte(), x.half(), n.byte(), n.bool(), n.float(), n.int(), (x > 0).float()
+    return (
+        x.long(),
+        x.int(),
+        x.bool(),
+        x.abs().byte(),
+        x.half(),
+        n.byte(),
+        n.bool(),
+        n.float(),
+        n.int(),
+        (x > 0).float(),
+    )
 
 
 @case(torch.tensor([nan, 1.0, 2.0, inf, -0.0]), torch.tensor([nan, 2.0, 1.0, inf, 0.0]))
@@ -374,7 +395,9 @@ module_case(
 )
 module_case(
     "coordinates_stay_in_float32",
-    Net(lambda x, conv, grid: conv(x).sigmoid() + grid - 3000, conv=nn.Conv2d(1, 1, 1), grid=torch.arange(3000.0, 3008)),
+    Net(
+        lambda x, conv, grid: conv(x).sigmoid() + grid - 3000, conv=nn.Conv2d(1, 1, 1), grid=torch.arange(3000.0, 3008)
+    ),
     floats(1, 1, 2, 8),
     fp16_mode=True,
     tolerance=HALF_TOLERANCE,

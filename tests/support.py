@@ -54,17 +54,23 @@ def runner(converted):
     return converted if HAS_GPU else torch2trt.reference(converted)
 
 
-def assert_same(got, want, tolerance):
-    """Nesting, shapes, dtypes and integers must be equal. Floats may differ by `tolerance`, scaled up above 1."""
+def assert_same(got, want, tolerance, relative=True):
+    """Nesting, shapes, dtypes and integers must be equal. Floats may differ by `tolerance`, more above 1 if `relative`."""
     assert map_leaves(torch.Tensor, lambda _: "tensor", got) == map_leaves(torch.Tensor, lambda _: "tensor", want)
     for index, (a, b) in enumerate(zip(leaves(torch.Tensor, got), leaves(torch.Tensor, want))):
         slack = tolerance if b.is_floating_point() else 0
         torch.testing.assert_close(
-            a, b, rtol=slack, atol=slack, equal_nan=True, check_stride=False, msg=f"output {index}: {{}}".format
+            a,
+            b,
+            rtol=slack * relative,
+            atol=slack,
+            equal_nan=True,
+            check_stride=False,
+            msg=f"output {index}: {{}}".format,
         )
 
 
-def assert_matches_eager(model, *inputs, tolerance=1e-5, also=(), **options):
+def assert_matches_eager(model, *inputs, tolerance=1e-5, relative=True, also=(), **options):
     """Converts on all-ones inputs, so that nothing frozen can pass. `also` has more lists of inputs to check."""
     model = as_module(model)
     converted = convert(model, *map_leaves(torch.Tensor, torch.ones_like, inputs), **options)
@@ -72,8 +78,8 @@ def assert_matches_eager(model, *inputs, tolerance=1e-5, also=(), **options):
         with torch.no_grad():
             want = model(*map_leaves(torch.Tensor, torch.clone, arguments))
         if HAS_GPU:
-            assert_same(converted(*arguments), want, tolerance)
-        assert_same(torch2trt.reference(converted)(*arguments), want, tolerance)
+            assert_same(converted(*arguments), want, tolerance, relative)
+        assert_same(torch2trt.reference(converted)(*arguments), want, tolerance, relative)
     return converted
 
 

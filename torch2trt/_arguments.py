@@ -38,7 +38,9 @@ def check_devices(model: Any, inputs: Sequence[Input], samples: Sequence[torch.T
     wanted = next((tensor.device for _, tensor in tensors if tensor.is_cuda), torch.device("cpu"))
     for name, tensor in tensors:
         if tensor.device != wanted or (target is None and not tensor.is_cuda):
-            advice = "torch2trt(model.cuda(), [x.cuda()])" if _tensorrt.has_gpu() else "torch2trt(model.cpu(), [x.cpu()])"
+            advice = (
+                "torch2trt(model.cuda(), [x.cuda()])" if _tensorrt.has_gpu() else "torch2trt(model.cpu(), [x.cpu()])"
+            )
             raise ConversionError(
                 f"The model and its inputs must be on the device that builds the engine, but {name} is on "
                 f"{tensor.device}. Write {advice}."

@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from .._errors import Location, Problem
 from .._graph import Graph, Node, Value, call_op
+from .._schemas import written_tensors
 from .._trees import leaves, map_leaves
 from .custom_calls import CustomCall
 from .patching import patched
-from .._schemas import written_tensors
 from .symbols import SYMBOLIC, Symbols
 from .whole_ops import CUSTOM
 
@@ -34,7 +34,7 @@ class CaptureStopped(BaseException):
 
 class Recorder(TorchDispatchMode):
     def __init__(self, symbols: Symbols, locate: Callable[[], Location], calls: Sequence[CustomCall] = ()) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = Graph(inputs=[])
         self.problems: list[Problem] = []
         self.locate = locate

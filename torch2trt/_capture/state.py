@@ -11,8 +11,8 @@ from typing import Any, Iterator
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._trees import leaves
 from .._schemas import written_tensors
+from .._trees import leaves
 
 _CONTAINERS = (dict, list, set, deque)
 
@@ -94,7 +94,7 @@ class _WriteLog(TorchDispatchMode):
     """Copies each tensor that was there before the run, just before an op writes to it."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.originals: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._made_here: set[int] = set()
 

@@ -129,7 +129,9 @@ class Tracer(TorchFunctionMode):
         initialise, thread = torch.autocast.__init__, threading.get_ident()
 
         @functools.wraps(initialise)
-        def watched(cast: Any, device_type: str, dtype: Any = None, enabled: bool = True, *more: Any, **kw: Any) -> None:
+        def watched(
+            cast: Any, device_type: str, dtype: Any = None, enabled: bool = True, *more: Any, **kw: Any
+        ) -> None:
             if device_type == "cuda" and enabled and threading.get_ident() == thread:
                 what = "CUDA autocast has no effect on a model that is captured on the CPU, so its dtypes would differ."
                 advice = "Convert on the GPU, or remove the autocast and pass fp16_mode=True."

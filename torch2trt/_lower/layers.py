@@ -85,7 +85,7 @@ class Layers:
     def wrap(self, handle: Any, dtype: torch.dtype, limit: float = math.inf) -> Tensor:
         try:
             lengths = list(handle.shape)
-        except (ValueError, TypeError) as error:  # an invalid layer's output has no rank
+        except (RuntimeError, ValueError, TypeError) as error:  # an invalid layer's output has no rank
             raise self._rejection() from error
         shape = [Size.axis(f"#{len(self.sources)}.{axis}") if n < 0 else n for axis, n in enumerate(lengths)]
         return self.with_shape(Tensor(dtype, (), handle, limit=limit), shape)

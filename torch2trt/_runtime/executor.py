@@ -54,17 +54,21 @@ class Executor:
         self.signature.check_shapes(shapes)
         self._input_shapes = None
         with _tensorrt.listening() as messages:
-            named = [(p.name, tuple(shape)) for p, shape in zip(self.signature.inputs, shapes) if p.name in self._dtypes]
+            named = [
+                (p.name, tuple(shape)) for p, shape in zip(self.signature.inputs, shapes) if p.name in self._dtypes
+            ]
             is_accepted = all(self.context.set_input_shape(name, shape) for name, shape in named)
             output_shapes = {name: self._output_shape(name) for name in self._output_names}
         if not is_accepted or any(-1 in shape for shape in output_shapes.values()):
-            raise ValueError(f"TensorRT cannot run this engine on the shapes {dict(named)}:{_tensorrt.quoted(messages)}")
+            raise ValueError(
+                f"TensorRT cannot run this engine on the shapes {dict(named)}:{_tensorrt.quoted(messages)}"
+            )
         self._input_shapes, self._output_shapes = shapes, output_shapes
 
     def _output_shape(self, name: str) -> tuple[int, ...]:
         try:
             return tuple(self.context.get_tensor_shape(name))
-        except (ValueError, TypeError):  # a shape that TensorRT could not work out has no rank
+        except (RuntimeError, ValueError, TypeError):  # a shape that TensorRT could not work out has no rank
             return (-1,)
 
     def _enqueue(self, tensors: dict[str, torch.Tensor]) -> None:

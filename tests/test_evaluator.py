@@ -1,0 +1,211 @@
+"""The evaluator is checked layer type by layer type: against values worked out by hand, and against real engines."""
+
+from math import inf, nan
+
+import numpy as np
+import pytest
+import torch
+
+from cases import CASES
+from support import assert_same, convert, floats, layer_types, on_device
+from torch2trt import TRTModule, _registry, _tensorrt, trt
+from torch2trt._build import BuildOptions, build, configure
+from torch2trt._evaluator import Evaluator
+from torch2trt._evaluator.table import LAYERS
+
+WEIGHTS = np.array([1, 2, 3, 4], np.float32)
+ROW, GRID = torch.tensor([[[[0.0, 4.0]]]]), torch.tensor([[[[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]]])
+MATRIX = GRID[0, 0]
+INTEGERS = torch.tensor([[-7, 7, 2**30 + 1]], dtype=torch.int32)
+
+
+def configured(layer, **attributes):
+    for name, value in attributes.items():
+        setattr(layer, name, value)
+    return layer
+
+
+def resize(mode, length, rule="ASYMMETRIC", **attributes):
+    return lambda network, x: configured(
+        network.add_resize(x),
+        shape=(1, 1, 1, length),
+        resize_mode=getattr(trt.InterpolationMode, mode),
+        coordinate_transformation=getattr(trt.ResizeCoordinateTransformation, rule),
+        **attributes,
+    )
+
+
+def elementwise(operation):
+    return lambda network, a, b: network.add_elementwise(a, b, getattr(trt.ElementWiseOperation, operation))
+
+
+def pool(kind, **attributes):
+    return lambda network, x: configured(
+        network.add_pooling_nd(x, getattr(trt.PoolingType, kind), (2, 2)), stride_nd=(2, 2), **attributes
+    )
+
+
+def best_index(network, x):
+    return network.add_identity(network.add_topk(x, trt.TopKOperation.MAX, 1, 1 << 1).get_output(1))
+
+
+def gather(network, x, index):
+    return configured(network.add_gather_v2(x, index, trt.GatherMode.ELEMENT), axis=1)
+
+
+def shape(network, x):
+    return network.add_identity(network.add_shape(x).get_output(0))
+
+
+def positions(network, x):
+    parts = [network.add_constant(dims, INTEGER_WEIGHTS).get_output(0) for dims in ((), (1,))]
+    operands = [network.add_shape(x).get_output(0), *parts]
+    layer = _tensorrt.add_integer_fill(network)
+    for index, operand in enumerate(operands):
+        layer.set_input(index, operand)
+    return layer
+
+
+def asserted(network, x):
+    lengths = network.add_shape(x).get_output(0)
+    network.add_assertion(elementwise("EQUAL")(network, lengths, lengths).get_output(0), "always true")
+    return network.add_identity(x)
+
+
+INTEGER_WEIGHTS = np.array([3], np.int32)
+NONE = trt.MatrixOperation.NONE
+
+# Each row: the layer, its inputs, and its output, flattened.
+ROWS = {
+    "resize at its defaults": (resize("LINEAR", 4), [ROW], [0, 2, 4, 4]),
+    "resize half-pixel": (resize("LINEAR", 4, "HALF_PIXEL"), [ROW], [0, 1, 3, 4]),
+    "resize aligned": (resize("LINEAR", 5, "ALIGN_CORNERS"), [ROW], [0, 1, 2, 3, 4]),
+    "resize to one pixel": (resize("LINEAR", 1, "HALF_PIXEL"), [ROW], [2]),
+    "resize nearest": (resize("NEAREST", 3), [ROW], [0, 0, 4]),
+    "resize rounding up": (resize("NEAREST", 3, nearest_rounding=trt.ResizeRoundMode.CEIL), [ROW], [0, 4, 4]),
+    "topk ties, NaN and masks": (
+        best_index,
+        [torch.tensor([[1, 7, 7, 0], [1, nan, 3, 2], [-inf] * 4, [nan] * 4])],
+        [1, 2, -1, -1],
+    ),
+    "convolution": (
+        lambda network, x: configured(
+            network.add_convolution_nd(x, 1, (2, 2), WEIGHTS, WEIGHTS[:1]), padding_nd=(0, 1)
+        ),
+        [GRID],
+        [19, 38, 48, 22],
+    ),
+    "max pooling": (pool("MAX", post_padding=(0, 1)), [-GRID], [-1, -3]),
+    "average pooling": (pool("AVERAGE", post_padding=(0, 1)), [GRID], [3, 4.5]),
+    "average pooling with its padding": (
+        pool("AVERAGE", padding_nd=(1, 1), average_count_excludes_padding=False),
+        [GRID],
+        [0.25, 1.25, 1, 2.75],
+    ),
+    "matrix product": (
+        lambda network, a, b: network.add_matrix_multiply(a, NONE, b, trt.MatrixOperation.TRANSPOSE),
+        [MATRIX, MATRIX[:1]],
+        [14, 32],
+    ),
+    "softmax": (
+        lambda n, x: configured(n.add_softmax(x), axes=1),
+        [torch.tensor([[0, 9], [-inf, 9]])],
+        [1, 0.5, 0, 0.5],
+    ),
+    "reduce": (lambda n, x: n.add_reduce(x, trt.ReduceOperation.AVG, 1, False), [MATRIX], [2.5, 3.5, 4.5]),
+    "reduce skips NaN": (
+        lambda n, x: n.add_reduce(x, trt.ReduceOperation.MAX, 2, False),
+        [torch.tensor([[1, nan, 3], [nan, 2, 1]])],
+        [3, 2],
+    ),
+    "clip": (
+        lambda n, x: configured(n.add_activation(x, trt.ActivationType.CLIP), alpha=2, beta=5),
+        [MATRIX],
+        [2, 2, 3, 4, 5, 5],
+    ),
+    "unary": (lambda n, x: n.add_unary(x, trt.UnaryOperation.RECIP), [MATRIX[:, :1]], [1, 0.25]),
+    "broadcast": (elementwise("SUB"), [MATRIX, MATRIX[:1]], [0, 0, 0, 3, 3, 3]),
+    "integer division": (elementwise("FLOOR_DIV"), [INTEGERS, torch.full_like(INTEGERS, 2)], [-4, 3, 2**29]),
+    "select": (lambda n, *operands: n.add_select(*operands), [MATRIX > 2, MATRIX, -MATRIX], [-1, -2, 3, 4, 5, 6]),
+    "constant": (
+        lambda n, x: elementwise("SUM")(n, x, n.add_constant((2, 2), WEIGHTS).get_output(0)),
+        [MATRIX[:, :2]],
+        [2, 4, 7, 9],
+    ),
+    "cast": (lambda n, x: _tensorrt.add_cast(n, x, trt.int32), [torch.tensor([-2.7, 0.5, 2.7])], [-2, 0, 2]),
+    "shuffle": (
+        lambda n, x: configured(
+            n.add_shuffle(x), first_transpose=(1, 0), reshape_dims=(2, -1), second_transpose=(1, 0)
+        ),
+        [MATRIX],
+        [1, 5, 4, 3, 2, 6],
+    ),
+    "slice": (lambda n, x: n.add_slice(x, (1, 0), (2, 2), (0, 2)), [MATRIX], [4, 6, 4, 6]),
+    "concatenation": (lambda n, *parts: configured(n.add_concatenation(parts), axis=1), [ROW[0, 0]] * 2, [0, 4, 0, 4]),
+    "gather": (gather, [MATRIX, torch.tensor([[2], [0]], dtype=torch.int32)], [3, 4]),
+    "shape": (shape, [MATRIX], [2, 3]),
+    "fill": (positions, [MATRIX[0]], [3, 6, 9]),
+    "assertion": (asserted, [ROW], [0, 4]),
+}
+
+
+def network_of(add_layers, inputs):
+    builder = trt.Builder(_tensorrt.logger())
+    network = _tensorrt.create_network(builder)
+    named = {f"x{index}": x for index, x in enumerate(inputs)}
+    handles = [network.add_input(name, _tensorrt.to_trt_dtype(x.dtype), tuple(x.shape)) for name, x in named.items()]
+    output = add_layers(network, *handles).get_output(0)
+    output.name = "y"
+    _tensorrt.mark_output(network, output, output.dtype)
+    return builder, network, named
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_a_layer_gives_the_value_worked_out_by_hand(name):
+    add_layers, inputs, expected = ROWS[name]
+    _builder, network, named = network_of(add_layers, inputs)
+    assert Evaluator(network)(named)["y"].flatten().tolist() == pytest.approx(expected, rel=0, abs=1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ROWS)
+def test_a_layer_agrees_with_its_engine(name):
+    builder, network, named = network_of(*ROWS[name][:2])
+    with _tensorrt.listening() as messages:
+        plan = build(builder, network, configure(builder, [], False, BuildOptions(None, None, None)), name, messages)
+    got = TRTModule(plan, list(named), ["y"])(*on_device(list(named.values())))
+    assert_same(got.cpu(), Evaluator(network)(named)["y"], 1e-6)
+
+
+def test_every_layer_type_has_a_row():
+    covered = set()
+    for add_layers, inputs, _ in ROWS.values():
+        _builder, network, _ = network_of(add_layers, inputs)
+        covered.update(_tensorrt.layer_type(network.get_layer(index)) for index in range(network.num_layers))
+    assert covered == {kind for kind in LAYERS if kind != "CAST" or _tensorrt.is_strongly_typed()}
+
+
+def test_an_unknown_layer_is_named():
+    _builder, network, _ = network_of(lambda network, x: network.add_parametric_relu(x, x), [floats(2, 2)])
+    with pytest.raises(NotImplementedError, match="a PARAMETRIC_RELU layer"):
+        Evaluator(network)
+
+
+@pytest.mark.rtx
+def test_the_table_of_cases_uses_every_converter(monkeypatch):
+    used = set()
+
+    def recording(converter):
+        def record(*args, **kwargs):
+            used.add(converter.function)
+            return converter.function(*args, **kwargs)
+
+        return _registry.Converter(record, converter.precision)
+
+    _registry.fusions()  # loads the built-in converters
+    converters = {op: converter for op, converter in _registry._CONVERTERS.items() if "custom" not in str(op)}
+    monkeypatch.setattr(_registry, "_CONVERTERS", {op: recording(converter) for op, converter in converters.items()})
+    for case in CASES.values():
+        options = {key: value for key, value in case.options.items() if key not in ("tolerance", "also")}
+        assert set(layer_types(convert(case.model, *case.inputs, **options))) <= set(LAYERS)
+    assert [str(op) for op, converter in converters.items() if converter.function not in used] == []
