@@ -454,7 +454,9 @@ def writes_in_place(x):
     y[:, :2].mul_(3)
     z = torch.zeros_like(x)
     z[:, 2:] = view
-    return y, view, z.relu_(), x.clone().zero_()
+    filled = x.new_empty(2, 5)
+    filled[0], filled[1] = x[0, 0], x[1, 1]
+    return y, view, z.relu_(), x.clone().zero_(), filled
 
 
 @case(floats(2, 3, 4), **between((1, 3, 2), (4, 3, 9)))

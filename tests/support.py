@@ -55,7 +55,7 @@ def runner(converted):
 
 
 def assert_same(got, want, tolerance, relative=True):
-    """Nesting, shapes, dtypes and integers must be equal. Floats may differ by `tolerance`, more above 1 if `relative`."""
+    """All but floats must be equal. Those may differ by `tolerance`, which grows with them if `relative`."""
     assert map_leaves(torch.Tensor, lambda _: "tensor", got) == map_leaves(torch.Tensor, lambda _: "tensor", want)
     for index, (a, b) in enumerate(zip(leaves(torch.Tensor, got), leaves(torch.Tensor, want))):
         slack = tolerance if b.is_floating_point() else 0

@@ -1,5 +1,7 @@
 """Converts PyTorch modules to TensorRT. The result is eager PyTorch's, or the call fails and says why and where."""
 
+from pathlib import Path as _Path
+
 from ._errors import BuildError, ConversionError, UnsupportedOpError
 from ._reference import reference
 from .torch2trt import (
@@ -17,6 +19,10 @@ from .torch2trt import (
     torch_dtype_to_trt,
     trt_,
 )
+
+# In a checkout, converters/ lies beside this package and not inside it.
+if not (_Path(__file__).parent / "converters").is_dir():
+    __path__.append(str(_Path(__file__).parent.parent))
 
 __version__ = "1.0.0"
 __all__ = [
