@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from math import inf, nan
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support import Net, floats
+from support import Net, floats, needs_half
 
 torch.manual_seed(0)
 CASES = {}
@@ -493,3 +494,7 @@ def nested_inputs_and_outputs(batch, nothing):
     low, high = batch["meta"]["range"]
     scaled = batch["image"] * high * batch["meta"]["gain"] - low
     return [{"scores": scaled, "labels": scaled.argmax(1), "extra": (None, "text", 3)}]
+
+
+IN_EAGER_HALF = {"resize_half_beyond_2048", "topk_ranks_nan_above_infinity", "half_model"}
+CASE_NAMES = [pytest.param(name, marks=[needs_half] if name in IN_EAGER_HALF else []) for name in CASES]

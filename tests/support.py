@@ -13,6 +13,8 @@ from torch2trt._trees import leaves, map_leaves
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
+HAS_HALF = HAS_GPU or torch.__version__ >= "2.3"
+needs_half = pytest.mark.skipif(not HAS_HALF, reason="this torch has few half-precision kernels for the CPU")
 
 
 class Net(nn.Module):

@@ -3,11 +3,21 @@ import torch
 import torch.nn.functional as F
 
 import torch2trt
-from cases import AWKWARD_ROWS, CASES
-from support import assert_matches_eager, assert_points_at, convert, floats, layer_types, on_device, refusal, runner
+from cases import AWKWARD_ROWS, CASE_NAMES, CASES
+from support import (
+    assert_matches_eager,
+    assert_points_at,
+    convert,
+    floats,
+    layer_types,
+    needs_half,
+    on_device,
+    refusal,
+    runner,
+)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASE_NAMES)
 def test_matches_eager(name):
     case = CASES[name]
     assert_matches_eager(case.model, *case.inputs, **case.options)
@@ -27,7 +37,7 @@ def test_interpolate_is_one_resize_layer(arguments):
     assert layer_types(convert(lambda x: F.interpolate(x, **arguments), floats(1, 2, 5, 7))) == ["RESIZE"]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float16, marks=needs_half)], ids=str)
 def test_topk_indices_are_valid_and_distinct_among_ties(dtype):
     x = on_device(AWKWARD_ROWS.to(dtype))
     for values, indices in runner(convert(lambda x: (x.topk(4), x.topk(4, largest=False)), x))(x):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cases import CASES
-from support import assert_same, convert, floats, layer_types, on_device
+from support import assert_same, convert, floats, layer_types, needs_half, on_device
 from torch2trt import TRTModule, _registry, _tensorrt, trt
 from torch2trt._build import BuildOptions, build, configure
 from torch2trt._evaluator import Evaluator
@@ -192,6 +192,7 @@ def test_an_unknown_layer_is_named():
 
 
 @pytest.mark.rtx
+@needs_half
 def test_the_table_of_cases_uses_every_converter(monkeypatch):
     used = set()
 

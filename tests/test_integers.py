@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cases import CASES
+from cases import CASE_NAMES, CASES
 from support import assert_matches_eager, convert, floats, on_device, refusal, runner
 
 pytestmark = pytest.mark.usefixtures("without_int64")
@@ -11,7 +11,7 @@ SMALL = torch.tensor([1, 2, 3])
 
 
 @pytest.mark.rtx
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASE_NAMES)
 def test_the_table_with_narrow_integers(name):
     case = CASES[name]
     assert_matches_eager(case.model, *case.inputs, **case.options)

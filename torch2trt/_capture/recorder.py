@@ -133,7 +133,10 @@ class Recorder(TorchDispatchMode):
         try:
             # Some of torch's shape functions handle symbolic sizes only under the Python dispatcher.
             with patched([(self._symbols, "asker", node)]), enable_python_dispatcher():
-                return node.op(*args, **kwargs)
+                result = node.op(*args, **kwargs)
+            if node.op is aten.div.Tensor and not (result.is_floating_point() or result.is_complex()):
+                return result.to(torch.get_default_dtype())  # torch 2.1 forgets this where shapes are dynamic
+            return result
         except Exception as error:
             kind = type(error).__name__
             if kind in ("DynamicOutputShapeException", "DataDependentOutputException"):

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 
 import torch
 
-from .._errors import Location, Problem
+from .._errors import Location, Problem, tensor_text
 from .._graph import Graph, Node, call_op
 from .._sizes import evaluate
 from .._structure import NotRepresentable, Structure
@@ -36,8 +36,8 @@ def replay(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
             results = tracer.calls[args[2]].run(*args[:2]) if node.op is CUSTOM else call_op(node, args, kwargs)
         except (RuntimeError, IndexError, ValueError) as error:
             raise _Mismatch(Problem(f"{what}: {error}", node.location, _RANGE_ADVICE)) from error
-        predicted = [tuple(evaluate(length, run.lengths) for length in value.shape) for value in node.outputs]
-        actual = [tuple(tensor.shape) for tensor in results]
+        predicted = [tensor_text(v.dtype, [evaluate(length, run.lengths) for length in v.shape]) for v in node.outputs]
+        actual = [tensor_text(tensor.dtype, tensor.shape) for tensor in results]
         if predicted[:1] != actual[:1] or len(predicted) != len(actual):
             raise _Mismatch(Problem(f"{what}: it gives {actual}, not {predicted}.", node.location, _RANGE_ADVICE))
         return results
