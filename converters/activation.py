@@ -70,5 +70,5 @@ def softmax(net: Net, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 @converter(aten._log_softmax.default, precision=Precision.FLOAT32)
 def log_softmax(net: Net, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     axes = [axis_of(x, dim)] if x.ndim else []
-    shifted = net.sub(x, net.reduce("MAX", x, axes, keepdim=True))
+    shifted = net.sub(x, net.best("MAX", x, axes, keepdim=True))
     return net.sub(shifted, net.unary("LOG", net.sum(net.unary("EXP", shifted), axes, keepdim=True)))

@@ -62,8 +62,8 @@ def layer_norm(
     net: Net, x: Tensor, normalized_shape: Sequence[Dim], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, None, None]:
     axes = range(x.ndim - len(normalized_shape), x.ndim)
-    deviation = net.sub(x, net.reduce("AVG", x, axes, keepdim=True))
-    variance = net.reduce("AVG", net.mul(deviation, deviation), axes, keepdim=True)
+    deviation = net.sub(x, net.mean(x, axes, keepdim=True))
+    variance = net.mean(net.mul(deviation, deviation), axes, keepdim=True)
     y = net.div(deviation, net.unary("SQRT", net.add(variance, eps)))
     y = net.mul(y, weight) if weight else y
     return net.add(y, bias) if bias else y, None, None

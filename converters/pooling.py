@@ -67,7 +67,7 @@ def adaptive_avg_pool2d(net: Net, x: Tensor, output_size: Sequence[Dim]) -> Tens
     pairs = list(zip(x.shape[-2:], output_size))
     if all(wanted in (1, length) for length, wanted in pairs):
         axes = [axis for axis, (_, wanted) in enumerate(pairs, x.ndim - 2) if wanted == 1]
-        return net.reduce("AVG", x, axes, keepdim=True)
+        return net.mean(x, axes, keepdim=True)
     window = []
     for length, wanted in pairs:
         if isinstance(length, Size) or isinstance(wanted, Size) or length % wanted:

@@ -26,7 +26,7 @@ def sum_(net: Net, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = 
 
 @converter(aten.mean.default, aten.mean.dim, precision=Precision.FLOAT32)
 def mean(net: Net, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    return net.reduce("AVG", net.cast(x, torch.float32), _axes(x, dim), keepdim)
+    return net.mean(net.cast(x, torch.float32), _axes(x, dim), keepdim)
 
 
 @converter(aten.var_mean.correction, precision=Precision.FLOAT32)
@@ -34,7 +34,7 @@ def var_mean(
     net: Net, x: Tensor, dim: Sequence[int] | None = None, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     axes = _axes(x, dim)
-    centre = net.reduce("AVG", x, axes, keepdim=True)
+    centre = net.mean(x, axes, keepdim=True)
     deviation = net.sub(x, centre)
     squares = net.sum(net.mul(deviation, deviation), axes, keepdim)
     count = net.cast(math.prod(x.shape[axis] for axis in axes), torch.float32)
@@ -50,7 +50,7 @@ def var(
 
 
 def _any(net: Net, x: Tensor, axes: Sequence[int], keepdim: bool, operation: str = "MAX") -> Tensor:
-    return net.cast(net.reduce(operation, net.cast(net.cast(x, torch.bool), torch.int32), axes, keepdim), torch.bool)
+    return net.cast(net.best(operation, net.cast(net.cast(x, torch.bool), torch.int32), axes, keepdim), torch.bool)
 
 
 def _truth(net: Net, x: Tensor, dim: int | None = None, keepdim: bool = False, *, operation: str) -> Tensor:
@@ -61,7 +61,7 @@ def _extreme(net: Net, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False
     axes = _axes(x, dim)
     if x.dtype == torch.bool:
         return _any(net, x, axes, keepdim, operation)
-    extreme = net.reduce(operation, x, axes, keepdim)
+    extreme = net.best(operation, x, axes, keepdim)
     # Eager gives NaN if there is one; the layer skips it.
     return (
         net.where(_any(net, net.isnan(x), axes, keepdim), math.nan, extreme) if x.dtype.is_floating_point else extreme

@@ -23,12 +23,12 @@ def first_best(net: Net, x: Tensor, axis: int, largest: bool) -> Tensor:
         x = net.cast(x, torch.int32)
     longest = net.extremes(x.shape[axis])[1]
     positions = net.reshape(net.positions(x.shape[axis]), [x.shape[axis]] + [1] * (x.ndim - axis - 1))
-    best = net.reduce("MAX" if largest else "MIN", x, [axis], keepdim=True)
+    best = net.best("MAX" if largest else "MIN", x, [axis], keepdim=True)
     # Each element bids its position if it is the best, and less than that if it is NaN. The lowest bid wins.
     bids = net.where(net.eq(x, best), positions, longest)
     if x.dtype.is_floating_point:
         bids = net.where(net.isnan(x), net.sub(positions, longest), bids)
-    index = net.reduce("MIN", bids, [axis], keepdim=True)
+    index = net.best("MIN", bids, [axis], keepdim=True)
     if x.dtype.is_floating_point:
         index = net.where(net.lt(index, 0), net.add(index, longest), index)
     return replace(index, limit=longest)

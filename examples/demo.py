@@ -19,6 +19,7 @@ PHOTO_SIZE = 320, 224
 REAL_MODEL = "ResNet-18 on the photograph"
 NOTES = """\
 Figures are the largest absolute error, or the share of labels that differ from eager's.
+The defaults are the documented ones, which resize with asymmetric coordinates.
 * With the layer's int32 indices read as int64, as in the report.
 + The defaults suit nearest. The report came from a Jetson Xavier, whose layer gave wrong values."""
 MARKS = {"blank masks": " *", "nearest between transposes": " +"}

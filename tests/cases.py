@@ -52,6 +52,7 @@ def integers(*shape, low=-50, high=50, dtype=torch.int64):
 
 
 BYTES = integers(3, 40, low=0, high=256, dtype=torch.uint8)
+LARGE = integers(3, 8, low=-(2**29), high=2**29, dtype=torch.int32) | 1
 FLOAT_MAX = torch.finfo(torch.float32).max
 AWKWARD_ROWS = torch.tensor(
     [
@@ -332,6 +333,12 @@ def integer_division_rounds_down(n, m):
     return n // 7, n % 7, n // m, n % m, torch.div(n, 2, rounding_mode="floor")
 
 
+@case(LARGE, LARGE.flip(0) // 3)
+def integers_that_float32_would_round(n, m):
+    moved = n.t(), n[1:, ::2], torch.cat([n, m])
+    return n + m, n - m, m * 3, -n, n.abs(), torch.maximum(n, m), torch.minimum(n, m), moved
+
+
 @case(BYTES)
 def bytes_wrap_around(x):
     return x + 200, x * x, 3 - x, x > 127, x.sum(1), x.int() * 2, x.half(), x.t(), x.float() / 255
@@ -376,10 +383,20 @@ def ops_that_torch_decomposes(x):
 # Reductions
 
 
-@case(floats(3, 4, 5), integers(3, 4, low=2**24, high=2**25))
-def reductions(x, n):
+@case(floats(3, 4, 5))
+def reductions(x):
     spreads = x.var(1), torch.var_mean(x, (0, 2), correction=0, keepdim=True)
-    return x.sum(), x.sum((0, -1), keepdim=True), x.mean(1), x.amax((1, 2)), x.min(), spreads, n.sum(1), n.amax(0)
+    return x.sum(), x.sum((0, -1), keepdim=True), x.mean(1), x.amax((1, 2)), x.min(), spreads
+
+
+@case(integers(3, 50, low=2**24, high=2**25), torch.tensor([[2**31 - 1, 2**31 - 2], [-(2**31), 1 - 2**31]]).int())
+def integer_reductions(n, ends):
+    return n.sum(1), (-n).sum(0, keepdim=True), n.amax(0), n.min(), ends.amax(1), ends.amin(1)
+
+
+@case(integers(1, 400, 401, low=200, high=256, dtype=torch.uint8), LARGE)
+def integer_sums_over_several_axes(image, n):
+    return image.sum(), image.sum((1, 2), keepdim=True), (image > 227).sum(), n.sum(dtype=torch.int32)
 
 
 @case(AWKWARD_ROWS, tolerance=0)

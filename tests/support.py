@@ -59,23 +59,22 @@ def runner(converted):
 def assert_same(got, want, tolerance, relative=True):
     """All but floats must be equal. Those may differ by `tolerance`, which grows with them if `relative`."""
     assert map_leaves(torch.Tensor, lambda _: "tensor", got) == map_leaves(torch.Tensor, lambda _: "tensor", want)
+    differences = []
     for index, (a, b) in enumerate(zip(leaves(torch.Tensor, got), leaves(torch.Tensor, want))):
         slack = tolerance if b.is_floating_point() else 0
-        torch.testing.assert_close(
-            a,
-            b,
-            rtol=slack * relative,
-            atol=slack,
-            equal_nan=True,
-            check_stride=False,
-            msg=f"output {index}: {{}}".format,
-        )
+        try:
+            torch.testing.assert_close(a, b, rtol=slack * relative, atol=slack, equal_nan=True, check_stride=False)
+        except AssertionError as difference:
+            differences.append(f"output {index}: {difference}")
+    assert not differences, "\n".join(differences)
 
 
 def assert_matches_eager(model, *inputs, tolerance=1e-5, relative=True, also=(), **options):
     """Converts on all-ones inputs, so that nothing frozen can pass. `also` has more lists of inputs to check."""
     model = as_module(model)
     converted = convert(model, *map_leaves(torch.Tensor, torch.ones_like, inputs), **options)
+    names = [converted.network.get_layer(index).name for index in range(converted.network.num_layers)]
+    assert len(set(names)) == len(names)  # TensorRT 8 insists, and TensorRT-RTX does not
     for arguments in on_device([inputs, *also]):
         with torch.no_grad():
             want = model(*map_leaves(torch.Tensor, torch.clone, arguments))

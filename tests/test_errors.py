@@ -101,7 +101,7 @@ def test_a_cpu_model_on_a_gpu_machine(model_device, input_device):
 def test_a_missing_tensorrt_says_what_to_install():
     program = (
         "import sys; sys.modules.update(tensorrt=None, tensorrt_rtx=None); import torch, torch2trt; print('imported');"
-        "torch2trt.torch2trt(torch.nn.ReLU(), [torch.ones(1)])"
+        f"torch2trt.torch2trt(torch.nn.ReLU(), [torch.ones(1, device='{DEVICE}')])"
     )
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert run.stdout == "imported\n"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from cases import CASES
+from cases import CASES, FLOAT_MAX
 from support import assert_same, convert, floats, layer_types, needs_half, on_device
 from torch2trt import TRTModule, _registry, _tensorrt, trt
 from torch2trt._build import BuildOptions, build, configure
@@ -77,7 +77,7 @@ NONE = trt.MatrixOperation.NONE
 
 # Each row: the layer, its inputs, and its output, flattened.
 ROWS = {
-    "resize at its defaults": (resize("LINEAR", 4), [ROW], [0, 2, 4, 4]),
+    "resize asymmetric": (resize("LINEAR", 4), [ROW], [0, 2, 4, 4]),
     "resize half-pixel": (resize("LINEAR", 4, "HALF_PIXEL"), [ROW], [0, 1, 3, 4]),
     "resize aligned": (resize("LINEAR", 5, "ALIGN_CORNERS"), [ROW], [0, 1, 2, 3, 4]),
     "resize to one pixel": (resize("LINEAR", 1, "HALF_PIXEL"), [ROW], [2]),
@@ -96,6 +96,11 @@ ROWS = {
         [19, 38, 48, 22],
     ),
     "max pooling": (pool("MAX", post_padding=(0, 1)), [-GRID], [-1, -3]),
+    "max pooling skips NaN and -inf": (
+        pool("MAX"),
+        [torch.tensor([[[[nan, 1, -inf, -inf], [0, 0, -inf, -inf]]]])],
+        [1, -FLOAT_MAX],
+    ),
     "average pooling": (pool("AVERAGE", post_padding=(0, 1)), [GRID], [3, 4.5]),
     "average pooling with its padding": (
         pool("AVERAGE", padding_nd=(1, 1), average_count_excludes_padding=False),
@@ -117,6 +122,11 @@ ROWS = {
         lambda n, x: n.add_reduce(x, trt.ReduceOperation.MAX, 2, False),
         [torch.tensor([[1, nan, 3], [nan, 2, 1]])],
         [3, 2],
+    ),
+    "reduce rounds int32": (
+        lambda n, x: n.add_reduce(x, trt.ReduceOperation.SUM, 2, False),
+        [torch.tensor([[2**24 + 1, 0]], dtype=torch.int32)],
+        [2**24],
     ),
     "clip": (
         lambda n, x: configured(n.add_activation(x, trt.ActivationType.CLIP), alpha=2, beta=5),

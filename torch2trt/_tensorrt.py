@@ -8,6 +8,7 @@ import importlib
 import sys
 from typing import Any, Iterator
 
+import numpy as np
 import torch
 
 from ._errors import ConversionError
@@ -95,12 +96,19 @@ def layer_type(layer: Any) -> str:
     return str(library().ILayer.type.__get__(layer).name)
 
 
+def read_weights(weights: Any) -> Any:
+    """A copy. Under numpy 2, TensorRT 8's bindings give a view of the right memory with a stride of 0."""
+    view = np.asarray(weights)
+    return (view if view.flags.owndata else np.lib.stride_tricks.as_strided(view, strides=(view.itemsize,))).copy()
+
+
 def add_cast(network: Any, tensor: Any, dtype: Any) -> Any:
     if is_strongly_typed():
         return network.add_cast(tensor, dtype)
     layer = network.add_identity(tensor)
     layer.set_output_type(0, dtype)
-    layer.get_output(0).dtype = dtype
+    if layer.get_output(0).dtype != dtype:
+        layer.get_output(0).dtype = dtype
     return layer
 
 

@@ -46,7 +46,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, Any], Tensor]] = {
     "SOFTSIGN": lambda x, layer: x / (1 + x.abs()),
     "SOFTPLUS": lambda x, layer: layer.alpha * torch.logaddexp(layer.beta * x, x.new_zeros(())),
     "CLIP": lambda x, layer: _clip(x, layer.alpha, layer.beta),
-    "HARD_SIGMOID": lambda x, layer: _clip(layer.alpha * x + layer.beta, 0, 1),
+    "HARD_SIGMOID": lambda x, layer: (layer.alpha * x + layer.beta).nan_to_num(0).clamp(0, 1),
     "SCALED_TANH": lambda x, layer: layer.alpha * (layer.beta * x).tanh(),
     "THRESHOLDED_RELU": lambda x, layer: torch.where(x > layer.alpha, x, 0.0),
 }
@@ -104,7 +104,9 @@ def softmax(layer: Any, x: Tensor) -> Tensor:
 @computes("REDUCE", "IReduceLayer")
 def reduce(layer: Any, x: Tensor) -> Tensor:
     operation, axes = layer.op.name, axes_in(layer.axes)
-    if operation in ("MAX", "MIN") and x.is_floating_point():
+    if x.dtype == torch.int32:
+        x = x.float()  # as TensorRT 8.5 does, unless it fuses the layer with others
+    elif operation in ("MAX", "MIN") and x.is_floating_point():
         x = torch.where(x.isnan(), -math.inf if operation == "MAX" else math.inf, x)  # NaN is skipped
     for axis in axes:
         name = {"MAX": "amax", "MIN": "amin", "AVG": "mean"}.get(operation, operation.lower())

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Callable, NamedTuple, TypeVar
 
-import numpy as np
 import torch
+
+from .. import _tensorrt
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,7 +30,7 @@ def computes(layer_type: str, class_name: str) -> Callable[[F], F]:
 
 
 def read_weights(weights: Any) -> torch.Tensor:
-    tensor = torch.from_numpy(np.array(weights))
+    tensor = torch.from_numpy(_tensorrt.read_weights(weights))
     return tensor.float() if tensor.dtype == torch.float16 else tensor
 
 

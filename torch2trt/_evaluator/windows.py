@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Callable
 
 import torch
@@ -49,7 +48,8 @@ def pooling(layer: Any, x: Tensor) -> Tensor:
         return tensor
 
     if layer.type.name == "MAX":
-        return windows(torch.where(x.isnan(), -math.inf, x), -math.inf).amax(inner)
+        lowest = torch.finfo(x.dtype).min  # where the search starts, so NaN and -inf never come out
+        return windows(torch.fmax(x, x.new_tensor(lowest)), lowest).amax(inner)
     if layer.type.name != "AVERAGE":
         raise NotImplementedError("the reference evaluator has only max and average pooling")
     counts = windows(torch.ones_like(x), 0.0 if layer.average_count_excludes_padding else 1.0).sum(inner)

@@ -112,30 +112,21 @@ class Arithmetic(Shaping):
         layer = self.network.add_select(*self._same_rank([self.cast(condition, torch.bool), a, b]))
         return self.result(layer, a.dtype, max(a.limit, b.limit))
 
-    def reduce(self, operation: str, x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
-        """TensorRT's own reduction."""
+    def reduce_layer(self, operation: str, x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
+        """TensorRT's own reduction, which may round an integer beyond 2**24."""
         if not axes:
             return x
         mask = sum(1 << axis for axis in axes)
         layer = self.network.add_reduce(self.handle(x), getattr(self.trt.ReduceOperation, operation), mask, keepdim)
         shape = [1 if axis in axes else n for axis, n in enumerate(x.shape) if keepdim or axis not in axes]
-        return self.with_shape(self.result(layer, x.dtype, x.limit if operation in ("MAX", "MIN") else math.inf), shape)
-
-    def sum(self, x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
-        if x.dtype in (torch.bool, torch.uint8):
-            return self.cast(self.sum(self.cast(x, torch.int32), axes, keepdim), x.dtype)
-        limit = x.limit * math.prod(self.extremes(x.shape[axis])[1] for axis in axes)
-        if self.is_narrowed(x.dtype) and limit > INT32.max:
-            self.watch(self.reduce("SUM", self.unary("ABS", self.cast(x, torch.float32)), axes, keepdim))
-        total = self.reduce("SUM", x, axes, keepdim)
-        return total if x.dtype.is_floating_point else replace(total, limit=limit)
+        return self.with_shape(self.result(layer, x.dtype), shape)
 
     def is_narrowed(self, dtype: torch.dtype) -> bool:
         return dtype == torch.int64 and storage_dtype(dtype) == torch.int32
 
     def watch(self, estimate: Tensor) -> None:
         """Has each call fail if this float32 estimate of an int64 result is beyond int32."""
-        magnitude = self.reduce("MAX", self.unary("ABS", estimate), range(estimate.ndim), keepdim=False)
+        magnitude = self.reduce_layer("MAX", self.unary("ABS", estimate), range(estimate.ndim), keepdim=False)
         self.magnitudes.append(self.reshape(magnitude, [1]))
 
     def _arithmetic(self, operation: str, a: Operand, b: Operand) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, Sequence
@@ -48,6 +49,7 @@ class Layers:
         self.sources: dict[Size, tuple[Any, int]] = {}  # a tensor and axis that have each dynamic length
         self._uses_half = uses_half
         self._messages = messages
+        self._numbers = itertools.count(1)  # TensorRT 8 refuses two layers of one name
 
     def constant(self, value: torch.Tensor) -> Tensor:
         is_integer = value.dtype in (torch.int64, torch.int32) and value.numel()
@@ -75,7 +77,7 @@ class Layers:
     def finish(self, layer: Any) -> None:
         if layer is None:
             raise self._rejection()
-        layer.name = f"{self.label} #{self.network.num_layers}"
+        layer.name = f"{self.label} #{next(self._numbers)}"
         if self._uses_half:
             first = layer.get_input(0) if layer.num_inputs else None
             dtypes = [tensor.dtype for tensor in (first, layer.get_output(0)) if tensor is not None]

@@ -9,12 +9,12 @@ import torch
 
 from .._graph import Node
 from .._sizes import Dim, Shape
-from .arithmetic import Arithmetic
 from .context import Conversion
 from .layers import Tensor
+from .reductions import Reductions
 
 
-class Net(Arithmetic):
+class Net(Reductions):
     node: Node  # the one being converted
     conversion: Conversion
 
@@ -79,11 +79,12 @@ class Net(Arithmetic):
 
     def resize(self, x: Tensor, shape: Sequence[Dim], mode: str, coordinates: str) -> Tensor:
         """One IResizeLayer. It is given a shape, because float32 scales round some lengths unlike torch."""
+        dynamic_shape = self.dynamic_shape(shape)
         layer = self.network.add_resize(self.handle(x))
-        if all(isinstance(length, int) for length in shape):
+        if dynamic_shape is None:
             layer.shape = tuple(shape)
         else:
-            layer.set_input(1, self.shape_handle(shape))
+            layer.set_input(1, dynamic_shape)
         layer.resize_mode = getattr(self.trt.InterpolationMode, mode)
         layer.coordinate_transformation = getattr(self.trt.ResizeCoordinateTransformation, coordinates)
         layer.nearest_rounding = self.trt.ResizeRoundMode.FLOOR

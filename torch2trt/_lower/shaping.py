@@ -38,7 +38,13 @@ class Shaping(Layers):
             self._lowered[size] = self._lower_size(size)
         return self._lowered[size]
 
-    def shape_handle(self, shape: Sequence[Dim]) -> Any:
+    def dynamic_shape(self, shape: Sequence[Dim]) -> Any:
+        """A shape tensor, or None for a fixed shape.
+
+        Call it before adding the layer that takes it: it asks TensorRT for shapes, which a half-made layer upsets.
+        """
+        if _is_fixed(shape):
+            return None
         layer = self.network.add_concatenation([self.size_handle(length) for length in shape])
         layer.axis = 0
         return self.result(layer, torch.int64).handle
@@ -66,12 +72,13 @@ class Shaping(Layers):
             return x
         if x.constant is not None and _is_fixed(shape):
             return self.constant(x.constant.reshape(_ints(shape)))
+        dynamic_shape = self.dynamic_shape(shape)
         layer = self.network.add_shuffle(self.handle(x))
         layer.zero_is_placeholder = False
-        if _is_fixed(shape):
+        if dynamic_shape is None:
             layer.reshape_dims = tuple(shape)
         else:
-            layer.set_input(1, self.shape_handle(shape))
+            layer.set_input(1, dynamic_shape)
         return self.with_shape(self.result(layer, x.dtype, x.limit), shape)
 
     def with_rank(self, x: Tensor, rank: int) -> Tensor:
@@ -125,10 +132,11 @@ class Shaping(Layers):
 
     def _slice(self, x: Tensor, starts: Sequence[Dim], shape: Sequence[Dim], steps: Sequence[int]) -> Tensor:
         fixed = [tuple(part) if _is_fixed(part) else (0,) * x.ndim for part in (starts, shape)]
+        dynamic = [self.dynamic_shape(part) for part in (starts, shape)]
         layer = self.network.add_slice(self.handle(x), *fixed, tuple(steps))
-        for index, part in enumerate((starts, shape), 1):
-            if not _is_fixed(part):
-                layer.set_input(index, self.shape_handle(part))
+        for index, part in enumerate(dynamic, 1):
+            if part is not None:
+                layer.set_input(index, part)
         return self.with_shape(self.result(layer, x.dtype, x.limit), shape)
 
     def _lower_size(self, size: Any) -> Any:
