@@ -10,7 +10,7 @@ def convert_interpolate(ctx):
     layer.shape = tuple(ctx.method_return.shape)
     is_nearest = get_arg(ctx, "mode", 3, "nearest") == "nearest"
     layer.resize_mode = trt.InterpolationMode.NEAREST if is_nearest else trt.InterpolationMode.LINEAR
-    # The documented default, as in the reports. TensorRT 8.5 swaps it for half-pixel when the mode is set to linear.
+    # The documented default, as in the reports. Left unset, TensorRT 8.5 reports it but blends at half-pixel places.
     layer.coordinate_transformation = trt.ResizeCoordinateTransformation.ASYMMETRIC
     ctx.method_return._trt = layer.get_output(0)
 

@@ -375,6 +375,11 @@ def masks(x, mask):
     return torch.where(mask, x, 2 * x), torch.where(x > 0, 1, 0), x.masked_fill(mask, -inf), x * mask
 
 
+@case(floats(), torch.tensor(7))
+def tensors_with_no_axes(x, n):
+    return x.relu(), x.exp(), x.softmax(0), x.clamp(-1, 1), ~(x > 0), x.isnan(), x.long(), n * n, n.sum(), n.byte()
+
+
 @case(floats(3, 4))
 def ops_that_torch_decomposes(x):
     return torch.addcmul(x, x, x, value=0.5), x.flatten().view(1, 4, 1, 3).sum(2).square(), F.softsign(x)

@@ -107,8 +107,6 @@ def add_cast(network: Any, tensor: Any, dtype: Any) -> Any:
         return network.add_cast(tensor, dtype)
     layer = network.add_identity(tensor)
     layer.set_output_type(0, dtype)
-    if layer.get_output(0).dtype != dtype:
-        layer.get_output(0).dtype = dtype
     return layer
 
 

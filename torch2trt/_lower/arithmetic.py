@@ -58,6 +58,8 @@ class Arithmetic(Shaping):
         return self.result(layer, dtype or a.dtype)
 
     def unary(self, operation: str, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        if not x.ndim:  # TensorRT 8's layer wants an axis
+            return self.reshape(self.unary(operation, self.with_rank(x, 1), dtype), ())
         layer = self.network.add_unary(self.handle(x), getattr(self.trt.UnaryOperation, operation))
         return self.result(layer, dtype or x.dtype)
 

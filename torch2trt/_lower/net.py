@@ -30,6 +30,8 @@ class Net(Reductions):
         return self.node.precision if self.node.precision and dtype.is_floating_point else dtype
 
     def activation(self, kind: str, x: Tensor, alpha: float | None = None, beta: float | None = None) -> Tensor:
+        if not x.ndim:
+            return self.reshape(self.activation(kind, self.with_rank(x, 1), alpha, beta), ())
         layer = self.network.add_activation(self.handle(x), getattr(self.trt.ActivationType, kind))
         if alpha is not None:
             layer.alpha = alpha
