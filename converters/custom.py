@@ -41,6 +41,7 @@ def custom(net: Net, tensors: Sequence[Tensor], sizes: Sequence[Dim], number: in
         logger=_tensorrt.logger(),
         _submodule=net.node.location.submodule,
     )
+    first_layer = net.network.num_layers
     token = active_net.set(net)
     try:
         call.sample.registration.converter(ctx)
@@ -49,6 +50,8 @@ def custom(net: Net, tensors: Sequence[Tensor], sizes: Sequence[Dim], number: in
         raise Refused(f"the converter for {name} raised {error!r}", trace) from error
     finally:
         active_net.reset(token)
+    for index in range(first_layer, net.network.num_layers):
+        net.pin(net.network.get_layer(index))
     results = leaves(torch.Tensor, ctx.method_return)
     if len(results) != len(call.results) or any(getattr(result, "_trt", None) is None for result in results):
         raise Refused(f"the converter for {name} must set ._trt on each tensor of ctx.method_return")

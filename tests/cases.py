@@ -375,6 +375,20 @@ def masks(x, mask):
     return torch.where(mask, x, 2 * x), torch.where(x > 0, 1, 0), x.masked_fill(mask, -inf), x * mask
 
 
+@case(AWKWARD_ROWS, AWKWARD_ROWS.half(), tolerance=0)
+def infinite_constants(*inputs):
+    def uses(x):
+        filled = x.masked_fill(x > 0, -inf), F.pad(x, (1, 0), value=inf), torch.full_like(x, -inf)
+        return filled, x == -inf, x < inf, x.clamp(max=inf), torch.where(x > 0, x - inf, x)
+
+    return [uses(x) for x in inputs]
+
+
+@case(floats(2, 4), tolerance=0, **between((1, 4), (3, 4)))
+def infinite_constants_dynamic(x):
+    return x.masked_fill(x > 0, -inf), torch.full_like(x, inf)
+
+
 @case(floats(), torch.tensor(7))
 def tensors_with_no_axes(x, n):
     return x.relu(), x.exp(), x.softmax(0), x.clamp(-1, 1), ~(x > 0), x.isnan(), x.long(), n * n, n.sum(), n.byte()
@@ -518,5 +532,5 @@ def nested_inputs_and_outputs(batch, nothing):
     return [{"scores": scaled, "labels": scaled.argmax(1), "extra": (None, "text", 3)}]
 
 
-IN_EAGER_HALF = {"resize_half_beyond_2048", "topk_ranks_nan_above_infinity", "half_model"}
+IN_EAGER_HALF = {"infinite_constants", "resize_half_beyond_2048", "topk_ranks_nan_above_infinity", "half_model"}
 CASE_NAMES = [pytest.param(name, marks=[needs_half] if name in IN_EAGER_HALF else []) for name in CASES]

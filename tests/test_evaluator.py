@@ -182,7 +182,7 @@ def test_a_layer_gives_the_value_worked_out_by_hand(name):
 def test_a_layer_agrees_with_its_engine(name):
     builder, network, named = network_of(*ROWS[name][:2])
     with _tensorrt.listening() as messages:
-        plan = build(builder, network, configure(builder, [], False, BuildOptions(None, None, None)), name, messages)
+        plan = build(builder, network, configure(builder, [], BuildOptions(None, None, None)), False, name, messages)
     got = TRTModule(plan, list(named), ["y"])(*on_device(list(named.values())))
     assert_same(got.cpu(), Evaluator(network)(named)["y"], 1e-6)
 

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 
 import torch
 
-from . import _tensorrt
+from . import _tensorrt, _weak_typing
 from ._errors import BuildError
 from ._signature import Input
 
@@ -19,11 +19,9 @@ class BuildOptions:
     avg_timing_iterations: int | None
 
 
-def configure(builder: Any, inputs: Sequence[Input], uses_half: bool, options: BuildOptions) -> Any:
+def configure(builder: Any, inputs: Sequence[Input], options: BuildOptions) -> Any:
     config = builder.create_builder_config()
     _tensorrt.leave_out_vendor_libraries(config)
-    if uses_half:
-        _tensorrt.allow_half(config)
     # TensorRT has one switch where torch has two, so TF32 is used only where eager may use it everywhere.
     if not _eager_allows_tf32():
         config.clear_flag(_tensorrt.library().BuilderFlag.TF32)
@@ -42,7 +40,8 @@ def configure(builder: Any, inputs: Sequence[Input], uses_half: bool, options: B
     return config
 
 
-def build(builder: Any, network: Any, config: Any, model_name: str, messages: list[str]) -> Any:
+def build(builder: Any, network: Any, config: Any, uses_half: bool, model_name: str, messages: list[str]) -> Any:
+    _borrowed = _weak_typing.allow_half(config, network) if uses_half and not _tensorrt.is_strongly_typed() else None
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise BuildError(f"{_tensorrt.version()} could not build {model_name}:{_tensorrt.quoted(messages)}")

@@ -62,7 +62,7 @@ def _run_stages(
     graph = rewrite(captured, arguments["fp16_mode"])
 
     builder = _tensorrt.library().Builder(_tensorrt.logger())
-    config = configure(builder, ports, uses_half(graph), options)
+    config = configure(builder, ports, options)
     net = Net(_tensorrt.create_network(builder), uses_half(graph), messages, captured.symbols.ranges)
     net.conversion = Conversion(captured.custom_calls, arguments, config)
     lowering = Lowering(net)
@@ -79,7 +79,7 @@ def _run_stages(
     if lowering.problems:
         raise report(model_name, lowering.problems)
 
-    plan = build(builder, net.network, config, model_name, messages)
+    plan = build(builder, net.network, config, uses_half(graph), model_name, messages)
     device = samples[0].device
     outputs = [Output(name, v.dtype, v.device.type != device.type) for name, v in zip(output_names, graph.outputs)]
     signature = Signature(ports, outputs, structure, captured.output_structure, on_inputs, lowering.overflow_sites)

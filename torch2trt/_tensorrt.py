@@ -1,4 +1,4 @@
-"""Finds TensorRT, and holds every difference between its versions. Features are found by attribute."""
+"""Finds TensorRT, and holds the differences between its versions. Features are found by attribute."""
 
 from __future__ import annotations
 
@@ -118,22 +118,6 @@ def add_integer_fill(network: Any) -> Any:
     layer = network.add_fill((0,), trt.FillOperation.LINSPACE)
     layer.set_output_type(0, trt.int32)
     return layer
-
-
-def keep_in_float32(layer: Any) -> None:
-    """A weakly typed builder may otherwise move any layer to half precision once that is allowed at all."""
-    float32 = library().float32
-    if not is_strongly_typed():
-        layer.precision = float32
-        for index in range(layer.num_outputs):
-            if layer.get_output(index).dtype == float32:
-                layer.set_output_type(index, float32)
-
-
-def allow_half(config: Any) -> None:
-    if not is_strongly_typed():
-        config.set_flag(library().BuilderFlag.FP16)
-        config.set_flag(library().BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
 
 
 def mark_output(network: Any, tensor: Any, dtype: Any) -> None:

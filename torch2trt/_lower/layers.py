@@ -10,7 +10,7 @@ from typing import Any, Sequence
 import numpy as np
 import torch
 
-from .. import _tensorrt
+from .. import _tensorrt, _weak_typing
 from .._errors import Refused, dtype_name
 from .._signature import DTYPES, INT32
 from .._sizes import Shape, Size
@@ -78,11 +78,11 @@ class Layers:
         if layer is None:
             raise self._rejection()
         layer.name = f"{self.label} #{next(self._numbers)}"
-        if self._uses_half:
-            first = layer.get_input(0) if layer.num_inputs else None
-            dtypes = [tensor.dtype for tensor in (first, layer.get_output(0)) if tensor is not None]
-            if self.trt.float32 in dtypes and self.trt.float16 not in dtypes and _tensorrt.layer_type(layer) != "SHAPE":
-                _tensorrt.keep_in_float32(layer)
+        self.pin(layer)
+
+    def pin(self, layer: Any) -> None:
+        if self._uses_half and not _tensorrt.is_strongly_typed():
+            _weak_typing.pin(layer)
 
     def wrap(self, handle: Any, dtype: torch.dtype, limit: float = math.inf) -> Tensor:
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Sequence
+from typing import Any, Sequence
 
 import torch
 
@@ -102,3 +102,16 @@ class Net(Reductions):
         values = self.result(layer, x.dtype)
         limit = self.extremes(x.shape[axis])[1]
         return values, replace(values, dtype=torch.int32, handle=layer.get_output(1), limit=limit)
+
+    def _add_constant(self, x: Tensor) -> Any:
+        """TensorRT 8's graph compiler turns a uniform float32 infinity into 1e38, even one that it has to compute.
+
+        It cannot see through a resize layer.
+        """
+        assert x.constant is not None
+        values = x.constant.flatten()
+        if x.dtype != torch.float32 or not (values[:1].isinf().any() and (values == values[0]).all()):
+            return super()._add_constant(x)
+        one = self.wrap(super()._add_constant(self.constant(values[:1].reshape(1, 1, 1, 1))), x.dtype)
+        hidden = self.narrow(self.resize(one, (1, 1, 1, 2), "NEAREST", "ASYMMETRIC"), 3, 0, 1)
+        return self.expand(self.reshape(hidden, [1] * x.ndim), x.shape).handle
