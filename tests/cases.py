@@ -246,6 +246,13 @@ module_case(
     tolerance=HALF_TOLERANCE,
 )
 module_case(
+    "classifier_under_fp16_mode",
+    nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 8)),
+    floats(2, 16, 2, 2),
+    fp16_mode=True,
+    tolerance=HALF_TOLERANCE,
+)
+module_case(
     "half_model",
     nn.Sequential(nn.Conv2d(3, 8, 1), settled(nn.BatchNorm2d(8)), nn.ReLU(), nn.Softmax(1)).half(),
     floats(1, 3, 4, 4).half(),

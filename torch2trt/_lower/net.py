@@ -104,13 +104,13 @@ class Net(Reductions):
         return values, replace(values, dtype=torch.int32, handle=layer.get_output(1), limit=limit)
 
     def _add_constant(self, x: Tensor) -> Any:
-        """TensorRT 8's graph compiler turns a uniform float32 infinity into 1e38, even one that it has to compute.
+        """TensorRT 8's graph compiler turns a uniform infinity into 1e38, even one that it has to compute.
 
         It cannot see through a resize layer.
         """
         assert x.constant is not None
         values = x.constant.flatten()
-        if x.dtype != torch.float32 or not (values[:1].isinf().any() and (values == values[0]).all()):
+        if not (values[:1].isinf().any() and (values == values[0]).all()):
             return super()._add_constant(x)
         one = self.wrap(super()._add_constant(self.constant(values[:1].reshape(1, 1, 1, 1))), x.dtype)
         hidden = self.narrow(self.resize(one, (1, 1, 1, 2), "NEAREST", "ASYMMETRIC"), 3, 0, 1)
