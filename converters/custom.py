@@ -8,7 +8,7 @@ from typing import Any, Sequence
 
 import torch
 
-from torch2trt import _tensorrt
+from torch2trt import _tensorrt, _weak_typing
 from torch2trt._capture.whole_ops import CUSTOM
 from torch2trt._converter_api import active_net
 from torch2trt._graph import Value
@@ -50,8 +50,9 @@ def custom(net: Net, tensors: Sequence[Tensor], sizes: Sequence[Dim], number: in
         raise Refused(f"the converter for {name} raised {error!r}", trace) from error
     finally:
         active_net.reset(token)
-    for index in range(first_layer, net.network.num_layers):
-        net.pin(net.network.get_layer(index))
+    if net.pins_precisions:
+        for index in range(first_layer, net.network.num_layers):
+            _weak_typing.pin(net.network.get_layer(index))
     results = leaves(torch.Tensor, ctx.method_return)
     if len(results) != len(call.results) or any(getattr(result, "_trt", None) is None for result in results):
         raise Refused(f"the converter for {name} must set ._trt on each tensor of ctx.method_return")

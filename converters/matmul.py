@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
+import torch
+
+from torch2trt import _tensorrt
+
 from ._vocabulary import Net, Operand, Precision, Refused, Tensor, aten, converter
 
 
@@ -9,12 +15,28 @@ from ._vocabulary import Net, Operand, Precision, Refused, Tensor, aten, convert
 def mm(net: Net, a: Tensor, b: Tensor) -> Tensor:
     if not a.dtype.is_floating_point or a.shape[-1] == 0:
         raise Refused("only non-empty matrices of floats can be multiplied")
-    return net.matmul(a, b)
+    return _as_convolution(net, a, b, None) if _needs_convolution(net, b) else net.matmul(a, b)
 
 
 @converter(aten.addmm.default, precision=Precision.HALF)
 def addmm(net: Net, bias: Tensor, a: Tensor, b: Tensor, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
+    is_per_column = bias.constant is not None and bias.shape in (b.shape[1:], (1, b.shape[1]))
+    if alpha == 1 and beta == 1 and is_per_column and _needs_convolution(net, b):
+        return _as_convolution(net, a, b, bias.constant)
     product = mm(net, a, b) if alpha == 1 else net.mul(mm(net, a, b), alpha)
     if beta == 0:  # eager then ignores even NaN in the bias
         return product
     return net.add(product, bias if beta == 1 else net.mul(bias, beta))
+
+
+def _needs_convolution(net: Net, b: Tensor) -> bool:
+    is_weight = b.constant is not None and b.dtype.is_floating_point and math.prod(b.shape[:-2]) == 1
+    return is_weight and 0 not in b.shape and net.uses_half and not _tensorrt.can_pin_linear_layers()
+
+
+def _as_convolution(net: Net, a: Tensor, b: Tensor, bias: torch.Tensor | None) -> Tensor:
+    assert b.constant is not None
+    depth, columns = b.constant.shape[-2:]
+    rows = net.reshape(a, [math.prod(a.shape[:-1]), depth, 1, 1])
+    weight = b.constant.reshape(depth, columns).t()[:, :, None, None]
+    return net.reshape(net.convolution(rows, weight, bias, (1, 1), (0, 0), (1, 1), 1), [*a.shape[:-1], columns])

@@ -382,13 +382,13 @@ def masks(x, mask):
     return torch.where(mask, x, 2 * x), torch.where(x > 0, 1, 0), x.masked_fill(mask, -inf), x * mask
 
 
-@case(AWKWARD_ROWS, AWKWARD_ROWS.half(), tolerance=0)
-def infinite_constants(*inputs):
-    def uses(x):
-        filled = x.masked_fill(x > 0, -inf), F.pad(x, (1, 0), value=inf), torch.full_like(x, -inf)
-        return filled, x == -inf, x < inf, x.clamp(max=inf), torch.where(x > 0, x - inf, x)
+@case(AWKWARD_ROWS, tolerance=0)
+def infinite_constants(x):
+    filled = x.masked_fill(x > 0, -inf), F.pad(x, (1, 0), value=inf), torch.full_like(x, -inf)
+    return filled, x == -inf, x < inf, x.clamp(max=inf), torch.where(x > 0, x - inf, x)
 
-    return [uses(x) for x in inputs]
+
+module_case("infinite_constants_in_half", infinite_constants, AWKWARD_ROWS.half(), tolerance=0)
 
 
 @case(floats(2, 4), tolerance=0, **between((1, 4), (3, 4)))
@@ -539,5 +539,5 @@ def nested_inputs_and_outputs(batch, nothing):
     return [{"scores": scaled, "labels": scaled.argmax(1), "extra": (None, "text", 3)}]
 
 
-IN_EAGER_HALF = {"infinite_constants", "resize_half_beyond_2048", "topk_ranks_nan_above_infinity", "half_model"}
+IN_EAGER_HALF = {"infinite_constants_in_half", "resize_half_beyond_2048", "topk_ranks_nan_above_infinity", "half_model"}
 CASE_NAMES = [pytest.param(name, marks=[needs_half] if name in IN_EAGER_HALF else []) for name in CASES]

@@ -1,12 +1,15 @@
 """Half precision goes only where it was chosen. TensorRT 8's builder would take it further wherever that is faster."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support import Net, assert_matches_eager, convert, floats, needs_half
-from torch2trt import _tensorrt, _weak_typing, tensorrt_converter, trt
+from cases import HALF_TOLERANCE
+from support import Net, assert_matches_eager, convert, floats, layer_types, needs_half, on_device, runner
+from torch2trt import BuildError, _tensorrt, _weak_typing, tensorrt_converter, trt
 
 LARGE = floats(1, 64, 2048) * 1e6
 
@@ -18,7 +21,7 @@ def mask(x, conv):
 
 def test_what_follows_a_convolution_stays_in_half():
     model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 1))
-    network = assert_matches_eager(model, floats(1, 8, 4, 4), fp16_mode=True, tolerance=4e-3).network
+    network = assert_matches_eager(model, floats(1, 8, 4, 4), fp16_mode=True, tolerance=HALF_TOLERANCE).network
     outputs = [network.get_layer(index).get_output(0) for index in range(network.num_layers)]
     assert [output.dtype for output in outputs] == [trt.float16] * 5 + [trt.float32]
 
@@ -30,6 +33,55 @@ def test_float32_stays_exact_beside_half():
         return chosen, F.interpolate(chosen, scale_factor=2).argmax(2)
 
     assert_matches_eager(forward, LARGE, floats(*LARGE.shape).half(), floats(*LARGE.shape).half(), tolerance=0)
+
+
+@needs_half
+def test_a_region_with_many_edges_is_exact_or_refused():
+    """TensorRT 8.5 offers such a region only in half precision."""
+
+    def forward(wide, narrow):
+        chosen = (narrow[0] > 0) & (wide[0] > 0)
+        return [torch.where(chosen, x, -x) for x in (*wide, *narrow)]
+
+    inputs = [floats(1, 1, 4, 5) * 1e6 for _ in range(6)], [floats(1, 1, 4, 5).half() for _ in range(6)]
+    try:
+        assert_matches_eager(forward, *inputs, tolerance=0)
+    except BuildError as error:
+        assert "only in half precision" in str(error)
+
+
+def test_an_input_that_a_convolution_reads_stays_exact_for_its_other_readers():
+    model = Net(lambda x, first, second: (first(x), second(x), -x), first=nn.Conv2d(8, 8, 1), second=nn.Conv2d(8, 8, 3))
+    x = on_device(floats(1, 8, 64, 64))
+    assert torch.equal(runner(convert(model, x, fp16_mode=True))(x)[2], -x)
+
+
+def test_linear_layers_as_convolutions(monkeypatch):
+    def forward(x, biased, plain, weight):
+        rows = x.flatten(0, 1)
+        scaled = torch.addmm(weight[0], rows, weight, beta=0.5)
+        return biased(x), plain(x), scaled, torch.addmm(rows[:, :4], rows, weight), torch.bmm(x[:1], weight[None])
+
+    monkeypatch.setattr(_tensorrt, "can_pin_linear_layers", lambda: False)
+    model = Net(forward, biased=nn.Linear(8, 5), plain=nn.Linear(8, 3, bias=False), weight=floats(8, 4) / 8)
+    options = {"fp16_mode": True, "max_batch_size": 4, "also": [[floats(4, 3, 8)]], "tolerance": HALF_TOLERANCE}
+    assert "MATRIX_MULTIPLY" not in layer_types(assert_matches_eager(model, floats(2, 3, 8), **options))
+
+
+@pytest.mark.parametrize(
+    ("name", "offered", "allowed", "refused"),
+    [
+        ("{ForeignNode[a...b]}", [trt.float16, trt.float32], [1], False),
+        ("{ForeignNode[a...b]}", [trt.float16], [], True),
+        ("a convolution", [trt.float16, trt.float32], [0, 1], False),
+    ],
+)
+def test_only_compiled_regions_are_held_to_float32(name, offered, allowed, refused):
+    context, only_in_half = Mock(num_inputs=1, num_outputs=1), []
+    context.name = name
+    choices = [Mock(**{"get_algorithm_io_info.return_value.dtype": dtype}) for dtype in offered]
+    assert _weak_typing.select_float32_edges(context, choices, only_in_half) == allowed
+    assert only_in_half == [name] * refused
 
 
 @pytest.mark.parametrize("dynamic", [{}, {"max_batch_size": 2}], ids=["fixed", "dynamic"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any, Sequence
 
@@ -40,9 +41,9 @@ def configure(builder: Any, inputs: Sequence[Input], options: BuildOptions) -> A
     return config
 
 
-def build(builder: Any, network: Any, config: Any, uses_half: bool, model_name: str, messages: list[str]) -> Any:
-    _borrowed = _weak_typing.allow_half(config, network) if uses_half and not _tensorrt.is_strongly_typed() else None
-    plan = builder.build_serialized_network(network, config)
+def build(builder: Any, network: Any, config: Any, is_pinned: bool, model_name: str, messages: list[str]) -> Any:
+    with _weak_typing.allowing_half(config, network, model_name) if is_pinned else contextlib.nullcontext():
+        plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise BuildError(f"{_tensorrt.version()} could not build {model_name}:{_tensorrt.quoted(messages)}")
     return plan

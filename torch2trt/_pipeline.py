@@ -79,7 +79,7 @@ def _run_stages(
     if lowering.problems:
         raise report(model_name, lowering.problems)
 
-    plan = build(builder, net.network, config, uses_half(graph), model_name, messages)
+    plan = build(builder, net.network, config, net.pins_precisions, model_name, messages)
     device = samples[0].device
     outputs = [Output(name, v.dtype, v.device.type != device.type) for name, v in zip(output_names, graph.outputs)]
     signature = Signature(ports, outputs, structure, captured.output_structure, on_inputs, lowering.overflow_sites)

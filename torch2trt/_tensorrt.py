@@ -71,6 +71,11 @@ def is_strongly_typed() -> bool:
     return hasattr(library().NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
 
 
+def can_pin_linear_layers() -> bool:
+    """TensorRT 8 turns a product with a constant into a convolution and reshapes, which it then cannot build pinned."""
+    return is_strongly_typed()
+
+
 def to_trt_dtype(dtype: torch.dtype) -> Any:
     """The type that carries `dtype` across an engine's boundary."""
     name = "INT32" if dtype == torch.int64 and not has_int64() else _DTYPE_NAMES.get(dtype, "")

@@ -6,10 +6,12 @@ whatever they are.
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
-from typing import Any
+from typing import Any, Iterator
 
 from . import _tensorrt
+from ._errors import BuildError
 
 # The graph compiler takes none of these, so each ends a region of it.
 _NEVER_COMPILED = ("CONVOLUTION", "POOLING", "RESIZE", "SHAPE")
@@ -34,16 +36,47 @@ def pin(layer: Any) -> None:
             layer.set_output_type(index, precision)
 
 
-def allow_half(config: Any, network: Any) -> object:
-    """Returns something that must stay alive until the build ends."""
-    flags = _tensorrt.library().BuilderFlag
-    config.set_flag(flags.FP16)
-    config.set_flag(flags.OBEY_PRECISION_CONSTRAINTS)
-    if not may_compile_float32(network):
-        return None
-    config.set_flag(flags.REJECT_EMPTY_ALGORITHMS)
-    selector = config.algorithm_selector = _float32_boundaries()
-    return selector
+@contextlib.contextmanager
+def allowing_half(config: Any, network: Any, model_name: str) -> Iterator[None]:
+    """Goes around the build, and raises after it if float32 values had to pass through half precision."""
+    trt = _tensorrt.library()
+    config.set_flag(trt.BuilderFlag.FP16)
+    config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    only_in_half: list[str] = []
+
+    class Selector(trt.IAlgorithmSelector):  # type: ignore[misc,name-defined]
+        def select_algorithms(self, context: Any, choices: list[Any]) -> list[int]:
+            return select_float32_edges(context, choices, only_in_half)
+
+        def report_algorithms(self, contexts: list[Any], choices: list[Any]) -> None:
+            """TensorRT requires this method."""
+
+    selector = Selector()  # the builder only borrows it
+    if may_compile_float32(network):
+        config.set_flag(trt.BuilderFlag.REJECT_EMPTY_ALGORITHMS)
+        config.algorithm_selector = selector
+    yield
+    if only_in_half:
+        raise BuildError(
+            f"{_tensorrt.version()} can build these layers of {model_name} only in half precision, which would round "
+            f"the float32 values among them:{_tensorrt.quoted(only_in_half)}\n"
+            "Convert a float32 model without fp16_mode, or leave that part of it to PyTorch."
+        )
+
+
+def select_float32_edges(context: Any, choices: list[Any], only_in_half: list[str]) -> list[int]:
+    """A compiled region ignores pins at its edges: the builder makes them all half or all float32, as is faster."""
+    half = _tensorrt.library().float16
+    is_compiled = context.name.startswith("{ForeignNode")
+    edges = range(context.num_inputs + context.num_outputs if is_compiled else 0)
+    allowed = [
+        index
+        for index, choice in enumerate(choices)
+        if all(choice.get_algorithm_io_info(edge).dtype != half for edge in edges)
+    ]
+    if is_compiled and not allowed:
+        only_in_half.append(context.name)
+    return allowed
 
 
 def may_compile_float32(network: Any) -> bool:
@@ -73,23 +106,3 @@ def _inputs(layer: Any) -> list[Any]:
 
 def _tensors(layer: Any) -> list[Any]:
     return [*_inputs(layer), *map(layer.get_output, range(layer.num_outputs))]
-
-
-def _float32_boundaries() -> Any:
-    """A compiled region ignores pins at its edges: the builder makes them all half or all float32, as is faster."""
-    trt = _tensorrt.library()
-
-    class Selector(trt.IAlgorithmSelector):  # type: ignore[misc,name-defined]
-        def select_algorithms(self, context: Any, choices: list[Any]) -> list[int]:
-            is_compiled = context.name.startswith("{ForeignNode")
-            edges = range(context.num_inputs + context.num_outputs if is_compiled else 0)
-            return [
-                index
-                for index, choice in enumerate(choices)
-                if all(choice.get_algorithm_io_info(edge).dtype != trt.float16 for edge in edges)
-            ]
-
-        def report_algorithms(self, contexts: list[Any], choices: list[Any]) -> None:
-            """TensorRT requires this method."""
-
-    return Selector()

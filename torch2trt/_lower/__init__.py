@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Mapping, Sequence
 
@@ -29,8 +30,13 @@ class Lowering:
     _casts: dict[tuple[Value, torch.dtype], Tensor] = field(default_factory=dict)
 
     def add_nodes(self, graph: Graph, input_names: Sequence[str], skipped: Mapping[Node, Problem]) -> None:
+        reads = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
         for value, name in zip(graph.inputs, input_names):
-            self._tensors[value] = self._add_input(name, value)
+            x = self._add_input(name, value)
+            if self.net.pins_precisions and x.dtype == torch.float32 and reads[value] > 1:
+                # An input has no layer to pin, so one reader in half precision could round it for all the others.
+                x = self.net.with_shape(self.net.result(self.net.network.add_identity(x.handle), x.dtype), x.shape)
+            self._tensors[value] = x
         used = set(graph.used_values())
         for node in graph.nodes:
             problem = skipped.get(node) or self._add_node(node, used)

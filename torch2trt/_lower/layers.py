@@ -47,7 +47,8 @@ class Layers:
         self.label = ""  # starts the name of each new layer
         self.arrays: list[Any] = []  # TensorRT borrows weights, so they must live as long as the network
         self.sources: dict[Size, tuple[Any, int]] = {}  # a tensor and axis that have each dynamic length
-        self._uses_half = uses_half
+        self.uses_half = uses_half
+        self.pins_precisions = uses_half and not _tensorrt.is_strongly_typed()
         self._messages = messages
         self._numbers = itertools.count(1)  # TensorRT 8 refuses two layers of one name
 
@@ -78,10 +79,7 @@ class Layers:
         if layer is None:
             raise self._rejection()
         layer.name = f"{self.label} #{next(self._numbers)}"
-        self.pin(layer)
-
-    def pin(self, layer: Any) -> None:
-        if self._uses_half and not _tensorrt.is_strongly_typed():
+        if self.pins_precisions:
             _weak_typing.pin(layer)
 
     def wrap(self, handle: Any, dtype: torch.dtype, limit: float = math.inf) -> Tensor:

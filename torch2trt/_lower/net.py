@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import Any, Sequence
 
@@ -112,6 +113,12 @@ class Net(Reductions):
         values = x.constant.flatten()
         if not (values[:1].isinf().any() and (values == values[0]).all()):
             return super()._add_constant(x)
-        one = self.wrap(super()._add_constant(self.constant(values[:1].reshape(1, 1, 1, 1))), x.dtype)
-        hidden = self.narrow(self.resize(one, (1, 1, 1, 2), "NEAREST", "ASYMMETRIC"), 3, 0, 1)
-        return self.expand(self.reshape(hidden, [1] * x.ndim), x.shape).handle
+        key = x.dtype, float(values[0])
+        if key not in self._infinities:
+            one = self.wrap(super()._add_constant(self.constant(values[:1].reshape(1, 1, 1, 1))), x.dtype)
+            self._infinities[key] = self.narrow(self.resize(one, (1, 1, 1, 2), "NEAREST", "ASYMMETRIC"), 3, 0, 1)
+        return self.expand(self.reshape(self._infinities[key], [1] * x.ndim), x.shape).handle
+
+    @functools.cached_property
+    def _infinities(self) -> dict[tuple[torch.dtype, float], Tensor]:
+        return {}
