@@ -265,6 +265,12 @@ def matrix_products(x, matrix, bias):
     return x @ matrix, x @ x.transpose(1, 2), torch.addmm(bias, x[0], matrix, beta=0.5, alpha=2)
 
 
+@case(floats(2, 3, 4), **between((1, 1, 4), (3, 5, 4)))
+def matrix_products_dynamic(x):
+    weight = torch.arange(8.0, device=x.device).view(2, 4) / 8
+    return F.linear(x, weight), x @ weight[0], x @ x.mT, torch.matmul(weight, x.mT)
+
+
 # Pooling
 
 

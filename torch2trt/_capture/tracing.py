@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from typing import Any, Callable, Sequence
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
@@ -27,6 +29,7 @@ from .symbols import SYMBOLIC, Symbols
 from .whole_ops import CUSTOM, REPLACEMENTS
 
 _LEAVES_TORCH = "A tensor's data leaves PyTorch here, and capture cannot follow it."
+_PRODUCTS = ("linear", "matmul", "__matmul__", "__rmatmul__")
 _READS = {
     **dict.fromkeys(("numpy", "__array__", "__dlpack__", "data_ptr"), (_LEAVES_TORCH, OPAQUE_ADVICE)),
     **dict.fromkeys(
@@ -90,7 +93,9 @@ class Tracer(TorchFunctionMode):
             self.recorder.stop("This replaces a tensor's .data, which capture cannot follow.", "Assign the tensor.")
         if name in ("__repr__", "__format__"):
             return f"<traced tensor of {args[0].dtype}>"  # a print in forward must not stop the trace
-        return REPLACEMENTS.get(function, function)(*args, **kwargs)
+        # torch 2.1's C++ matmul cannot take dynamic sizes, but its Python one can.
+        with enable_python_dispatcher() if name in _PRODUCTS else contextlib.nullcontext():
+            return REPLACEMENTS.get(function, function)(*args, **kwargs)
 
     def _shape(self, port: Input) -> tuple[Dim, ...]:
         shape: list[Dim] = list(port.max_shape)
