@@ -54,9 +54,7 @@ def floor_divide(net: Net, x: Operand, other: Operand) -> Tensor:
 @converter(aten.remainder.Tensor, aten.remainder.Scalar)
 def remainder(net: Net, x: Operand, other: Operand) -> Tensor:
     x, other = _integer_operands(net, x, other)
-    # The product may wrap, and then the difference wraps back.
-    whole = net.elementwise("PROD", net.elementwise("FLOOR_DIV", x, other), other)
-    return replace(net.elementwise("SUB", x, whole), limit=other.limit)
+    return replace(net.divmod(x, other)[1], limit=other.limit)
 
 
 def _integer_operands(net: Net, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:

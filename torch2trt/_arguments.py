@@ -9,7 +9,7 @@ import torch
 
 from . import _tensorrt
 from ._errors import ConversionError, dtype_name
-from ._signature import DTYPES, OVERFLOW_OUTPUT, Input
+from ._signature import DTYPES, MOST_AXES, OVERFLOW_OUTPUT, Input
 from ._structure import NotRepresentable, Structure
 
 
@@ -72,10 +72,10 @@ def describe_inputs(
     columns = [_flat_shapes(structure, samples, given, argument) for argument, given in shapes.items()]
     inputs = []
     for name, sample, low, usual, high in zip(names, samples, *columns):
-        if sample.dtype not in DTYPES or sample.layout != torch.strided or sample.ndim > 8:
+        if sample.dtype not in DTYPES or sample.layout != torch.strided or sample.ndim > MOST_AXES:
             raise TypeError(
                 f"{name} is {dtype_name(sample.dtype)} with {sample.ndim} axes. An engine takes dense tensors of up "
-                f"to 8 axes, of {', '.join(map(dtype_name, DTYPES))}."
+                f"to {MOST_AXES} axes, of {', '.join(map(dtype_name, DTYPES))}."
             )
         if max_batch_size and sample.ndim:
             low, high = (1, *low[1:]), (max_batch_size, *high[1:])

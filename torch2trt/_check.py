@@ -5,9 +5,7 @@ from __future__ import annotations
 from ._errors import Problem, dtype_name
 from ._graph import Graph, Node
 from ._registry import find_converter
-from ._signature import DTYPES
-
-_MOST_AXES = 8
+from ._signature import DTYPES, MOST_AXES
 
 
 def check(graph: Graph) -> dict[Node, Problem]:
@@ -25,6 +23,6 @@ def check(graph: Graph) -> dict[Node, Problem]:
         elif foreign:
             advice = f"Use one of {', '.join(map(dtype_name, DTYPES))}."
             problems[node] = Problem(f"{node} computes with {dtype_name(foreign)}.", node.location, advice)
-        elif any(len(value.shape) > _MOST_AXES for value in tensors):
-            problems[node] = Problem(f"{node} has more than TensorRT's {_MOST_AXES} axes.", node.location)
+        elif any(len(value.shape) > MOST_AXES for value in tensors):
+            problems[node] = Problem(f"{node} has more than TensorRT's {MOST_AXES} axes.", node.location)
     return problems

@@ -12,6 +12,7 @@ from ._sizes import Condition, Lengths, axis_name, evaluate, from_lists, to_list
 from ._structure import Structure
 
 DTYPES = (torch.float32, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool)
+MOST_AXES = 8
 INT32 = torch.iinfo(torch.int32)
 OVERFLOW_OUTPUT = "int64_magnitudes"
 # The magnitudes are float32 estimates, so leave room for their rounding.
@@ -94,7 +95,11 @@ class Signature:
         named = {port.name: tensor for port, tensor in zip(self.inputs, tensors) if port.name in dtypes}
         for name, tensor in named.items():
             if tensor.dtype != dtypes[name]:
-                _check_fits_int32(name, tensor)
+                if (value := beyond_int32(tensor)) is not None:
+                    raise OverflowError(
+                        f"{name} holds {value}, and this TensorRT has only 32-bit integers. "
+                        "Keep the values within int32, or use TensorRT 10."
+                    )
                 named[name] = tensor.to(dtypes[name])
         return named
 
@@ -133,11 +138,9 @@ class Signature:
         )
 
 
-def _check_fits_int32(name: str, tensor: torch.Tensor) -> None:
-    if tensor.numel():
-        low, high = torch.stack(tuple(torch.aminmax(tensor))).tolist()
-        if low < INT32.min or high > INT32.max:
-            raise OverflowError(
-                f"{name} holds {high if high > INT32.max else low}, and this TensorRT has only 32-bit integers. "
-                "Keep the values within int32, or use TensorRT 10."
-            )
+def beyond_int32(tensor: torch.Tensor) -> int | None:
+    """One of the tensor's values that int32 cannot hold, if there is any."""
+    if not tensor.numel():
+        return None
+    low, high = map(int, torch.stack(tuple(torch.aminmax(tensor))).tolist())
+    return high if high > INT32.max else low if low < INT32.min else None

@@ -9,7 +9,7 @@ from typing import Any, Mapping, Sequence
 import torch
 
 from .. import _tensorrt
-from .._errors import Location, Problem, Refused, tensor_text
+from .._errors import Location, Problem, Refused
 from .._graph import Graph, Node, Value
 from .._registry import Precision, find_converter
 from .._signature import DTYPES, OVERFLOW_OUTPUT
@@ -30,14 +30,14 @@ class Lowering:
     _casts: dict[tuple[Value, torch.dtype], Tensor] = field(default_factory=dict)
 
     def add_nodes(self, graph: Graph, input_names: Sequence[str], skipped: Mapping[Node, Problem]) -> None:
-        reads = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
+        reads = Counter(graph.used_values())
         for value, name in zip(graph.inputs, input_names):
             x = self._add_input(name, value)
             if self.net.pins_precisions and x.dtype == torch.float32 and reads[value] > 1:
                 # An input has no layer to pin, so one reader in half precision could round it for all the others.
                 x = self.net.with_shape(self.net.result(self.net.network.add_identity(x.handle), x.dtype), x.shape)
             self._tensors[value] = x
-        used = set(graph.used_values())
+        used = set(reads)
         for node in graph.nodes:
             problem = skipped.get(node) or self._add_node(node, used)
             if problem:
@@ -115,7 +115,7 @@ class Lowering:
         lengths = [pair for pair in zip(result.shape, value.shape) if not any(isinstance(n, Size) for n in pair)]
         is_same_shape = result.ndim == len(value.shape) and all(got == wanted for got, wanted in lengths)
         if not is_same_shape or (result.dtype != value.dtype and not is_carried_in_half):
-            made = tensor_text(result.dtype, ["?" if isinstance(n, Size) else n for n in result.shape])
+            made = Value(result.shape, result.dtype, value.device)
             raise Refused(f"its converter made {made}, where eager gives {value}")
         return self.net.with_shape(result, value.shape) if result.constant is None else result
 

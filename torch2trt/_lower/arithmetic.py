@@ -76,6 +76,12 @@ class Arithmetic(Shaping):
         """Of floats."""
         return self.elementwise("DIV", *self.promote(a, b))
 
+    def divmod(self, x: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
+        """Python's divmod, for integers of one dtype."""
+        quotient = self.elementwise("FLOOR_DIV", x, divisor)
+        # The product may wrap, and then the difference wraps back.
+        return quotient, self.elementwise("SUB", x, self.elementwise("PROD", quotient, divisor))
+
     def maximum(self, a: Operand, b: Operand) -> Tensor:
         """TensorRT does not say what this gives for NaN."""
         return self._arithmetic("MAX", a, b)
@@ -154,9 +160,8 @@ class Arithmetic(Shaping):
         return [self.handle(self.with_rank(x, rank)) for x in tensors]
 
     def _wrap_to_byte(self, x: Tensor) -> Tensor:
-        modulus = self.cast(256, torch.int32)
-        whole = self.elementwise("PROD", self.elementwise("FLOOR_DIV", x, modulus), modulus)
-        return replace(self.cast(self.elementwise("SUB", x, whole), torch.float32), dtype=torch.uint8)
+        _, byte = self.divmod(x, self.cast(256, torch.int32))
+        return replace(self.cast(byte, torch.float32), dtype=torch.uint8)
 
     def _float_size(self, size: Any) -> Tensor:
         if not isinstance(size, Size) or not is_float(size):

@@ -12,7 +12,7 @@ import torch
 
 from .. import _tensorrt, _weak_typing
 from .._errors import Refused, dtype_name
-from .._signature import DTYPES, INT32
+from .._signature import DTYPES, beyond_int32
 from .._sizes import Shape, Size
 
 
@@ -109,10 +109,8 @@ class Layers:
     def _add_constant(self, x: Tensor) -> Any:
         assert x.constant is not None
         storage = storage_dtype(x.dtype)
-        if storage == torch.int32 and x.constant.numel():
-            low, high = int(x.constant.min()), int(x.constant.max())
-            if low < INT32.min or high > INT32.max:
-                raise Refused(f"{high if high > INT32.max else low} does not fit this TensorRT's 32-bit integers")
+        if storage == torch.int32 and (value := beyond_int32(x.constant)) is not None:
+            raise Refused(f"{value} does not fit this TensorRT's 32-bit integers")
         stored = torch.int32 if storage == torch.bool else storage  # TensorRT 8 has no bool weights
         layer = self.network.add_constant(tuple(x.constant.shape), self.weights(x.constant, stored))
         self.finish(layer)

@@ -16,8 +16,7 @@ from .._signature import INT32
 from .arithmetic import Arithmetic
 from .layers import Tensor, storage_dtype
 
-_EXACT_BITS = 24
-_LARGEST_EXACT = 2**_EXACT_BITS
+_LARGEST_EXACT = 2**24
 
 
 class Reductions(Arithmetic):
@@ -62,9 +61,7 @@ class Reductions(Arithmetic):
         return replace(self._from_digits(high, low, base), limit=limit)
 
     def _digits(self, x: Tensor, base: int) -> tuple[Tensor, Tensor]:
-        divisor = self.cast(base, x.dtype)
-        high = self.elementwise("FLOOR_DIV", x, divisor)
-        low = self.elementwise("SUB", x, self.elementwise("PROD", high, divisor))
+        high, low = self.divmod(x, self.cast(base, x.dtype))
         return replace(high, limit=math.ceil(min(x.limit, -INT32.min) / base)), replace(low, limit=base - 1)
 
     def _from_digits(self, high: Tensor, low: Tensor, base: int) -> Tensor:
