@@ -12,7 +12,7 @@ from torch2trt._lower.layers import Tensor
 from torch2trt._lower.net import Net
 from torch2trt._lower.shaping import with_item
 from torch2trt._registry import Precision, converter
-from torch2trt._sizes import Dim, Size
+from torch2trt._sizes import Dim, Size, ceil_div, larger, smaller
 
 __all__ = [
     "Dim",
@@ -25,10 +25,13 @@ __all__ = [
     "aten",
     "axes_of",
     "axis_of",
+    "ceil_div",
     "constant_of",
     "converter",
     "fixed",
+    "larger",
     "per_axis",
+    "smaller",
     "with_item",
 ]
 

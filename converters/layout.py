@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Sequence
 
 from ._vocabulary import Dim, Net, Operand, Precision, Refused, Size, Tensor, aten, axis_of, converter, fixed, with_item
@@ -50,6 +51,20 @@ def transpose(net: Net, x: Tensor, dim0: int = 0, dim1: int = -1) -> Tensor:
 @converter(aten.expand.default)
 def expand(net: Net, x: Tensor, size: Sequence[Dim], implicit: bool = False) -> Tensor:
     return net.expand(x, net.result_shape)
+
+
+@converter(aten.pixel_shuffle.default)
+def pixel_shuffle(net: Net, x: Tensor, factor: int) -> Tensor:
+    planes = math.prod(net.result_shape[:-2])
+    blocks = net.reshape(x, [planes, factor, factor, *x.shape[-2:]])
+    return net.reshape(net.permute(blocks, [0, 3, 1, 4, 2]), net.result_shape)
+
+
+@converter(aten.pixel_unshuffle.default)
+def pixel_unshuffle(net: Net, x: Tensor, factor: int) -> Tensor:
+    height, width = net.result_shape[-2:]
+    blocks = net.reshape(x, [math.prod(x.shape[:-2]), height, factor, width, factor])
+    return net.reshape(net.permute(blocks, [0, 2, 4, 1, 3]), net.result_shape)
 
 
 def _position(net: Net, index: Dim, length: Dim) -> Dim:

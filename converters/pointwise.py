@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from ._vocabulary import Net, Operand, Precision, Refused, Tensor, aten, converter
+from ._vocabulary import Dim, Net, Operand, Precision, Refused, Size, Tensor, aten, ceil_div, converter
 
 
 def _operands(net: Net, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
@@ -39,22 +39,40 @@ def mul(net: Net, x: Operand, other: Operand) -> Tensor:
 @converter(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
 def div(net: Net, x: Operand, other: Operand, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode == "trunc":
-        raise Refused("rounding_mode='trunc' is not supported")
+        return _truncating_divide(net, x, other)
     return floor_divide(net, x, other) if rounding_mode else net.div(*_operands(net, x, other))
+
+
+def _truncating_divide(net: Net, x: Operand, other: Operand) -> Tensor:
+    floor = floor_divide(net, x, other)
+    if floor.within is not None:
+        return floor
+    _, rest = net.divmod(*_integer_operands(net, x, other))
+    was_rounded_away = net.logical("AND", net.lt(floor, 0), net.ne(rest, 0))
+    return replace(net.elementwise("SUM", floor, net.cast(was_rounded_away, floor.dtype)), limit=floor.limit)
 
 
 @converter(aten.floor_divide.default)
 def floor_divide(net: Net, x: Operand, other: Operand) -> Tensor:
+    length = _as_length(net, other)
     x, other = _integer_operands(net, x, other)
+    if length is not None and x.within is not None:
+        return replace(net.quotient(x, other), within=ceil_div(x.within, length))
     if net.is_narrowed(x.dtype) and (other.constant is None or bool((other.constant == -1).any())):
         net.watch(net.div(net.cast(x, torch.float32), net.cast(other, torch.float32)))
-    return replace(net.elementwise("FLOOR_DIV", x, other), limit=x.limit)
+    return net.quotient(x, other)
 
 
 @converter(aten.remainder.Tensor, aten.remainder.Scalar)
 def remainder(net: Net, x: Operand, other: Operand) -> Tensor:
+    length = _as_length(net, other)
     x, other = _integer_operands(net, x, other)
-    return replace(net.divmod(x, other)[1], limit=other.limit)
+    return replace(net.divmod(x, other)[1], limit=other.limit, within=length)
+
+
+def _as_length(net: Net, divisor: Operand) -> Dim | None:
+    """A flat index that is split by a positive length gives indices whose range is known too."""
+    return divisor if isinstance(divisor, (int, Size)) and net.extremes(divisor)[0] > 0 else None
 
 
 def _integer_operands(net: Net, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:

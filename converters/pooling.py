@@ -1,16 +1,25 @@
-"""Pooling over two axes. torch does one axis by way of two."""
+"""Average pooling, and TensorRT's pooling layer. torch pools one axis by way of two."""
 
 from __future__ import annotations
 
+import math
 from typing import Sequence
 
-from ._vocabulary import Dim, Net, Precision, Refused, Size, Tensor, aten, converter, per_axis
+import torch
+
+from torch2trt._capture.whole_ops import ADAPTIVE_AVG_POOL
+
+from ._vocabulary import Dim, Net, Precision, Refused, Tensor, aten, converter, per_axis
+from .windows import adaptive_windows
+
+_LARGEST_WINDOW = 100_000  # pixels; the layer's limit
 
 
-def _pool(
+def pool(
     net: Net,
     kind: str,
     x: Tensor,
+    rank: int,
     kernel_size: Sequence[int],
     stride: Sequence[int],
     padding: Sequence[int],
@@ -19,28 +28,15 @@ def _pool(
 ) -> Tensor:
     if not x.dtype.is_floating_point:
         raise Refused("only floats can be pooled")
-    window, stride, before = (per_axis(values, 2, "window") for values in (kernel_size, stride or kernel_size, padding))
+    window, stride, before = (
+        per_axis(values, rank, "window") for values in (kernel_size, stride or kernel_size, padding)
+    )
     after = before
     if ceil_mode:
         # stride - 1 more padding rounds up, but eager drops a last window that would hold only padding.
         after = [min(amount + step - 1, size - 1) for amount, step, size in zip(before, stride, window)]
-    y = net.pool(kind, net.with_rank(x, 4), window, stride, before, after, counts_padding)
-    return y if x.ndim == 4 else net.reshape(y, net.result_shape)
-
-
-@converter(aten.max_pool2d_with_indices.default)
-def max_pool2d(
-    net: Net,
-    x: Tensor,
-    kernel_size: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    dilation: Sequence[int] = (1,),
-    ceil_mode: bool = False,
-) -> tuple[Tensor, None]:
-    if set(dilation) != {1}:
-        raise Refused("dilation is not supported")
-    return _pool(net, "MAX", x, kernel_size, stride, padding, ceil_mode), None
+    y = net.pool(kind, net.with_rank(x, rank + 2), window, stride, before, after, counts_padding)
+    return y if x.ndim == rank + 2 else net.reshape(y, net.result_shape)
 
 
 @converter(aten.avg_pool2d.default)
@@ -59,18 +55,24 @@ def avg_pool2d(
         raise Refused("divisor_override is not supported")
     if ceil_mode and counts_padding:
         raise Refused("ceil_mode with padding is supported only with count_include_pad=False")
-    return _pool(net, "AVERAGE", x, kernel_size, stride, padding, ceil_mode, counts_padding)
+    return pool(net, "AVERAGE", x, 2, kernel_size, stride, padding, ceil_mode, counts_padding)
 
 
-@converter(aten._adaptive_avg_pool2d.default, precision=Precision.FLOAT32)
-def adaptive_avg_pool2d(net: Net, x: Tensor, output_size: Sequence[Dim]) -> Tensor:
-    pairs = list(zip(x.shape[-2:], output_size))
-    if all(wanted in (1, length) for length, wanted in pairs):
-        axes = [axis for axis, (_, wanted) in enumerate(pairs, x.ndim - 2) if wanted == 1]
-        return net.mean(x, axes, keepdim=True)
-    window = []
-    for length, wanted in pairs:
-        if isinstance(length, Size) or isinstance(wanted, Size) or length % wanted:
-            raise Refused("the output size must be 1, or divide a fixed input size evenly")
-        window.append(length // wanted)
-    return _pool(net, "AVERAGE", x, window, window, [0])
+@converter(ADAPTIVE_AVG_POOL, aten._adaptive_avg_pool2d.default, precision=Precision.FLOAT32)
+def adaptive_avg_pool(net: Net, x: Tensor, output_size: Sequence[Dim]) -> Tensor:
+    if not x.dtype.is_floating_point:
+        raise Refused("only floats can be pooled")
+    axes = list(enumerate(zip(x.shape[-len(output_size) :], output_size), x.ndim - len(output_size)))
+    y = net.cast(x, torch.float32)
+    if all(target in (1, source) for _, (source, target) in axes):
+        return net.cast(net.mean(y, [axis for axis, (_, target) in axes if target == 1], keepdim=True), x.dtype)
+    window = [a // b for _, (a, b) in axes if isinstance(a, int) and isinstance(b, int) and a % b == 0]
+    if len(window) == len(axes) == 2 and math.prod(window) < _LARGEST_WINDOW:
+        return net.cast(pool(net, "AVERAGE", y, 2, window, window, [0]), x.dtype)
+    for axis, (source, target) in reversed(axes):
+        if source != target:
+            pixels, is_inside, lengths = adaptive_windows(net, source, target)
+            assert is_inside and lengths
+            taps = net.where(net.along(is_inside, axis, y.ndim + 1), net.take(y, axis, pixels), 0.0)
+            y = net.div(net.sum(taps, [axis], keepdim=False), net.along(lengths, axis, y.ndim))
+    return net.cast(y, x.dtype)

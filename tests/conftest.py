@@ -1,11 +1,12 @@
 import pytest
 import torch
 
-from torch2trt import _custom, _tensorrt
+from torch2trt import _custom, _probes, _tensorrt
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="fail, rather than skip, where there is no GPU")
+    parser.addoption("--all-samples", action="store_true", help="run all of PyTorch's OpInfo samples, not a slice")
 
 
 def pytest_configure(config):
@@ -21,6 +22,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU to run an engine")
     if item.get_closest_marker("rtx") and torch.cuda.is_available():
         pytest.skip("needs TensorRT-RTX on a machine with no GPU")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    """The probes run afresh, and leave the user's cache alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_probes, "_cache_folder", lambda: tmp_path_factory.getbasetemp() / "probes")
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -100,3 +100,10 @@ def assert_points_at(message, source):
     file = inspect.currentframe().f_back.f_code.co_filename
     lines = [linecache.getline(file, int(number)) for number in re.findall(re.escape(file) + r" line (\d+)", message)]
     assert any(source in line and line.strip() in message for line in lines), message
+
+
+def assert_ranks_like_eager(x, dim, indices, values):
+    """Eager promises no order among ties, so any distinct indices of its `values` will do."""
+    assert indices.dtype == torch.int64
+    assert_same(x.gather(dim, indices), values, 0)
+    assert indices.ndim == 0 or indices.sort(dim).values.diff(dim=dim).all()

@@ -17,7 +17,7 @@ X = floats(2, 3, 4, 4)
 class Head(nn.Module):
     def forward(self, x):
         weight = torch.special.zeta(x + 4, 2.0)
-        x = F.interpolate(weight, scale_factor=2, mode="bicubic")
+        x = F.avg_pool2d(weight, 2, divisor_override=3)
         return torch.digamma(x)
 
 
@@ -39,7 +39,7 @@ def test_one_error_lists_every_op_and_the_first_value_branch_before_any_build(mo
         convert(Detector(), X)
     message = str(caught.value)
     assert message.startswith("4 operations in Detector cannot be converted.")
-    for source in ("torch.special.zeta", 'mode="bicubic"', "torch.digamma", "if scores.max() > 0"):
+    for source in ("torch.special.zeta", "divisor_override=3", "torch.digamma", "if scores.max() > 0"):
         assert_points_at(message, source)
     assert "submodule heads.0" in message
     assert "(2 times)" in message

@@ -83,6 +83,23 @@ ROWS = {
     "resize to one pixel": (resize("LINEAR", 1, "HALF_PIXEL"), [ROW], [2]),
     "resize nearest": (resize("NEAREST", 3), [ROW], [0, 0, 4]),
     "resize rounding up": (resize("NEAREST", 3, nearest_rounding=trt.ResizeRoundMode.CEIL), [ROW], [0, 4, 4]),
+    "resize rounding halves up": (
+        resize("NEAREST", 3, "HALF_PIXEL", nearest_rounding=trt.ResizeRoundMode.HALF_UP),
+        [ROW],
+        [0, 4, 4],
+    ),
+    "resize cubic": (resize("CUBIC", 4, "HALF_PIXEL"), [ROW], [-0.421875, 0.90625, 3.09375, 4.421875]),
+    "resize cubic within the border": (
+        resize("CUBIC", 4, "HALF_PIXEL", cubic_coeff=-0.5, exclude_outside=1),
+        [ROW],
+        [-6 / 17, 29 / 35, 111 / 35, 74 / 17],
+    ),
+    "resize beside an infinity": (
+        resize("LINEAR", 3, "ALIGN_CORNERS"),
+        [torch.tensor([[[[1.0, inf]]]])],
+        [1, inf, inf],
+    ),
+    "topk flushes subnormal numbers": (best_index, [torch.tensor([[0, 1e-40]])], [0]),
     "topk ties, NaN and masks": (
         best_index,
         [torch.tensor([[1, 7, 7, 0], [1, nan, 3, 2], [-inf] * 4, [nan] * 4])],
@@ -153,6 +170,16 @@ ROWS = {
     "slice": (lambda n, x: n.add_slice(x, (1, 0), (2, 2), (0, 2)), [MATRIX], [4, 6, 4, 6]),
     "concatenation": (lambda n, *parts: configured(n.add_concatenation(parts), axis=1), [ROW[0, 0]] * 2, [0, 4, 0, 4]),
     "gather": (gather, [MATRIX, torch.tensor([[2], [0]], dtype=torch.int32)], [3, 4]),
+    "gather along an axis": (
+        lambda n, x, index: n.add_gather(x, index, 1),
+        [MATRIX, torch.tensor([[2], [0]], dtype=torch.int32)],
+        [3, 1, 6, 4],
+    ),
+    "scatter": (
+        lambda n, *operands: configured(n.add_scatter(*operands, trt.ScatterMode.ELEMENT), axis=1),
+        [MATRIX, torch.tensor([[2], [0]], dtype=torch.int32), -MATRIX[:, :1]],
+        [1, 2, -1, -4, 5, 6],
+    ),
     "shape": (shape, [MATRIX], [2, 3]),
     "fill": (positions, [MATRIX[0]], [3, 6, 9]),
     "assertion": (asserted, [ROW], [0, 4]),

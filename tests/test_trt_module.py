@@ -71,7 +71,7 @@ def test_a_checkpoint_has_upstreams_keys_and_a_format_version(converted):
     assert state["output_names"] == ["label", "scores"]
     assert state["input_flattener"] == {"schema": [0, {"offset": 1, "gain": None}], "size": 2}
     assert state["output_flattener"] == {"schema": {"best": (0, None), "scores": 1}, "size": 2}
-    assert state["format_version"] == 1
+    assert state["format_version"] == 2
 
 
 def test_a_round_trip_loses_nothing(converted):
@@ -85,6 +85,7 @@ def test_format_1_is_read():
     state = convert(lambda x: x.argmax(1), floats(2, 5), max_batch_size=4).state_dict()
     shapes = {"min_shape": (1, 5), "opt_shape": (2, 5), "max_shape": (4, 5)}
     state["format_version"] = 1
+    del state["routes"]
     state["signature"] = {
         "inputs": [{"name": "input_0", "dtype": "float32", **shapes}],
         "outputs": [{"name": "output_0", "dtype": "int64", "on_host": False}],
@@ -100,9 +101,17 @@ def test_format_1_is_read():
         module._signature.check_shapes([(3, 5)])
 
 
+def test_routes_and_index_checks_are_saved():
+    x, index = floats(1, 1, 3), torch.tensor([0])
+    converted = convert(lambda x, index: nn.functional.interpolate(x, 7)[index], x, index)
+    again = loaded(saved_and_read(converted))
+    assert again.routes == converted.routes != ()
+    assert again._signature.index_sites == converted._signature.index_sites != []
+
+
 def test_a_newer_format_says_to_upgrade(converted):
-    with pytest.raises(RuntimeError, match=r"format version 2.*Upgrade torch2trt"):
-        loaded({**converted.state_dict(), "format_version": 2})
+    with pytest.raises(RuntimeError, match=r"format version 3.*Upgrade torch2trt"):
+        loaded({**converted.state_dict(), "format_version": 3})
 
 
 def test_the_original_models_checkpoint_is_not_taken_for_an_engine():

@@ -9,7 +9,7 @@ import torch
 
 from . import _tensorrt
 from ._errors import ConversionError, dtype_name
-from ._signature import DTYPES, MOST_AXES, OVERFLOW_OUTPUT, Input
+from ._signature import DTYPES, INDEX_OUTPUT, MOST_AXES, OVERFLOW_OUTPUT, Input
 from ._structure import NotRepresentable, Structure
 
 
@@ -29,6 +29,13 @@ def read_samples(inputs: Any) -> tuple[Structure, list[torch.Tensor]]:
     if not samples:
         raise ValueError("inputs holds no tensor. Pass a sample of each argument, as in torch2trt(model, [x]).")
     return structure, samples
+
+
+def check_resize(route: Any) -> None:
+    if route not in ("auto", "exact-layers", "plugin"):
+        raise ValueError(f'resize must be "auto", "exact-layers" or "plugin", not {route!r}.')
+    if route == "plugin":
+        raise ConversionError('This version of torch2trt has no resize plugin. Pass resize="auto" or "exact-layers".')
 
 
 def check_devices(model: Any, inputs: Sequence[Input], samples: Sequence[torch.Tensor], target: str | None) -> None:
@@ -54,7 +61,7 @@ def tensor_names(given: Any, count: int, kind: str, taken: Sequence[str] = ()) -
     if len(names) != count:
         raise ValueError(f"{kind}_names has {len(names)} name(s), but the model has {count} {kind} tensor(s).")
     for index, name in enumerate(names):
-        if name in (*names[:index], *taken, OVERFLOW_OUTPUT):
+        if name in (*names[:index], *taken, OVERFLOW_OUTPUT, INDEX_OUTPUT):
             raise ValueError(f"The name {name!r} in {kind}_names is already in use. Give each tensor its own.")
     return list(names)
 

@@ -17,6 +17,7 @@ from ._lower import Lowering, uses_half
 from ._lower.context import Conversion
 from ._lower.net import Net
 from ._rewrite import rewrite
+from ._routes import Route
 from ._signature import Input, Output, Signature
 from ._structure import Structure
 
@@ -29,12 +30,14 @@ class Built:
     device: torch.device
     network: Any
     borrowed: object  # what the network points into, and must not outlive
+    routes: list[Route]
 
 
 def convert(model: Any, inputs: Any, arguments: dict[str, Any]) -> Built:
     """`arguments` are those of `torch2trt()`, by name."""
     if not callable(model):
         raise TypeError(f"module must be a torch.nn.Module, not a {type(model).__name__}.")
+    _arguments.check_resize(arguments["resize"])
     structure, samples = _arguments.read_samples(inputs)
     names = _arguments.tensor_names(arguments["input_names"], len(samples), "input")
     shapes = {name: arguments[name] for name in ("min_shapes", "opt_shapes", "max_shapes")}
@@ -64,7 +67,7 @@ def _run_stages(
     builder = _tensorrt.library().Builder(_tensorrt.logger())
     config = configure(builder, ports, options)
     net = Net(_tensorrt.create_network(builder), uses_half(graph), messages, captured.symbols.ranges)
-    net.conversion = Conversion(captured.custom_calls, arguments, config)
+    net.conversion = Conversion(captured.custom_calls, arguments, config, is_for_this_gpu=options.target is None)
     lowering = Lowering(net)
     lowering.add_nodes(graph, input_names, skipped=check(graph))
     if lowering.problems or captured.problems or captured.output_structure is None:
@@ -82,5 +85,6 @@ def _run_stages(
     plan = build(builder, net.network, config, net.pins_precisions, model_name, messages)
     device = samples[0].device
     outputs = [Output(name, v.dtype, v.device.type != device.type) for name, v in zip(output_names, graph.outputs)]
-    signature = Signature(ports, outputs, structure, captured.output_structure, on_inputs, lowering.overflow_sites)
-    return Built(plan, signature, options.target, device, net.network, (builder, net.arrays))
+    sites = lowering.overflow_sites, lowering.index_sites
+    signature = Signature(ports, outputs, structure, captured.output_structure, on_inputs, *sites)
+    return Built(plan, signature, options.target, device, net.network, (builder, net.arrays), net.conversion.routes)

@@ -14,6 +14,7 @@ from ._structure import Structure
 DTYPES = (torch.float32, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool)
 MOST_AXES = 8
 INT32 = torch.iinfo(torch.int32)
+INDEX_OUTPUT = "indices_out_of_range"
 OVERFLOW_OUTPUT = "int64_magnitudes"
 # The magnitudes are float32 estimates, so leave room for their rounding.
 OVERFLOW_THRESHOLD = 2.0**31 - 2.0**10
@@ -60,6 +61,7 @@ class Signature:
     output_structure: Structure
     conditions: list[Condition] = field(default_factory=list)
     overflow_sites: list[str] = field(default_factory=list)  # one for each element of OVERFLOW_OUTPUT
+    index_sites: list[str] = field(default_factory=list)  # one for each element of INDEX_OUTPUT
 
     def flatten(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         """The tensors of one call, once its nesting and dtypes have been checked."""
@@ -112,6 +114,10 @@ class Signature:
                         f"An int64 value reached {magnitude:.4g} {site}\n"
                         "This TensorRT computes integers in 32 bits. Keep the values smaller, or use TensorRT 10."
                     )
+        if self.index_sites:
+            for site, is_faulty in zip(self.index_sites, results[INDEX_OUTPUT].tolist()):
+                if is_faulty:
+                    raise IndexError(f"An index is out of range {site}")
         tensors = [results[port.name].to(port.dtype) for port in self.outputs]
         return self.output_structure.unflatten([t.cpu() if p.on_host else t for p, t in zip(self.outputs, tensors)])
 
@@ -124,6 +130,7 @@ class Signature:
             "output_structure": self.output_structure.tree,
             "conditions": [[to_lists(condition.test), condition.where] for condition in self.conditions],
             "overflow_sites": self.overflow_sites,
+            "index_sites": self.index_sites,
         }
 
     @staticmethod
@@ -135,6 +142,7 @@ class Signature:
             Structure(saved["output_structure"]),
             [Condition(from_lists(test), where) for test, where in saved["conditions"]],
             list(saved["overflow_sites"]),
+            list(saved.get("index_sites", ())),  # format 1 has none
         )
 
 

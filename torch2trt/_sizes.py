@@ -72,6 +72,9 @@ class Size:
     def __floordiv__(self, other: Dim) -> Size:
         return self if other == 1 else Size("//", (self, other))
 
+    def __rfloordiv__(self, other: int) -> Size:
+        return Size("//", (other, self))
+
     __radd__ = __add__
     __rmul__ = __mul__
 
@@ -86,6 +89,18 @@ class Size:
 Dim = Union[int, Size]
 Shape = Tuple[Dim, ...]
 Lengths = Dict[str, int]
+
+
+def larger(a: Dim, b: Dim) -> Dim:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else Size("max", (a, b))
+
+
+def smaller(a: Dim, b: Dim) -> Dim:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else Size("min", (a, b))
+
+
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    return (a + (b - 1)) // b
 
 
 def axis_name(tensor_name: str, axis: int) -> str:

@@ -11,6 +11,7 @@ import torch
 
 from . import _tensorrt
 from ._errors import dtype_name
+from ._routes import Route
 from ._runtime.executor import Executor
 from ._runtime.foreign import signature_of
 from ._runtime.plan import Plan
@@ -20,10 +21,10 @@ from .flattener import Flattener
 if TYPE_CHECKING:
     from ._pipeline import Built
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _REQUIRED_KEYS = ("engine", "input_names", "output_names")
 _FLATTENER_KEYS = ("input_flattener", "output_flattener")
-_KEYS = (*_REQUIRED_KEYS, *_FLATTENER_KEYS, "format_version", "signature", "built_with", "target")
+_KEYS = (*_REQUIRED_KEYS, *_FLATTENER_KEYS, "format_version", "signature", "built_with", "target", "routes")
 _LOADING = threading.Lock()
 
 
@@ -65,6 +66,7 @@ class TRTModule(torch.nn.Module):
         self._target: str | None = None
         self._borrowed: object = None
         self.network: Any = None
+        self.routes: tuple[Route, ...] = ()
 
     @property
     def context(self) -> Any:
@@ -101,6 +103,7 @@ class TRTModule(torch.nn.Module):
             with torch.cuda.device(built.device):
                 module.engine = plan
         module._signature, module._built_with, module._target = signature, built_with, built.target
+        module.routes = tuple(built.routes)
         if keep_network:
             module.network, module._borrowed = built.network, built.borrowed
         return module
@@ -132,6 +135,7 @@ class TRTModule(torch.nn.Module):
             "signature": self._signature and self._signature.to_dict(),
             "built_with": self._built_with,
             "target": self._target,
+            "routes": [dict(route._asdict()) for route in self.routes],
         }
         destination.update({prefix + key: value for key, value in saved.items()})
 
@@ -158,7 +162,9 @@ class TRTModule(torch.nn.Module):
         signature = Signature.from_dict(saved["signature"]) if saved.get("signature") else None
         flatteners = [saved.get(key) and Flattener.from_dict(saved[key]) for key in _FLATTENER_KEYS]
         built_with, target = saved.get("built_with", ""), saved.get("target")
+        routes = tuple(Route(**route) for route in saved.get("routes", ()))  # format 1 has none
         self.engine = Plan(saved["engine"], built_with, target)  # the last step that can fail
         self.input_names, self.output_names = saved["input_names"], saved["output_names"]
         self.input_flattener, self.output_flattener = flatteners
+        self.routes = routes
         self._signature, self._built_with, self._target = signature, built_with, target

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any, Callable, Iterator, Sequence
 
 import sympy
@@ -98,16 +99,22 @@ class Symbols:
             self.fake_mode = FakeTensorMode(shape_env=self._env, allow_fallback_kernels=False)
 
     def new_axis(self, name: str, low: int, high: int, traced: int) -> Size:
-        symbol = sympy.Symbol(f"s{len(self._lengths)}", integer=True, positive=True)
-        self._lengths[symbol] = sympy.Integer(traced)
-        hints = self._env.backed_var_to_val if hasattr(self._env, "backed_var_to_val") else self._env.var_to_val
-        hints[symbol] = sympy.Integer(traced)
-        # The true bounds would let torch settle questions in silence, and turn ranges into constants.
-        self._env.var_to_range[symbol] = ValueRanges(1, 2**62)
         self.ranges.bounds[name] = (low, high)
-        size = self._sizes[symbol] = Size.axis(name)
-        self._numbers[size] = self._env.create_symintnode(symbol, hint=traced)
-        return size
+        self._add_symbol(Size.axis(name), traced)
+        return Size.axis(name)
+
+    def scaled(self, length: Any, factor: float) -> Any:
+        """int(length * factor), which torch computes in double, without freezing a dynamic length."""
+        size = self.size(length)
+        if not isinstance(size, Size):
+            return int(size * factor)
+        top, bottom = Fraction(factor).limit_denominator(64).as_integer_ratio()
+        if all(int(n * factor) == n * top // bottom for n in self.ranges.values(size)):
+            return length * top if bottom == 1 else length * top // bottom  # torch can do algebra with this
+        truncated = Size("trunc", (Size("*", (size, factor)),))
+        if truncated not in self._numbers:
+            self._add_symbol(truncated, int(int(length.node.expr.xreplace(self._lengths)) * factor))
+        return self._numbers[truncated]
 
     def size(self, number: Any) -> Any:
         """A `Size`, or a plain number where the value is fixed."""
@@ -144,6 +151,16 @@ class Symbols:
             yield self.guards
         finally:
             self.guards = kept
+
+    def _add_symbol(self, size: Size, traced: int) -> None:
+        symbol = sympy.Symbol(f"s{len(self._lengths)}", integer=True, positive=True)
+        self._lengths[symbol] = sympy.Integer(traced)
+        hints = self._env.backed_var_to_val if hasattr(self._env, "backed_var_to_val") else self._env.var_to_val
+        hints[symbol] = sympy.Integer(traced)
+        # The true bounds would let torch settle questions in silence, and turn ranges into constants.
+        self._env.var_to_range[symbol] = ValueRanges(1, 2**62)
+        self._sizes[symbol] = size
+        self._numbers[size] = self._env.create_symintnode(symbol, hint=traced)
 
     def _answer(self, question: Any) -> Any:
         if not question.free_symbols:

@@ -20,13 +20,14 @@ from .._sizes import Dim, Size, axis_name, evaluate
 from .._structure import NotRepresentable, Structure
 from .._trees import leaves, replace_leaves
 from .custom_calls import CustomCall, Interceptor, SeenCall
+from .indexing import with_computed_scalars_applied
 from .locations import Locator, call_model
 from .patching import patched
 from .recorder import BRANCH_ADVICE, BRANCH_ON_VALUE, OPAQUE_ADVICE, CaptureStopped, Recorder
 from .rehearsal import Run, step_name
 from .state import Snapshot
 from .symbols import SYMBOLIC, Symbols
-from .whole_ops import CUSTOM, REPLACEMENTS
+from .whole_ops import CUSTOM, replacements
 
 _LEAVES_TORCH = "A tensor's data leaves PyTorch here, and capture cannot follow it."
 _PRODUCTS = ("linear", "matmul", "__matmul__", "__rmatmul__")
@@ -50,6 +51,7 @@ class Tracer(TorchFunctionMode):
         self.recorder = Recorder(self.symbols, locator.here, self.calls)
         self.output_structure: Structure | None = None  # stays None if the trace stops early
         self._locator = locator
+        self._replacements = replacements(self.symbols)
         self._runs = runs  # the sample first, and the greatest shapes last if there are custom calls
 
     def trace(self, model: Any, structure: Structure, inputs: Sequence[Input], interceptor: Interceptor) -> None:
@@ -93,9 +95,13 @@ class Tracer(TorchFunctionMode):
             self.recorder.stop("This replaces a tensor's .data, which capture cannot follow.", "Assign the tensor.")
         if name in ("__repr__", "__format__"):
             return f"<traced tensor of {args[0].dtype}>"  # a print in forward must not stop the trace
+        if name == "__getitem__":
+            args = with_computed_scalars_applied(
+                args[0], args[1], lambda index: self.recorder.real_value(index) is None
+            )
         # torch 2.1's C++ matmul cannot take dynamic sizes, but its Python one can.
         with enable_python_dispatcher() if name in _PRODUCTS else contextlib.nullcontext():
-            return REPLACEMENTS.get(function, function)(*args, **kwargs)
+            return self._replacements.get(function, function)(*args, **kwargs)
 
     def _shape(self, port: Input) -> tuple[Dim, ...]:
         shape: list[Dim] = list(port.max_shape)

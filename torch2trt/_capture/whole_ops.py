@@ -1,19 +1,27 @@
 """Calls that stay one node in the graph, as ops of our own.
 
-torch would dissolve `F.interpolate` into dozens of ops under dynamic shapes, and `F.batch_norm` into a different
-op on each device and version.
+torch would dissolve `F.interpolate` into dozens of ops under dynamic shapes, freeze the sizes of adaptive pooling,
+and turn the others into different ops on each device and version.
 """
 
 from __future__ import annotations
 
-from fractions import Fraction
+from functools import partial
 from typing import Any, Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 
+from .symbols import Symbols
+
 _LIBRARY = torch.library.Library("torch2trt", "DEF")
-_interpolate, _batch_norm = F.interpolate, F.batch_norm
+_interpolate, _batch_norm, _one_hot = F.interpolate, F.batch_norm, F.one_hot
+_grid_sample, _affine_grid = F.grid_sample, F.affine_grid
+_ADAPTIVE_POOLS = {
+    1: (F.adaptive_avg_pool1d, F.adaptive_max_pool1d, F.adaptive_max_pool1d_with_indices),
+    2: (F.adaptive_avg_pool2d, F.adaptive_max_pool2d, F.adaptive_max_pool2d_with_indices),
+    3: (F.adaptive_avg_pool3d, F.adaptive_max_pool3d, F.adaptive_max_pool3d_with_indices),
+}
 
 
 def _define(schema: str, real: Callable[..., Any] | None, meta: Callable[..., Any] | None) -> Any:
@@ -31,6 +39,10 @@ def _real_interpolate(
     return _interpolate(x, None if factors else size, factors, mode, align_corners, recompute or None, aa)
 
 
+def _pooled(x: torch.Tensor, size: list[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+    return x.new_empty([*x.shape[: -len(size)], *size], dtype=dtype)
+
+
 INTERPOLATE = _define(
     "interpolate(Tensor x, SymInt[] size, float[]? factors, bool recompute, str mode, bool align_corners, "
     "bool antialias) -> Tensor",
@@ -42,24 +54,45 @@ BATCH_NORM = _define(
     lambda x, mean, variance, weight, bias, eps: _batch_norm(x, mean, variance, weight, bias, eps=eps),
     lambda x, *_: x.new_empty(x.shape),
 )
+ADAPTIVE_AVG_POOL = _define(
+    "adaptive_avg_pool(Tensor x, SymInt[] size) -> Tensor",
+    lambda x, size: getattr(torch.ops.aten, f"adaptive_avg_pool{len(size)}d")(x, size),
+    _pooled,
+)
+ADAPTIVE_MAX_POOL = _define(
+    "adaptive_max_pool(Tensor x, SymInt[] size) -> (Tensor, Tensor)",
+    lambda x, size: getattr(torch.ops.aten, f"adaptive_max_pool{len(size)}d")(x, size),
+    lambda x, size: (_pooled(x, size), _pooled(x, size, torch.int64)),
+)
+GRID_SAMPLE = _define(
+    "grid_sample(Tensor x, Tensor grid, str mode, str padding_mode, bool align_corners) -> Tensor",
+    _grid_sample,
+    lambda x, grid, *_: x.new_empty([*x.shape[:2], *grid.shape[1:-1]]),
+)
+AFFINE_GRID = _define(
+    "affine_grid(Tensor theta, SymInt[] size, bool align_corners) -> Tensor",
+    _affine_grid,
+    lambda theta, size, _: theta.new_empty([size[0], *size[2:], len(size) - 2]),
+)
+ONE_HOT = _define(
+    "one_hot(Tensor labels, SymInt num_classes) -> Tensor",
+    _one_hot,
+    lambda labels, num_classes: labels.new_empty([*labels.shape, num_classes]),
+)
 # Stands for a call that has a user's converter. The recorder and the replay look the call up by its number.
 CUSTOM = _define("custom(Tensor[] tensors, SymInt[] sizes, int number) -> Tensor[]", None, None)
-
-
-def _scaled(length: Any, factor: float) -> Any:
-    if isinstance(length, int):
-        return int(length * factor)
-    # Engines compute sizes in integers. The converter checks this against torch's doubles over the whole range.
-    ratio = Fraction(factor).limit_denominator(4096)
-    scaled = length * ratio.numerator
-    return scaled if ratio.denominator == 1 else scaled // ratio.denominator
 
 
 def _per_axis(value: Any, count: int) -> Sequence[Any]:
     return value if isinstance(value, (list, tuple)) else [value] * count
 
 
+def _lengths(sizes: Sequence[Any]) -> list[Any]:
+    return [length if isinstance(length, torch.SymInt) else int(length) for length in sizes]
+
+
 def interpolate(
+    symbols: Symbols,
     input: torch.Tensor,
     size: Any = None,
     scale_factor: Any = None,
@@ -73,8 +106,8 @@ def interpolate(
     factors = None
     if size is None:
         factors = [float(factor) for factor in _per_axis(scale_factor, len(lengths))]
-        size = [_scaled(length, factor) for length, factor in zip(lengths, factors)]
-    size = [length if isinstance(length, torch.SymInt) else int(length) for length in _per_axis(size, len(lengths))]
+        size = [symbols.scaled(length, factor) for length, factor in zip(lengths, factors)]
+    size = _lengths(_per_axis(size, len(lengths)))
     return INTERPOLATE(input, size, factors, bool(recompute_scale_factor), mode, bool(align_corners), antialias)
 
 
@@ -93,4 +126,54 @@ def batch_norm(
     return BATCH_NORM(input, running_mean, running_var, weight, bias, eps)
 
 
-REPLACEMENTS: dict[Any, Callable[..., Any]] = {_interpolate: interpolate, _batch_norm: batch_norm}
+def adaptive_pool(op: Any, rank: int, input: torch.Tensor, output_size: Any, return_indices: bool = False) -> Any:
+    wanted = zip(_per_axis(output_size, rank), input.shape[-rank:])
+    return op(input, _lengths([length if size is None else size for size, length in wanted]))
+
+
+def adaptive_max_pool(rank: int, *args: Any, **kwargs: Any) -> Any:
+    return adaptive_pool(ADAPTIVE_MAX_POOL, rank, *args, **kwargs)[0]
+
+
+def grid_sample(
+    input: torch.Tensor,
+    grid: torch.Tensor,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: bool | None = None,
+) -> Any:
+    return GRID_SAMPLE(input, grid, mode, padding_mode, bool(align_corners))
+
+
+def grid_sampler(
+    input: torch.Tensor, grid: torch.Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
+) -> Any:
+    mode = ("bilinear", "nearest", "bicubic")[interpolation_mode]
+    return grid_sample(input, grid, mode, ("zeros", "border", "reflection")[padding_mode], align_corners)
+
+
+def affine_grid(theta: torch.Tensor, size: Sequence[Any], align_corners: bool | None = None) -> Any:
+    return AFFINE_GRID(theta, _lengths(size), bool(align_corners))
+
+
+def one_hot(input: torch.Tensor, num_classes: Any = -1) -> Any:
+    if isinstance(num_classes, int) and num_classes < 0:
+        num_classes = int(input.max()) + 1  # unless the labels are constant, this stops the capture and says why
+    return ONE_HOT(input, num_classes)
+
+
+def replacements(symbols: Symbols) -> dict[Any, Callable[..., Any]]:
+    """What to trace in the place of each of torch's functions."""
+    table: dict[Any, Callable[..., Any]] = {
+        _interpolate: partial(interpolate, symbols),
+        _batch_norm: batch_norm,
+        _grid_sample: grid_sample,
+        **dict.fromkeys((torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d), grid_sampler),
+        **dict.fromkeys((_affine_grid, torch.affine_grid_generator), affine_grid),
+        _one_hot: one_hot,
+    }
+    for rank, (average, maximum, with_indices) in _ADAPTIVE_POOLS.items():
+        table[average] = partial(adaptive_pool, ADAPTIVE_AVG_POOL, rank)
+        table[maximum] = partial(adaptive_max_pool, rank)
+        table[with_indices] = partial(adaptive_pool, ADAPTIVE_MAX_POOL, rank)
+    return table

@@ -116,9 +116,13 @@ def reduce(layer: Any, x: Tensor) -> Tensor:
 
 @computes("TOPK", "ITopKLayer")
 def topk(layer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-    """NaN and the worst infinity are never chosen: a place that only they could fill gets the index -1."""
+    """NaN and the worst infinity are never chosen: a place that only they could fill gets the index -1.
+
+    Subnormal numbers count as 0.
+    """
     (axis,) = axes_in(layer.axes)
     sign = 1 if layer.op.name == "MAX" else -1
+    x = torch.where(x.abs() < torch.finfo(torch.float32).tiny, 0, x)
     scores = torch.where(x.isnan(), -math.inf, sign * x.double())
     best, indices = (part.narrow(axis, 0, layer.k) for part in scores.sort(dim=axis, descending=True, stable=True))
     return sign * best, torch.where(best == -math.inf, -1, indices)

@@ -69,9 +69,16 @@ def gather(layer: Any, x: Tensor, index: Tensor) -> Tensor:
         return x.gather(layer.axis, index.long())
     if layer.mode.name != "DEFAULT" or layer.num_elementwise_dims:
         raise NotImplementedError("the reference evaluator has only the default and element gather modes")
-    return x[(slice(None),) * layer.axis + (index.long().flatten(),)].reshape(
+    return x.index_select(layer.axis, index.long().flatten()).reshape(
         [*x.shape[: layer.axis], *index.shape, *x.shape[layer.axis + 1 :]]
     )
+
+
+@computes("SCATTER", "IScatterLayer")
+def scatter(layer: Any, x: Tensor, index: Tensor, values: Tensor) -> Tensor:
+    if layer.mode.name != "ELEMENT":
+        raise NotImplementedError("the reference evaluator has only the element scatter mode")
+    return x.scatter(layer.axis, index.long(), values)
 
 
 @computes("FILL", "IFillLayer")

@@ -12,7 +12,7 @@ from .. import _tensorrt
 from .._errors import Location, Problem, Refused
 from .._graph import Graph, Node, Value
 from .._registry import Precision, find_converter
-from .._signature import DTYPES, OVERFLOW_OUTPUT
+from .._signature import DTYPES, INDEX_OUTPUT, OVERFLOW_OUTPUT
 from .._sizes import Condition, Size
 from .._trees import map_leaves
 from .layers import Tensor, storage_dtype
@@ -26,24 +26,25 @@ class Lowering:
     net: Net
     problems: list[Problem] = field(default_factory=list)
     overflow_sites: list[str] = field(default_factory=list)
+    index_sites: list[str] = field(default_factory=list)
     _tensors: dict[Value, Tensor] = field(default_factory=dict)
     _casts: dict[tuple[Value, torch.dtype], Tensor] = field(default_factory=dict)
 
     def add_nodes(self, graph: Graph, input_names: Sequence[str], skipped: Mapping[Node, Problem]) -> None:
         reads = Counter(graph.used_values())
         for value, name in zip(graph.inputs, input_names):
-            x = self._add_input(name, value)
+            x = self.add_input(name, value)
             if self.net.pins_precisions and x.dtype == torch.float32 and reads[value] > 1:
                 # An input has no layer to pin, so one reader in half precision could round it for all the others.
                 x = self.net.with_shape(self.net.result(self.net.network.add_identity(x.handle), x.dtype), x.shape)
             self._tensors[value] = x
-        used = set(reads)
+        used = self.net.used = set(reads)
         for node in graph.nodes:
             problem = skipped.get(node) or self._add_node(node, used)
             if problem:
                 self.problems.append(problem)
                 for value in used.intersection(node.outputs):
-                    self._tensors[value] = self._add_input(f"stand-in {self.net.network.num_inputs}", value)
+                    self._tensors[value] = self.add_input(f"stand-in {self.net.network.num_inputs}", value)
 
     def add_assertions(self, conditions: Sequence[Condition]) -> None:
         self.net.label = "condition"
@@ -57,13 +58,14 @@ class Lowering:
         for value, name in zip(graph.outputs, names):
             self.net.label = name
             try:
-                self._mark(self._operand(value, value.dtype), name)
+                self.mark(self._operand(value, value.dtype), name)
             except Refused as refusal:
                 self.problems.append(Problem(f"{name} cannot be returned: {refusal}.", graph.location_of(value)))
-        if self.net.magnitudes:
-            self._mark(self.net.concat(self.net.magnitudes, 0), OVERFLOW_OUTPUT)
+        for name, checks in {OVERFLOW_OUTPUT: self.net.magnitudes, INDEX_OUTPUT: self.net.index_faults}.items():
+            if checks:
+                self.mark(self.net.concat(checks, 0), name)
 
-    def _add_input(self, name: str, value: Value) -> Tensor:
+    def add_input(self, name: str, value: Value) -> Tensor:
         net, dtype = self.net, value.dtype if value.dtype in DTYPES else torch.float32
         net.label = name
         lengths = tuple(-1 if isinstance(length, Size) else length for length in value.shape)
@@ -82,7 +84,8 @@ class Lowering:
                     self._tensors[value] = self._as_declared(result, value)
         except Refused as refusal:
             return Problem(f"{node}: {refusal}.", node.location, refusal.advice)
-        self.overflow_sites += [node.location.with_source()] * (len(net.magnitudes) - len(self.overflow_sites))
+        for sites, checks in ((self.overflow_sites, net.magnitudes), (self.index_sites, net.index_faults)):
+            sites += [node.location.with_source()] * (len(checks) - len(sites))
         return None
 
     def _convert(self, node: Node) -> Sequence[Tensor | None]:
@@ -119,7 +122,7 @@ class Lowering:
             raise Refused(f"its converter made {made}, where eager gives {value}")
         return self.net.with_shape(result, value.shape) if result.constant is None else result
 
-    def _mark(self, tensor: Tensor, name: str) -> None:
+    def mark(self, tensor: Tensor, name: str) -> None:
         net = self.net
         handle = net.convert(net.handle(tensor), tensor.dtype)
         # An input cannot also be an output, and a tensor that is marked twice stays one output.

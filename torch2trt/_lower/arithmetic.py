@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from dataclasses import replace
@@ -13,6 +14,7 @@ from .. import _tensorrt
 from .._errors import Refused
 from .._signature import INT32
 from .._sizes import AxisRanges, Size, is_float
+from .folding import folded
 from .layers import Tensor, storage_dtype
 from .shaping import Shaping
 
@@ -42,10 +44,14 @@ class Arithmetic(Shaping):
             return self._wrap_to_byte(self.cast(x, torch.int32))
         limit = {torch.bool: 1, torch.uint8: 255, torch.int32: min(x.limit, -INT32.min)}.get(x.dtype, x.limit)
         if dtype.is_floating_point:
-            limit = math.inf
+            limit, x = math.inf, replace(x, within=None)
         if x.dtype == torch.float32 and self.is_narrowed(dtype):
             self.watch(x)
         return replace(x, dtype=dtype, handle=self.convert(self.handle(x), storage_dtype(dtype)), limit=limit)
+
+    def as_number(self, x: Tensor) -> Tensor:
+        """Few layers take bools."""
+        return self.cast(x, torch.int32) if x.dtype == torch.bool else x
 
     def promote(self, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
         dtype = torch.result_type(_like(a), _like(b))
@@ -53,15 +59,19 @@ class Arithmetic(Shaping):
 
     def elementwise(self, operation: str, a: Tensor, b: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """TensorRT's own operation on tensors of one dtype, with broadcasting and nothing else."""
+        if (known := folded(operation, a, b)) is not None:
+            return self.constant(known)
         handles = self._same_rank([a, b])
         layer = self.network.add_elementwise(*handles, getattr(self.trt.ElementWiseOperation, operation))
-        return self.result(layer, dtype or a.dtype)
+        return self._broadcast(self.result(layer, dtype or a.dtype), [a, b])
 
     def unary(self, operation: str, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        if (known := folded(operation, x)) is not None:
+            return self.constant(known)
         if not x.ndim:  # TensorRT 8's layer wants an axis
             return self.reshape(self.unary(operation, self.with_rank(x, 1), dtype), ())
         layer = self.network.add_unary(self.handle(x), getattr(self.trt.UnaryOperation, operation))
-        return self.result(layer, dtype or x.dtype)
+        return self._broadcast(self.result(layer, dtype or x.dtype), [x])
 
     def add(self, a: Operand, b: Operand) -> Tensor:
         return self._arithmetic("SUM", a, b)
@@ -76,6 +86,16 @@ class Arithmetic(Shaping):
         """Of floats."""
         return self.elementwise("DIV", *self.promote(a, b))
 
+    def multiply_add(self, a: Tensor, b: Tensor, c: float) -> Tensor:
+        """a * b + c in float32. Constants are rounded once, as CUDA does it; an engine may round twice."""
+        if a.constant is not None and b.constant is not None:
+            return self.constant((a.constant.double() * b.constant.double() + c).float())
+        return self.add(self.mul(a, b), c)
+
+    def quotient(self, x: Tensor, divisor: Operand) -> Tensor:
+        """x // divisor, for integers."""
+        return replace(self.elementwise("FLOOR_DIV", x, self.cast(divisor, x.dtype)), limit=x.limit)
+
     def divmod(self, x: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
         """Python's divmod, for integers of one dtype."""
         quotient = self.elementwise("FLOOR_DIV", x, divisor)
@@ -89,6 +109,10 @@ class Arithmetic(Shaping):
     def minimum(self, a: Operand, b: Operand) -> Tensor:
         """TensorRT does not say what this gives for NaN."""
         return self._arithmetic("MIN", a, b)
+
+    def clip(self, x: Tensor, low: Operand, high: Operand) -> Tensor:
+        """TensorRT does not say what this gives for NaN."""
+        return self.minimum(self.maximum(x, low), high)
 
     def eq(self, a: Operand, b: Operand) -> Tensor:
         return self._compare("EQUAL", a, b)
@@ -107,6 +131,9 @@ class Arithmetic(Shaping):
     def logical(self, operation: str, a: Operand, b: Operand) -> Tensor:
         return self.elementwise(operation, self.cast(a, torch.bool), self.cast(b, torch.bool))
 
+    def all_of(self, tests: Sequence[Tensor]) -> Tensor:
+        return functools.reduce(functools.partial(self.logical, "AND"), tests)
+
     def isnan(self, x: Tensor) -> Tensor:
         if x.dtype.is_floating_point and _tensorrt.has_isnan():
             return self.unary("ISNAN", x, torch.bool)
@@ -117,8 +144,11 @@ class Arithmetic(Shaping):
         a, b = self.promote(a, b)
         if a.dtype == torch.bool:
             return self.cast(self.where(condition, self.cast(a, torch.int32), self.cast(b, torch.int32)), torch.bool)
-        layer = self.network.add_select(*self._same_rank([self.cast(condition, torch.bool), a, b]))
-        return self.result(layer, a.dtype, max(a.limit, b.limit))
+        condition = self.cast(condition, torch.bool)
+        if (known := folded("SELECT", condition, a, b)) is not None:
+            return self.constant(known)
+        layer = self.network.add_select(*self._same_rank([condition, a, b]))
+        return self._broadcast(self.result(layer, a.dtype, max(a.limit, b.limit)), [condition, a, b])
 
     def reduce_layer(self, operation: str, x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
         """TensorRT's own reduction, which may round an integer beyond 2**24."""
@@ -158,6 +188,15 @@ class Arithmetic(Shaping):
     def _same_rank(self, tensors: Sequence[Tensor]) -> list[Any]:
         rank = max(x.ndim for x in tensors)
         return [self.handle(self.with_rank(x, rank)) for x in tensors]
+
+    def _broadcast(self, result: Tensor, operands: Sequence[Tensor]) -> Tensor:
+        """Names the result's dynamic lengths after its operands', whose ranges are known."""
+        shape = list(result.shape)
+        for axis in range(-result.ndim, 0):
+            lengths = {x.shape[axis] for x in operands if x.ndim >= -axis} - {1}
+            if len(lengths) == 1:
+                (shape[axis],) = lengths
+        return self.with_shape(result, shape)
 
     def _wrap_to_byte(self, x: Tensor) -> Tensor:
         _, byte = self.divmod(x, self.cast(256, torch.int32))

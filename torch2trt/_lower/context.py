@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Sequence
 
 from .._capture.custom_calls import CustomCall
+from .._routes import Route
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """What stays the same for all the users' converters in one conversion."""
+    """What stays the same for all the converters in one conversion."""
 
     calls: Sequence[CustomCall]
     arguments: dict[str, Any]
     builder_config: Any
+    is_for_this_gpu: bool
+    routes: list[Route] = field(default_factory=list)
 
 
 @dataclass

@@ -3,13 +3,29 @@
 from __future__ import annotations
 
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple, Sequence
 
-from .._sizes import ROUNDINGS, Size, is_float
+import numpy as np
+
+from .._errors import Refused
+from .._signature import INT32
+from .._sizes import ROUNDINGS, AxisRanges, Dim, Size, evaluate, is_float, larger, smaller
+
+_MOST_RUNS = 32
+_LENGTH = Size.axis("length")
 
 
-def integer_form(size: Size) -> Any:
-    """One step of rewriting. Float arithmetic becomes a fraction, so the caller must compare the values."""
+class _Run(NamedTuple):
+    """Evenly spaced lengths at which a fraction is off by the same amount."""
+
+    first: int
+    last: int
+    spacing: int
+    error: int
+
+
+def integer_form(size: Size, ranges: AxisRanges) -> Any:
+    """One step of rewriting."""
     first, second = size.args[0], size.args[-1]
     if size.op == "%":
         return first - Size("//", (first, second)) * second
@@ -17,22 +33,80 @@ def integer_form(size: Size) -> Any:
         return Size("not", (Size("==", size.args),))
     if size.op == "<=":
         return Size("not", (Size("<", (second, first)),))
-    if size.op in ROUNDINGS and (fraction := _fraction(first)):
-        top, bottom = fraction
-        if size.op == "ceil":
-            top = top + bottom - 1
-        if size.op == "round":
-            top, bottom = top * 2 + bottom, bottom * 2
-        return Size("//", (top, bottom))
+    if size.op in ROUNDINGS and _fraction(first, 1):
+        return _rounded(size, ranges)
     return size
 
 
-def _fraction(size: Any) -> tuple[Any, Any] | None:
+def _rounded(size: Size, ranges: AxisRanges) -> Any:
+    """Float arithmetic becomes a fraction, which is compared with it over the shape range and corrected.
+
+    No fraction need match: 90 * 0.7 truncates to 62 in double, and 80 * 0.7 to 56.
+    """
+    length, *others = dict.fromkeys(_integer_parts(size.args[0]))
+    if others:
+        formula, grid = size, ranges.grid(size)[0]
+    else:
+        formula, grid = _substituted(size, length, _LENGTH), {"length": np.array(ranges.values(length))}
+    wanted = evaluate(formula, grid)
+    for largest_denominator in (64, 4096, INT32.max // (2 * int(np.abs(wanted).max()) + 2) or 1):
+        top, bottom = _as_floor(formula, largest_denominator)
+        errors = wanted - evaluate(top // bottom, grid)
+        if max(np.abs(evaluate(part, grid)).max() for part in (top, bottom)) > INT32.max or (others and errors.any()):
+            continue
+        runs = [] if others else _runs(grid["length"][errors != 0].tolist(), errors[errors != 0].tolist())
+        if len(runs) <= _MOST_RUNS:
+            exact = sum(map(_correction, runs), top // bottom)
+            # The builder cannot work out bounds through corrections.
+            bounded = smaller(larger(exact, int(wanted.min())), int(wanted.max())) if runs else exact
+            return _substituted(bounded, _LENGTH, length)
+    raise Refused(f"{size} rounds differently in an engine, which has only integers", "Compute it with //.")
+
+
+def _integer_parts(size: Any) -> list[Size]:
+    if not isinstance(size, Size):
+        return []
+    return [part for arg in size.args for part in _integer_parts(arg)] if is_float(size) else [size]
+
+
+def _substituted(size: Any, old: Size, new: Size) -> Any:
+    if not isinstance(size, Size):
+        return size
+    return new if size == old else Size(size.op, tuple(_substituted(arg, old, new) for arg in size.args))
+
+
+def _runs(lengths: Sequence[int], errors: Sequence[int]) -> list[_Run]:
+    runs: list[_Run] = []
+    for length, error in zip(lengths, errors):
+        run = runs[-1] if runs else None
+        if run and run.error == error and (run.first == run.last or length - run.last == run.spacing):
+            runs[-1] = _Run(run.first, length, length - run.last, error)
+        else:
+            runs.append(_Run(length, length, 1, error))
+    return runs
+
+
+def _correction(run: _Run) -> Dim:
+    offset = smaller(larger(_LENGTH - run.first, 0), run.last - run.first)
+    gap = _LENGTH - (offset // run.spacing * run.spacing + run.first)
+    return (1 - smaller(larger(gap, gap * -1), 1)) * run.error
+
+
+def _as_floor(size: Size, largest_denominator: int) -> tuple[Any, Any]:
+    fraction = _fraction(size.args[0], largest_denominator)
+    assert fraction is not None
+    top, bottom = fraction
+    if size.op == "ceil":
+        return top + bottom - 1, bottom
+    return (top * 2 + bottom, bottom * 2) if size.op == "round" else fraction
+
+
+def _fraction(size: Any, largest_denominator: int) -> tuple[Any, Any] | None:
     if isinstance(size, float):
-        return Fraction(size).limit_denominator(4096).as_integer_ratio()
+        return Fraction(size).limit_denominator(largest_denominator).as_integer_ratio()
     if not is_float(size):
         return size, 1
-    parts = [_fraction(arg) for arg in size.args]
+    parts = [_fraction(arg, largest_denominator) for arg in size.args]
     if not (parts[0] and parts[-1]):
         return None
     (a, b), (c, d) = parts[0], parts[-1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Sequence
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 from .. import _tensorrt, _weak_typing
 from .._errors import Refused, dtype_name
 from .._signature import DTYPES, beyond_int32
-from .._sizes import Shape, Size
+from .._sizes import Dim, Shape, Size
 
 
 @dataclass(eq=False)
@@ -25,6 +25,7 @@ class Tensor:
     handle: Any = None
     constant: torch.Tensor | None = None
     limit: float = math.inf  # for integers, a bound on the magnitude where one is known
+    within: Dim | None = None  # for indices, a length along which each of them is known to be valid
 
     @property
     def ndim(self) -> int:
@@ -95,7 +96,11 @@ class Layers:
         for axis, length in enumerate(shape):
             if isinstance(length, Size):
                 self.sources.setdefault(length, (x.handle, axis))
-        return Tensor(x.dtype, tuple(shape), x.handle, x.constant, x.limit)
+        return replace(x, shape=tuple(shape))
+
+    def moved(self, layer: Any, x: Tensor, shape: Sequence[Any]) -> Tensor:
+        """Finishes a layer whose output holds only values of `x`."""
+        return self.with_shape(replace(self.result(layer, x.dtype, x.limit), within=x.within), shape)
 
     def convert(self, handle: Any, dtype: torch.dtype) -> Any:
         """TensorRT's own cast, where the ITensor is not yet of this type."""

@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Sequence
 
 import torch
 
-from .._graph import Node
+from .._graph import Node, Value
+from .._routes import Route
 from .._sizes import Dim, Shape
 from .context import Conversion
+from .indices import Indices
 from .layers import Tensor
-from .reductions import Reductions
+from .shaping import with_item
 
 
-class Net(Reductions):
+@dataclass(frozen=True)
+class ResizeForm:
+    """The settings of an IResizeLayer, under TensorRT's names."""
+
+    mode: str
+    coordinates: str
+    rounding: str = "FLOOR"
+    cubic_coefficient: float = -0.75
+    excludes_outside: bool = False
+
+
+class Net(Indices):
     node: Node  # the one being converted
+    used: set[Value]
     conversion: Conversion
 
     @property
@@ -29,6 +43,13 @@ class Net(Reductions):
         """The dtype of the op's first result: eager's, or for floats the precision chosen for this op."""
         dtype = self.node.outputs[0].dtype
         return self.node.precision if self.node.precision and dtype.is_floating_point else dtype
+
+    def is_used(self, result: int) -> bool:
+        return self.node.outputs[result] in self.used
+
+    def note_route(self, route: str, reason: str) -> None:
+        """Tells the user how the op was built."""
+        self.conversion.routes.append(Route(str(self.node), str(self.node.location), route, reason))
 
     def activation(self, kind: str, x: Tensor, alpha: float | None = None, beta: float | None = None) -> Tensor:
         if not x.ndim:
@@ -80,34 +101,37 @@ class Net(Reductions):
         layer.average_count_excludes_padding = not counts_padding
         return self.result(layer, x.dtype)
 
-    def resize(self, x: Tensor, shape: Sequence[Dim], mode: str, coordinates: str) -> Tensor:
-        """One IResizeLayer. It is given a shape, because float32 scales round some lengths unlike torch."""
-        dynamic_shape = self.dynamic_shape(shape)
+    def resize(self, x: Tensor, shape: Sequence[Dim], form: ResizeForm, scales: Sequence[int] | None = None) -> Tensor:
+        """One IResizeLayer. Only whole `scales` may stand for the shape: float32 rounds the others unlike torch."""
+        dynamic_shape = None if scales else self.dynamic_shape(shape)
         layer = self.network.add_resize(self.handle(x))
-        if dynamic_shape is None:
+        if scales:
+            layer.scales = [float(scale) for scale in scales]
+        elif dynamic_shape is None:
             layer.shape = tuple(shape)
         else:
             layer.set_input(1, dynamic_shape)
-        layer.resize_mode = getattr(self.trt.InterpolationMode, mode)
-        layer.coordinate_transformation = getattr(self.trt.ResizeCoordinateTransformation, coordinates)
-        layer.nearest_rounding = self.trt.ResizeRoundMode.FLOOR
+        layer.resize_mode = getattr(self.trt.InterpolationMode, form.mode)
+        layer.coordinate_transformation = getattr(self.trt.ResizeCoordinateTransformation, form.coordinates)
+        layer.nearest_rounding = getattr(self.trt.ResizeRoundMode, form.rounding)
+        layer.cubic_coeff, layer.exclude_outside = form.cubic_coefficient, int(form.excludes_outside)
         # For a single pixel with aligned corners the formula would divide by zero; torch takes the first.
         selector = self.trt.ResizeSelector
-        layer.selector_for_single_pixel = selector.UPPER if coordinates == "ALIGN_CORNERS" else selector.FORMULA
-        return self.result(layer, x.dtype)
+        layer.selector_for_single_pixel = selector.UPPER if form.coordinates == "ALIGN_CORNERS" else selector.FORMULA
+        return self.with_shape(self.result(layer, x.dtype), shape)
 
     def topk(self, x: Tensor, k: int, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
-        """One ITopKLayer, with int32 indices. It skips NaN, and gives the index -1 for a masked score."""
+        """One ITopKLayer, with int32 indices. It can be trusted only with finite, normal numbers."""
         operation = self.trt.TopKOperation.MAX if largest else self.trt.TopKOperation.MIN
         layer = self.network.add_topk(self.handle(x), operation, k, 1 << axis)
-        values = self.result(layer, x.dtype)
+        values = self.with_shape(self.result(layer, x.dtype), with_item(x.shape, axis, k))
         limit = self.extremes(x.shape[axis])[1]
         return values, replace(values, dtype=torch.int32, handle=layer.get_output(1), limit=limit)
 
     def _add_constant(self, x: Tensor) -> Any:
         """TensorRT 8's graph compiler turns a uniform infinity into 1e38, even one that it has to compute.
 
-        It cannot see through a resize layer.
+        It cannot see through a pooling layer.
         """
         assert x.constant is not None
         values = x.constant.flatten()
@@ -115,8 +139,8 @@ class Net(Reductions):
             return super()._add_constant(x)
         key = x.dtype, float(values[0])
         if key not in self._infinities:
-            one = self.wrap(super()._add_constant(self.constant(values[:1].reshape(1, 1, 1, 1))), x.dtype)
-            self._infinities[key] = self.narrow(self.resize(one, (1, 1, 1, 2), "NEAREST", "ASYMMETRIC"), 3, 0, 1)
+            square = self.wrap(super()._add_constant(self.constant(values[:1].expand(1, 1, 2, 2))), x.dtype)
+            self._infinities[key] = self.pool("AVERAGE", square, (2, 2), (2, 2), (0, 0), (0, 0))
         return self.expand(self.reshape(self._infinities[key], [1] * x.ndim), x.shape).handle
 
     @functools.cached_property

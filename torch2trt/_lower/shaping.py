@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Sequence
 
 import torch
@@ -63,6 +64,23 @@ class Shaping(Layers):
         values = self.ranges.values(size)
         return values[0], values[-1]
 
+    def is_at_most(self, a: Dim, b: Dim) -> bool:
+        """Whether a <= b is known to hold over the whole shape range."""
+        if a == b or self.extremes(a)[1] <= self.extremes(b)[0]:
+            return True
+        gap = b - a
+        if not isinstance(gap, Size) or not gap.axes <= self.ranges.bounds.keys():
+            return False
+        lengths, is_exhaustive = self.ranges.grid(gap)
+        gaps = evaluate(gap, lengths)
+        return bool((gaps >= 0).all() if is_exhaustive else not gaps.any())  # a sample shows only two spellings equal
+
+    def may_be_zero(self, size: Size) -> bool:
+        if not size.axes <= self.ranges.bounds.keys():
+            return True
+        lengths, is_exhaustive = self.ranges.grid(size)
+        return not (is_exhaustive and evaluate(size, lengths).all())
+
     def require(self, test: Size, message: str) -> None:
         """Makes the engine itself fail on shapes for which `test` is false."""
         self.finish(self.network.add_assertion(self.size_handle(test), message))
@@ -79,7 +97,7 @@ class Shaping(Layers):
             layer.reshape_dims = tuple(shape)
         else:
             layer.set_input(1, dynamic_shape)
-        return self.with_shape(self.result(layer, x.dtype, x.limit), shape)
+        return self.moved(layer, x, shape)
 
     def with_rank(self, x: Tensor, rank: int) -> Tensor:
         return self.reshape(x, (1,) * (rank - x.ndim) + x.shape)
@@ -89,7 +107,7 @@ class Shaping(Layers):
             return x
         layer = self.network.add_shuffle(self.handle(x))
         layer.first_transpose = tuple(order)
-        return self.with_shape(self.result(layer, x.dtype, x.limit), [x.shape[axis] for axis in order])
+        return self.moved(layer, x, [x.shape[axis] for axis in order])
 
     def transpose(self, x: Tensor, first: int, second: int) -> Tensor:
         return self.permute(x, [{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
@@ -117,7 +135,27 @@ class Shaping(Layers):
         """`torch.gather`, for indices that are known to be in range."""
         layer = self.network.add_gather_v2(self.handle(x), self.handle(index), self.trt.GatherMode.ELEMENT)
         layer.axis = axis
-        return self.with_shape(self.result(layer, x.dtype, x.limit), index.shape)
+        return self.moved(layer, x, index.shape)
+
+    def take(self, x: Tensor, axis: int, index: Tensor) -> Tensor:
+        """Puts the axes of `index` in the place of `axis`, for indices that are known to be in range."""
+        layer = self.network.add_gather(self.handle(x), self.handle(index), axis)
+        return self.moved(layer, x, [*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]])
+
+    def scatter(self, x: Tensor, axis: int, index: Tensor, values: Tensor) -> Tensor:
+        """`torch.scatter`, for indices that are known to be in range. TensorRT may write to `x` in place."""
+        handles = [self.handle(operand) for operand in (x, index, values)]
+        layer = self.network.add_scatter(*handles, self.trt.ScatterMode.ELEMENT)
+        layer.axis = axis
+        return self.with_shape(self.result(layer, x.dtype, max(x.limit, values.limit)), x.shape)
+
+    def along(self, x: Tensor, axis: int, rank: int) -> Tensor:
+        """Shapes `x` to broadcast against a tensor of `rank` axes, starting at `axis`."""
+        return self.reshape(x, (1,) * axis + x.shape + (1,) * (rank - axis - x.ndim))
+
+    def as_indices(self, x: Tensor, length: Dim) -> Tensor:
+        """Declares that 0 <= x < length."""
+        return replace(x, limit=self.extremes(length)[1], within=length)
 
     def positions(self, length: Dim) -> Tensor:
         """0, 1, ... length - 1 as int32."""
@@ -128,7 +166,7 @@ class Shaping(Layers):
         layer = _tensorrt.add_integer_fill(self.network)
         for index, operand in enumerate(operands):
             layer.set_input(index, operand)
-        return self.with_shape(self.result(layer, torch.int32, self.extremes(length)[1]), [length])
+        return self.as_indices(self.with_shape(self.result(layer, torch.int32), [length]), length)
 
     def _slice(self, x: Tensor, starts: Sequence[Dim], shape: Sequence[Dim], steps: Sequence[int]) -> Tensor:
         fixed = [tuple(part) if _is_fixed(part) else (0,) * x.ndim for part in (starts, shape)]
@@ -137,7 +175,7 @@ class Shaping(Layers):
         for index, part in enumerate(dynamic, 1):
             if part is not None:
                 layer.set_input(index, part)
-        return self.with_shape(self.result(layer, x.dtype, x.limit), shape)
+        return self.moved(layer, x, shape)
 
     def _lower_size(self, size: Any) -> Any:
         if not isinstance(size, Size):
@@ -150,8 +188,7 @@ class Shaping(Layers):
             return self.narrow(shape, 0, axis, 1).handle
         if size.op == "axis":
             raise Refused(f"{size} is needed, but the tensor that has this axis is not used")
-        if (exact := integer_form(size)) != size:
-            self._check_same_values(size, exact)
+        if (exact := integer_form(size, self.ranges)) != size:
             return self.size_handle(exact)
         operands = [self.size_handle(arg) for arg in size.args] if size.op in (*_ELEMENTWISE, "not") else []
         if size.op == "not":
@@ -160,11 +197,6 @@ class Shaping(Layers):
             operation = getattr(self.trt.ElementWiseOperation, _ELEMENTWISE[size.op])
             return self.result(self.network.add_elementwise(*operands, operation), torch.int64).handle
         raise Refused(f"an engine cannot compute the size {size}", "Compute sizes with +, -, *, // and %.")
-
-    def _check_same_values(self, size: Size, exact: Any) -> None:
-        lengths, _ = self.ranges.grid(size)
-        if (evaluate(size, lengths) != evaluate(exact, lengths)).any():
-            raise Refused(f"{size} rounds differently in an engine, which has only integers", "Compute it with //.")
 
 
 def with_item(items: Sequence[Any], index: int, item: Any) -> list[Any]:

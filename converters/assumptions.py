@@ -1,0 +1,116 @@
+"""Everything that a fast route leans on and NVIDIA does not promise, each with its probe.
+
+Where a probe fails, the op takes a route that needs none of this.
+"""
+
+from __future__ import annotations
+
+import itertools
+from functools import partial
+from typing import Sequence
+
+import torch
+import torch.nn.functional as F
+
+from torch2trt._errors import dtype_name
+from torch2trt._probes import Assumption, Probe
+
+from ._vocabulary import Net, Tensor
+from .resize_layer import Kind, layer_form, picks_torchs_pixels, torchs_pixels
+
+# Lengths of 1, ratios at which float32 and exact arithmetic pick different pixels, and lengths that half cannot count.
+_PAIRS = [(5, 8), (1, 4), (6, 1), (7, 7), (2, 82), (14, 46), (26, 22), (2, 41), (2, 47), (6, 3), (97, 128)]
+_LONG_PAIR = 700, 2501
+_SCALE = 3
+_LONGEST_ROW = 5000
+
+
+def of_the_resize_layer(kind: Kind, rank: int, dtype: torch.dtype) -> list[Assumption]:
+    subject = f"{rank}-D {kind} resizing of {dtype_name(dtype)}"
+    return [
+        Assumption(f"{subject} rounds its coordinates as torch does", partial(_coordinates, kind, rank, dtype)),
+        Assumption(f"{subject} is right between transposes", partial(_between_transposes, kind, rank, dtype)),
+    ]
+
+
+def of_the_topk_layer() -> list[Assumption]:
+    return [Assumption("topk gives tied scores valid, distinct indices", _ties)]
+
+
+def _coordinates(kind: Kind, rank: int, dtype: torch.dtype) -> Probe:
+    rules = [False] if kind.is_nearest or kind.antialias else [False, True]
+
+    def add_layers(net: Net, x: Tensor, like: Tensor) -> list[Tensor]:
+        scales = [1, 1] + [_SCALE] * rank
+        shapes = (like.shape, None), ([length * scale for length, scale in zip(x.shape, scales)], scales)
+        return [net.resize(x, shape, layer_form(kind, aligned), by) for aligned in rules for shape, by in shapes]
+
+    def is_right(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> bool:
+        x, like = inputs
+        forms = [(size, aligned) for aligned in rules for size in (like.shape[2:], [n * _SCALE for n in x.shape[2:]])]
+        return all(_is_resized(y, x, size, kind, aligned) for y, (size, aligned) in zip(outputs, forms))
+
+    def tensor(varied: int, length: int, others: int) -> torch.Tensor:
+        return _noise([1, 1, *(length if axis == varied else others for axis in range(rank))], dtype)
+
+    # Only the last axis is ever long, or the engine would be built for a huge volume.
+    cases = [*itertools.product(range(rank), _PAIRS), (rank - 1, _LONG_PAIR)]
+    trials = [
+        [tensor(axis, source, 2), tensor(axis, target, 3)]
+        for axis, (source, target) in cases
+        if picks_torchs_pixels(kind, source, target, None, rank) and (source <= target or not kind.antialias)
+    ]
+    return Probe(add_layers, trials, is_right)
+
+
+def _between_transposes(kind: Kind, rank: int, dtype: torch.dtype) -> Probe:
+    """A Jetson Xavier was reported to scramble this, as a model with channels-last inputs has it."""
+    inward, outward = [0, rank + 1, *range(1, rank + 1)], [0, *range(2, rank + 2), 1]
+    source = [4, 5, 6][:rank]
+    size = [length * 2 for length in source]
+
+    def add_layers(net: Net, x: Tensor) -> list[Tensor]:
+        resize = partial(net.resize, net.permute(x, inward), [2, 8, *size], layer_form(kind, False))
+        return [net.permute(resize(scales), outward) for scales in (None, [1, 1] + [2] * rank)]
+
+    def is_right(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> bool:
+        return all(_is_resized(y.permute(inward), inputs[0].permute(inward), size, kind, False) for y in outputs)
+
+    return Probe(add_layers, [[_noise([2, *source, 8], dtype)]], is_right)
+
+
+def _is_resized(y: torch.Tensor, x: torch.Tensor, size: Sequence[int], kind: Kind, aligned: bool) -> bool:
+    if kind.is_nearest:
+        for axis, target in enumerate(size, 2):
+            x = x.index_select(axis, torch.from_numpy(torchs_pixels(kind, x.shape[axis], target)).to(x.device))
+        return torch.equal(y, x)
+    mode = "bicubic" if kind.family == "cubic" else ("linear", "bilinear", "trilinear")[x.ndim - 3]
+    wanted = F.interpolate(x.float(), list(size), mode=mode, align_corners=aligned, antialias=kind.antialias)
+    tolerance = 2e-3 if x.dtype == torch.float16 else max(1e-5, max(x.shape) * 2.0**-24)
+    return y.shape == wanted.shape and bool(((y - wanted).abs() <= tolerance).all())
+
+
+def _ties() -> Probe:
+    forms = [(k, largest) for k in (1, 5, 300) for largest in (True, False)]
+
+    def add_layers(net: Net, x: Tensor) -> list[Tensor]:
+        return [net.topk(x, k, 1, largest)[1] for k, largest in forms]
+
+    def is_right(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> bool:
+        (x,) = inputs
+        return all(
+            bool(((index >= 0) & (index < x.shape[1])).all() and index.sort().values.diff().all())
+            and torch.equal(x.gather(1, index.long()), x.topk(k, largest=largest).values)
+            for index, (k, largest) in zip(outputs, forms)
+        )
+
+    # Few distinct scores, out to the largest and smallest that the layer is ever given.
+    scores = torch.tensor([0.0, 2.0**-100, 1.0, 2.0**102], dtype=torch.float32, device="cpu")
+    scores = torch.cat([scores, -scores])
+    trials = [[scores[(_noise([3, n], torch.float32) * len(scores)).long()]] for n in (300, 1000, _LONGEST_ROW)]
+    return Probe(add_layers, trials, is_right)
+
+
+def _noise(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.rand(tuple(shape), generator=generator, dtype=torch.float32, device="cpu").to(dtype)

@@ -1,0 +1,72 @@
+"""Max pooling with eager's indices, and unpooling. The pooling layer serves where only values are wanted."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any, Sequence
+
+import torch
+
+from torch2trt._capture.whole_ops import ADAPTIVE_MAX_POOL
+
+from ._vocabulary import Dim, Net, Refused, Tensor, aten, converter, per_axis
+from .pooling import pool
+from .selection import best_of
+from .windows import Windows, adaptive_windows, sliding_windows
+
+
+def _max_pool(
+    net: Net,
+    x: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+    *,
+    rank: int,
+) -> Sequence[Tensor | None]:
+    if set(dilation) == {1} and not net.is_used(1):
+        return pool(net, "MAX", x, rank, kernel_size, stride, padding, ceil_mode), None
+    settings = (per_axis(values, rank, "window") for values in (kernel_size, stride or kernel_size, padding, dilation))
+    axes = zip(x.shape[-rank:], net.result_shape[-rank:], *settings)
+    return _best_in_windows(net, x, [sliding_windows(net, *axis) for axis in axes])
+
+
+converter(aten.max_pool2d_with_indices.default)(partial(_max_pool, rank=2))
+converter(aten.max_pool3d_with_indices.default)(partial(_max_pool, rank=3))
+
+
+@converter(ADAPTIVE_MAX_POOL, aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
+def adaptive_max_pool(net: Net, x: Tensor, output_size: Sequence[Dim]) -> list[Tensor]:
+    pairs = zip(x.shape[-len(output_size) :], output_size)
+    return _best_in_windows(net, x, [adaptive_windows(net, source, target) for source, target in pairs])
+
+
+def _best_in_windows(net: Net, x: Tensor, windows: Sequence[Windows]) -> list[Tensor]:
+    """Eager scans a window row by row, and keeps the last NaN or else the first maximum. So does going axis by axis."""
+    if not x.dtype.is_floating_point:
+        raise Refused("only floats can be pooled")
+    spatial = x.shape[-len(windows) :]
+    planes, area = math.prod(x.shape[: -len(windows)]), math.prod(spatial)
+    values = net.reshape(x, [planes, *spatial])
+    index = net.as_indices(net.reshape(net.positions(area), [1, *spatial]), area)
+    for axis, window in reversed(list(enumerate(windows, 1))):
+        taps = [net.take(y, axis, window.pixels) for y in (values, index)]
+        best = best_of(net, taps[0], taps[1], axis, largest=True, takes_last_nan=True)
+        values, index = (net.reshape(y, [*y.shape[:axis], *y.shape[axis + 1 :]]) for y in best)
+    index = net.expand(index, values.shape)
+    flat_index = net.reshape(index, [planes, math.prod(net.result_shape[-len(windows) :])])
+    values = net.gather(net.reshape(x, [planes, area]), 1, flat_index)  # for the sign of a 0
+    return [net.reshape(values, net.result_shape), net.cast(net.reshape(index, net.result_shape), torch.int64)]
+
+
+@converter(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def max_unpool(net: Net, x: Tensor, indices: Tensor, output_size: Sequence[Dim], *stride_and_padding: Any) -> Tensor:
+    rank = len(output_size)
+    planes, area = math.prod(x.shape[:-rank]), math.prod(output_size)
+    flat = [planes, math.prod(x.shape[-rank:])]
+    index = net.reshape(net.checked_indices(indices, area), flat)
+    zeros = net.expand(net.cast(0, x.dtype), [planes, area])
+    return net.reshape(net.scatter(zeros, 1, index, net.reshape(x, flat)), net.result_shape)

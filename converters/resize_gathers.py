@@ -1,0 +1,107 @@
+"""Every resize without IResizeLayer: axis by axis, gathers with torch's own indices and weights."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Sequence
+
+import torch
+
+from ._vocabulary import Net, Size, Tensor, larger, smaller
+from .resize_coordinates import Axis, blend_coordinates, centres, nearest_pixels, step
+
+
+def nearest(net: Net, x: Tensor, axes: Sequence[Axis], from_centres: bool) -> Tensor:
+    for axis in axes:
+        # Only the 2-D kernel leaves an axis alone when a factor does not change its length.
+        may_copy = len(axes) == 2 or not axis.factor
+        if may_copy and axis.source == axis.target:
+            continue
+        index = nearest_pixels(net, axis, from_centres)
+        if may_copy and axis.factor and (is_same := _is_unchanged(net, [axis])) is not None:
+            index = net.where(is_same, net.positions(axis.target), index)
+        x = net.take(x, axis.number, index)
+    return x
+
+
+def blend(net: Net, x: Tensor, axes: Sequence[Axis], is_cubic: bool) -> Tensor:
+    """Taps of weight 0 are kept, since in eager they turn an infinity into NaN."""
+    y, is_copy = net.cast(x, torch.float32), _is_unchanged(net, axes)
+    for axis in reversed(axes):
+        at = blend_coordinates(net, axis)
+        at = at if is_cubic else net.maximum(at, 0.0)
+        floor = net.unary("FLOOR", at)
+        fraction, base = net.sub(at, floor), net.cast(floor, torch.int32)
+        weights = cubic_weights(net, fraction) if is_cubic else [net.sub(1.0, fraction), fraction]
+        terms = []
+        for tap, weight in enumerate(weights):
+            index = net.clip(net.add(base, tap - is_cubic), 0, axis.source - 1)
+            if is_copy is not None:  # every tap reads the pixel itself, in shares whose running sum is exact
+                index = net.where(is_copy, net.positions(axis.target), index)
+                weight = net.where(is_copy, 2.0 ** (max(tap, 1) - len(weights)), weight)
+            terms.append(net.mul(net.take(y, axis.number, index), net.along(weight, axis.number, y.ndim)))
+        y = functools.reduce(net.add, terms)
+    return net.cast(y, x.dtype)
+
+
+def antialiased(net: Net, x: Tensor, axes: Sequence[Axis], is_cubic: bool) -> Tensor:
+    y, radius = net.cast(x, torch.float32), 1 + is_cubic
+    for axis in reversed(axes):
+        spacing = step(net, axis)
+        stretch, centre = net.maximum(spacing, 1.0), net.mul(centres(net, axis), spacing)
+        reach = net.mul(stretch, float(radius))
+        start, end = (net.cast(net.add(edge(centre, reach), 0.5), torch.int32) for edge in (net.sub, net.add))
+        start, end = net.maximum(start, 0), net.minimum(end, axis.source)
+        top, bottom = axis.ratio
+        widest = math.floor(2 * radius / axis.factor) if axis.factor else top * 2 * radius // larger(bottom, 1)
+        count = smaller(larger(widest, 2 * radius) + 2, axis.source)
+        index = net.add(net.reshape(net.positions(count), [count, 1]), start)
+        is_inside = net.lt(index, end)
+        distance = net.unary("ABS", net.div(net.add(net.sub(net.cast(index, torch.float32), centre), 0.5), stretch))
+        weights = net.where(is_inside, _cubic(net, distance) if is_cubic else _triangle(net, distance), 0.0)
+        taps = net.take(y, axis.number, net.minimum(index, axis.source - 1))
+        terms = net.mul(taps, net.along(weights, axis.number, taps.ndim))
+        total = net.sum(net.where(net.along(is_inside, axis.number, taps.ndim), terms, 0.0), [axis.number], False)
+        y = net.div(total, net.along(net.sum(weights, [0], keepdim=False), axis.number, y.ndim))
+    return net.cast(y, x.dtype)
+
+
+def cubic_weights(net: Net, fraction: Tensor) -> list[Tensor]:
+    """For the pixels at -1, 0, 1 and 2 from the one that a coordinate rounds down to."""
+    rest, a = net.sub(1.0, fraction), -0.75
+    inner = [_near_lobe(net, distance, a) for distance in (fraction, rest)]
+    return [_far_lobe(net, net.add(fraction, 1.0), a), *inner, _far_lobe(net, net.add(rest, 1.0), a)]
+
+
+def _triangle(net: Net, distance: Tensor) -> Tensor:
+    return net.maximum(net.sub(1.0, distance), 0.0)
+
+
+def _cubic(net: Net, distance: Tensor) -> Tensor:
+    """Antialiasing has another coefficient than plain bicubic resizing."""
+    far = _far_lobe(net, net.minimum(distance, 2.0), -0.5)
+    return net.where(net.lt(distance, 1.0), _near_lobe(net, distance, -0.5), far)
+
+
+def _near_lobe(net: Net, distance: Tensor, a: float) -> Tensor:
+    return _polynomial(net, distance, [a + 2, -(a + 3), 0.0, 1.0])
+
+
+def _far_lobe(net: Net, distance: Tensor, a: float) -> Tensor:
+    return _polynomial(net, distance, [a, -5 * a, 8 * a, -4 * a])
+
+
+def _polynomial(net: Net, x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    total = net.cast(coefficients[0], torch.float32)
+    for coefficient in coefficients[1:]:
+        total = net.multiply_add(total, x, coefficient)
+    return total
+
+
+def _is_unchanged(net: Net, axes: Sequence[Axis]) -> Tensor | None:
+    """Whether the axes keep their lengths in this call, or None if they never all do."""
+    gaps = [axis.source - axis.target for axis in axes if axis.source != axis.target]
+    if not gaps or not all(isinstance(gap, Size) and net.may_be_zero(gap) for gap in gaps):
+        return None
+    return net.all_of([net.eq(net.cast(gap, torch.int32), 0) for gap in gaps])

@@ -1,0 +1,67 @@
+"""Indices that a model computes or is given: eager fails on one that is out of range, and so does the engine."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch2trt
+from support import HAS_GPU, assert_points_at, convert, floats, on_device, refusal, runner
+
+USES = {
+    "gather": lambda x, index: x.gather(0, index),
+    "index_select": lambda x, index: x.index_select(0, index),
+    "x[index]": lambda x, index: x[index],
+    "one_hot": lambda x, index: F.one_hot(index, 4),
+    "max_unpool1d": lambda x, index: F.max_unpool1d(x[None, :2], index[None], 2),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_an_index_out_of_range_raises_and_names_its_line(use):
+    x, valid = on_device([floats(4), torch.tensor([3, 0])])
+    converted = runner(convert(USES[use], x, valid))
+    for wrong in (4, -5 if use == "x[index]" else -1):
+        with pytest.raises(IndexError) as caught:
+            converted(x, on_device(torch.tensor([0, wrong])))
+        assert_points_at(str(caught.value), use)
+    assert torch.equal(converted(x, valid), USES[use](x, valid))
+
+
+def test_a_constant_index_is_checked_where_a_dynamic_axis_may_be_too_short():
+    def forward(x):
+        return torch.arange(x.shape[0] % 5 + 1, device=x.device)[[2]]
+
+    converted = runner(convert(forward, floats(4), min_shapes=[(3,)], max_shapes=[(8,)]))
+    with pytest.raises(IndexError):
+        converted(on_device(floats(5)))
+
+
+@pytest.mark.skipif(HAS_GPU, reason="this looks only at the network")
+@pytest.mark.parametrize(
+    "shapes", [{}, {"min_shapes": [(1, 2, 4, 4)], "max_shapes": [(2, 2, 400, 400)]}], ids=["fixed", "dynamic"]
+)
+def test_a_selections_own_indices_need_no_check(shapes, without_int64):
+    def forward(x):
+        flat, width = x.flatten(2), x.shape[3]
+        index = flat.topk(3).indices
+        values, places = F.max_pool2d(x, 2, return_indices=True)
+        return (
+            flat.gather(2, index),
+            x[:, :, :, 0].gather(2, index // width),
+            x[:, :, 0].gather(2, index % width),
+            F.one_hot(x.argmax(1), 2),
+            F.max_unpool2d(values, places, 2, output_size=x.shape[2:]),
+        )
+
+    assert convert(forward, floats(1, 2, 6, 8), **shapes).network.num_outputs == 5
+
+
+def test_one_hot_needs_its_number_of_classes():
+    assert_points_at(refusal(lambda x: F.one_hot(x.argmax(1)), floats(3, 4)), "F.one_hot")
+
+
+def test_topk_keeps_its_field_names():
+    x = on_device(floats(2, 5))
+    best = torch2trt.reference(convert(lambda x: x.topk(2), x))(x)
+    assert torch.equal(best.values, x.topk(2).values)
+    assert torch.equal(best.indices, x.topk(2).indices)

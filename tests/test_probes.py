@@ -1,0 +1,172 @@
+"""A TensorRT that differs in something unspecified must cost speed, never a result."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch2trt
+from support import assert_matches_eager, assert_ranks_like_eager, convert, floats, layer_types, on_device, runner
+from torch2trt import _probes, _tensorrt
+from torch2trt._evaluator import arithmetic, resizing
+from torch2trt._evaluator.table import LAYERS
+from torch2trt.converters import assumptions
+from torch2trt.converters.resize_layer import Kind
+
+
+@pytest.fixture(autouse=True)
+def no_verdicts(monkeypatch, tmp_path):
+    monkeypatch.setattr(_probes, "_verdicts", {})
+    monkeypatch.setattr(_probes, "_cache_folder", lambda: tmp_path / "probes")
+
+
+def misplace(monkeypatch, change):
+    true_places = resizing._source_coordinates
+    monkeypatch.setattr(resizing, "_source_coordinates", lambda *args: change(true_places(*args), *args))
+
+
+def exact_arithmetic(monkeypatch):
+    def places(at, layer, source, length):
+        half = 0.5 * (layer.coordinate_transformation.name == "HALF_PIXEL")
+        return (torch.arange(length).double() + half) * source / length - half
+
+    misplace(monkeypatch, places)
+
+
+def half_precision_coordinates(monkeypatch):
+    misplace(monkeypatch, lambda at, *_: at.half().float())
+
+
+def first_pixel_for_a_length_of_one(monkeypatch):
+    misplace(monkeypatch, lambda at, layer, source, length: at * (length > 1))
+
+
+def another_cubic(monkeypatch):
+    true_kernel = resizing._cubic_kernel
+    monkeypatch.setattr(resizing, "_cubic_kernel", lambda distance, a: true_kernel(distance, -0.6))
+
+
+def scrambled_after_a_transpose(monkeypatch):
+    def scrambled(layer, x, shape=None):
+        return resizing.resize(layer, x if layer.get_input(0).is_network_input else x.flip(1), shape)
+
+    monkeypatch.setitem(LAYERS, "RESIZE", LAYERS["RESIZE"]._replace(compute=scrambled))
+
+
+def between_transposes(x):
+    return F.interpolate(x.permute(0, 3, 1, 2), scale_factor=2).permute(0, 2, 3, 1)
+
+
+FAULTS = [
+    (exact_arithmetic, lambda x: F.interpolate(x, (3, 82))),
+    (exact_arithmetic, lambda x: F.interpolate(x, (3, 41), mode="nearest-exact")),
+    (half_precision_coordinates, lambda x: F.interpolate(x, (7, 9), mode="bilinear")),
+    (first_pixel_for_a_length_of_one, lambda x: F.interpolate(x, (1, 1), mode="bilinear")),
+    (another_cubic, lambda x: F.interpolate(x, (7, 9), mode="bicubic")),
+    (another_cubic, lambda x: F.interpolate(x, (7, 9), mode="bicubic", antialias=True)),
+    (scrambled_after_a_transpose, between_transposes),
+]
+
+
+@pytest.mark.rtx
+@pytest.mark.parametrize(("fault", "model"), FAULTS, ids=[fault.__name__ for fault, _ in FAULTS])
+def test_a_faulty_resize_layer_is_gone_round(fault, model, monkeypatch):
+    x = floats(1, 2, 5, 2)
+    trusting = convert(model, x)
+    fault(monkeypatch)
+    assert not torch.allclose(torch2trt.reference(trusting)(x), model(x), atol=1e-5, rtol=0)
+    _probes._verdicts.clear()
+    with pytest.warns(UserWarning, match="takes a slower, exact route, because a probe"):
+        converted = assert_matches_eager(model, x)
+    assert "RESIZE" not in layer_types(converted)
+    assert "did not show that 2-D" in converted.routes[0].reason
+
+
+@pytest.mark.rtx
+@pytest.mark.parametrize("ties", ["repeated", "last first"])
+def test_topk_with_another_rule_for_ties(ties, monkeypatch):
+    def topk(layer, x):
+        values, index = arithmetic.topk(layer, x.flip(1))
+        if ties == "repeated":
+            return values, (x[:, None] == values[:, :, None]).int().argmax(2)
+        return values, x.shape[1] - 1 - index
+
+    monkeypatch.setitem(LAYERS, "TOPK", LAYERS["TOPK"]._replace(compute=topk))
+    x = torch.tensor([[1.0, 7.0, -math.inf, 7.0, math.nan, 1.0, -math.inf]])
+    with pytest.warns(UserWarning, match="distinct") if ties == "repeated" else torch.no_grad():
+        converted = convert(lambda x: (x.topk(6).indices, x.argmax(1), x.sort(stable=True).indices), x)
+    best, first, order = runner(converted)(x)
+    assert_ranks_like_eager(x, 1, best, x.topk(6).values)
+    assert (first.tolist(), order.tolist()) == ([4], [[2, 6, 0, 5, 1, 3, 4]])
+    assert ("TOPK" in layer_types(converted)) == (ties == "last first")
+
+
+@pytest.mark.gpu
+def test_an_engine_is_right_when_every_probe_fails(monkeypatch):
+    monkeypatch.setattr(_probes, "holds", lambda assumption, on_gpu: False)
+    with pytest.warns(UserWarning, match=torch.cuda.get_device_name()):
+        converted = assert_matches_eager(lambda x: (between_transposes(x), x.topk(2)), floats(1, 2, 5, 3))
+    assert not {"RESIZE", "TOPK"} & set(layer_types(converted))
+
+
+def every_assumption(dtype):
+    kinds = [(Kind(family), rank) for family in ("nearest", "nearest-exact", "linear") for rank in (1, 2, 3)]
+    kinds += [(Kind("cubic"), 2), (Kind("cubic", True), 2), (Kind("linear", True), 2)]
+    resizes = [each for kind, rank in kinds for each in assumptions.of_the_resize_layer(kind, rank, dtype)]
+    return resizes + assumptions.of_the_topk_layer()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_every_assumption_holds_where_it_was_measured(dtype):
+    on_gpu = torch.cuda.is_available()
+    if on_gpu and not _tensorrt.version().startswith("TensorRT 8.5"):
+        pytest.skip("another TensorRT may differ, which is what the probes are for")
+    assert [each.claim for each in every_assumption(dtype) if not _probes.holds(each, on_gpu)] == []
+
+
+class TestTheCache:
+    ASSUMPTION = _probes.Assumption("something is so", None)
+
+    @pytest.fixture
+    def runs(self, monkeypatch):
+        runs = []
+        monkeypatch.setattr(_probes, "holds", lambda assumption, on_gpu: runs.append(assumption.claim) or False)
+        return runs
+
+    def verdict(self, machine="TensorRT 10.3 on Orin", assumption=ASSUMPTION):
+        return _probes._saved_verdict(assumption, (machine, assumption.claim))
+
+    def test_a_probe_runs_once_for_each_machine_and_claim(self, runs):
+        assert [self.verdict(), self.verdict(), self.verdict("TensorRT 10.4 on Orin")] == [False] * 3
+        self.verdict(assumption=replace(self.ASSUMPTION, claim="something else"))
+        assert runs == ["something is so", "something is so", "something else"]
+
+    @pytest.mark.parametrize("damage", ["", "[]", '{"holds": "yes"}', "\x00\xff"])
+    def test_a_damaged_verdict_is_probed_again(self, runs, damage):
+        self.verdict()
+        (path,) = _probes._cache_folder().iterdir()
+        path.write_bytes(damage.encode("latin-1"))
+        assert [self.verdict(), self.verdict()] == [False, False]
+        assert len(runs) == 2
+
+    def test_a_cache_that_cannot_be_written_is_no_error(self, runs):
+        _probes._cache_folder().write_text("a file in the folder's place")
+        assert self.verdict() is False
+
+    def test_a_probe_that_cannot_run_fails_and_is_not_saved(self, monkeypatch):
+        def fail(assumption, on_gpu):
+            raise torch2trt.BuildError("out of memory")
+
+        monkeypatch.setattr(_probes, "holds", fail)
+        with pytest.warns(UserWarning, match="out of memory"):
+            assert self.verdict() is False
+        assert not _probes._cache_folder().exists()
+
+
+def test_probing_leaves_the_random_state_alone():
+    x = on_device(floats(1, 2, 5, 3))
+    before = torch.get_rng_state()
+    convert(lambda x: F.interpolate(x, scale_factor=2).topk(2), x)
+    assert torch.equal(torch.get_rng_state(), before)

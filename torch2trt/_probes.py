@@ -1,0 +1,128 @@
+"""Tries what TensorRT leaves unspecified on tiny engines, once for each TensorRT version and GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Callable, Iterable, Sequence
+
+import torch
+
+from . import _tensorrt
+from ._build import BuildOptions, build, configure
+from ._errors import Refused
+from ._evaluator import Evaluator
+from ._graph import Value
+from ._lower import Lowering
+from ._lower.layers import Tensor
+from ._lower.net import Net
+from ._signature import Input
+from ._sizes import AxisRanges, Size
+from .trt_module import TRTModule
+
+_REVISION = 1  # raise it whenever a probe changes, so that saved verdicts lapse
+
+
+@dataclass(frozen=True)
+class Probe:
+    add_layers: Callable[..., Sequence[Tensor]]  # takes `net` and the inputs
+    trials: Sequence[Sequence[torch.Tensor]]  # an axis is dynamic where these inputs differ
+    is_right: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], bool]  # given inputs and outputs
+
+
+@dataclass(frozen=True)
+class Assumption:
+    claim: str
+    probe: Callable[[], Probe]
+
+
+_verdicts: dict[tuple[str, str], bool] = {}
+
+
+def first_doubt(net: Net, assumptions: Iterable[Assumption]) -> str | None:
+    """Why a route that leans on these may not be taken, of which the user is warned too. None if all hold."""
+    on_gpu = net.conversion.is_for_this_gpu
+    for assumption in assumptions:
+        key = witness(net), assumption.claim
+        if key not in _verdicts:
+            _verdicts[key] = _saved_verdict(assumption, key) if on_gpu else holds(assumption, on_gpu=False)
+        if not _verdicts[key]:
+            doubt = f"a probe of {key[0]} did not show that {assumption.claim}"
+            warnings.warn(f"torch2trt takes a slower, exact route, because {doubt}.", stacklevel=1)
+            return doubt
+    return None
+
+
+def witness(net: Net) -> str:
+    """What the probes run on. An engine for another GPU cannot run here, so the evaluator stands in."""
+    if net.conversion.is_for_this_gpu:
+        return f"{_tensorrt.version()} on {torch.cuda.get_device_name()}"
+    return "the reference evaluator"
+
+
+def holds(assumption: Assumption, on_gpu: bool) -> bool:
+    with torch.no_grad(), torch._C._DisableAutocast():
+        probe = assumption.probe()
+        run = _runner(probe, on_gpu)
+        trials = ([x.cuda() if on_gpu else x for x in trial] for trial in probe.trials)
+        return all(probe.is_right(inputs, run(inputs)) for inputs in trials)
+
+
+def _runner(probe: Probe, on_gpu: bool) -> Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]:
+    ports = []
+    for number, samples in enumerate(zip(*probe.trials)):
+        low, high = (tuple(map(pick, zip(*(x.shape for x in samples)))) for pick in (min, max))
+        ports.append(Input(f"x{number}", samples[0].dtype, low, tuple(samples[0].shape), high))
+    bounds = {name: (p.min_shape[axis], p.max_shape[axis]) for p in ports for axis, name in p.dynamic_axes.items()}
+    uses_half = any(port.dtype == torch.float16 for port in ports)
+    with _tensorrt.listening() as messages:
+        builder = _tensorrt.library().Builder(_tensorrt.logger())
+        net = Net(_tensorrt.create_network(builder), uses_half, messages, AxisRanges(bounds))
+        lowering = Lowering(net)
+        results = probe.add_layers(net, *(lowering.add_input(port.name, _value(port)) for port in ports))
+        inputs, outputs = [port.name for port in ports], [f"y{number}" for number in range(len(results))]
+        for result, name in zip(results, outputs):
+            lowering.mark(result, name)
+        if not on_gpu:
+            evaluator = Evaluator(net.network, (builder, net.arrays))
+            return lambda tensors: list(evaluator(dict(zip(inputs, tensors))).values())
+        config = configure(builder, ports, BuildOptions(None, None, None))
+        plan = build(builder, net.network, config, net.pins_precisions, "a probe", messages)
+    engine = TRTModule(plan, inputs, outputs)
+    return lambda tensors: engine(*tensors) if len(outputs) > 1 else [engine(*tensors)]
+
+
+def _value(port: Input) -> Value:
+    names = port.dynamic_axes
+    shape = tuple(Size.axis(names[axis]) if axis in names else length for axis, length in enumerate(port.max_shape))
+    return Value(shape, port.dtype, torch.device("cpu"))
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch2trt", "probes")
+
+
+def _saved_verdict(assumption: Assumption, key: tuple[str, str]) -> bool:
+    """The cache only saves time, so one that is damaged or cannot be written is no error."""
+    folder = _cache_folder()
+    path = folder / f"{hashlib.sha256(repr((_REVISION, key)).encode()).hexdigest()[:32]}.json"
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        if isinstance(verdict := json.loads(path.read_text())["holds"], bool):
+            return verdict
+    try:
+        verdict = holds(assumption, on_gpu=True)
+    except (RuntimeError, ValueError, Refused) as error:  # it may be a passing lack of memory, so it is not saved
+        warnings.warn(f"torch2trt could not run a probe: {error}", stacklevel=1)
+        return False
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=folder, suffix=".tmp", delete=False) as file:
+            json.dump({"on": key[0], "claim": key[1], "holds": verdict}, file)
+        os.replace(file.name, path)
+    return verdict
