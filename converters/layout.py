@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, Sequence
 
+from torch2trt._capture.whole_ops import PIXEL_SHUFFLE, PIXEL_UNSHUFFLE
+
 from ._vocabulary import Dim, Net, Operand, Precision, Refused, Size, Tensor, aten, axis_of, converter, fixed, with_item
 
 
@@ -53,14 +55,14 @@ def expand(net: Net, x: Tensor, size: Sequence[Dim], implicit: bool = False) -> 
     return net.expand(x, net.result_shape)
 
 
-@converter(aten.pixel_shuffle.default)
+@converter(PIXEL_SHUFFLE)
 def pixel_shuffle(net: Net, x: Tensor, factor: int) -> Tensor:
     planes = math.prod(net.result_shape[:-2])
     blocks = net.reshape(x, [planes, factor, factor, *x.shape[-2:]])
     return net.reshape(net.permute(blocks, [0, 3, 1, 4, 2]), net.result_shape)
 
 
-@converter(aten.pixel_unshuffle.default)
+@converter(PIXEL_UNSHUFFLE)
 def pixel_unshuffle(net: Net, x: Tensor, factor: int) -> Tensor:
     height, width = net.result_shape[-2:]
     blocks = net.reshape(x, [math.prod(x.shape[:-2]), height, factor, width, factor])

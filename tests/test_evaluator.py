@@ -246,4 +246,6 @@ def test_the_table_of_cases_uses_every_converter(monkeypatch):
     for case in CASES.values():
         options = {key: value for key, value in case.options.items() if key not in ("tolerance", "also")}
         assert set(layer_types(convert(case.model, *case.inputs, **options))) <= set(LAYERS)
-    assert [str(op) for op, converter in converters.items() if converter.function not in used] == []
+    # An op that this torch always takes apart never reaches its converter, which is there for older ones.
+    reachable = [op for op in converters if not op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")]
+    assert [str(op) for op in reachable if converters[op].function not in used] == []

@@ -48,7 +48,7 @@ class Recorder(TorchDispatchMode):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with self._symbols.fake_mode, self:
+        with self._symbols.symbolic_extremes(), self._symbols.fake_mode, self:
             yield
 
     def stand_in(self, value: Value, owner: str | None = None) -> torch.Tensor:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import sympy
 import torch
 import torch._functorch.config
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.value_ranges import ValueRanges
 
@@ -134,6 +135,11 @@ class Symbols:
     def empty(self, shape: Sequence[Dim], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         with self.questions_set_aside(), self.fake_mode:
             return torch.empty([self.number(length) for length in shape], dtype=dtype, device=device)
+
+    def symbolic_extremes(self) -> ContextManager[None]:
+        """torch 2.1 turns `sym_min` and `sym_max` into branches."""
+        table = "alternate_impl_if_hinted_methods"
+        return patched([(symbolic_shapes, table, {})] if hasattr(symbolic_shapes, table) else [])
 
     @contextlib.contextmanager
     def inside_torch(self) -> Iterator[None]:

@@ -74,6 +74,16 @@ AFFINE_GRID = _define(
     _affine_grid,
     lambda theta, size, _: theta.new_empty([size[0], *size[2:], len(size) - 2]),
 )
+PIXEL_SHUFFLE = _define(
+    "pixel_shuffle(Tensor x, int upscale_factor) -> Tensor",
+    torch.pixel_shuffle,
+    lambda x, n: x.new_empty([*x.shape[:-3], x.shape[-3] // n**2, x.shape[-2] * n, x.shape[-1] * n]),
+)
+PIXEL_UNSHUFFLE = _define(
+    "pixel_unshuffle(Tensor x, int downscale_factor) -> Tensor",
+    torch.pixel_unshuffle,
+    lambda x, n: x.new_empty([*x.shape[:-3], x.shape[-3] * n**2, x.shape[-2] // n, x.shape[-1] // n]),
+)
 ONE_HOT = _define(
     "one_hot(Tensor labels, SymInt num_classes) -> Tensor",
     _one_hot,
@@ -171,6 +181,8 @@ def replacements(symbols: Symbols) -> dict[Any, Callable[..., Any]]:
         **dict.fromkeys((torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d), grid_sampler),
         **dict.fromkeys((_affine_grid, torch.affine_grid_generator), affine_grid),
         _one_hot: one_hot,
+        torch.pixel_shuffle: lambda input, upscale_factor: PIXEL_SHUFFLE(input, upscale_factor),
+        torch.pixel_unshuffle: lambda input, downscale_factor: PIXEL_UNSHUFFLE(input, downscale_factor),
     }
     for rank, (average, maximum, with_indices) in _ADAPTIVE_POOLS.items():
         table[average] = partial(adaptive_pool, ADAPTIVE_AVG_POOL, rank)
