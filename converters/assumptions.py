@@ -23,9 +23,12 @@ _PAIRS = [(5, 8), (1, 4), (6, 1), (7, 7), (2, 82), (14, 46), (26, 22), (2, 41), 
 _LONG_PAIR = 700, 2501
 _SCALE = 3
 _LONGEST_ROW = 5000
+# The topk layer is given 0, and magnitudes from the inverse of this to 4 times it.
+KEY_LIMITS = {torch.float32: 2.0**100, torch.float16: 2.0**13}
 
 
 def of_the_resize_layer(kind: Kind, rank: int, dtype: torch.dtype) -> list[Assumption]:
+    dtype = _carrier(dtype)
     subject = f"{rank}-D {kind} resizing of {dtype_name(dtype)}"
     return [
         Assumption(f"{subject} rounds its coordinates as torch does", partial(_coordinates, kind, rank, dtype)),
@@ -33,8 +36,13 @@ def of_the_resize_layer(kind: Kind, rank: int, dtype: torch.dtype) -> list[Assum
     ]
 
 
-def of_the_topk_layer() -> list[Assumption]:
-    return [Assumption("topk gives tied scores valid, distinct indices", _ties)]
+def of_the_topk_layer(dtype: torch.dtype) -> list[Assumption]:
+    dtype = _carrier(dtype)
+    return [Assumption(f"topk of {dtype_name(dtype)} gives ties valid, distinct indices", partial(_ties, dtype))]
+
+
+def _carrier(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype == torch.float16 else torch.float32
 
 
 def _coordinates(kind: Kind, rank: int, dtype: torch.dtype) -> Probe:
@@ -90,14 +98,14 @@ def _is_resized(y: torch.Tensor, x: torch.Tensor, size: Sequence[int], kind: Kin
     return y.shape == wanted.shape and bool(((y - wanted).abs() <= tolerance).all())
 
 
-def _ties() -> Probe:
+def _ties(dtype: torch.dtype) -> Probe:
     forms = [(k, largest) for k in (1, 5, 300) for largest in (True, False)]
 
     def add_layers(net: Net, x: Tensor) -> list[Tensor]:
         return [net.topk(x, k, 1, largest)[1] for k, largest in forms]
 
     def is_right(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> bool:
-        (x,) = inputs
+        x = inputs[0].float()
         return all(
             bool(((index >= 0) & (index < x.shape[1])).all() and index.sort().values.diff().all())
             and torch.equal(x.gather(1, index.long()), x.topk(k, largest=largest).values)
@@ -105,7 +113,7 @@ def _ties() -> Probe:
         )
 
     # Few distinct scores, out to the largest and smallest that the layer is ever given.
-    scores = torch.tensor([0.0, 2.0**-100, 1.0, 2.0**102], dtype=torch.float32, device="cpu")
+    scores = torch.tensor([0.0, 1 / KEY_LIMITS[dtype], 1.0, 4 * KEY_LIMITS[dtype]], dtype=dtype, device="cpu")
     scores = torch.cat([scores, -scores])
     trials = [[scores[(_noise([3, n], torch.float32) * len(scores)).long()]] for n in (300, 1000, _LONGEST_ROW)]
     return Probe(add_layers, trials, is_right)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Sequence
 
 import torch
@@ -13,7 +13,7 @@ from torch2trt._capture.whole_ops import ADAPTIVE_MAX_POOL
 from ._vocabulary import Dim, Net, Refused, Tensor, aten, converter, per_axis
 from .pooling import pool
 from .selection import best_of
-from .windows import Windows, adaptive_windows, sliding_windows
+from .windows import adaptive_windows, sliding_pixels
 
 
 def _max_pool(
@@ -31,7 +31,7 @@ def _max_pool(
         return pool(net, "MAX", x, rank, kernel_size, stride, padding, ceil_mode), None
     settings = (per_axis(values, rank, "window") for values in (kernel_size, stride or kernel_size, padding, dilation))
     axes = zip(x.shape[-rank:], net.result_shape[-rank:], *settings)
-    return _best_in_windows(net, x, [sliding_windows(net, *axis) for axis in axes])
+    return _best_in_windows(net, x, [[sliding_pixels(net, *axis)] for axis in axes])
 
 
 converter(aten.max_pool2d_with_indices.default)(partial(_max_pool, rank=2))
@@ -41,24 +41,29 @@ converter(aten.max_pool3d_with_indices.default)(partial(_max_pool, rank=3))
 @converter(ADAPTIVE_MAX_POOL, aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
 def adaptive_max_pool(net: Net, x: Tensor, output_size: Sequence[Dim]) -> list[Tensor]:
     pairs = zip(x.shape[-len(output_size) :], output_size)
-    return _best_in_windows(net, x, [adaptive_windows(net, source, target) for source, target in pairs])
+    rounds_by_axis = [adaptive_windows(net, source, target)[0] for source, target in pairs]
+    return _best_in_windows(net, x, [[windows.pixels for windows in rounds] for rounds in rounds_by_axis])
 
 
-def _best_in_windows(net: Net, x: Tensor, windows: Sequence[Windows]) -> list[Tensor]:
+def _best_in_windows(net: Net, x: Tensor, rounds_by_axis: Sequence[Sequence[Tensor]]) -> list[Tensor]:
     """Eager scans a window row by row, and keeps the last NaN or else the first maximum. So does going axis by axis."""
     if not x.dtype.is_floating_point:
         raise Refused("only floats can be pooled")
-    spatial = x.shape[-len(windows) :]
-    planes, area = math.prod(x.shape[: -len(windows)]), math.prod(spatial)
-    values = net.reshape(x, [planes, *spatial])
-    index = net.as_indices(net.reshape(net.positions(area), [1, *spatial]), area)
-    for axis, window in reversed(list(enumerate(windows, 1))):
-        taps = [net.take(y, axis, window.pixels) for y in (values, index)]
-        best = best_of(net, taps[0], taps[1], axis, largest=True, takes_last_nan=True)
-        values, index = (net.reshape(y, [*y.shape[:axis], *y.shape[axis + 1 :]]) for y in best)
-    index = net.expand(index, values.shape)
-    flat_index = net.reshape(index, [planes, math.prod(net.result_shape[-len(windows) :])])
-    values = net.gather(net.reshape(x, [planes, area]), 1, flat_index)  # for the sign of a 0
+    rank = len(rounds_by_axis)
+    planes, spatial = math.prod(x.shape[:-rank]), x.shape[-rank:]
+    values, index = net.reshape(x, [planes, *spatial]), None
+    for axis, rounds in reversed(list(enumerate(rounds_by_axis, 1))):
+        for pixels in rounds:
+            taps = net.take(values, axis, pixels)
+            parts = [] if index is None else [net.take(index, axis, pixels)]
+            if pixels is rounds[0]:
+                parts.append(net.along(net.mul(pixels, math.prod(spatial[axis:])), axis, taps.ndim))
+            labels = net.as_indices(reduce(net.add, parts), math.prod(spatial))
+            best = best_of(net, taps, labels, axis, largest=True, takes_last_nan=True)
+            values, index = (net.reshape(y, [*y.shape[:axis], *y.shape[axis + 1 :]]) for y in best)
+    assert index is not None
+    flat_index = net.reshape(index, [planes, math.prod(net.result_shape[-rank:])])
+    values = net.gather(net.reshape(x, [planes, math.prod(spatial)]), 1, flat_index)  # for the sign of a 0
     return [net.reshape(values, net.result_shape), net.cast(net.reshape(index, net.result_shape), torch.int64)]
 
 

@@ -38,36 +38,27 @@ def mul(net: Net, x: Operand, other: Operand) -> Tensor:
 
 @converter(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
 def div(net: Net, x: Operand, other: Operand, rounding_mode: str | None = None) -> Tensor:
-    if rounding_mode == "trunc":
-        return _truncating_divide(net, x, other)
-    return floor_divide(net, x, other) if rounding_mode else net.div(*_operands(net, x, other))
-
-
-def _truncating_divide(net: Net, x: Operand, other: Operand) -> Tensor:
-    floor = floor_divide(net, x, other)
-    if floor.within is not None:
-        return floor
-    _, rest = net.divmod(*_integer_operands(net, x, other))
-    was_rounded_away = net.logical("AND", net.lt(floor, 0), net.ne(rest, 0))
-    return replace(net.elementwise("SUM", floor, net.cast(was_rounded_away, floor.dtype)), limit=floor.limit)
+    if rounding_mode:
+        return _integer_quotient(net, x, other, rounds_down=rounding_mode == "floor")
+    return net.div(*_operands(net, x, other))
 
 
 @converter(aten.floor_divide.default)
-def floor_divide(net: Net, x: Operand, other: Operand) -> Tensor:
+def _integer_quotient(net: Net, x: Operand, other: Operand, rounds_down: bool = True) -> Tensor:
     length = _as_length(net, other)
     x, other = _integer_operands(net, x, other)
     if length is not None and x.within is not None:
         return replace(net.quotient(x, other), within=ceil_div(x.within, length))
     if net.is_narrowed(x.dtype) and (other.constant is None or bool((other.constant == -1).any())):
         net.watch(net.div(net.cast(x, torch.float32), net.cast(other, torch.float32)))
-    return net.quotient(x, other)
+    return net.divmod(x, other, has_negatives=True)[0] if rounds_down else net.quotient(x, other)
 
 
 @converter(aten.remainder.Tensor, aten.remainder.Scalar)
 def remainder(net: Net, x: Operand, other: Operand) -> Tensor:
     length = _as_length(net, other)
     x, other = _integer_operands(net, x, other)
-    return replace(net.divmod(x, other)[1], limit=other.limit, within=length)
+    return replace(net.divmod(x, other, has_negatives=length is None or x.within is None)[1], within=length)
 
 
 def _as_length(net: Net, divisor: Operand) -> Dim | None:

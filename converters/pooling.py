@@ -10,7 +10,7 @@ import torch
 from torch2trt._capture.whole_ops import ADAPTIVE_AVG_POOL
 
 from ._vocabulary import Dim, Net, Precision, Refused, Tensor, aten, converter, per_axis
-from .windows import adaptive_windows
+from .windows import adaptive_windows, summed
 
 _LARGEST_WINDOW = 100_000  # pixels; the layer's limit
 
@@ -71,8 +71,6 @@ def adaptive_avg_pool(net: Net, x: Tensor, output_size: Sequence[Dim]) -> Tensor
         return net.cast(pool(net, "AVERAGE", y, 2, window, window, [0]), x.dtype)
     for axis, (source, target) in reversed(axes):
         if source != target:
-            pixels, is_inside, lengths = adaptive_windows(net, source, target)
-            assert is_inside and lengths
-            taps = net.where(net.along(is_inside, axis, y.ndim + 1), net.take(y, axis, pixels), 0.0)
-            y = net.div(net.sum(taps, [axis], keepdim=False), net.along(lengths, axis, y.ndim))
+            rounds, lengths = adaptive_windows(net, source, target)
+            y = net.div(summed(net, y, axis, rounds), net.along(lengths, axis, y.ndim))
     return net.cast(y, x.dtype)

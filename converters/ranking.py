@@ -1,6 +1,6 @@
 """topk, with eager's values: NaN above infinity, and never TensorRT's index -1 for a masked score.
 
-ITopKLayer is shown only finite, normal float32 keys that rank as the scores do. What it cannot take is sorted.
+ITopKLayer is shown only finite, normal keys that rank as the scores do. What it cannot take is sorted.
 """
 
 from __future__ import annotations
@@ -17,8 +17,7 @@ from .sorting import padded, picked_along, stable_order
 
 _LARGEST_K = 3840
 _LARGEST_EXACT = 2**24
-_HUGE = 2.0**100
-_SHIFT = 2.0**64
+_SHIFTS = {torch.float32: 2.0**64, torch.float16: 2.0**11}
 _SHORTEST_SPLIT_ROW = 4096
 _MOST_SPLIT_ROWS = 256
 
@@ -32,7 +31,7 @@ def topk(net: Net, x: Tensor, k: Dim, dim: int = -1, largest: bool = True, sorte
     elif x.dtype in (torch.int32, torch.int64) and x.limit > _LARGEST_EXACT:
         obstacle = "the layer ranks floats, which may round these integers"
     else:
-        obstacle = first_doubt(net, assumptions.of_the_topk_layer())
+        obstacle = first_doubt(net, assumptions.of_the_topk_layer(x.dtype))
     net.note_route(*(("exact-layers", obstacle) if obstacle else ("layer", f"it was probed on {witness(net)}")))
 
     def pick(rows: Tensor) -> Tensor:
@@ -43,20 +42,17 @@ def topk(net: Net, x: Tensor, k: Dim, dim: int = -1, largest: bool = True, sorte
 
 
 def _ranked(net: Net, rows: Tensor, k: int, largest: bool) -> Tensor:
-    scores = net.cast(rows, torch.float32)
     if not rows.dtype.is_floating_point:
-        return _best_keys(net, scores, k, largest)[1]
-    is_nan = net.isnan(scores)
-    if rows.dtype == torch.float16:
-        return _best_keys(net, net.where(is_nan, 2 * _HUGE, net.clip(scores, -_HUGE, _HUGE)), k, largest)[1]
-    # Float32 has no keys to spare, so it is ranked twice: once with ties among the huge and among the tiny scores,
-    # and once with just those scaled into range and the rest at ±1. Each place comes from the ranking that knows it.
-    magnitude = net.unary("ABS", scores)
-    is_tiny = net.lt(magnitude, 1 / _HUGE)
-    ordinary = net.where(is_nan, _HUGE, net.where(is_tiny, 0.0, net.clip(scores, -_HUGE, _HUGE)))
-    huge = net.where(is_nan, 2 * _HUGE, net.clip(net.mul(scores, 1 / _SHIFT), -_HUGE, _HUGE))
-    small = net.where(is_tiny, net.mul(scores, _SHIFT), net.where(net.gt(scores, 0.0), 1.0, -1.0))
-    extreme = net.where(net.lt(magnitude, _HUGE), small, huge)
+        return _best_keys(net, net.cast(rows, torch.float32), k, largest)[1]
+    # A float type has no keys to spare, so scores are ranked twice: with ties among the huge and among the tiny ones,
+    # and with just those scaled into range and the rest at ±1. Each place comes from the ranking that knows it.
+    limit, shift = assumptions.KEY_LIMITS[rows.dtype], _SHIFTS[rows.dtype]
+    is_nan, magnitude = net.isnan(rows), net.unary("ABS", rows)
+    is_tiny = net.lt(magnitude, 1 / limit)
+    ordinary = net.where(is_nan, limit, net.where(is_tiny, 0.0, net.clip(rows, -limit, limit)))
+    huge = net.where(is_nan, 2 * limit, net.clip(net.mul(rows, 1 / shift), -limit, limit))
+    sign = net.where(net.gt(rows, 0.0), net.cast(1, rows.dtype), net.cast(-1, rows.dtype))
+    extreme = net.where(net.lt(magnitude, limit), net.where(is_tiny, net.mul(rows, shift), sign), huge)
     # The layer ranks rows side by side, so one layer for both takes little longer than for one.
     count, length = rows.shape
     keys, index = _best_keys(net, net.with_shape(net.concat([ordinary, extreme], 0), [count * 2, length]), k, largest)
@@ -67,7 +63,7 @@ def _ranked(net: Net, rows: Tensor, k: int, largest: bool) -> Tensor:
 def _best_keys(net: Net, keys: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
     """A row shorter than k, which a dynamic k allows, is padded with keys that rank last."""
     count, length = keys.shape
-    worst = -4 * _HUGE if largest else 4 * _HUGE
+    worst = assumptions.KEY_LIMITS[keys.dtype] * (-4 if largest else 4)
     longest = net.extremes(length)[1]
     if k == 1 or longest < max(_SHORTEST_SPLIT_ROW, 16 * k) or net.extremes(count)[0] > _MOST_SPLIT_ROWS:
         enough = length if net.is_at_most(k, length) else larger(length, k)

@@ -104,8 +104,7 @@ def _obstacle_to_the_layer(net: Net, x: Tensor, axes: Sequence[Axis], kind: Kind
             for source, target in pairs:
                 if not picks_torchs_pixels(kind, source, target, axis.factor, len(axes)):
                     return f"the resize layer samples elsewhere than torch from {source} to {target} pixels"
-    stored = torch.float16 if x.dtype == torch.float16 else torch.float32
-    return first_doubt(net, assumptions.of_the_resize_layer(kind, len(axes), stored))
+    return first_doubt(net, assumptions.of_the_resize_layer(kind, len(axes), x.dtype))
 
 
 def _pairs_of_lengths(net: Net, axis: Axis) -> list[tuple[int, int]] | None:

@@ -10,6 +10,7 @@ import torch
 
 from ._vocabulary import Net, Size, Tensor, larger, smaller
 from .resize_coordinates import Axis, blend_coordinates, centres, nearest_pixels, step
+from .windows import spans, summed
 
 
 def nearest(net: Net, x: Tensor, axes: Sequence[Axis], from_centres: bool) -> Tensor:
@@ -46,25 +47,31 @@ def blend(net: Net, x: Tensor, axes: Sequence[Axis], is_cubic: bool) -> Tensor:
 
 
 def antialiased(net: Net, x: Tensor, axes: Sequence[Axis], is_cubic: bool) -> Tensor:
-    y, radius = net.cast(x, torch.float32), 1 + is_cubic
+    y = net.cast(x, torch.float32)
     for axis in reversed(axes):
-        spacing = step(net, axis)
-        stretch, centre = net.maximum(spacing, 1.0), net.mul(centres(net, axis), spacing)
-        reach = net.mul(stretch, float(radius))
-        start, end = (net.cast(net.add(edge(centre, reach), 0.5), torch.int32) for edge in (net.sub, net.add))
-        start, end = net.maximum(start, 0), net.minimum(end, axis.source)
-        top, bottom = axis.ratio
-        widest = math.floor(2 * radius / axis.factor) if axis.factor else top * 2 * radius // larger(bottom, 1)
-        count = smaller(larger(widest, 2 * radius) + 2, axis.source)
-        index = net.add(net.reshape(net.positions(count), [count, 1]), start)
-        is_inside = net.lt(index, end)
-        distance = net.unary("ABS", net.div(net.add(net.sub(net.cast(index, torch.float32), centre), 0.5), stretch))
-        weights = net.where(is_inside, _cubic(net, distance) if is_cubic else _triangle(net, distance), 0.0)
-        taps = net.take(y, axis.number, net.minimum(index, axis.source - 1))
-        terms = net.mul(taps, net.along(weights, axis.number, taps.ndim))
-        total = net.sum(net.where(net.along(is_inside, axis.number, taps.ndim), terms, 0.0), [axis.number], False)
-        y = net.div(total, net.along(net.sum(weights, [0], keepdim=False), axis.number, y.ndim))
+        y = _filtered(net, y, axis, is_cubic)
     return net.cast(y, x.dtype)
+
+
+def _filtered(net: Net, x: Tensor, axis: Axis, is_cubic: bool) -> Tensor:
+    radius, spacing, places = 1 + is_cubic, step(net, axis), centres(net, axis)
+    stretch = net.maximum(spacing, 1.0)
+    start, end = (
+        net.cast(net.add(net.multiply_add(places, spacing, net.mul(stretch, float(reach))), 0.5), torch.int32)
+        for reach in (-radius, radius)
+    )
+    top, bottom = axis.ratio
+    width = math.floor(2 * radius / axis.factor) if axis.factor else top * 2 * radius // larger(bottom, 1)
+    widest = smaller(larger(width, 2 * radius) + 2, axis.source)
+    overlap = 2 * radius * (1 + axis.is_aligned)
+    rounds = spans(net, net.maximum(start, 0), net.minimum(end, axis.source), widest, axis.source, overlap)
+    pixels, is_inside, owners = rounds[0]
+    places = places if owners is None else net.take(places, 0, owners)
+    offset = net.multiply_add(places, net.sub(0.0, spacing), net.add(net.cast(pixels, torch.float32), 0.5))
+    distance = net.unary("ABS", net.div(offset, stretch))
+    weights = _cubic(net, distance) if is_cubic else _triangle(net, distance)
+    total = summed(net, net.sum(net.where(is_inside, weights, 0.0), [0], keepdim=False), 0, rounds[1:])
+    return net.div(summed(net, x, axis.number, rounds, weights), net.along(total, axis.number, x.ndim))
 
 
 def cubic_weights(net: Net, fraction: Tensor) -> list[Tensor]:

@@ -13,7 +13,7 @@ import torch
 
 from ._vocabulary import Net, Tensor, aten, axis_of, converter
 
-_LONGEST_SCAN = 32
+_LONGEST_SCAN = 24  # beyond this, TensorRT 8's build time grows steeply
 
 
 def best_of(

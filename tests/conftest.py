@@ -25,10 +25,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def own_cache(tmp_path_factory):
-    """The probes run afresh, and leave the user's cache alone."""
+def own_cache(tmp_path_factory, request):
+    """The probes run afresh, once for all the workers, and leave the user's cache alone."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if hasattr(request.config, "workerinput") else folder
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_probes, "_cache_folder", lambda: tmp_path_factory.getbasetemp() / "probes")
+        patch.setattr(_probes, "_cache_folder", lambda: folder / "probes")
         yield
 
 

@@ -97,7 +97,7 @@ ROWS = {
     "resize beside an infinity": (
         resize("LINEAR", 3, "ALIGN_CORNERS"),
         [torch.tensor([[[[1.0, inf]]]])],
-        [1, inf, inf],
+        [1, inf, nan],
     ),
     "topk flushes subnormal numbers": (best_index, [torch.tensor([[0, 1e-40]])], [0]),
     "topk ties, NaN and masks": (
@@ -153,6 +153,7 @@ ROWS = {
     "unary": (lambda n, x: n.add_unary(x, trt.UnaryOperation.RECIP), [MATRIX[:, :1]], [1, 0.25]),
     "broadcast": (elementwise("SUB"), [MATRIX, MATRIX[:1]], [0, 0, 0, 3, 3, 3]),
     "integer division": (elementwise("FLOOR_DIV"), [INTEGERS, torch.full_like(INTEGERS, 2)], [-4, 3, 2**29]),
+    "integer division towards 0": (elementwise("DIV"), [INTEGERS, torch.full_like(INTEGERS, 3)], [-2, 2, 357913941]),
     "select": (lambda n, *operands: n.add_select(*operands), [MATRIX > 2, MATRIX, -MATRIX], [-1, -2, 3, 4, 5, 6]),
     "constant": (
         lambda n, x: elementwise("SUM")(n, x, n.add_constant((2, 2), WEIGHTS).get_output(0)),
@@ -201,7 +202,7 @@ def network_of(add_layers, inputs):
 def test_a_layer_gives_the_value_worked_out_by_hand(name):
     add_layers, inputs, expected = ROWS[name]
     _builder, network, named = network_of(add_layers, inputs)
-    assert Evaluator(network)(named)["y"].flatten().tolist() == pytest.approx(expected, rel=0, abs=1e-6)
+    assert Evaluator(network)(named)["y"].flatten().tolist() == pytest.approx(expected, rel=0, abs=1e-6, nan_ok=True)
 
 
 @pytest.mark.gpu

@@ -115,7 +115,7 @@ def every_assumption(dtype):
     kinds = [(Kind(family), rank) for family in ("nearest", "nearest-exact", "linear") for rank in (1, 2, 3)]
     kinds += [(Kind("cubic"), 2), (Kind("cubic", True), 2), (Kind("linear", True), 2)]
     resizes = [each for kind, rank in kinds for each in assumptions.of_the_resize_layer(kind, rank, dtype)]
-    return resizes + assumptions.of_the_topk_layer()
+    return resizes + assumptions.of_the_topk_layer(dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

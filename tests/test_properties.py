@@ -57,7 +57,7 @@ def shape_and_dim(rng, lengths):
 def test_the_best_and_its_index(dtype, seed):
     rng, draws = random.Random(seed), []
     for function in [torch.argmax, torch.argmin, torch.max, torch.min] * 2:
-        shape, dim = shape_and_dim(rng, [1, 2, 7, 21, 33, 300])
+        shape, dim = shape_and_dim(rng, [1, 2, 7, 21, 24, 33, 300])
         is_flat = function in (torch.argmax, torch.argmin) and rng.random() < 0.25
         draws.append((partial(function, dim=None if is_flat else dim, keepdim=rng.random() < 0.5), shape))
     for _, _, got, want in outcomes(draws, partial(awkward, dtype=dtype)):

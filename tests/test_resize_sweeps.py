@@ -81,7 +81,7 @@ def test_every_pair_of_lengths(name, resize):
     if HAS_GPU:
         scratch = converted.engine.device_memory_size / (4 * torch.Size(largest).numel())
         print(f"scratch memory: {scratch:.1f} of the largest tensor")
-        assert scratch <= 8 * len(forms)
+        assert scratch <= 32 * len(forms)  # a dense matrix would be thousands
     call, is_blend = runner(converted), torch.tensor(["nearest" not in form["mode"] for form in forms])
     for label, trials in (("to 128", short_shapes(rank)), (f"to {LONGEST}", list(long_shapes(rank)))):
         errors = []

@@ -33,6 +33,7 @@ def configure(builder: Any, inputs: Sequence[Input], options: BuildOptions) -> A
     if options.avg_timing_iterations is not None:
         config.avg_timing_iterations = options.avg_timing_iterations
     if any(port.dynamic_axes for port in inputs):
+        _tensorrt.compile_dynamic_shapes_symbolically(config)
         profile = builder.create_optimization_profile()
         for port in inputs:
             if port.dynamic_axes:

@@ -146,6 +146,13 @@ def leave_out_vendor_libraries(config: Any) -> None:
     config.set_tactic_sources(sources)
 
 
+def compile_dynamic_shapes_symbolically(config: Any) -> None:
+    """8.6 does so by default. Otherwise 8.5 pads tensors to a few fixed shapes, and gets some reshapes wrong."""
+    feature = getattr(getattr(library(), "PreviewFeature", None), "FASTER_DYNAMIC_SHAPES_0805", None)
+    if feature is not None:
+        config.set_preview_feature(feature, True)
+
+
 def resolve_target(target: object) -> str | None:
     """The GPU to build for, such as "sm_86", or None for the one in this machine."""
     if target is None and has_gpu():

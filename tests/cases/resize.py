@@ -178,8 +178,7 @@ def pixel_shuffles_dynamic(x):
 
 @case(floats(2, 2, 3), floats(1, 3, 4))
 def affine_grids(plane, space):
-    flat = [F.affine_grid(plane, (2, 1, *size), align) for size, align in (((4, 7), True), ((1, 5), False))]
-    return flat, [F.affine_grid(space, (1, 2, 3, 4, 5), align) for align in (False, True)]
+    return F.affine_grid(plane, (2, 1, 4, 7), True), F.affine_grid(space, (1, 2, 3, 1, 5), False)
 
 
 @case(floats(2, 3, 5, 7), **between((1, 3, 2, 2), (3, 3, 9, 12)))

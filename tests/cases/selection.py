@@ -160,3 +160,9 @@ def indexing_by_tensors(x, signed, small, mask):
 @case(torch.tensor([-(2**30) - 1, -15, -14, -1, 0, 6, 7]), torch.tensor([3, -4, 7, 2, -5, -4, 7]))
 def integer_division_towards_zero(n, m):
     return torch.div(n, m, rounding_mode="trunc"), torch.div(n, 7, rounding_mode="trunc")
+
+
+@case(LARGE, LARGE.flip(1) // 2**20 | 1)
+def large_integers_divided_beside_comparisons(n, m):
+    """Comparisons draw the divisions into TensorRT 8's graph compiler."""
+    return [torch.where(n > m, y, -y) for y in (n // 7, n % 7, n // m, n % m)], torch.where(n > m, n, m).byte()

@@ -8,7 +8,7 @@ from typing import Any, Sequence
 import torch
 
 from .._errors import Location, Problem, tensor_text
-from .._graph import Graph, Node, call_op
+from .._graph import Graph, Node, Value, call_op
 from .._sizes import evaluate
 from .._structure import NotRepresentable, Structure
 from .rehearsal import Run
@@ -19,6 +19,7 @@ _DIVERGENCE_ADVICE = (
     "Look for state kept between calls, Python's or numpy's random numbers, or a test such as "
     "isinstance(size, int),\nwhich is false for a dynamic size while it is traced."
 )
+_UNPOOLS = (torch.ops.aten.max_unpool2d.default, torch.ops.aten.max_unpool3d.default)
 _RANGE_ADVICE = "Narrow min_shapes and max_shapes so that this line does the same thing throughout."
 
 
@@ -30,7 +31,11 @@ class _Mismatch(Exception):
 def replay(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
     """The first way in which the graph differs from one eager run."""
 
+    undefined: set[Value] = set()  # results on which eager may differ from itself
+
     def call(node: Node, args: Any, kwargs: Any) -> Sequence[torch.Tensor]:
+        if undefined.intersection(node.inputs) or (node.op in _UNPOOLS and _has_repeats(args[1], len(args[2]))):
+            undefined.update(node.outputs)
         what = f"{node} was captured in a form that does not hold on {run.label}"
         try:
             results = tracer.calls[args[2]].run(*args[:2]) if node.op is CUSTOM else call_op(node, args, kwargs)
@@ -56,9 +61,14 @@ def replay(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
     if structure != tracer.output_structure:
         return _divergence(run, _first_detour(run, tracer) or Location())
     for value, got, want in zip(graph.outputs, outputs, expected):
-        if not _agree(got, want):
+        if value not in undefined and not _agree(got, want):
             return _divergence(run, _first_detour(run, tracer) or graph.location_of(value))
     return None
+
+
+def _has_repeats(indices: torch.Tensor, rank: int) -> bool:
+    """On a GPU, values that are unpooled to one place race for it."""
+    return not indices.flatten(-rank).sort().values.diff().all()
 
 
 def _divergence(run: Run, location: Location) -> Problem:

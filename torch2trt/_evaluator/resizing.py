@@ -40,8 +40,8 @@ def _resize_axis(layer: Any, x: Tensor, axis: int, length: int) -> Tensor:
     if layer.resize_mode.name == "LINEAR":
         at = at.clamp(0, last)
         weight = at.frac().reshape(along)
-        before, after = (x.index_select(axis, (at.long() + offset).clamp(max=last)) for offset in (0, 1))
-        return torch.where(weight == 0, before, before + (after - before) * weight)  # NaN after an infinity
+        before, after = (x.index_select(axis, pixel.long()) for pixel in (at.floor(), at.ceil()))
+        return before + (after - before) * weight  # NaN at and after an infinity
     pixels = at.floor().long() + torch.arange(-1, 3)[:, None]
     weights = _cubic_kernel((pixels - at).abs(), layer.cubic_coeff)
     if layer.exclude_outside:

@@ -86,21 +86,27 @@ class Arithmetic(Shaping):
         """Of floats."""
         return self.elementwise("DIV", *self.promote(a, b))
 
-    def multiply_add(self, a: Tensor, b: Tensor, c: float) -> Tensor:
+    def multiply_add(self, a: Operand, b: Operand, c: Operand) -> Tensor:
         """a * b + c in float32. Constants are rounded once, as CUDA does it; an engine may round twice."""
-        if a.constant is not None and b.constant is not None:
-            return self.constant((a.constant.double() * b.constant.double() + c).float())
-        return self.add(self.mul(a, b), c)
+        operands = [self.cast(x, torch.float32) for x in (a, b, c)]
+        known = folded("MULTIPLY_ADD", *operands)
+        return self.add(self.mul(*operands[:2]), operands[2]) if known is None else self.constant(known)
 
     def quotient(self, x: Tensor, divisor: Operand) -> Tensor:
-        """x // divisor, for integers."""
-        return replace(self.elementwise("FLOOR_DIV", x, self.cast(divisor, x.dtype)), limit=x.limit)
+        """Of integers, rounded towards 0. FLOOR_DIV is no use: TensorRT 8's graph compiler does it in float32."""
+        if isinstance(divisor, int) and divisor == 1:
+            return x
+        return replace(self.elementwise("DIV", x, self.cast(divisor, x.dtype)), limit=x.limit)
 
-    def divmod(self, x: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
+    def divmod(self, x: Tensor, divisor: Tensor, has_negatives: bool = False) -> tuple[Tensor, Tensor]:
         """Python's divmod, for integers of one dtype."""
-        quotient = self.elementwise("FLOOR_DIV", x, divisor)
-        # The product may wrap, and then the difference wraps back.
-        return quotient, self.elementwise("SUB", x, self.elementwise("PROD", quotient, divisor))
+        quotient = self.quotient(x, divisor)
+        remainder = self.elementwise("SUB", x, self.elementwise("PROD", quotient, divisor))
+        if has_negatives:
+            is_above = self.where(self.lt(divisor, 0), self.gt(remainder, 0), self.lt(remainder, 0))
+            quotient = self.elementwise("SUB", quotient, self.cast(is_above, x.dtype))
+            remainder = self.elementwise("SUM", remainder, self.where(is_above, divisor, self.cast(0, x.dtype)))
+        return replace(quotient, limit=x.limit), replace(remainder, limit=divisor.limit)
 
     def maximum(self, a: Operand, b: Operand) -> Tensor:
         """TensorRT does not say what this gives for NaN."""
@@ -199,7 +205,7 @@ class Arithmetic(Shaping):
         return self.with_shape(result, shape)
 
     def _wrap_to_byte(self, x: Tensor) -> Tensor:
-        _, byte = self.divmod(x, self.cast(256, torch.int32))
+        _, byte = self.divmod(x, self.cast(256, torch.int32), has_negatives=True)
         return replace(self.cast(byte, torch.float32), dtype=torch.uint8)
 
     def _float_size(self, size: Any) -> Tensor:

@@ -61,7 +61,7 @@ class Reductions(Arithmetic):
         return replace(self._from_digits(high, low, base), limit=limit)
 
     def _digits(self, x: Tensor, base: int) -> tuple[Tensor, Tensor]:
-        high, low = self.divmod(x, self.cast(base, x.dtype))
+        high, low = self.divmod(x, self.cast(base, x.dtype), has_negatives=True)
         return replace(high, limit=math.ceil(min(x.limit, -INT32.min) / base)), replace(low, limit=base - 1)
 
     def _from_digits(self, high: Tensor, low: Tensor, base: int) -> Tensor:
