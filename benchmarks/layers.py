@@ -65,10 +65,12 @@ ROWS = [
     ((8, 50257), torch.float16, *topk(50)),
     ((1, 672000), torch.float32, *topk(300)),
     ((1, 25200), torch.float32, *topk(5000, has_layer=False)),
+    ((64, 20), torch.float32, *sort()),
     ((32, 300), torch.float32, *sort()),
     ((1024, 300), torch.float32, *sort()),
     ((1, 3000), torch.float32, *sort()),
     ((64, 3000), torch.float32, *sort()),
+    ((1, 200000), torch.float32, *sort(has_layer=False)),
     (
         (1, 64, 256, 256),
         torch.float32,

@@ -18,5 +18,4 @@ from . import (  # noqa: F401
     resize,
     sampling,
     selection,
-    sorting,
 )

@@ -36,9 +36,10 @@ def of_the_resize_layer(kind: Kind, rank: int, dtype: torch.dtype) -> list[Assum
     ]
 
 
-def of_the_topk_layer(dtype: torch.dtype) -> list[Assumption]:
+def of_the_topk_layer(dtype: torch.dtype, is_stable: bool) -> list[Assumption]:
     dtype = _carrier(dtype)
-    return [Assumption(f"topk of {dtype_name(dtype)} gives ties valid, distinct indices", partial(_ties, dtype))]
+    claim = "keeps ties in their order" if is_stable else "gives ties valid, distinct indices"
+    return [Assumption(f"topk of {dtype_name(dtype)} {claim}", partial(_ties, dtype, is_stable))]
 
 
 def _carrier(dtype: torch.dtype) -> torch.dtype:
@@ -98,24 +99,27 @@ def _is_resized(y: torch.Tensor, x: torch.Tensor, size: Sequence[int], kind: Kin
     return y.shape == wanted.shape and bool(((y - wanted).abs() <= tolerance).all())
 
 
-def _ties(dtype: torch.dtype) -> Probe:
-    forms = [(k, largest) for k in (1, 5, 300) for largest in (True, False)]
+def _ties(dtype: torch.dtype, is_stable: bool) -> Probe:
+    forms = [(k, largest) for k in ((100, 1000, 3840) if is_stable else (1, 5, 300)) for largest in (True, False)]
 
     def add_layers(net: Net, x: Tensor) -> list[Tensor]:
         return [net.topk(x, k, 1, largest)[1] for k, largest in forms]
 
+    def is_ranked(index: torch.Tensor, x: torch.Tensor, k: int, largest: bool) -> bool:
+        values, order = (part[:, :k] for part in x.sort(descending=largest, stable=True))
+        if is_stable:
+            return torch.equal(index, order)
+        is_valid = ((index >= 0) & (index < x.shape[1])).all() and index.sort().values.diff().all()
+        return bool(is_valid) and torch.equal(x.gather(1, index), values)
+
     def is_right(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> bool:
-        x = inputs[0].float()
-        return all(
-            bool(((index >= 0) & (index < x.shape[1])).all() and index.sort().values.diff().all())
-            and torch.equal(x.gather(1, index.long()), x.topk(k, largest=largest).values)
-            for index, (k, largest) in zip(outputs, forms)
-        )
+        return all(is_ranked(y.cpu().long(), inputs[0].cpu().float(), *form) for y, form in zip(outputs, forms))
 
     # Few distinct scores, out to the largest and smallest that the layer is ever given.
     scores = torch.tensor([0.0, 1 / KEY_LIMITS[dtype], 1.0, 4 * KEY_LIMITS[dtype]], dtype=dtype, device="cpu")
     scores = torch.cat([scores, -scores])
-    trials = [[scores[(_noise([3, n], torch.float32) * len(scores)).long()]] for n in (300, 1000, _LONGEST_ROW)]
+    lengths = forms[-1][0], _LONGEST_ROW
+    trials = [[scores[(_noise([3, length], torch.float32) * len(scores)).long()]] for length in lengths]
     return Probe(add_layers, trials, is_right)
 
 

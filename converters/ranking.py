@@ -1,6 +1,6 @@
-"""topk, with eager's values: NaN above infinity, and never TensorRT's index -1 for a masked score.
+"""topk and sort, with eager's values: NaN above infinity, and never TensorRT's index -1 for a masked score.
 
-ITopKLayer is shown only finite, normal keys that rank as the scores do. What it cannot take is sorted.
+ITopKLayer is shown only finite, normal keys that rank as the scores do. What it cannot take is merge-sorted.
 """
 
 from __future__ import annotations
@@ -12,33 +12,60 @@ import torch
 from torch2trt._probes import first_doubt, witness
 
 from . import assumptions
-from ._vocabulary import Dim, Net, Tensor, aten, ceil_div, converter, larger
-from .sorting import padded, picked_along, stable_order
+from ._vocabulary import Dim, Net, Tensor, aten, axis_of, ceil_div, converter, larger
+from .merge_sort import padded, stable_order
 
 _LARGEST_K = 3840
 _LARGEST_EXACT = 2**24
 _SHIFTS = {torch.float32: 2.0**64, torch.float16: 2.0**11}
 _SHORTEST_SPLIT_ROW = 4096
 _MOST_SPLIT_ROWS = 256
+_LONGEST_COMPARED_ROW = 64
 
 
 @converter(aten.topk.default)
 def topk(net: Net, x: Tensor, k: Dim, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Tensor]:
     """The result is always sorted, which `sorted=False` allows."""
-    most = net.extremes(k)[1]
-    if most > _LARGEST_K:
-        obstacle: str | None = f"k can exceed the layer's limit of {_LARGEST_K}"
-    elif x.dtype in (torch.int32, torch.int64) and x.limit > _LARGEST_EXACT:
-        obstacle = "the layer ranks floats, which may round these integers"
-    else:
-        obstacle = first_doubt(net, assumptions.of_the_topk_layer(x.dtype))
+    return _first(net, x, k, dim, largest, _obstacle_to_the_layer(net, x, k, is_stable=False))
+
+
+@converter(aten.sort.default, aten.sort.stable)
+def sort(net: Net, x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> list[Tensor]:
+    """The sort is always stable."""
+    length = x.shape[dim] if x.ndim else 1
+    is_short = net.extremes(length)[1] <= _LONGEST_COMPARED_ROW
+    obstacle = "comparing is faster on short rows" if is_short else _obstacle_to_the_layer(net, x, length, True)
+    return _first(net, x, length, dim, descending, obstacle)
+
+
+@converter(aten.argsort.stable)
+def argsort(net: Net, x: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
+    return sort(net, x, dim, descending)[1]
+
+
+def _obstacle_to_the_layer(net: Net, x: Tensor, k: Dim, is_stable: bool) -> str | None:
+    if net.extremes(k)[1] > _LARGEST_K:
+        return f"the topk layer gives at most {_LARGEST_K} results"
+    if x.dtype in (torch.int32, torch.int64) and x.limit > _LARGEST_EXACT:
+        return "the topk layer ranks floats, which may round these integers"
+    return first_doubt(net, assumptions.of_the_topk_layer(x.dtype, is_stable))
+
+
+def _first(net: Net, x: Tensor, k: Dim, dim: int, largest: bool, obstacle: str | None) -> list[Tensor]:
+    """The first k values in order, and their indices."""
     net.note_route(*(("exact-layers", obstacle) if obstacle else ("layer", f"it was probed on {witness(net)}")))
+    axis, rank = axis_of(x, dim), max(x.ndim, 1)
+    turned = net.transpose(net.with_rank(net.as_number(x), rank), axis, rank - 1)
+    rows = net.reshape(turned, [math.prod(turned.shape[:-1]), turned.shape[-1]])
+    most = max(net.extremes(k)[1], 1)
+    order = stable_order(net, rows, largest) if obstacle else _ranked(net, rows, most, largest)
+    index = net.as_indices(net.narrow(order, 1, 0, k), rows.shape[1])
 
-    def pick(rows: Tensor) -> Tensor:
-        ranked = stable_order(net, rows, largest) if obstacle else _ranked(net, rows, max(most, 1), largest)
-        return net.narrow(ranked, 1, 0, k)
+    def restored(y: Tensor, dtype: torch.dtype) -> Tensor:
+        y = net.transpose(net.reshape(y, [*turned.shape[:-1], k]), axis, rank - 1)
+        return net.cast(net.reshape(y, net.result_shape), dtype)
 
-    return picked_along(net, x, dim, pick)
+    return [restored(net.gather(rows, 1, index), x.dtype), restored(index, torch.int64)]
 
 
 def _ranked(net: Net, rows: Tensor, k: int, largest: bool) -> Tensor:

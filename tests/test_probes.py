@@ -85,8 +85,8 @@ def test_a_faulty_resize_layer_is_gone_round(fault, model, monkeypatch):
 
 
 @pytest.mark.rtx
-@pytest.mark.parametrize("ties", ["repeated", "last first"])
-def test_topk_with_another_rule_for_ties(ties, monkeypatch):
+@pytest.mark.parametrize(("ties", "topk_route"), [("repeated", "exact-layers"), ("last first", "layer")])
+def test_topk_with_another_rule_for_ties(ties, topk_route, monkeypatch):
     def topk(layer, x):
         values, index = arithmetic.topk(layer, x.flip(1))
         if ties == "repeated":
@@ -94,13 +94,14 @@ def test_topk_with_another_rule_for_ties(ties, monkeypatch):
         return values, x.shape[1] - 1 - index
 
     monkeypatch.setitem(LAYERS, "TOPK", LAYERS["TOPK"]._replace(compute=topk))
-    x = torch.tensor([[1.0, 7.0, -math.inf, 7.0, math.nan, 1.0, -math.inf]])
-    with pytest.warns(UserWarning, match="distinct") if ties == "repeated" else torch.no_grad():
-        converted = convert(lambda x: (x.topk(6).indices, x.argmax(1), x.sort(stable=True).indices), x)
-    best, first, order = runner(converted)(x)
-    assert_ranks_like_eager(x, 1, best, x.topk(6).values)
-    assert (first.tolist(), order.tolist()) == ([4], [[2, 6, 0, 5, 1, 3, 4]])
-    assert ("TOPK" in layer_types(converted)) == (ties == "last first")
+    x = torch.tensor([1.0, 7.0, -math.inf, 7.0, math.nan, 1.0, -math.inf]).repeat(1, 20)
+    with pytest.warns(UserWarning, match="did not show that topk"):
+        converted = convert(lambda x: (x.topk(90).indices, x.sort(stable=True).indices, x.argmax(1)), x)
+    best, order, first = runner(converted)(x)
+    assert_ranks_like_eager(x, 1, best, x.topk(90).values)
+    assert torch.equal(order, x.sort(stable=True).indices)
+    assert first.tolist() == [4]
+    assert [route.route for route in converted.routes] == [topk_route, "exact-layers"]
 
 
 @pytest.mark.gpu
@@ -115,7 +116,7 @@ def every_assumption(dtype):
     kinds = [(Kind(family), rank) for family in ("nearest", "nearest-exact", "linear") for rank in (1, 2, 3)]
     kinds += [(Kind("cubic"), 2), (Kind("cubic", True), 2), (Kind("linear", True), 2)]
     resizes = [each for kind, rank in kinds for each in assumptions.of_the_resize_layer(kind, rank, dtype)]
-    return resizes + assumptions.of_the_topk_layer(dtype)
+    return resizes + [each for is_stable in (False, True) for each in assumptions.of_the_topk_layer(dtype, is_stable)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

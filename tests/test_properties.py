@@ -81,7 +81,7 @@ def test_topk(dtype, seed):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_stable_sort(dtype, seed):
     rng = random.Random(seed)
-    forms = [shape_and_dim(rng, [length]) for length in (1, 2, 33, 200)] + [([3, rng.randint(3000, 9000)], 1)]
+    forms = [shape_and_dim(rng, [length]) for length in (1, 2, 33, 200, 1500)] + [([3, rng.randint(4000, 9000)], 1)]
     draws = [(partial(torch.sort, dim=d, stable=True, descending=rng.random() < 0.5), shape) for shape, d in forms]
     for _, _, got, want in outcomes(draws, partial(awkward, dtype=dtype)):
         assert_same_bits(got, want)
@@ -103,7 +103,7 @@ def test_max_pooling_with_indices(seed):
         assert_same_bits(got, want)
 
 
-def resize_draw(rng, mode):
+def resize_draw(rng, mode, may_antialias=True):
     rank = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}.get(mode) or rng.randint(1, 3)
     while True:
         source, factors = [rng.randint(1, 20) for _ in range(rank)], [rng.randint(20, 300) / 100 for _ in range(rank)]
@@ -114,7 +114,7 @@ def resize_draw(rng, mode):
     by_factor = {"scale_factor": factors, "recompute_scale_factor": rng.random() < 0.3}
     options = rng.choice([{"size": target}, by_factor])
     if "linear" in mode or mode == "bicubic":
-        options.update(align_corners=rng.random() < 0.4, antialias=rank == 2 and rng.random() < 0.4)
+        options.update(align_corners=rng.random() < 0.4, antialias=rank == 2 and rng.random() < 0.4 and may_antialias)
     return partial(F.interpolate, mode=mode, **options), [2, 2, *source]
 
 
@@ -132,7 +132,9 @@ def test_nearest_resizes(resize, seed):
 def test_blended_resizes(resize, seed):
     """The layer's own treatment of NaN and infinities is a documented difference, so it gets only the zeros."""
     rng = random.Random(seed)
-    draws = [resize_draw(rng, mode) for mode in ["linear", "trilinear", *["bilinear", "bicubic", "area"] * 3] * 2]
+    modes = ["linear", "trilinear", *["bilinear", "bicubic", "area"] * 3] * 2
+    # The CPU rounds the ends of an antialiasing window otherwise, which shows where a NaN has a weight of 0.
+    draws = [resize_draw(rng, mode, may_antialias=HAS_GPU or resize == "auto") for mode in modes]
     pool = SPECIAL[3:7] if resize == "auto" else SPECIAL[:7]
     for _, _, got, want in outcomes(draws, partial(awkward, dtype=torch.float32, pool=pool), resize=resize):
         assert_same(got, want, 2e-5, relative=False)  # of values that range over 4 and more

@@ -107,6 +107,22 @@ def sort_dynamic(x):
     return x.sort(), (x * 3).floor().argsort(dim=1, stable=True, descending=True)
 
 
+@case(floats(2, 90), tolerance=0, **between((1, 1), (4, 700), (3, 77)))
+def sort_dynamic_by_the_layer(x):
+    return x.sort(descending=True), (x * 3).floor().sort(stable=True), (x > 0).sort(stable=True)
+
+
+@case(BYTES[:0], BYTES, floats(0, 3) > 0)
+def empty_selections(nothing, small, mask):
+    return nothing.sort(), small.topk(0), mask.sort(0), nothing.argmax(1)
+
+
+@case(integers(3, 8), floats(3, 8))
+def each_against_every_other(n, x):
+    counts = [(y[:, :, None] < y[:, None]).sum(1) for y in (n, x)]
+    return counts, (n[:, :, None] - n[:, None]).sum(1), ((x[:, :, None] - x[:, None]) * (x[:, :, None] > 0)).sum(1)
+
+
 @case(AWKWARD_ROWS.half(), tolerance=0)
 def selections_in_half(x):
     return x.sort(stable=True), F.max_pool2d(x[None], 2, 1, return_indices=True), x.max(0)

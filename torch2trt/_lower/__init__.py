@@ -13,7 +13,7 @@ from .._errors import Location, Problem, Refused
 from .._graph import Graph, Node, Value
 from .._registry import Precision, find_converter
 from .._signature import DTYPES, INDEX_OUTPUT, OVERFLOW_OUTPUT
-from .._sizes import Condition, Size
+from .._sizes import Condition, Shape, Size
 from .._trees import map_leaves
 from .layers import Tensor, storage_dtype
 from .net import Net
@@ -69,7 +69,7 @@ class Lowering:
         net, dtype = self.net, value.dtype if value.dtype in DTYPES else torch.float32
         net.label = name
         lengths = tuple(-1 if isinstance(length, Size) else length for length in value.shape)
-        handle = net.network.add_input(name, _tensorrt.to_trt_dtype(dtype), lengths)
+        handle = net.network.add_input(name, _tensorrt.to_trt_dtype(_boundary_dtype(dtype, lengths)), lengths)
         handle = handle and net.convert(handle, storage_dtype(dtype))
         return net.with_shape(Tensor(dtype, (), handle), value.shape)
 
@@ -123,13 +123,18 @@ class Lowering:
         return self.net.with_shape(result, value.shape) if result.constant is None else result
 
     def mark(self, tensor: Tensor, name: str) -> None:
-        net = self.net
-        handle = net.convert(net.handle(tensor), tensor.dtype)
+        net, dtype = self.net, _boundary_dtype(tensor.dtype, tensor.shape)
+        handle = net.convert(net.handle(tensor), dtype)
         # An input cannot also be an output, and a tensor that is marked twice stays one output.
         if handle.is_network_input or handle.is_network_output or tensor.constant is not None:
-            handle = net.result(net.network.add_identity(handle), tensor.dtype).handle
+            handle = net.result(net.network.add_identity(handle), dtype).handle
         handle.name = name
-        _tensorrt.mark_output(net.network, handle, _tensorrt.to_trt_dtype(tensor.dtype))
+        _tensorrt.mark_output(net.network, handle, _tensorrt.to_trt_dtype(dtype))
+
+
+def _boundary_dtype(dtype: torch.dtype, shape: Shape) -> torch.dtype:
+    """TensorRT 8.5 cannot build the cast of an empty tensor of bytes, so `TRTModule` does that one."""
+    return storage_dtype(dtype) if dtype == torch.uint8 and 0 in shape else dtype
 
 
 def uses_half(graph: Graph) -> bool:

@@ -40,9 +40,11 @@ class Arithmetic(Shaping):
             return self.constant(x.constant.to(dtype))
         if dtype == torch.bool:
             return self.ne(x, 0)
-        if dtype == torch.uint8 and x.dtype != torch.bool:
+        if x.dtype == torch.bool:  # through a plain cast, TensorRT 8.5 miscounts x[:, None] < x[None]
+            return self.where(x, self.cast(1, dtype), self.cast(0, dtype))
+        if dtype == torch.uint8:
             return self._wrap_to_byte(self.cast(x, torch.int32))
-        limit = {torch.bool: 1, torch.uint8: 255, torch.int32: min(x.limit, -INT32.min)}.get(x.dtype, x.limit)
+        limit = {torch.uint8: 255, torch.int32: min(x.limit, -INT32.min)}.get(x.dtype, x.limit)
         if dtype.is_floating_point:
             limit, x = math.inf, replace(x, within=None)
         if x.dtype == torch.float32 and self.is_narrowed(dtype):

@@ -143,7 +143,7 @@ class Shaping(Layers):
         return self.moved(layer, x, [*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]])
 
     def scatter(self, x: Tensor, axis: int, index: Tensor, values: Tensor) -> Tensor:
-        """`torch.scatter`, for indices that are known to be in range. TensorRT may write to `x` in place."""
+        """`torch.scatter`, for indices that are known to be in range."""
         handles = [self.handle(operand) for operand in (x, index, values)]
         layer = self.network.add_scatter(*handles, self.trt.ScatterMode.ELEMENT)
         layer.axis = axis

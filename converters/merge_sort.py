@@ -8,41 +8,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Callable
 
 import torch
 
 from torch2trt._lower.layers import storage_dtype
 
-from ._vocabulary import Dim, Net, Size, Tensor, aten, axis_of, ceil_div, converter
+from ._vocabulary import Dim, Net, Size, Tensor, ceil_div
 
 _COMPARISONS = 1 << 24  # up to this many, comparing every pair of a run at once beats merging
 _SHORTEST_RUN = 32
 _RUNS_PER_MERGE = 8
-
-
-@converter(aten.sort.default, aten.sort.stable)
-def sort(net: Net, x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> list[Tensor]:
-    return picked_along(net, x, dim, lambda rows: stable_order(net, rows, descending))
-
-
-@converter(aten.argsort.stable)
-def argsort(net: Net, x: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
-    return sort(net, x, dim, descending)[1]
-
-
-def picked_along(net: Net, x: Tensor, dim: int, pick: Callable[[Tensor], Tensor]) -> list[Tensor]:
-    """The values and int64 indices that `pick` chooses, given the axis as the rows of a matrix."""
-    axis, rank = axis_of(x, dim), max(x.ndim, 1)
-    turned = net.transpose(net.with_rank(net.as_number(x), rank), axis, rank - 1)
-    rows = net.reshape(turned, [math.prod(turned.shape[:-1]), turned.shape[-1]])
-    index = net.as_indices(pick(rows), rows.shape[1])
-
-    def restored(y: Tensor, dtype: torch.dtype) -> Tensor:
-        y = net.transpose(net.reshape(y, [*turned.shape[:-1], y.shape[1]]), axis, rank - 1)
-        return net.cast(net.reshape(y, net.result_shape), dtype)
-
-    return [restored(net.gather(rows, 1, index), x.dtype), restored(index, torch.int64)]
 
 
 def padded(net: Net, rows: Tensor, length: Dim, value: float) -> Tensor:
