@@ -32,7 +32,9 @@ def of_the_resize_layer(kind: Kind, rank: int, dtype: torch.dtype) -> list[Assum
     subject = f"{rank}-D {kind} resizing of {dtype_name(dtype)}"
     return [
         Assumption(f"{subject} rounds its coordinates as torch does", partial(_coordinates, kind, rank, dtype)),
-        Assumption(f"{subject} is right between transposes", partial(_between_transposes, kind, rank, dtype)),
+        Assumption(
+            f"{subject} by a whole scale is right between transposes", partial(_between_transposes, kind, rank, dtype)
+        ),
     ]
 
 
@@ -46,18 +48,17 @@ def _carrier(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype == torch.float16 else torch.float32
 
 
-def _coordinates(kind: Kind, rank: int, dtype: torch.dtype) -> Probe:
-    rules = [False] if kind.is_nearest or kind.antialias else [False, True]
+def _corner_rules(kind: Kind) -> list[bool]:
+    return [False] if kind.is_nearest or kind.antialias else [False, True]
 
+
+def _coordinates(kind: Kind, rank: int, dtype: torch.dtype) -> Probe:
     def add_layers(net: Net, x: Tensor, like: Tensor) -> list[Tensor]:
-        scales = [1, 1] + [_SCALE] * rank
-        shapes = (like.shape, None), ([length * scale for length, scale in zip(x.shape, scales)], scales)
-        return [net.resize(x, shape, layer_form(kind, aligned), by) for aligned in rules for shape, by in shapes]
+        return [net.resize(x, like.shape, layer_form(kind, aligned)) for aligned in _corner_rules(kind)]
 
     def is_right(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> bool:
         x, like = inputs
-        forms = [(size, aligned) for aligned in rules for size in (like.shape[2:], [n * _SCALE for n in x.shape[2:]])]
-        return all(_is_resized(y, x, size, kind, aligned) for y, (size, aligned) in zip(outputs, forms))
+        return all(_is_resized(y, x, like.shape[2:], kind, aligned) for y, aligned in zip(outputs, _corner_rules(kind)))
 
     def tensor(varied: int, length: int, others: int) -> torch.Tensor:
         return _noise([1, 1, *(length if axis == varied else others for axis in range(rank))], dtype)
@@ -76,14 +77,15 @@ def _between_transposes(kind: Kind, rank: int, dtype: torch.dtype) -> Probe:
     """A Jetson Xavier was reported to scramble this, as a model with channels-last inputs has it."""
     inward, outward = [0, rank + 1, *range(1, rank + 1)], [0, *range(2, rank + 2), 1]
     source = [4, 5, 6][:rank]
-    size = [length * 2 for length in source]
+    size, rules = [length * _SCALE for length in source], _corner_rules(kind)
 
     def add_layers(net: Net, x: Tensor) -> list[Tensor]:
-        resize = partial(net.resize, net.permute(x, inward), [2, 8, *size], layer_form(kind, False))
-        return [net.permute(resize(scales), outward) for scales in (None, [1, 1] + [2] * rank)]
+        resize = partial(net.resize, net.permute(x, inward), [2, 8, *size], scales=[1, 1] + [_SCALE] * rank)
+        return [net.permute(resize(layer_form(kind, aligned)), outward) for aligned in rules]
 
     def is_right(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> bool:
-        return all(_is_resized(y.permute(inward), inputs[0].permute(inward), size, kind, False) for y in outputs)
+        x = inputs[0].permute(inward)
+        return all(_is_resized(y.permute(inward), x, size, kind, aligned) for y, aligned in zip(outputs, rules))
 
     return Probe(add_layers, [[_noise([2, *source, 8], dtype)]], is_right)
 

@@ -83,7 +83,7 @@ def _resize(net: Net, x: Tensor, axes: Sequence[Axis], kind: Kind) -> Tensor:
     if obstacle is None:
         net.note_route("layer", f"it samples where torch does, as probed on {witness(net)}")
         shape = [*x.shape[:2], *(axis.target for axis in axes)]
-        return net.resize(x, shape, layer_form(kind, axes[0].is_aligned), _whole_scales(net, axes))
+        return net.resize(x, shape, layer_form(kind, axes[0].is_aligned), _whole_scales(x.shape, shape))
     net.note_route("exact-layers", obstacle)
     if kind.is_nearest:
         return resize_gathers.nearest(net, x, axes, from_centres=kind.family == "nearest-exact")
@@ -122,11 +122,11 @@ def _pairs_of_lengths(net: Net, axis: Axis) -> list[tuple[int, int]] | None:
     return list({source / target: (source, target) for source, target in sorted(pairs) if source and target}.values())
 
 
-def _whole_scales(net: Net, axes: Sequence[Axis]) -> list[int] | None:
-    """DLA takes only scales, and with dynamic shapes they save the layers that compute a shape."""
-    scales = [net.extremes(axis.target)[1] // net.extremes(axis.source)[1] for axis in axes]
-    for axis, scale in zip(axes, scales):
-        scaled = axis.source * scale
-        if scale > _LARGEST_SCALE or not (net.is_at_most(scaled, axis.target) and net.is_at_most(axis.target, scaled)):
-            return None
-    return [1, 1, *scales]
+def _whole_scales(shape: Sequence[Dim], new_shape: Sequence[Dim]) -> list[int] | None:
+    """DLA takes only scales, and only fixed shapes. TensorRT 8.5 cannot compile what follows a scaled dynamic axis."""
+    scales = [
+        new // old
+        for old, new in zip(shape, new_shape)
+        if isinstance(old, int) and isinstance(new, int) and new % old == 0 and new // old <= _LARGEST_SCALE
+    ]
+    return scales if len(scales) == len(shape) else None

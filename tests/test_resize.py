@@ -13,7 +13,6 @@ from torch2trt._lower.integer_sizes import integer_form
 from torch2trt._sizes import AxisRanges, Size, evaluate, is_float
 from torch2trt.converters.resize_layer import Kind, picks_torchs_pixels
 
-DYNAMIC = {"min_shapes": [(1, 2, 1, 1)], "max_shapes": [(4, 2, 300, 300)]}
 # Every pair of lengths up to 128 at which TensorRT 8.5's layer was measured to pick another pixel than nearest-exact.
 WRONG_IN_THE_LAYER = [(2, 25), (2, 31), (2, 49), (2, 67), (2, 71), (2, 101), (4, 50), (4, 62), (4, 98)]
 WRONG_IN_THE_LAYER += [(6, 75), (6, 93), (8, 100), (8, 124), (10, 125)]
@@ -40,14 +39,21 @@ def test_an_everyday_resize_is_one_layer():
     assert [route.route for route in converted.routes] == ["layer"] * len(EVERYDAY)
 
 
-@pytest.mark.parametrize("shapes", [{}, DYNAMIC], ids=["fixed", "dynamic"])
-def test_whole_factors_are_given_as_scales(shapes):
+def test_an_everyday_resize_with_dynamic_shapes_is_one_layer_and_its_shape():
+    types = layer_types(
+        assert_matches_eager(everyday, floats(1, 2, 5, 7), max_batch_size=3, also=[[floats(3, 2, 5, 7)]])
+    )
+    assert types.count("RESIZE") == len(EVERYDAY)
+    assert "GATHER" not in types
+
+
+def test_whole_factors_are_given_as_scales():
     def forward(x):
         return F.interpolate(x, scale_factor=(2, 3)), F.interpolate(
             x, (x.shape[2] * 2, x.shape[3] * 3), mode="bilinear"
         )
 
-    converted = convert(forward, floats(1, 2, 5, 7), **shapes)
+    converted = convert(forward, floats(1, 2, 5, 7))
     assert layer_types(converted) == ["RESIZE"] * 2
     for layer in map(converted.network.get_layer, range(2)):
         layer.__class__ = trt.IResizeLayer

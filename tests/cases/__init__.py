@@ -16,5 +16,6 @@ IN_EAGER_HALF = {
     "half_model",
     "gathered_resizes_in_half",
     "selections_in_half",
+    "labels_of_a_dynamic_upsampling",
 }
 CASE_NAMES = [pytest.param(name, marks=[needs_half] if name in IN_EAGER_HALF else []) for name in CASES]

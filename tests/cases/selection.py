@@ -70,6 +70,11 @@ def argmax_along_long_inner_axes(x, awkward):
     return x.argmax(1), x.min(1), awkward.argmax(0), awkward.argmin(0)
 
 
+@case(floats(2, 5, 4, 6), tolerance=0, **between((1, 5, 1, 1), (3, 5, 30, 9), (2, 5, 7, 7)))
+def labels_of_a_dynamic_upsampling(x):
+    return [F.interpolate(y, scale_factor=2).argmax(1) for y in (x, x.half())]
+
+
 @case(floats(3, 5), floats(), tolerance=0)
 def topk_of_nothing_and_of_a_scalar(x, scalar):
     return x.topk(0), scalar.topk(1), scalar.sort(), x.topk(5, sorted=False).values.sort().values
