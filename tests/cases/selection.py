@@ -169,7 +169,8 @@ def indices_feed_a_detection_head(scores, boxes):
 def indices_feed_indexing_dynamic(x):
     order, winner = x[..., 0].argsort(1), x[0, :, 0].argmax()
     rows = torch.arange(x.shape[0], device=x.device)[:, None]
-    return x[rows, order], x[:, winner], x[..., winner, 1:], x[0, :, 0][winner], F.one_hot(x.argmax(1), x.shape[1])
+    sorted_rows = x[rows, order], x.take_along_dim(order[..., None], 1), torch.take_along_dim(x, order)
+    return sorted_rows, x[:, winner], x[..., winner, 1:], x[0, :, 0][winner], F.one_hot(x.argmax(1), x.shape[1])
 
 
 @case(floats(3, 4, 5, 2), integers(2, 3, low=-3, high=3), integers(3, low=0, high=2), floats(3, 4) > 0, tolerance=0)

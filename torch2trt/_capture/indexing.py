@@ -1,4 +1,4 @@
-"""`x[i]` for a computed integer tensor with no axes, as in `x[x.argmax()]`. torch would read its value in Python."""
+"""Spellings of indexing that torch cannot trace, in terms of those that it can."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 def with_computed_scalars_applied(
     x: torch.Tensor, key: Any, is_computed: Callable[[torch.Tensor], bool]
 ) -> tuple[torch.Tensor, Any]:
-    """An equivalent tensor and key, in which each such index has picked its slice and become 0."""
+    """For `x[x.argmax()]`, whose index torch would read in Python. Each such index picks its slice, and becomes 0."""
     items = list(key) if isinstance(key, tuple) else [key]
     scalars = [place for place, item in enumerate(items) if _is_integer_scalar(item) and is_computed(item)]
     for place in scalars:
@@ -19,6 +19,20 @@ def with_computed_scalars_applied(
         x = x[(slice(None),) * axis + (items[place].long().reshape(1),)]
         items[place] = 0
     return x, tuple(items) if scalars else key
+
+
+def take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None = None) -> torch.Tensor:
+    if all(isinstance(length, int) for length in (*input.shape, *indices.shape)):
+        return torch.take_along_dim(input, indices, dim)
+    if dim is None:
+        return input.flatten().gather(0, indices.flatten())
+
+    def broadcast(x: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+        lengths = [wanted if isinstance(n, int) and n == 1 else n for n, wanted in zip(x.shape, other.shape)]
+        lengths[dim] = x.shape[dim]
+        return x.expand(lengths)
+
+    return broadcast(input, indices).gather(dim, broadcast(indices, input))
 
 
 def _is_integer_scalar(item: Any) -> bool:

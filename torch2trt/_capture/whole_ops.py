@@ -12,7 +12,8 @@ from typing import Any, Callable, Sequence
 import torch
 import torch.nn.functional as F
 
-from .symbols import Symbols
+from .indexing import take_along_dim
+from .symbols import SYMBOLIC, Symbols
 
 _LIBRARY = torch.library.Library("torch2trt", "DEF")
 _interpolate, _batch_norm, _one_hot = F.interpolate, F.batch_norm, F.one_hot
@@ -115,7 +116,10 @@ def interpolate(
     lengths = input.shape[2:]
     factors = None
     if size is None:
-        factors = [float(factor) for factor in _per_axis(scale_factor, len(lengths))]
+        given = _per_axis(scale_factor, len(lengths))
+        if any(isinstance(factor, SYMBOLIC) for factor in given):
+            raise TypeError("scale_factor is computed from a dynamic size; pass size= instead")
+        factors = [float(factor) for factor in given]
         size = [symbols.scaled(length, factor) for length, factor in zip(lengths, factors)]
     size = _lengths(_per_axis(size, len(lengths)))
     return INTERPOLATE(input, size, factors, bool(recompute_scale_factor), mode, bool(align_corners), antialias)
@@ -181,6 +185,7 @@ def replacements(symbols: Symbols) -> dict[Any, Callable[..., Any]]:
         **dict.fromkeys((torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d), grid_sampler),
         **dict.fromkeys((_affine_grid, torch.affine_grid_generator), affine_grid),
         _one_hot: one_hot,
+        **dict.fromkeys((torch.take_along_dim, torch.Tensor.take_along_dim), take_along_dim),
         torch.pixel_shuffle: lambda input, upscale_factor: PIXEL_SHUFFLE(input, upscale_factor),
         torch.pixel_unshuffle: lambda input, downscale_factor: PIXEL_UNSHUFFLE(input, downscale_factor),
     }
