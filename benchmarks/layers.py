@@ -45,7 +45,8 @@ def gathered(mode):
 
 
 def shrunk(mode, **options):
-    return f"{mode} to 224x224", partial(F.interpolate, size=(224, 224), mode=mode, **options), None, {}
+    name = f"antialiased {mode}" if options else mode
+    return f"{name} to 224x224", partial(F.interpolate, size=(224, 224), mode=mode, **options), None, {}
 
 
 def warp(x):
