@@ -23,6 +23,7 @@ _PAIRS = [(5, 8), (1, 4), (6, 1), (7, 7), (2, 82), (14, 46), (26, 22), (2, 41), 
 _LONG_PAIR = 700, 2501
 _SCALE = 3
 _LONGEST_ROW = 5000
+LARGEST_K = 3840  # the topk layer's limit
 # The topk layer is given 0, and magnitudes from the inverse of this to 4 times it.
 KEY_LIMITS = {torch.float32: 2.0**100, torch.float16: 2.0**13}
 
@@ -102,7 +103,7 @@ def _is_resized(y: torch.Tensor, x: torch.Tensor, size: Sequence[int], kind: Kin
 
 
 def _ties(dtype: torch.dtype, is_stable: bool) -> Probe:
-    forms = [(k, largest) for k in ((100, 1000, 3840) if is_stable else (1, 5, 300)) for largest in (True, False)]
+    forms = [(k, largest) for k in ((100, 1000, LARGEST_K) if is_stable else (1, 5, 300)) for largest in (True, False)]
 
     def add_layers(net: Net, x: Tensor) -> list[Tensor]:
         return [net.topk(x, k, 1, largest)[1] for k, largest in forms]

@@ -7,7 +7,21 @@ from typing import Any, Sequence
 
 from torch2trt._capture.whole_ops import PIXEL_SHUFFLE, PIXEL_UNSHUFFLE
 
-from ._vocabulary import Dim, Net, Operand, Precision, Refused, Size, Tensor, aten, axis_of, converter, fixed, with_item
+from ._vocabulary import (
+    Dim,
+    Net,
+    Operand,
+    Precision,
+    Refused,
+    Tensor,
+    aten,
+    axis_of,
+    converter,
+    fixed,
+    larger,
+    smaller,
+    with_item,
+)
 
 
 @converter(aten.clone.default, aten.alias.default, aten.detach.default)
@@ -80,7 +94,7 @@ def _position(net: Net, index: Dim, length: Dim) -> Dim:
         return length if index > 0 else 0
     if isinstance(index, int) and isinstance(length, int):
         return index % length
-    return Size("max", (length + index, 0)) if high < 0 else Size("min", (index, length))
+    return larger(length + index, 0) if high < 0 else smaller(index, length)
 
 
 @converter(aten.slice.Tensor)

@@ -10,8 +10,8 @@ import torch
 
 from torch2trt._capture.whole_ops import ADAPTIVE_MAX_POOL
 
-from ._vocabulary import Dim, Net, Refused, Tensor, aten, converter, per_axis
-from .pooling import pool
+from ._vocabulary import Dim, Net, Tensor, aten, converter, per_axis
+from .pooling import pool, require_floats
 from .selection import best_of
 from .windows import adaptive_windows, sliding_pixels
 
@@ -47,8 +47,7 @@ def adaptive_max_pool(net: Net, x: Tensor, output_size: Sequence[Dim]) -> list[T
 
 def _best_in_windows(net: Net, x: Tensor, rounds_by_axis: Sequence[Sequence[Tensor]]) -> list[Tensor]:
     """Eager scans a window row by row, and keeps the last NaN or else the first maximum. So does going axis by axis."""
-    if not x.dtype.is_floating_point:
-        raise Refused("only floats can be pooled")
+    require_floats(x)
     rank = len(rounds_by_axis)
     planes, spatial = math.prod(x.shape[:-rank]), x.shape[-rank:]
     values, index = net.reshape(x, [planes, *spatial]), None

@@ -15,6 +15,11 @@ from .windows import adaptive_windows, summed
 _LARGEST_WINDOW = 100_000  # pixels; the layer's limit
 
 
+def require_floats(x: Tensor) -> None:
+    if not x.dtype.is_floating_point:
+        raise Refused("only floats can be pooled")
+
+
 def pool(
     net: Net,
     kind: str,
@@ -26,8 +31,7 @@ def pool(
     ceil_mode: bool = False,
     counts_padding: bool = False,
 ) -> Tensor:
-    if not x.dtype.is_floating_point:
-        raise Refused("only floats can be pooled")
+    require_floats(x)
     window, stride, before = (
         per_axis(values, rank, "window") for values in (kernel_size, stride or kernel_size, padding)
     )
@@ -60,8 +64,7 @@ def avg_pool2d(
 
 @converter(ADAPTIVE_AVG_POOL, aten._adaptive_avg_pool2d.default, precision=Precision.FLOAT32)
 def adaptive_avg_pool(net: Net, x: Tensor, output_size: Sequence[Dim]) -> Tensor:
-    if not x.dtype.is_floating_point:
-        raise Refused("only floats can be pooled")
+    require_floats(x)
     axes = list(enumerate(zip(x.shape[-len(output_size) :], output_size), x.ndim - len(output_size)))
     y = net.cast(x, torch.float32)
     if all(target in (1, source) for _, (source, target) in axes):

@@ -9,14 +9,13 @@ import math
 
 import torch
 
+from torch2trt._lower.reductions import LARGEST_EXACT
 from torch2trt._probes import first_doubt, witness
 
 from . import assumptions
 from ._vocabulary import Dim, Net, Tensor, aten, axis_of, ceil_div, converter, larger
 from .merge_sort import padded, stable_order
 
-_LARGEST_K = 3840
-_LARGEST_EXACT = 2**24
 _SHIFTS = {torch.float32: 2.0**64, torch.float16: 2.0**11}
 _SHORTEST_SPLIT_ROW = 4096
 _MOST_SPLIT_ROWS = 256
@@ -44,9 +43,9 @@ def argsort(net: Net, x: Tensor, dim: int = -1, descending: bool = False, stable
 
 
 def _obstacle_to_the_layer(net: Net, x: Tensor, k: Dim, is_stable: bool) -> str | None:
-    if net.extremes(k)[1] > _LARGEST_K:
-        return f"the topk layer gives at most {_LARGEST_K} results"
-    if x.dtype in (torch.int32, torch.int64) and x.limit > _LARGEST_EXACT:
+    if net.extremes(k)[1] > assumptions.LARGEST_K:
+        return f"the topk layer gives at most {assumptions.LARGEST_K} results"
+    if x.dtype in (torch.int32, torch.int64) and x.limit > LARGEST_EXACT:
         return "the topk layer ranks floats, which may round these integers"
     return first_doubt(net, assumptions.of_the_topk_layer(x.dtype, is_stable))
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from ._vocabulary import Dim, Net, Refused, Tensor, larger, smaller
+from .resize_layer import float32_step
 
 _MANTISSA_BITS = 24
 
@@ -33,7 +33,7 @@ def step(net: Net, axis: Axis) -> Tensor:
     if axis.factor:
         return net.cast(1 / axis.factor, torch.float32)
     if isinstance(top, int) and isinstance(bottom, int):
-        return net.cast(float(np.float32(top) / np.float32(bottom)) if bottom else 0.0, torch.float32)
+        return net.cast(float(float32_step(top, bottom)) if bottom else 0.0, torch.float32)
     quotient = _rounded_quotient(net, larger(top, 1), larger(bottom, 1))
     if not axis.is_aligned:
         return quotient

@@ -34,7 +34,7 @@ def layer_form(kind: Kind, is_aligned: bool) -> ResizeForm:
 
 def picks_torchs_pixels(kind: Kind, source: int, target: int, factor: float | None, rank: int) -> bool:
     """Along one axis. The layer steps by source / target, and torch by 1 / factor if it has one."""
-    layer_step, torch_step = _step(source, target), _step(source, target, factor)
+    layer_step, torch_step = float32_step(source, target), float32_step(source, target, factor)
     if source == 1 or (kind.is_nearest and rank == 2 and source == target):
         return True
     if torch_step == layer_step and kind.family != "nearest-exact":
@@ -52,8 +52,8 @@ def picks_torchs_pixels(kind: Kind, source: int, target: int, factor: float | No
 def torchs_pixels(kind: Kind, source: int, target: int, factor: float | None = None) -> Any:
     """The source pixels that CUDA's nearest kernels read. The CPU's round differently."""
     places = np.arange(target, dtype=np.float32) + np.float32(0.5 if kind.family == "nearest-exact" else 0)
-    return (places * _step(source, target, factor)).astype(np.int64).clip(max=source - 1)
+    return (places * float32_step(source, target, factor)).astype(np.int64).clip(max=source - 1)
 
 
-def _step(source: int, target: int, factor: float | None = None) -> np.float32:
+def float32_step(source: int, target: int, factor: float | None = None) -> np.float32:
     return np.float32(1 / factor) if factor else np.float32(source) / np.float32(target)

@@ -23,7 +23,7 @@ from ._lower import Lowering
 from ._lower.layers import Tensor
 from ._lower.net import Net
 from ._signature import Input
-from ._sizes import AxisRanges, Size
+from ._sizes import AxisRanges
 from .trt_module import TRTModule
 
 _REVISION = 1  # raise it whenever a probe changes, so that saved verdicts lapse
@@ -85,7 +85,8 @@ def _runner(probe: Probe, on_gpu: bool) -> Callable[[Sequence[torch.Tensor]], Se
         builder = _tensorrt.library().Builder(_tensorrt.logger())
         net = Net(_tensorrt.create_network(builder), uses_half, messages, AxisRanges(bounds))
         lowering = Lowering(net)
-        results = probe.add_layers(net, *(lowering.add_input(port.name, _value(port)) for port in ports))
+        values = {port.name: Value(port.shape, port.dtype, torch.device("cpu")) for port in ports}
+        results = probe.add_layers(net, *(lowering.add_input(name, value) for name, value in values.items()))
         inputs, outputs = [port.name for port in ports], [f"y{number}" for number in range(len(results))]
         for result, name in zip(results, outputs):
             lowering.mark(result, name)
@@ -96,12 +97,6 @@ def _runner(probe: Probe, on_gpu: bool) -> Callable[[Sequence[torch.Tensor]], Se
         plan = build(builder, net.network, config, net.pins_precisions, "a probe", messages)
     engine = TRTModule(plan, inputs, outputs)
     return lambda tensors: engine(*tensors) if len(outputs) > 1 else [engine(*tensors)]
-
-
-def _value(port: Input) -> Value:
-    names = port.dynamic_axes
-    shape = tuple(Size.axis(names[axis]) if axis in names else length for axis, length in enumerate(port.max_shape))
-    return Value(shape, port.dtype, torch.device("cpu"))
 
 
 def _cache_folder() -> Path:

@@ -8,7 +8,7 @@ from typing import Any, Mapping, Sequence
 import torch
 
 from ._errors import dtype_name
-from ._sizes import Condition, Lengths, axis_name, evaluate, from_lists, to_lists
+from ._sizes import Condition, Lengths, Shape, Size, axis_name, evaluate, from_lists, to_lists
 from ._structure import Structure
 
 DTYPES = (torch.float32, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool)
@@ -32,6 +32,12 @@ class Input:
     def dynamic_axes(self) -> dict[int, str]:
         pairs = enumerate(zip(self.min_shape, self.max_shape))
         return {axis: axis_name(self.name, axis) for axis, (low, high) in pairs if low != high}
+
+    @property
+    def shape(self) -> Shape:
+        """With a `Size` for each dynamic axis."""
+        names = self.dynamic_axes
+        return tuple(Size.axis(names[axis]) if axis in names else length for axis, length in enumerate(self.max_shape))
 
     def accepts(self, shape: Sequence[int]) -> bool:
         bounds = zip(self.min_shape, shape, self.max_shape)

@@ -104,10 +104,9 @@ class Tracer(TorchFunctionMode):
             return self._replacements.get(function, function)(*args, **kwargs)
 
     def _shape(self, port: Input) -> tuple[Dim, ...]:
-        shape: list[Dim] = list(port.max_shape)
         for axis, name in port.dynamic_axes.items():
-            shape[axis] = self.symbols.new_axis(name, port.min_shape[axis], port.max_shape[axis], port.max_shape[axis])
-        return tuple(shape)
+            self.symbols.new_axis(name, port.min_shape[axis], port.max_shape[axis], port.max_shape[axis])
+        return port.shape
 
     def _take_result(self, result: Any) -> None:
         try:

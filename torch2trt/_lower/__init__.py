@@ -38,12 +38,12 @@ class Lowering:
                 # An input has no layer to pin, so one reader in half precision could round it for all the others.
                 x = self.net.with_shape(self.net.result(self.net.network.add_identity(x.handle), x.dtype), x.shape)
             self._tensors[value] = x
-        used = self.net.used = set(reads)
+        self.net.used = set(reads)
         for node in graph.nodes:
-            problem = skipped.get(node) or self._add_node(node, used)
+            problem = skipped.get(node) or self._add_node(node)
             if problem:
                 self.problems.append(problem)
-                for value in used.intersection(node.outputs):
+                for value in self.net.used.intersection(node.outputs):
                     self._tensors[value] = self.add_input(f"stand-in {self.net.network.num_inputs}", value)
 
     def add_assertions(self, conditions: Sequence[Condition]) -> None:
@@ -73,12 +73,12 @@ class Lowering:
         handle = handle and net.convert(handle, storage_dtype(dtype))
         return net.with_shape(Tensor(dtype, (), handle), value.shape)
 
-    def _add_node(self, node: Node, used: set[Value]) -> Problem | None:
+    def _add_node(self, node: Node) -> Problem | None:
         net = self.net
         net.node, net.label = node, f"{node.location.submodule} {node.op}".strip()
         try:
             for index, (value, result) in enumerate(zip(node.outputs, self._convert(node))):
-                if value in used:
+                if net.is_used(index):
                     if result is None:
                         raise Refused(f"its result {index} is not supported")
                     self._tensors[value] = self._as_declared(result, value)

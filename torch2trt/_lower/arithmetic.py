@@ -101,7 +101,7 @@ class Arithmetic(Shaping):
         return replace(self.elementwise("DIV", x, self.cast(divisor, x.dtype)), limit=x.limit)
 
     def divmod(self, x: Tensor, divisor: Tensor, has_negatives: bool = False) -> tuple[Tensor, Tensor]:
-        """Python's divmod, for integers of one dtype."""
+        """Python's divmod, for integers of one dtype. Pass `has_negatives` if either operand may be below 0."""
         quotient = self.quotient(x, divisor)
         remainder = self.elementwise("SUB", x, self.elementwise("PROD", quotient, divisor))
         if has_negatives:
@@ -151,7 +151,7 @@ class Arithmetic(Shaping):
     def where(self, condition: Tensor, a: Operand, b: Operand) -> Tensor:
         a, b = self.promote(a, b)
         if a.dtype == torch.bool:
-            return self.cast(self.where(condition, self.cast(a, torch.int32), self.cast(b, torch.int32)), torch.bool)
+            return self.cast(self.where(condition, self.as_number(a), self.as_number(b)), torch.bool)
         condition = self.cast(condition, torch.bool)
         if (known := folded("SELECT", condition, a, b)) is not None:
             return self.constant(known)
@@ -188,9 +188,7 @@ class Arithmetic(Shaping):
         return replace(self.elementwise(operation, a, b), limit=limit)
 
     def _compare(self, operation: str, a: Operand, b: Operand) -> Tensor:
-        a, b = self.promote(a, b)
-        if a.dtype == torch.bool:
-            a, b = self.cast(a, torch.int32), self.cast(b, torch.int32)
+        a, b = map(self.as_number, self.promote(a, b))
         return self.elementwise(operation, a, b, torch.bool)
 
     def _same_rank(self, tensors: Sequence[Tensor]) -> list[Any]:

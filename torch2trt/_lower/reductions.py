@@ -16,7 +16,7 @@ from .._signature import INT32
 from .arithmetic import Arithmetic
 from .layers import Tensor, storage_dtype
 
-_LARGEST_EXACT = 2**24
+LARGEST_EXACT = 2**24
 
 
 class Reductions(Arithmetic):
@@ -28,7 +28,7 @@ class Reductions(Arithmetic):
         """`operation` is "MAX" or "MIN". NaN is skipped."""
         if not _may_round(x, x.limit):
             return replace(self.reduce_layer(operation, x, axes, keepdim), limit=x.limit)
-        base = -INT32.min // _LARGEST_EXACT
+        base = -INT32.min // LARGEST_EXACT
         high, low = self._digits(x, base)
         best_high = self.reduce_layer(operation, high, axes, keepdim=True)
         contenders = self.where(self.eq(high, best_high), low, 0 if operation == "MAX" else base)
@@ -54,9 +54,9 @@ class Reductions(Arithmetic):
         limit = x.limit * length
         if not _may_round(x, limit):
             return replace(self.reduce_layer("SUM", x, [axis], keepdim=True), limit=limit)
-        base = _LARGEST_EXACT >> (length - 1).bit_length()
+        base = LARGEST_EXACT >> (length - 1).bit_length()
         if base < 2:
-            raise Refused(f"integers can be summed along an axis of up to {_LARGEST_EXACT // 2}, not {length}")
+            raise Refused(f"integers can be summed along an axis of up to {LARGEST_EXACT // 2}, not {length}")
         high, low = (self._sum_of_digits(digit, axis) for digit in self._digits(x, base))
         return replace(self._from_digits(high, low, base), limit=limit)
 
@@ -72,4 +72,4 @@ class Reductions(Arithmetic):
 
 
 def _may_round(x: Tensor, limit: float) -> bool:
-    return storage_dtype(x.dtype) == torch.int32 and limit > _LARGEST_EXACT
+    return storage_dtype(x.dtype) == torch.int32 and limit > LARGEST_EXACT

@@ -59,7 +59,7 @@ class Shaping(Layers):
 
     def extremes(self, size: Dim) -> tuple[int, int]:
         """The least and greatest value over the shape range."""
-        if isinstance(size, Size) and not size.axes <= self.ranges.bounds.keys():
+        if isinstance(size, Size) and not self._has_range(size):
             return 0, INT32.max
         values = self.ranges.values(size)
         return values[0], values[-1]
@@ -69,14 +69,14 @@ class Shaping(Layers):
         if a == b or self.extremes(a)[1] <= self.extremes(b)[0]:
             return True
         gap = b - a
-        if not isinstance(gap, Size) or not gap.axes <= self.ranges.bounds.keys():
+        if not isinstance(gap, Size) or not self._has_range(gap):
             return False
         lengths, is_exhaustive = self.ranges.grid(gap)
         gaps = evaluate(gap, lengths)
         return bool((gaps >= 0).all() if is_exhaustive else not gaps.any())  # a sample shows only two spellings equal
 
     def may_be_zero(self, size: Size) -> bool:
-        if not size.axes <= self.ranges.bounds.keys():
+        if not self._has_range(size):
             return True
         lengths, is_exhaustive = self.ranges.grid(size)
         return not (is_exhaustive and evaluate(size, lengths).all())
@@ -167,6 +167,10 @@ class Shaping(Layers):
         for index, operand in enumerate(operands):
             layer.set_input(index, operand)
         return self.as_indices(self.with_shape(self.result(layer, torch.int32), [length]), length)
+
+    def _has_range(self, size: Size) -> bool:
+        """A length that only TensorRT knows has none."""
+        return size.axes <= self.ranges.bounds.keys()
 
     def _slice(self, x: Tensor, starts: Sequence[Dim], shape: Sequence[Dim], steps: Sequence[int]) -> Tensor:
         fixed = [tuple(part) if _is_fixed(part) else (0,) * x.ndim for part in (starts, shape)]
