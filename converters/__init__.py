@@ -16,6 +16,7 @@ from . import (  # noqa: F401
     ranking,
     reduction,
     resize,
+    resize_argmax,
     sampling,
     selection,
 )

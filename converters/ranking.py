@@ -1,6 +1,7 @@
 """topk and sort, with eager's values: NaN above infinity, and never TensorRT's index -1 for a masked score.
 
-ITopKLayer is shown only finite, normal keys that rank as the scores do. What it cannot take is merge-sorted.
+Floats go through a plugin where there is one. Otherwise ITopKLayer is shown only finite, normal keys that rank as the
+scores do, and what it cannot take is merge-sorted.
 """
 
 from __future__ import annotations
@@ -10,9 +11,10 @@ import math
 import torch
 
 from torch2trt._lower.reductions import LARGEST_EXACT
+from torch2trt._plugins.settings import TopK
 from torch2trt._probes import first_doubt, witness
 
-from . import assumptions
+from . import assumptions, plugin_routes
 from ._vocabulary import Dim, Net, Tensor, aten, axis_of, ceil_div, converter, larger
 from .merge_sort import padded, stable_order
 
@@ -25,16 +27,13 @@ _LONGEST_COMPARED_ROW = 64
 @converter(aten.topk.default)
 def topk(net: Net, x: Tensor, k: Dim, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Tensor]:
     """The result is always sorted, which `sorted=False` allows."""
-    return _first(net, x, k, dim, largest, _obstacle_to_the_layer(net, x, k, is_stable=False))
+    return _first(net, x, k, dim, largest, is_stable=False)
 
 
 @converter(aten.sort.default, aten.sort.stable)
 def sort(net: Net, x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> list[Tensor]:
     """The sort is always stable."""
-    length = x.shape[dim] if x.ndim else 1
-    is_short = net.extremes(length)[1] <= _LONGEST_COMPARED_ROW
-    obstacle = "comparing is faster on short rows" if is_short else _obstacle_to_the_layer(net, x, length, True)
-    return _first(net, x, length, dim, descending, obstacle)
+    return _first(net, x, x.shape[dim] if x.ndim else 1, dim, descending, is_stable=True)
 
 
 @converter(aten.argsort.stable)
@@ -42,29 +41,38 @@ def argsort(net: Net, x: Tensor, dim: int = -1, descending: bool = False, stable
     return sort(net, x, dim, descending)[1]
 
 
+def _first(net: Net, x: Tensor, k: Dim, dim: int, largest: bool, is_stable: bool) -> list[Tensor]:
+    """The first k values in order, and their indices."""
+    axis, rank = axis_of(x, dim), max(x.ndim, 1)
+    turned = net.transpose(net.with_rank(net.as_number(x), rank), axis, rank - 1)
+    *others, length = turned.shape
+    if x.dtype.is_floating_point and not plugin_routes.obstacle(net.conversion, TopK):
+        plugin_routes.note(net, "it is faster than the topk layer")
+        settings = TopK(x.dtype == torch.float16, k if isinstance(k, int) else 0, largest)
+        values, index = (net.with_shape(y, [*others, k]) for y in net.plugin(settings, turned, [k]))
+    else:
+        obstacle = _obstacle_to_the_layer(net, x, k, is_stable)
+        reason = obstacle or f"it was probed on {witness(net.conversion)}"
+        net.note_route("exact-layers" if obstacle else "layer", reason)
+        rows, most = net.reshape(turned, [math.prod(others), length]), max(net.extremes(k)[1], 1)
+        index = net.narrow(stable_order(net, rows, largest) if obstacle else _ranked(net, rows, most, largest), 1, 0, k)
+        values = net.gather(rows, 1, index)
+
+    def restored(y: Tensor, dtype: torch.dtype) -> Tensor:
+        y = net.transpose(net.reshape(y, [*others, k]), axis, rank - 1)
+        return net.cast(net.reshape(y, net.result_shape), dtype)
+
+    return [restored(values, x.dtype), restored(net.as_indices(index, length), torch.int64)]
+
+
 def _obstacle_to_the_layer(net: Net, x: Tensor, k: Dim, is_stable: bool) -> str | None:
+    if is_stable and net.extremes(k)[1] <= _LONGEST_COMPARED_ROW:
+        return "comparing is faster on short rows"
     if net.extremes(k)[1] > assumptions.LARGEST_K:
         return f"the topk layer gives at most {assumptions.LARGEST_K} results"
     if x.dtype in (torch.int32, torch.int64) and x.limit > LARGEST_EXACT:
         return "the topk layer ranks floats, which may round these integers"
-    return first_doubt(net, assumptions.of_the_topk_layer(x.dtype, is_stable))
-
-
-def _first(net: Net, x: Tensor, k: Dim, dim: int, largest: bool, obstacle: str | None) -> list[Tensor]:
-    """The first k values in order, and their indices."""
-    net.note_route(*(("exact-layers", obstacle) if obstacle else ("layer", f"it was probed on {witness(net)}")))
-    axis, rank = axis_of(x, dim), max(x.ndim, 1)
-    turned = net.transpose(net.with_rank(net.as_number(x), rank), axis, rank - 1)
-    rows = net.reshape(turned, [math.prod(turned.shape[:-1]), turned.shape[-1]])
-    most = max(net.extremes(k)[1], 1)
-    order = stable_order(net, rows, largest) if obstacle else _ranked(net, rows, most, largest)
-    index = net.as_indices(net.narrow(order, 1, 0, k), rows.shape[1])
-
-    def restored(y: Tensor, dtype: torch.dtype) -> Tensor:
-        y = net.transpose(net.reshape(y, [*turned.shape[:-1], k]), axis, rank - 1)
-        return net.cast(net.reshape(y, net.result_shape), dtype)
-
-    return [restored(net.gather(rows, 1, index), x.dtype), restored(index, torch.int64)]
+    return first_doubt(net.conversion, assumptions.of_the_topk_layer(x.dtype, is_stable))
 
 
 def _ranked(net: Net, rows: Tensor, k: int, largest: bool) -> Tensor:

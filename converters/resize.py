@@ -1,99 +1,70 @@
-"""`F.interpolate`: one IResizeLayer wherever that gives the answer of torch's CUDA kernels, and gathers elsewhere."""
+"""`F.interpolate`: one IResizeLayer wherever that gives the answer of torch's kernels, else a plugin or gathers."""
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Sequence
+from dataclasses import replace
+from typing import Any, Sequence
 
 import numpy as np
 import torch
 
-from torch2trt._capture.whole_ops import INTERPOLATE
+from torch2trt._plugins.settings import Resize
 from torch2trt._probes import first_doubt, witness
 from torch2trt._sizes import evaluate
 
-from . import assumptions, resize_gathers
-from ._vocabulary import Dim, Net, Refused, Size, Tensor, aten, converter
+from . import assumptions, plugin_routes, resize_gathers
+from ._vocabulary import Dim, Net, Refused, Size, Tensor, converter
 from .pooling import adaptive_avg_pool
 from .resize_coordinates import Axis
+from .resize_forms import READERS, Form
 from .resize_layer import Kind, layer_form, picks_torchs_pixels
 
-_FAMILIES = {
-    **{mode: mode for mode in ("nearest", "nearest-exact")},
-    **dict.fromkeys(("linear", "bilinear", "trilinear"), "linear"),
-    "bicubic": "cubic",
-}
 _LARGEST_SCALE = 32  # DLA's limit. From 41, torch's float32 step picks other pixels than a whole scale may.
 
 
-@converter(INTERPOLATE)
-def interpolate(
-    net: Net,
-    x: Tensor,
-    size: Sequence[Dim],
-    factors: Sequence[float] | None,
-    recompute: bool,
-    mode: str,
-    align_corners: bool,
-    antialias: bool,
-) -> Tensor:
-    if mode == "area":
-        net.note_route("exact-layers", "the resize layer has no area mode")
-        return adaptive_avg_pool(net, x, size)
-    if mode not in _FAMILIES:
-        raise Refused(f"mode={mode!r} is not supported", f"The supported modes are {', '.join(_FAMILIES)}, area.")
-    scales: Sequence[float | None] = factors or [None for _ in size]
-    axes = [
-        Axis(number, source, target, align_corners, scale, None if recompute or align_corners else scale)
-        for number, (source, target, scale) in enumerate(zip(x.shape[2:], size, scales), 2)
-    ]
-    return _resize(net, x, axes, Kind(_FAMILIES[mode], antialias))
-
-
-def _upsample_nearest(net: Net, x: Tensor, size: Sequence[Dim], *scales: float | None, kind: Kind) -> Tensor:
-    return _upsample(net, x, size, False, *scales, kind=kind)
-
-
-def _upsample(net: Net, x: Tensor, size: Sequence[Dim], aligned: bool, *scales: float | None, kind: Kind) -> Tensor:
-    """The ATen ops behind `F.interpolate`, whose scales set the step and have no bearing on the size."""
-    factors = [scale if scale and scale > 0 and not aligned else None for scale in (*scales, None, None, None)]
-    lengths = enumerate(zip(x.shape[2:], size, factors), 2)
-    return _resize(net, x, [Axis(n, source, target, aligned, None, f) for n, (source, target, f) in lengths], kind)
-
-
-for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
-    converter(getattr(aten, f"upsample_nearest{_rank}d").default)(partial(_upsample_nearest, kind=Kind("nearest")))
-    converter(getattr(aten, f"_upsample_nearest_exact{_rank}d").default)(
-        partial(_upsample_nearest, kind=Kind("nearest-exact"))
-    )
-    converter(getattr(aten, f"upsample_{_linear}{_rank}d").default)(partial(_upsample, kind=Kind("linear")))
-converter(aten.upsample_bicubic2d.default)(partial(_upsample, kind=Kind("cubic")))
-converter(aten._upsample_bilinear2d_aa.default)(partial(_upsample, kind=Kind("linear", antialias=True)))
-converter(aten._upsample_bicubic2d_aa.default)(partial(_upsample, kind=Kind("cubic", antialias=True)))
-
-
-def _resize(net: Net, x: Tensor, axes: Sequence[Axis], kind: Kind) -> Tensor:
+@converter(*READERS)
+def resize(net: Net, x: Tensor, *options: Any) -> Tensor:
+    kind, axes = form = READERS[net.node.op](x, *options)
     if not x.dtype.is_floating_point and not (x.dtype == torch.uint8 and kind.is_nearest):
         raise Refused("eager CUDA does this only for floats", "Resize x.float() instead.")
-    always_resamples = kind.antialias or (kind.is_nearest and len(axes) != 2 and any(axis.factor for axis in axes))
-    if all(axis.source == axis.target for axis in axes) and not always_resamples:
+    if form.is_copy:
         net.note_route("copy", "the size does not change")
         return x
+    shape = [*x.shape[:2], *form.size]
     obstacle = _obstacle_to_the_layer(net, x, axes, kind)
     if obstacle is None:
-        net.note_route("layer", f"it samples where torch does, as probed on {witness(net)}")
-        shape = [*x.shape[:2], *(axis.target for axis in axes)]
+        net.note_route("layer", f"it samples where torch does, as probed on {witness(net.conversion)}")
         return net.resize(x, shape, layer_form(kind, axes[0].is_aligned), _whole_scales(x.shape, shape))
+    if _takes_the_plugin(net, form):
+        plugin_routes.note(net, obstacle)
+        (y,) = net.plugin(form.plugin_settings(x.dtype == torch.float16), x, form.size)
+        return net.with_shape(replace(y, dtype=x.dtype), shape)
     net.note_route("exact-layers", obstacle)
+    if kind.family == "area":
+        return adaptive_avg_pool(net, x, form.size)
     if kind.is_nearest:
         return resize_gathers.nearest(net, x, axes, from_centres=kind.family == "nearest-exact")
     blend = resize_gathers.antialiased if kind.antialias else resize_gathers.blend
     return blend(net, x, axes, kind.family == "cubic")
 
 
+def _takes_the_plugin(net: Net, form: Form) -> bool:
+    route = net.conversion.arguments["resize"]
+    # One thread would add up a whole plane, where a reduction shares that out.
+    is_a_mean = form.kind.family == "area" and all(axis.target in (1, axis.source) for axis in form.axes)
+    if route == "exact-layers" or (route == "auto" and is_a_mean):
+        return False
+    obstacle = plugin_routes.obstacle(net.conversion, Resize)
+    if obstacle and route == "plugin":
+        raise Refused(f'resize="plugin" was passed, but {obstacle}')
+    return not obstacle
+
+
 def _obstacle_to_the_layer(net: Net, x: Tensor, axes: Sequence[Axis], kind: Kind) -> str | None:
-    if net.conversion.arguments["resize"] == "exact-layers":
-        return 'resize="exact-layers" was passed'
+    if (route := net.conversion.arguments["resize"]) != "auto":
+        return f'resize="{route}" was passed'
+    if kind.family == "area":
+        return "the resize layer has no area mode"
     if kind.antialias and any(a.is_aligned or not net.is_at_most(a.source, a.target) for a in axes):
         return "the resize layer has no antialiasing"
     for axis in axes:
@@ -104,7 +75,7 @@ def _obstacle_to_the_layer(net: Net, x: Tensor, axes: Sequence[Axis], kind: Kind
             for source, target in pairs:
                 if not picks_torchs_pixels(kind, source, target, axis.factor, len(axes)):
                     return f"the resize layer samples elsewhere than torch from {source} to {target} pixels"
-    return first_doubt(net, assumptions.of_the_resize_layer(kind, len(axes), x.dtype))
+    return first_doubt(net.conversion, assumptions.of_the_resize_layer(kind, len(axes), x.dtype))
 
 
 def _pairs_of_lengths(net: Net, axis: Axis) -> list[tuple[int, int]] | None:

@@ -10,7 +10,7 @@ from torch2trt._lower.net import ResizeForm
 
 
 class Kind(NamedTuple):
-    family: str  # "nearest", "nearest-exact", "linear" or "cubic"
+    family: str  # "nearest", "nearest-exact", "linear", "cubic" or "area"
     antialias: bool = False
 
     @property

@@ -1,7 +1,7 @@
 """argmax and its kin, with eager's ties, NaN and infinities.
 
 ITopKLayer will not do: it skips NaN, gives the index -1 for a masked score, and promises nothing on ties. Putting
-that right costs more than these comparisons do.
+that right costs more than these comparisons do. Floats go through a plugin where there is one.
 """
 
 from __future__ import annotations
@@ -11,6 +11,9 @@ from functools import partial
 
 import torch
 
+from torch2trt._plugins.settings import Argmax
+
+from . import plugin_routes
 from ._vocabulary import Net, Tensor, aten, axis_of, converter
 
 _LONGEST_SCAN = 24  # beyond this, TensorRT 8's build time grows steeply
@@ -64,8 +67,15 @@ def _by_reducing(
     return net.where(is_nan, math.nan, best), net.where(is_nan, nan_label, bid)
 
 
-def _first_best(net: Net, x: Tensor, axis: int, largest: bool) -> Tensor:
+def _first_best(net: Net, x: Tensor, axis: int, largest: bool, keeps_axis: bool = True) -> Tensor:
+    """Without `keeps_axis` the axis may be dropped, which saves the plugin a reshape."""
     length = x.shape[axis]
+    if x.dtype.is_floating_point and not plugin_routes.obstacle(net.conversion, Argmax):
+        plugin_routes.note(net, "it reads the scores only once")
+        keeps_axis |= x.ndim == 1
+        (index,) = net.plugin(Argmax(x.dtype == torch.float16, axis, largest, keeps_axis), x)
+        shape = [*x.shape[:axis], *[1] * keeps_axis, *x.shape[axis + 1 :]]
+        return net.as_indices(net.with_shape(index, shape), length)
     positions = net.as_indices(net.along(net.positions(length), axis, x.ndim), length)
     return best_of(net, x, positions, axis, largest)[1]
 
@@ -73,7 +83,7 @@ def _first_best(net: Net, x: Tensor, axis: int, largest: bool) -> Tensor:
 def _arg_best(net: Net, x: Tensor, dim: int | None = None, keepdim: bool = False, *, largest: bool) -> Tensor:
     if dim is None or x.ndim == 0:
         x, dim = net.reshape(x, [math.prod(x.shape)]), 0
-    index = _first_best(net, net.as_number(x), axis_of(x, dim), largest)
+    index = _first_best(net, net.as_number(x), axis_of(x, dim), largest, keepdim)
     return net.cast(net.reshape(index, net.result_shape), torch.int64)
 
 

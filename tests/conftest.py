@@ -1,11 +1,13 @@
 import pytest
 import torch
 
-from torch2trt import _custom, _probes, _tensorrt
+from torch2trt import _custom, _probes, _tensorrt, _timing_cache
+from torch2trt._plugins import library
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="fail, rather than skip, where there is no GPU")
+    parser.addoption("--plugins", action="store_true", help="fail, rather than skip, without the plugin library")
     parser.addoption("--all-samples", action="store_true", help="run all of PyTorch's OpInfo samples, not a slice")
 
 
@@ -20,17 +22,23 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU to run an engine")
+    if item.get_closest_marker("plugins"):
+        try:
+            library.load()
+        except library.Unavailable as reason:
+            (pytest.fail if item.config.getoption("--plugins") else pytest.skip)(str(reason))
     if item.get_closest_marker("rtx") and torch.cuda.is_available():
         pytest.skip("needs TensorRT-RTX on a machine with no GPU")
 
 
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory, request):
-    """The probes run afresh, once for all the workers, and leave the user's cache alone."""
+    """Probes and timings are made afresh, once for all the workers, and leave the user's cache alone."""
     folder = tmp_path_factory.getbasetemp()
     folder = folder.parent if hasattr(request.config, "workerinput") else folder
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_probes, "_cache_folder", lambda: folder / "probes")
+        patch.setattr(_timing_cache, "_cache_folder", lambda: folder / "timings")
         yield
 
 
@@ -39,6 +47,11 @@ def isolated(monkeypatch):
     """Each test has the same random numbers, and its own custom converters."""
     torch.manual_seed(0)
     monkeypatch.setattr(_custom, "_REGISTRATIONS", dict(_custom._REGISTRATIONS))
+
+
+@pytest.fixture(params=[pytest.param(False, id="layers"), pytest.param(True, id="plugins", marks=pytest.mark.plugins)])
+def plugins(request):
+    return request.param
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from torch2trt._trees import leaves, map_leaves
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 HAS_HALF = HAS_GPU or torch.__version__ >= "2.3"
+ROUTES = ["auto", "exact-layers", pytest.param("plugin", marks=pytest.mark.plugins)]
 needs_half = pytest.mark.skipif(not HAS_HALF, reason="this torch has few half-precision kernels for the CPU")
 
 
@@ -48,6 +49,8 @@ def as_module(model):
 
 
 def convert(model, *inputs, **options):
+    """Without the plugins unless they are asked for, so that a test is the same whether or not they are built."""
+    options.setdefault("plugins", options.get("resize") == "plugin")
     return torch2trt.torch2trt(as_module(model), on_device(list(inputs)), **options)
 
 

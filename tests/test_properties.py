@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from cases import FLOAT_MAX
-from support import HAS_GPU, assert_ranks_like_eager, assert_same, convert, needs_half, on_device, runner
+from support import HAS_GPU, ROUTES, assert_ranks_like_eager, assert_same, convert, needs_half, on_device, runner
 
 SPECIAL = torch.tensor([nan, inf, -inf, 0.0, -0.0, 1.0, -1.0, FLOAT_MAX, -FLOAT_MAX, 2.0**100, 1e-40, -2e-40, 1e-31])
 DTYPES = [torch.float32, pytest.param(torch.float16, marks=needs_half), torch.int64]
@@ -54,36 +54,36 @@ def shape_and_dim(rng, lengths):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_the_best_and_its_index(dtype, seed):
+def test_the_best_and_its_index(dtype, seed, plugins):
     rng, draws = random.Random(seed), []
     for function in [torch.argmax, torch.argmin, torch.max, torch.min] * 2:
         shape, dim = shape_and_dim(rng, [1, 2, 7, 21, 24, 33, 300])
         is_flat = function in (torch.argmax, torch.argmin) and rng.random() < 0.25
         draws.append((partial(function, dim=None if is_flat else dim, keepdim=rng.random() < 0.5), shape))
-    for _, _, got, want in outcomes(draws, partial(awkward, dtype=dtype)):
+    for _, _, got, want in outcomes(draws, partial(awkward, dtype=dtype), plugins=plugins):
         assert_same_bits(got, want)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_topk(dtype, seed):
+def test_topk(dtype, seed, plugins):
     rng, draws = random.Random(seed), []
     for length in (1, 9, 70, 4500):
         shape, dim = shape_and_dim(rng, [length])
         for k in {1, rng.randint(0, min(length, 200))}:
             draws.append((partial(torch.topk, k=k, dim=dim, largest=rng.random() < 0.5), shape))
-    for (function, _), (x,), got, want in outcomes(draws, partial(awkward, dtype=dtype)):
+    for (function, _), (x,), got, want in outcomes(draws, partial(awkward, dtype=dtype), plugins=plugins):
         assert_same(got.values, want.values, 0)
         assert_ranks_like_eager(x, function.keywords["dim"], got.indices, want.values)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_a_stable_sort(dtype, seed):
+def test_a_stable_sort(dtype, seed, plugins):
     rng = random.Random(seed)
     forms = [shape_and_dim(rng, [length]) for length in (1, 2, 33, 200, 1500)] + [([3, rng.randint(4000, 9000)], 1)]
     draws = [(partial(torch.sort, dim=d, stable=True, descending=rng.random() < 0.5), shape) for shape, d in forms]
-    for _, _, got, want in outcomes(draws, partial(awkward, dtype=dtype)):
+    for _, _, got, want in outcomes(draws, partial(awkward, dtype=dtype), plugins=plugins):
         assert_same_bits(got, want)
 
 
@@ -119,7 +119,7 @@ def resize_draw(rng, mode, may_antialias=True):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("resize", ["auto", "exact-layers"])
+@pytest.mark.parametrize("resize", ROUTES)
 def test_nearest_resizes(resize, seed):
     rng = random.Random(seed)
     draws = [resize_draw(rng, mode) for mode in ["nearest", "nearest-exact"] * DRAWS]
@@ -128,7 +128,7 @@ def test_nearest_resizes(resize, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("resize", ["auto", "exact-layers"])
+@pytest.mark.parametrize("resize", ROUTES)
 def test_blended_resizes(resize, seed):
     """The layer's own treatment of NaN and infinities is a documented difference, so it gets only the zeros."""
     rng = random.Random(seed)

@@ -88,7 +88,6 @@ def test_the_result_says_which_route_each_resize_took_and_why():
 def test_a_route_that_does_not_exist():
     with pytest.raises(ValueError, match="not 'exact'"):
         convert(everyday, floats(1, 2, 5, 7), resize="exact")
-    assert "no resize plugin" in refusal(everyday, floats(1, 2, 5, 7), resize="plugin")
 
 
 @pytest.mark.skipif(HAS_GPU, reason="eager CUDA refuses this itself")

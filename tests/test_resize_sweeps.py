@@ -65,7 +65,12 @@ def long_shapes(rank):
 
 
 @pytest.mark.parametrize(
-    ("name", "resize"), [*((name, "auto") for name in FORMS), *((f"{n}-D", "exact-layers") for n in (1, 2, 3))]
+    ("name", "resize"),
+    [
+        *((name, "auto") for name in FORMS),
+        *((f"{rank}-D", "exact-layers") for rank in (1, 2, 3)),
+        *(pytest.param(name, "plugin", marks=pytest.mark.plugins) for name in FORMS),
+    ],
 )
 def test_every_pair_of_lengths(name, resize):
     rank, forms = FORMS[name]

@@ -20,7 +20,7 @@ from .torch2trt import (
     trt_,
 )
 
-# In a checkout, converters/ lies beside this package and not inside it.
+# In a checkout, converters/ and plugins/ lie beside this package and not inside it.
 if not (_Path(__file__).parent / "converters").is_dir():
     __path__.append(str(_Path(__file__).parent.parent))
 

@@ -9,6 +9,7 @@ import torch
 
 from . import _tensorrt
 from ._errors import ConversionError, dtype_name
+from ._plugins import library
 from ._signature import DTYPES, INDEX_OUTPUT, MOST_AXES, OVERFLOW_OUTPUT, Input
 from ._structure import NotRepresentable, Structure
 
@@ -31,11 +32,19 @@ def read_samples(inputs: Any) -> tuple[Structure, list[torch.Tensor]]:
     return structure, samples
 
 
-def check_resize(route: Any) -> None:
-    if route not in ("auto", "exact-layers", "plugin"):
-        raise ValueError(f'resize must be "auto", "exact-layers" or "plugin", not {route!r}.')
-    if route == "plugin":
-        raise ConversionError('This version of torch2trt has no resize plugin. Pass resize="auto" or "exact-layers".')
+def check_routes(resize: Any, plugins: Any) -> None:
+    if resize not in ("auto", "exact-layers", "plugin"):
+        raise ValueError(f'resize must be "auto", "exact-layers" or "plugin", not {resize!r}.')
+    if plugins is not None and not isinstance(plugins, bool):
+        raise ValueError(f"plugins must be True, False or None, not {plugins!r}.")
+    if resize == "plugin" and plugins is False:
+        raise ValueError('resize="plugin" and plugins=False contradict each other. Leave one of them out.')
+    if plugins or resize == "plugin":
+        try:
+            library.load()
+        except library.Unavailable as reason:
+            argument = "plugins=True" if plugins else 'resize="plugin"'
+            raise ConversionError(f"{argument} was passed, but {reason}.") from reason
 
 
 def check_devices(model: Any, inputs: Sequence[Input], samples: Sequence[torch.Tensor], target: str | None) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Sequence
 
 import torch
 
-from . import _tensorrt, _weak_typing
+from . import _tensorrt, _timing_cache, _weak_typing
 from ._errors import BuildError
 from ._signature import Input
 
@@ -42,8 +42,21 @@ def configure(builder: Any, inputs: Sequence[Input], options: BuildOptions) -> A
     return config
 
 
-def build(builder: Any, network: Any, config: Any, is_pinned: bool, model_name: str, messages: list[str]) -> Any:
-    with _weak_typing.allowing_half(config, network, model_name) if is_pinned else contextlib.nullcontext():
+def build(
+    builder: Any,
+    network: Any,
+    config: Any,
+    is_pinned: bool,
+    model_name: str,
+    messages: list[str],
+    caches_timings: bool = False,
+) -> Any:
+    with contextlib.ExitStack() as stack:
+        if is_pinned:
+            stack.enter_context(_weak_typing.allowing_half(config, network, model_name))
+        # A custom converter may have set a cache of its own.
+        if caches_timings and _tensorrt.times_kernels() and config.get_timing_cache() is None:
+            stack.enter_context(_timing_cache.attached(config))
         plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise BuildError(f"{_tensorrt.version()} could not build {model_name}:{_tensorrt.quoted(messages)}")

@@ -37,7 +37,7 @@ def convert(model: Any, inputs: Any, arguments: dict[str, Any]) -> Built:
     """`arguments` are those of `torch2trt()`, by name."""
     if not callable(model):
         raise TypeError(f"module must be a torch.nn.Module, not a {type(model).__name__}.")
-    _arguments.check_resize(arguments["resize"])
+    _arguments.check_routes(arguments["resize"], arguments["plugins"])
     structure, samples = _arguments.read_samples(inputs)
     names = _arguments.tensor_names(arguments["input_names"], len(samples), "input")
     shapes = {name: arguments[name] for name in ("min_shapes", "opt_shapes", "max_shapes")}
@@ -62,12 +62,12 @@ def _run_stages(
     model_name = getattr(model, "__name__", type(model).__name__)
     input_names = [port.name for port in ports]
     captured = capture(model, structure, samples, ports)
-    graph = rewrite(captured, arguments["fp16_mode"])
-
     builder = _tensorrt.library().Builder(_tensorrt.logger())
     config = configure(builder, ports, options)
+    conversion = Conversion(captured.custom_calls, arguments, config, is_for_this_gpu=options.target is None)
+    graph = rewrite(captured, conversion)
     net = Net(_tensorrt.create_network(builder), uses_half(graph), messages, captured.symbols.ranges)
-    net.conversion = Conversion(captured.custom_calls, arguments, config, is_for_this_gpu=options.target is None)
+    net.conversion = conversion
     lowering = Lowering(net)
     lowering.add_nodes(graph, input_names, skipped=check(graph))
     if lowering.problems or captured.problems or captured.output_structure is None:
@@ -82,9 +82,11 @@ def _run_stages(
     if lowering.problems:
         raise report(model_name, lowering.problems)
 
-    plan = build(builder, net.network, config, net.pins_precisions, model_name, messages)
+    plan = build(builder, net.network, config, net.pins_precisions, model_name, messages, arguments["timing_cache"])
     device = samples[0].device
     outputs = [Output(name, v.dtype, v.device.type != device.type) for name, v in zip(output_names, graph.outputs)]
     sites = lowering.overflow_sites, lowering.index_sites
-    signature = Signature(ports, outputs, structure, captured.output_structure, on_inputs, *sites)
-    return Built(plan, signature, options.target, device, net.network, (builder, net.arrays), net.conversion.routes)
+    # A user's plugin may do work on the host, which a graph would leave out.
+    is_replayable = _tensorrt.count_plugin_layers(net.network) == net.own_plugin_layers
+    signature = Signature(ports, outputs, structure, captured.output_structure, on_inputs, *sites, is_replayable)
+    return Built(plan, signature, options.target, device, net.network, (builder, net.arrays), conversion.routes)

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
-import os
-import tempfile
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +11,13 @@ from typing import Callable, Iterable, Sequence
 
 import torch
 
-from . import _tensorrt
+from . import _cache, _tensorrt
 from ._build import BuildOptions, build, configure
 from ._errors import Refused
 from ._evaluator import Evaluator
 from ._graph import Value
 from ._lower import Lowering
+from ._lower.context import Conversion
 from ._lower.layers import Tensor
 from ._lower.net import Net
 from ._signature import Input
@@ -45,11 +43,11 @@ class Assumption:
 _verdicts: dict[tuple[str, str], bool] = {}
 
 
-def first_doubt(net: Net, assumptions: Iterable[Assumption]) -> str | None:
+def first_doubt(conversion: Conversion, assumptions: Iterable[Assumption]) -> str | None:
     """Why a route that leans on these may not be taken, of which the user is warned too. None if all hold."""
-    on_gpu = net.conversion.is_for_this_gpu
+    on_gpu = conversion.is_for_this_gpu
     for assumption in assumptions:
-        key = witness(net), assumption.claim
+        key = witness(conversion), assumption.claim
         if key not in _verdicts:
             _verdicts[key] = _saved_verdict(assumption, key) if on_gpu else holds(assumption, on_gpu=False)
         if not _verdicts[key]:
@@ -59,9 +57,9 @@ def first_doubt(net: Net, assumptions: Iterable[Assumption]) -> str | None:
     return None
 
 
-def witness(net: Net) -> str:
+def witness(conversion: Conversion) -> str:
     """What the probes run on. An engine for another GPU cannot run here, so the evaluator stands in."""
-    if net.conversion.is_for_this_gpu:
+    if conversion.is_for_this_gpu:
         return f"{_tensorrt.version()} on {torch.cuda.get_device_name()}"
     return "the reference evaluator"
 
@@ -100,13 +98,12 @@ def _runner(probe: Probe, on_gpu: bool) -> Callable[[Sequence[torch.Tensor]], Se
 
 
 def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch2trt", "probes")
+    return _cache.folder() / "probes"
 
 
 def _saved_verdict(assumption: Assumption, key: tuple[str, str]) -> bool:
     """The cache only saves time, so one that is damaged or cannot be written is no error."""
-    folder = _cache_folder()
-    path = folder / f"{hashlib.sha256(repr((_REVISION, key)).encode()).hexdigest()[:32]}.json"
+    path = _cache_folder() / f"{_cache.name_for((_REVISION, key))}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         if isinstance(verdict := json.loads(path.read_text())["holds"], bool):
             return verdict
@@ -116,8 +113,5 @@ def _saved_verdict(assumption: Assumption, key: tuple[str, str]) -> bool:
         warnings.warn(f"torch2trt could not run a probe: {error}", stacklevel=1)
         return False
     with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=folder, suffix=".tmp", delete=False) as file:
-            json.dump({"on": key[0], "claim": key[1], "holds": verdict}, file)
-        os.replace(file.name, path)
+        _cache.write(path, json.dumps({"on": key[0], "claim": key[1], "holds": verdict}).encode())
     return verdict

@@ -28,7 +28,7 @@ class Converter:
 
 
 _CONVERTERS: dict[Any, Converter] = {}
-_FUSIONS: list[Callable[[Graph], Graph]] = []
+_FUSIONS: list[Callable[..., Graph]] = []
 
 
 def converter(*ops: Any, precision: Precision = Precision.OPERANDS) -> Callable[[F], F]:
@@ -42,7 +42,7 @@ def converter(*ops: Any, precision: Precision = Precision.OPERANDS) -> Callable[
 
 
 def fusion(function: F) -> F:
-    """Registers a rewrite of the whole graph. It runs once constants are folded."""
+    """Registers `function(graph, conversion)`, a rewrite of the whole graph. It runs once constants are folded."""
     _FUSIONS.append(function)
     return function
 
@@ -52,7 +52,7 @@ def find_converter(op: Any) -> Converter | None:
     return _CONVERTERS.get(op)
 
 
-def fusions() -> list[Callable[[Graph], Graph]]:
+def fusions() -> list[Callable[..., Graph]]:
     _load_built_ins()
     return list(_FUSIONS)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 class Route(NamedTuple):
     op: str
     where: str
-    route: str  # "layer" for TensorRT's own, "exact-layers", or "copy"
+    route: str  # "layer" for TensorRT's own, "plugin", "exact-layers", or "copy"
     reason: str
 
     def __str__(self) -> str:

@@ -68,6 +68,7 @@ class Signature:
     conditions: list[Condition] = field(default_factory=list)
     overflow_sites: list[str] = field(default_factory=list)  # one for each element of OVERFLOW_OUTPUT
     index_sites: list[str] = field(default_factory=list)  # one for each element of INDEX_OUTPUT
+    is_replayable: bool = False  # known to do the same under a CUDA graph
 
     def flatten(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         """The tensors of one call, once its nesting and dtypes have been checked."""
@@ -124,8 +125,12 @@ class Signature:
             for site, is_faulty in zip(self.index_sites, results[INDEX_OUTPUT].tolist()):
                 if is_faulty:
                     raise IndexError(f"An index is out of range {site}")
-        tensors = [results[port.name].to(port.dtype) for port in self.outputs]
-        return self.output_structure.unflatten([t.cpu() if p.on_host else t for p, t in zip(self.outputs, tensors)])
+        tensors = []
+        for port in self.outputs:
+            tensor = results[port.name]
+            tensor = tensor if tensor.dtype == port.dtype else tensor.to(dtype=port.dtype)
+            tensors.append(tensor.cpu() if port.on_host else tensor)
+        return self.output_structure.unflatten(tensors)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain containers only, so that `torch.load(weights_only=True)` reads it."""
@@ -137,6 +142,7 @@ class Signature:
             "conditions": [[to_lists(condition.test), condition.where] for condition in self.conditions],
             "overflow_sites": self.overflow_sites,
             "index_sites": self.index_sites,
+            "is_replayable": self.is_replayable,
         }
 
     @staticmethod
@@ -149,6 +155,7 @@ class Signature:
             [Condition(from_lists(test), where) for test, where in saved["conditions"]],
             list(saved["overflow_sites"]),
             list(saved.get("index_sites", ())),  # format 1 has none
+            saved.get("is_replayable", False),
         )
 
 

@@ -59,6 +59,28 @@ def builds_without_gpu() -> bool:
     return hasattr(library(), "ComputeCapability")
 
 
+def times_kernels() -> bool:
+    return not builds_without_gpu()
+
+
+def has_plugins() -> bool:
+    return hasattr(library().INetworkDefinition, "add_plugin_v2")
+
+
+def find_plugin_creator(name: str, version: str) -> Any:
+    """None if no such plugin is registered."""
+    if not has_plugins():
+        return None
+    registry = library().get_plugin_registry()
+    find = registry.get_creator if hasattr(registry, "get_creator") else registry.get_plugin_creator
+    with listening():  # TensorRT logs an error for one that it lacks
+        return find(name, version, "")
+
+
+def count_plugin_layers(network: Any) -> int:
+    return sum(layer_type(network.get_layer(index)).startswith("PLUGIN") for index in range(network.num_layers))
+
+
 def has_int64() -> bool:
     return hasattr(library().DataType, "INT64")
 

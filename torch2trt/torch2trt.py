@@ -72,6 +72,8 @@ def torch2trt(
     *,
     target: str | None = None,
     resize: str = "auto",
+    plugins: bool | None = None,
+    timing_cache: bool = True,
     **kwargs: Any,
 ) -> TRTModule:
     """Converts `module`, as called by `module(*inputs)`, to a module that runs a TensorRT engine.
@@ -88,8 +90,11 @@ def torch2trt(
         min_shapes, opt_shapes, max_shapes: Shapes nested like `inputs`. An axis is dynamic where min and max differ.
         max_batch_size: Lets axis 0 of every input range from 1 to this.
         target: With TensorRT-RTX, the GPU to build for, such as "sm_89". With no GPU the default is "sm_86".
-        resize: "auto" uses TensorRT's resize layer where that is exact, and "exact-layers" never does. The result's
-            `routes` says how each resize was built, and why.
+        resize: "auto" uses TensorRT's resize layer where that is exact. "exact-layers" and "plugin" force those
+            routes. The result's `routes` says how each resize was built, and why.
+        plugins: By default torch2trt's plugins are used if they have been built. False makes an engine that needs no
+            library, and True fails if the library is missing.
+        timing_cache: Reuses the timings of kernels from earlier conversions on this machine.
         **kwargs: Shown to custom converters as `ctx.torch2trt_kwargs`.
 
     Precisions are always obeyed, whatever `strict_type_constraints` says. INT8, ONNX and DLA are not supported.

@@ -32,7 +32,12 @@ class TRTModule(torch.nn.Module):
     """Runs a TensorRT engine on the current CUDA stream, or raises. It never falls back to PyTorch.
 
     `engine` is an `ICudaEngine`, a serialised engine, the path of one, or None until `load_state_dict` is called.
+
+    Repeated calls replay a CUDA graph where that is known to be safe. Set `cuda_graphs` to False to prevent it, or to
+    True to allow it beside other threads and for any engine.
     """
+
+    cuda_graphs: bool | None = None
 
     def __init__(
         self,
@@ -71,10 +76,10 @@ class TRTModule(torch.nn.Module):
     @property
     def context(self) -> Any:
         """The `IExecutionContext`."""
-        return None if self._engine is None else self._prepared().context
+        return None if self._engine is None else self._prepared().share_context()
 
     def forward(self, *inputs: Any) -> Any:
-        return (self._executor or self._prepared())(inputs)
+        return (self._executor or self._prepared())(inputs, self.cuda_graphs)
 
     def extra_repr(self) -> str:
         lines = []

@@ -8,12 +8,15 @@ from typing import Any, Sequence
 
 import torch
 
+from .. import _tensorrt
 from .._graph import Node, Value
+from .._plugins import library
+from .._plugins.settings import Settings
 from .._routes import Route
-from .._sizes import Dim, Shape
+from .._sizes import Dim, Shape, Size
 from .context import Conversion
 from .indices import Indices
-from .layers import Tensor
+from .layers import Tensor, storage_dtype
 from .shaping import with_item
 
 
@@ -32,6 +35,7 @@ class Net(Indices):
     node: Node  # the one being converted
     used: set[Value]
     conversion: Conversion
+    own_plugin_layers = 0
 
     @property
     def result_shape(self) -> Shape:
@@ -127,6 +131,20 @@ class Net(Indices):
         values = self.with_shape(self.result(layer, x.dtype), with_item(x.shape, axis, k))
         limit = self.extremes(x.shape[axis])[1]
         return values, replace(values, dtype=torch.int32, handle=layer.get_output(1), limit=limit)
+
+    def plugin(self, settings: Settings, x: Tensor, sizes: Sequence[Dim] = ()) -> list[Tensor]:
+        """One of our plugins. `sizes` are those in its settings, which get another way in if any is dynamic."""
+        operands = [self.handle(x)]
+        if any(isinstance(length, Size) for length in sizes):
+            nothing = self.constant(torch.empty(0, dtype=storage_dtype(x.dtype), device="cpu"))
+            operands.append(self.reshape(nothing, [0, *sizes]).handle)
+        plugin = library.create(settings)
+        self.arrays.append(plugin)
+        layer = self.network.add_plugin_v2(operands, plugin)
+        self.finish(layer)
+        self.own_plugin_layers += 1
+        outputs = map(layer.get_output, range(layer.num_outputs))
+        return [self.wrap(output, _tensorrt.from_trt_dtype(output.dtype)) for output in outputs]
 
     def _add_constant(self, x: Tensor) -> Any:
         """TensorRT 8's graph compiler turns a uniform infinity into 1e38, even one that it has to compute.

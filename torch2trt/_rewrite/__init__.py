@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from .._capture import Capture
 from .._graph import Graph
+from .._lower.context import Conversion
 from .._registry import fusions
 from .decompose import decomposed
 from .fold import folded
 from .precision import assign_precisions
 
 
-def rewrite(captured: Capture, fp16_mode: bool) -> Graph:
+def rewrite(captured: Capture, conversion: Conversion) -> Graph:
     graph = folded(decomposed(folded(captured.graph), captured.symbols))
     for fuse in fusions():
-        graph = fuse(graph).pruned()
-    assign_precisions(graph, fp16_mode)
+        graph = fuse(graph, conversion).pruned()
+    assign_precisions(graph, conversion.arguments["fp16_mode"])
     return graph

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from .. import _tensorrt
+from .._plugins import library
 
 
 class Plan:
@@ -25,6 +26,7 @@ class Plan:
     def load(self) -> Any:
         if not _tensorrt.has_gpu():
             self._raise_no_gpu()
+        library.load_for(self._data)
         with _tensorrt.listening() as messages:
             engine = _runtime().deserialize_cuda_engine(self._data)
         if engine is None:

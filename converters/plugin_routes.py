@@ -1,0 +1,88 @@
+"""Whether an op may go through a plugin: only if the library is built, and has passed a probe on this machine."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from dataclasses import replace
+from typing import Iterator, Sequence
+
+import torch
+
+from torch2trt import _tensorrt
+from torch2trt._lower.context import Conversion
+from torch2trt._plugins import library, specification
+from torch2trt._plugins.settings import FILTERS, SOFTMAX, Argmax, Resize, ResizeArgmax, Settings, TopK
+from torch2trt._probes import Assumption, Probe, first_doubt, witness
+
+from ._vocabulary import Net, Tensor
+
+_SCORES = 1, 6, 5, 9  # the shape of the resizing probes' input
+
+
+def obstacle(conversion: Conversion, kind: type[Settings]) -> str | None:
+    if conversion.arguments["plugins"] is False:
+        return "plugins=False was passed"
+    if not (conversion.is_for_this_gpu and _tensorrt.has_plugins()):
+        return f"{_tensorrt.version()} has no plugins"
+    try:
+        digest = library.load().digest
+    except library.Unavailable as reason:
+        _tell_once(str(reason))
+        return str(reason)
+    return first_doubt(conversion, [assumption(kind, digest)])
+
+
+def note(net: Net, reason: str) -> None:
+    net.note_route("plugin", f"{reason}, and the plugin was probed on {witness(net.conversion)}")
+
+
+def assumption(kind: type[Settings], digest: str) -> Assumption:
+    return Assumption(f"{kind.name} of the library {digest} gives eager's results", functools.partial(_probe, kind))
+
+
+@functools.lru_cache(maxsize=None)
+def _tell_once(reason: str) -> None:
+    warnings.warn(
+        "torch2trt's plugins would run this model's resize, argmax or topk several times faster, with the same "
+        f"results, but {reason}. Pass plugins=False to do without them and this message.",
+        stacklevel=1,
+    )
+
+
+def _forms(kind: type[Settings], is_half: bool) -> Iterator[Settings]:
+    """Sizes are chosen so that labels do not hang on the last bit, which another build of torch may round otherwise."""
+    enlarge = Resize(is_half, FILTERS.index("linear"), False, 0, 40, 36, 0, 0, 0)
+    if kind is Resize:
+        yield from (replace(enlarge, filter=number, height=3, width=22) for number in range(len(FILTERS)))
+    elif kind is ResizeArgmax:
+        labels = ResizeArgmax(**vars(enlarge), rounds_scores=is_half)
+        yield from (labels, replace(labels, height=5, largest=False))
+        yield replace(labels, softmax=SOFTMAX, rounds_softmax=is_half)
+    elif kind is Argmax:
+        yield from (Argmax(is_half, 0, True, False), Argmax(is_half, 1, False, True))
+    else:
+        yield from (TopK(is_half, 70, True), TopK(is_half, 5000, False))
+
+
+def _probe(kind: type[Settings]) -> Probe:
+    shape = _SCORES if issubclass(kind, Resize) else (3, 20000)
+    generator = torch.Generator().manual_seed(0)
+    scores = torch.randint(-4, 4, shape, generator=generator, device="cpu").float() + 200  # so that half makes ties
+    spoiled = scores.clone()
+    spoiled.view(-1)[[13, 100, 101, 200]] = torch.tensor([torch.nan, torch.inf, -torch.inf, torch.nan], device="cpu")
+
+    def add_layers(net: Net, *inputs: Tensor) -> list[Tensor]:
+        return [y for x in inputs for form in _forms(kind, x.dtype == torch.float16) for y in net.plugin(form, x)]
+
+    def is_right(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> bool:
+        forms = [(form, x) for x in inputs for form in _forms(kind, x.dtype == torch.float16)]
+        wanted = [y for form, x in forms for y in specification.results(form, x)]
+        tolerances = {torch.float32: 1e-5, torch.float16: 1e-3} if kind is Resize else {}
+        return all(
+            a.shape == b.shape and torch.allclose(a, b, tolerances.get(a.dtype, 0), 0, equal_nan=True)
+            for a, b in zip(outputs, wanted)
+        )
+
+    # Builds of torch differ in the taps of weight 0 at the ends of a filter, so a resize is given only numbers.
+    return Probe(add_layers, [[x, x.half()] for x in ([scores] if kind is Resize else [scores, spoiled])], is_right)

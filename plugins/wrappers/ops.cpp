@@ -1,0 +1,163 @@
+// The four plugins: their settings, their shapes, and the kernel that each calls. They register as the library loads.
+//
+// Engines store the settings as they lie here, so a change to them needs a new plugin version beside this one.
+#include <algorithm>
+#include <cfloat>
+
+#include "../kernels/kernels.h"
+#include "plugin.h"
+
+namespace torch2trt {
+namespace {
+
+int64_t volume(const Dims& dims, int first, int end) {
+  int64_t product = 1;
+  for (int axis = first; axis < end; ++axis) product *= dims.d[axis];
+  return product;
+}
+
+bool has_short_axes(const Dims& dims) {
+  return std::all_of(dims.d, dims.d + dims.nbDims, [](int64_t length) { return length <= INT32_MAX; });
+}
+
+void reduce_axis(DimsExprs& shape, int axis, bool keeps_axis, IExprBuilder& builder) {
+  shape.d[axis] = builder.constant(1);
+  if (keeps_axis) return;
+  std::copy(shape.d + axis + 1, shape.d + shape.nbDims, shape.d + axis);
+  --shape.nbDims;
+}
+
+// The settings that both resizing plugins start with.
+struct Resizing {
+  int32_t is_half;
+  Filter filter;
+  int32_t aligns_corners, size[3];
+  float step[3];
+
+  size_t workspace(const Dims&, const Dims&) const { return 0; }
+
+  bool set_size(DimsExprs& shape, const DimsExprs* like, IExprBuilder& builder) const {
+    int rank = shape.nbDims - 2;
+    if (!takes(rank) || (like && like->nbDims != rank + 1)) return false;
+    for (int i = 0; i < rank; ++i) shape.d[2 + i] = like ? like->d[1 + i] : builder.constant(size[3 - rank + i]);
+    return true;
+  }
+
+  bool describe(const Dims& in, const Dims& out, Resize& resize) const {
+    resize = {filter, aligns_corners, in.nbDims - 2, {}, {}, {step[0], step[1], step[2]}};
+    if (!takes(resize.rank) || out.nbDims <= resize.rank || !has_short_axes(in) || !has_short_axes(out)) return false;
+    for (int back = 1; back <= resize.rank; ++back) {
+      resize.source[3 - back] = in.d[in.nbDims - back], resize.target[3 - back] = out.d[out.nbDims - back];
+    }
+    return true;
+  }
+
+  bool takes(int rank) const {
+    return filter == Filter::kCubic || filter > Filter::kArea ? rank == 2 : 1 <= rank && rank <= 3;
+  }
+};
+
+#define RESIZING_FIELDS(last_filter)                                                                            \
+  {"is_half", 0, 1}, {"filter", 0, int(last_filter)}, {"aligns_corners", 0, 1}, {"depth", 0, INT32_MAX},        \
+      {"height", 0, INT32_MAX}, {"width", 0, INT32_MAX}, {"depth_step", 0, FLT_MAX, PluginFieldType::kFLOAT32}, \
+      {"height_step", 0, FLT_MAX, PluginFieldType::kFLOAT32}, {"width_step", 0, FLT_MAX, PluginFieldType::kFLOAT32}
+
+struct ResizeOp : Resizing {
+  static constexpr const char* kName = "Torch2trtResize";
+  static constexpr bool kGivesValues = true, kGivesIndices = false;
+  static constexpr Field kFields[] = {RESIZING_FIELDS(Filter::kAntialiasedCubic)};
+
+  bool set_shape(DimsExprs& shape, const DimsExprs* like, IExprBuilder& builder) const {
+    return set_size(shape, like, builder);
+  }
+
+  cudaError_t run(const Dims& in, const Dims& out, const void* x, void* const* y, void*, cudaStream_t stream) const {
+    Resize form;
+    if (!describe(in, out, form)) return cudaErrorInvalidValue;
+    return resize(Scalar(is_half), x, volume(in, 0, 2), form, y[0], stream);
+  }
+};
+
+struct ResizeArgmaxOp : Resizing {
+  Contest contest;
+  int32_t keeps_axis;
+
+  static constexpr const char* kName = "Torch2trtResizeArgmax";
+  static constexpr bool kGivesValues = false, kGivesIndices = true;
+  static constexpr Field kFields[] = {
+      RESIZING_FIELDS(Filter::kCubic),    {"largest", 0, 1},        {"rounds_scores", 0, 1},
+      {"softmax", 0, int(Softmax::kLog)}, {"rounds_softmax", 0, 1}, {"keeps_axis", 0, 1}};
+
+  bool set_shape(DimsExprs& shape, const DimsExprs* like, IExprBuilder& builder) const {
+    if (!set_size(shape, like, builder)) return false;
+    reduce_axis(shape, 1, keeps_axis, builder);
+    return true;
+  }
+
+  cudaError_t run(const Dims& in, const Dims& out, const void* x, void* const* y, void*, cudaStream_t stream) const {
+    Resize form;
+    if (!describe(in, out, form)) return cudaErrorInvalidValue;
+    return resize_argmax(Scalar(is_half), x, in.d[0], in.d[1], form, contest, static_cast<int32_t*>(y[0]), stream);
+  }
+};
+
+struct ArgmaxOp {
+  int32_t is_half, axis, largest, keeps_axis;
+
+  static constexpr const char* kName = "Torch2trtArgmax";
+  static constexpr bool kGivesValues = false, kGivesIndices = true;
+  static constexpr Field kFields[] = {
+      {"is_half", 0, 1}, {"axis", 0, Dims::MAX_DIMS - 1}, {"largest", 0, 1}, {"keeps_axis", 0, 1}};
+
+  size_t workspace(const Dims&, const Dims&) const { return kArgmaxWorkspace; }
+
+  bool set_shape(DimsExprs& shape, const DimsExprs*, IExprBuilder& builder) const {
+    if (axis >= shape.nbDims) return false;
+    reduce_axis(shape, axis, keeps_axis, builder);
+    return true;
+  }
+
+  cudaError_t run(const Dims& in, const Dims& out, const void* x, void* const* y, void* scratch,
+                  cudaStream_t stream) const {
+    if (axis >= in.nbDims || !has_short_axes(in)) return cudaErrorInvalidValue;
+    int64_t outer = volume(in, 0, axis), inner = volume(in, axis + 1, in.nbDims);
+    if (outer * inner != volume(out, 0, out.nbDims)) return cudaErrorInvalidValue;
+    return argmax(Scalar(is_half), x, outer, in.d[axis], inner, largest, static_cast<int32_t*>(y[0]), scratch, stream);
+  }
+};
+
+// Along the last axis.
+struct TopKOp {
+  int32_t is_half, k, largest;
+
+  static constexpr const char* kName = "Torch2trtTopK";
+  static constexpr bool kGivesValues = true, kGivesIndices = true;
+  static constexpr Field kFields[] = {{"is_half", 0, 1}, {"k", 0, INT32_MAX}, {"largest", 0, 1}};
+
+  size_t workspace(const Dims& in, const Dims& out) const {
+    int last = in.nbDims - 1;
+    return last < 0 ? 0 : topk_workspace(volume(in, 0, last), in.d[last], out.d[last]);
+  }
+
+  bool set_shape(DimsExprs& shape, const DimsExprs* like, IExprBuilder& builder) const {
+    if (shape.nbDims < 1 || (like && like->nbDims != 2)) return false;
+    shape.d[shape.nbDims - 1] = like ? like->d[1] : builder.constant(k);
+    return true;
+  }
+
+  cudaError_t run(const Dims& in, const Dims& out, const void* x, void* const* y, void* scratch,
+                  cudaStream_t stream) const {
+    int last = in.nbDims - 1;
+    if (last < 0 || !has_short_axes(in)) return cudaErrorInvalidValue;
+    return topk(Scalar(is_half), x, volume(in, 0, last), in.d[last], out.d[last], largest, y[0],
+                static_cast<int32_t*>(y[1]), scratch, stream);
+  }
+};
+
+PluginRegistrar<Creator<ResizeOp>> resize_registrar;
+PluginRegistrar<Creator<ResizeArgmaxOp>> resize_argmax_registrar;
+PluginRegistrar<Creator<ArgmaxOp>> argmax_registrar;
+PluginRegistrar<Creator<TopKOp>> topk_registrar;
+
+}  // namespace
+}  // namespace torch2trt

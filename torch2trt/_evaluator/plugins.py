@@ -1,0 +1,21 @@
+"""Our own plugins, by the eager CUDA ops that specify them. Only a machine with a GPU can have added one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .._plugins import specification
+from .._plugins.settings import KINDS, deserialised
+from .table import computes
+
+
+@computes("PLUGIN_V2", "IPluginV2Layer")
+def plugin(layer: Any, x: torch.Tensor, like: torch.Tensor | None = None) -> list[torch.Tensor]:
+    name = layer.plugin.plugin_type
+    if name not in KINDS:
+        raise NotImplementedError(f"The reference evaluator cannot compute {layer.name}, the plugin {name}.")
+    settings = deserialised(name, bytes(layer.plugin.serialize()))
+    x = x.to("cuda", torch.float16 if settings.is_half else torch.float32)
+    return [y.cpu() for y in specification.results(settings, x, () if like is None else like.shape[1:])]

@@ -1,0 +1,138 @@
+"""Replays an engine's launches as one CUDA graph, where a call has the same addresses as earlier ones.
+
+torch's allocator hands a loop the same few addresses again and again, so nothing needs to be copied. The driver is
+called directly: torch's own graphs would also take over its random number generator during a capture.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+import threading
+from collections import Counter
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from typing import Any, Callable, Tuple
+
+Addresses = Tuple[int, ...]
+
+_MOST_GRAPHS, _MOST_COUNTED = 16, 256
+_FIRST_PATIENCE = 3  # calls with the same addresses, of which the last is captured
+# These packages' threads never touch the GPU.
+_HARMLESS_THREADS = ("ipykernel", "IPython", "tqdm")
+_NON_BLOCKING, _THREAD_LOCAL = 1, 1
+_KERNEL_NODE, _COPY_NODE, _FILL_NODE, _EMPTY_NODE = 0, 1, 2, 5
+_DEVICE_MEMORY = 2
+
+
+class Graphs:
+    """The graphs of one execution context at its present shapes."""
+
+    def __init__(self, enqueue: Callable[[Addresses, int], None]) -> None:
+        self._enqueue = enqueue
+        self._graphs: dict[Addresses, _Graph] = {}
+        self._retired: list[_Graph] = []
+        self._calls: Counter[Addresses] = Counter()
+        self._patience = _FIRST_PATIENCE
+        self._is_capturable = True
+
+    def forget(self) -> None:
+        """Nothing is freed yet, since that would spoil a capture of the caller's."""
+        self._retired += self._graphs.values()
+        self._graphs.clear()
+        self._calls.clear()
+
+    def replay(self, addresses: Addresses, stream: int, despite_threads: bool) -> bool:
+        """Returns False if the call is still to be enqueued. `stream` must not be capturing."""
+        graph = self._graphs.get(addresses) or self._capture_if_due(addresses, despite_threads)
+        return graph is not None and graph.launch(stream)
+
+    def _capture_if_due(self, addresses: Addresses, despite_threads: bool) -> _Graph | None:
+        if len(self._calls) >= _MOST_COUNTED:
+            self._calls.clear()
+        self._calls[addresses] += 1
+        if self._calls[addresses] < self._patience or not self._is_capturable:
+            return None
+        del self._calls[addresses]
+        if not (despite_threads or is_only_thread()):
+            return None
+        if self._retired or len(self._graphs) >= _MOST_GRAPHS:
+            self._patience *= 2  # so that a program whose calls keep changing spends ever less on captures
+            self._retired.clear()
+        if len(self._graphs) >= _MOST_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        try:
+            self._graphs[addresses] = _Graph(functools.partial(self._enqueue, addresses))
+        except (RuntimeError, OSError, AttributeError):  # the last two: no driver library, or an old one
+            self._is_capturable = False
+        return self._graphs.get(addresses)
+
+
+def is_only_thread() -> bool:
+    """During a capture, `torch.cuda.synchronize()` fails in every thread, so no other may be about."""
+    others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
+    makers = (getattr(thread, "_target", None) or type(thread) for thread in others)
+    return all(str(getattr(maker, "__module__", "")).partition(".")[0] in _HARMLESS_THREADS for maker in makers)
+
+
+class _Graph:
+    def __init__(self, enqueue: Callable[[int], None]) -> None:
+        self._handle = c_void_p()
+        self._launch, self._destroy = _driver().cuGraphLaunch, _driver().cuGraphExecDestroy
+        stream, recording = c_void_p(), c_void_p()
+        _call("cuStreamCreate", byref(stream), _NON_BLOCKING)
+        try:
+            _call("cuStreamBeginCapture_v2", stream, _THREAD_LOCAL)
+            try:
+                enqueue(stream.value or 0)
+            finally:
+                _call("cuStreamEndCapture", stream, byref(recording))
+            if not all(map(_stays_on_the_device, _nodes(recording))):
+                raise RuntimeError("the engine reads host memory, which may have changed by the time of a replay")
+            _call("cuGraphInstantiateWithFlags", byref(self._handle), recording, c_uint64(0))
+        finally:
+            if recording:
+                _driver().cuGraphDestroy(recording)
+            _driver().cuStreamDestroy_v2(stream)
+
+    def launch(self, stream: int) -> bool:
+        return not self._launch(self._handle, c_void_p(stream))
+
+    def __del__(self) -> None:
+        if self._handle:
+            self._destroy(self._handle)  # the driver lets a launch finish first
+
+
+def _nodes(graph: c_void_p) -> list[c_void_p]:
+    count = c_size_t()
+    _call("cuGraphGetNodes", graph, None, byref(count))
+    nodes = (c_void_p * count.value)()
+    if count.value:
+        _call("cuGraphGetNodes", graph, nodes, byref(count))
+    return list(map(c_void_p, nodes))
+
+
+def _stays_on_the_device(node: c_void_p) -> bool:
+    kind = c_int()
+    _call("cuGraphNodeGetType", node, byref(kind))
+    if kind.value != _COPY_NODE:
+        return kind.value in (_KERNEL_NODE, _FILL_NODE, _EMPTY_NODE)
+    copy = _Copy()
+    _call("cuGraphMemcpyNodeGetParams", node, byref(copy))
+    return bool(copy.source_memory == _DEVICE_MEMORY)
+
+
+class _Copy(ctypes.Structure):
+    """CUDA_MEMCPY3D."""
+
+    _fields_ = (("source_position", c_size_t * 4), ("source_memory", c_int), ("rest", c_size_t * 20))
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(_driver(), name)(*arguments):
+        raise RuntimeError(f"{name} failed with CUDA error {status}")
+
+
+@functools.lru_cache(maxsize=None)
+def _driver() -> Any:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
