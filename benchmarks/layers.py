@@ -1,17 +1,16 @@
-"""What exactness costs: each selection and resize beside TensorRT's bare layer and eager, in GPU time.
+"""What exactness costs with no plugins: each selection and resize beside the bare layer and eager, in GPU time.
 
 The bare layers are wrong on NaN, masked scores and some sizes. All three run under a CUDA graph and return int64.
 """
 
-import time
 from functools import partial
+from statistics import median
 
 import torch
 import torch.nn.functional as F
 
+from timing import on_the_gpu
 from torch2trt import tensorrt_converter, torch2trt, trt
-
-CALLS_PER_GRAPH, REPLAYS = 10, 15
 
 
 def bare_topk(x, k, dim, largest=True):
@@ -87,26 +86,9 @@ ROWS = [
 ]
 
 
-def microseconds(function, x):
-    stream, graph, times = torch.cuda.Stream(), torch.cuda.CUDAGraph(), []
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        function(x)
-        with torch.cuda.graph(graph, stream=stream):
-            for _ in range(CALLS_PER_GRAPH):
-                function(x)
-        for _ in range(REPLAYS):
-            stream.synchronize()
-            start = time.perf_counter()
-            graph.replay()
-            stream.synchronize()
-            times.append(time.perf_counter() - start)
-    return sorted(times)[REPLAYS // 2] / CALLS_PER_GRAPH * 1e6
-
-
 def converted(shape, dtype, name, model, bare, options):
     x = torch.randn(shape, dtype=dtype, device="cuda")
-    ours = torch2trt(model, [x], **options)
+    ours = torch2trt(model, [x], plugins=False, **options)
     # Among tied scores, topk may give other indices than eager's.
     got, want = (call(x).values if name.startswith("topk") else call(x) for call in (ours, model))
     torch.testing.assert_close(got, want, rtol=0, atol=1e-4 if torch.is_tensor(want) and want.ndim == 4 else 0)
@@ -117,7 +99,7 @@ def report(entries):
     print(f"{torch.cuda.get_device_name()}, TensorRT {trt.__version__}, torch {torch.__version__}; microseconds\n")
     print("| Operation | Input | torch2trt | Bare layer | Eager |\n|---|---|---|---|---|")
     for name, x, functions in entries:
-        times = [f"{microseconds(function, x):.1f}" if function else "" for function in functions]
+        times = [f"{median(on_the_gpu(function, x)):.1f}" if function else "" for function in functions]
         print(f"| {name} | {str(x.dtype)[6:]} {'x'.join(map(str, x.shape))} | {' | '.join(times)} |", flush=True)
 
 

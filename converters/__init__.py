@@ -17,6 +17,7 @@ from . import (  # noqa: F401
     reduction,
     resize,
     resize_argmax,
+    resize_rewrites,
     sampling,
     selection,
 )

@@ -16,10 +16,11 @@ from torch2trt._graph import Graph, Node, Value
 from torch2trt._lower.context import Conversion
 from torch2trt._plugins.settings import LOG_SOFTMAX, NO_SOFTMAX, SOFTMAX, ResizeArgmax
 from torch2trt._registry import fusion
+from torch2trt._signature import DTYPES
 
-from . import plugin_routes
-from ._vocabulary import Dim, Net, Refused, Tensor, aten, converter, with_item
-from .resize_forms import READERS, Form
+from . import plugin_routes, resize_rewrites  # noqa: F401 (those run first, and may bring a resize up to an argmax)
+from ._vocabulary import Dim, Net, Tensor, aten, converter, with_item
+from .resize_forms import Form, form_of
 
 _LIBRARY = torch.library.Library("torch2trt", "FRAGMENT")
 _LIBRARY.define("interpolate_argmax(Tensor x, SymInt[] size, Any settings) -> Tensor")
@@ -56,8 +57,7 @@ def fuse_resize_with_argmax(graph: Graph, conversion: Conversion) -> Graph:
         head = heads.get(first) if first else None
         if head and _is_label_search(node, head, uses) and not plugin_routes.obstacle(conversion, ResizeArgmax):
             return _fused(node, head), node.outputs
-        head = _continued(node, head) if head else None
-        head = head or (_started(node) if node.op in READERS else None)
+        head = (head and _continued(node, head)) or _started(node)
         if head and uses[node.outputs[0]] == 1:
             heads[node.outputs[0]] = head
         return [node], node.outputs
@@ -66,13 +66,10 @@ def fuse_resize_with_argmax(graph: Graph, conversion: Conversion) -> Graph:
 
 
 def _started(node: Node) -> _Head | None:
-    x = node.args[0]
-    try:
-        form = READERS[node.op](*node.args)
-    except Refused:
+    form = form_of(node)
+    if form is None or form.is_copy or str(form.kind) not in _BIT_EXACT_KINDS or node.args[0].dtype not in DTYPES:
         return None
-    is_fusable = x.dtype in (torch.float32, torch.float16) and str(form.kind) in _BIT_EXACT_KINDS and not form.is_copy
-    return _Head(x, form, node.outputs[0]) if is_fusable else None
+    return _Head(node.args[0], form, node.outputs[0])
 
 
 def _continued(node: Node, head: _Head) -> _Head | None:

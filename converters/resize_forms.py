@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Callable, NamedTuple, Sequence
 
 from torch2trt._capture.whole_ops import INTERPOLATE
+from torch2trt._graph import Node
 from torch2trt._plugins.settings import FILTERS, Resize
 
 from ._vocabulary import Dim, Refused, aten
@@ -34,11 +35,23 @@ class Form(NamedTuple):
         always_resamples = self.kind.antialias or (self.kind.is_nearest and len(self.axes) != 2 and has_factor)
         return all(axis.source == axis.target for axis in self.axes) and not always_resamples
 
+    @property
+    def is_broadcast(self) -> bool:
+        return all(axis.source == 1 for axis in self.axes) and not self.is_copy
+
     def plugin_settings(self, is_half: bool) -> Resize:
         absent = [0] * (3 - len(self.axes))
         depth, height, width = absent + [length if isinstance(length, int) else 0 for length in self.size]
         steps = absent + [1 / axis.factor if axis.factor else 0 for axis in self.axes]
         return Resize(is_half, FILTERS.index(str(self.kind)), self.axes[0].is_aligned, depth, height, width, *steps)
+
+
+def form_of(node: Node) -> Form | None:
+    """None unless the node is a resize that can be converted."""
+    try:
+        return READERS[node.op](*node.args) if node.op in READERS and node.args[0].dtype.is_floating_point else None
+    except Refused:
+        return None
 
 
 def _interpolate(

@@ -7,7 +7,7 @@ from torch2trt._plugins import library
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="fail, rather than skip, where there is no GPU")
-    parser.addoption("--plugins", action="store_true", help="fail, rather than skip, without the plugin library")
+    parser.addoption("--need-plugins", action="store_true", help="fail, rather than skip, without the plugin library")
     parser.addoption("--all-samples", action="store_true", help="run all of PyTorch's OpInfo samples, not a slice")
 
 
@@ -26,7 +26,7 @@ def pytest_runtest_setup(item):
         try:
             library.load()
         except library.Unavailable as reason:
-            (pytest.fail if item.config.getoption("--plugins") else pytest.skip)(str(reason))
+            (pytest.fail if item.config.getoption("--need-plugins") else pytest.skip)(str(reason))
     if item.get_closest_marker("rtx") and torch.cuda.is_available():
         pytest.skip("needs TensorRT-RTX on a machine with no GPU")
 

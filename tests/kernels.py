@@ -12,7 +12,7 @@ import torch
 from torch2trt._plugins.settings import Argmax, ResizeArgmax, TopK
 from torch2trt.plugins import _compile
 
-ARGMAX_WORKSPACE = 64 << 10
+ARGMAX_WORKSPACE = 128 << 10
 
 
 class Geometry(ctypes.Structure):

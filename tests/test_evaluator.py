@@ -12,6 +12,7 @@ from torch2trt import TRTModule, _registry, _tensorrt, trt
 from torch2trt._build import BuildOptions, build, configure
 from torch2trt._evaluator import Evaluator
 from torch2trt._evaluator.table import LAYERS
+from torch2trt.converters import resize_argmax
 
 WEIGHTS = np.array([1, 2, 3, 4], np.float32)
 ROW, GRID = torch.tensor([[[[0.0, 4.0]]]]), torch.tensor([[[[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]]])
@@ -220,6 +221,7 @@ def test_every_layer_type_has_a_row():
     for add_layers, inputs, _ in ROWS.values():
         _builder, network, _ = network_of(add_layers, inputs)
         covered.update(_tensorrt.layer_type(network.get_layer(index)) for index in range(network.num_layers))
+    covered.add("PLUGIN_V2")  # test_plugins.py compares it with engines
     assert covered == {kind for kind in LAYERS if kind != "CAST" or _tensorrt.is_strongly_typed()}
 
 
@@ -249,4 +251,5 @@ def test_the_table_of_cases_uses_every_converter(monkeypatch):
         assert set(layer_types(convert(case.model, *case.inputs, **options))) <= set(LAYERS)
     # An op that this torch always takes apart never reaches its converter, which is there for older ones.
     reachable = [op for op in converters if not op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")]
+    used.add(resize_argmax.interpolate_argmax)  # it needs the plugins, so heads.py has its cases
     assert [str(op) for op in reachable if converters[op].function not in used] == []

@@ -126,6 +126,7 @@ class TestOnAGpu:
 
     def test_argmax(self, library, dtype):
         shapes = [(1,), (1000003,), (3, 50257), (2, 40000, 3), (8401, 81), (2, 21, 33, 65), (700, 37), (5, 1, 7)]
+        shapes += [(1 << 20,), (9000, 128), (3, 21, 20000)]  # read four at a time
         for shape in shapes:
             inputs = [*samples(shape, dtype), torch.full(shape, -inf, dtype=dtype, device="cuda")]
             for axis, largest in itertools.product(range(len(shape)), [False, True]):
@@ -133,10 +134,22 @@ class TestOnAGpu:
 
     def test_topk(self, library, dtype):
         rng = random.Random(0)
-        shapes = [(1, 1), (3, 2), (999, 81), (5, 1000), (1100, 1001), (2, 4097), (2, 16384), (3, 16385), (1, 300001)]
+        shapes = [
+            (1, 1),
+            (3, 2),
+            (999, 81),
+            (9, 256),
+            (9, 257),
+            (5, 1000),
+            (1100, 1001),
+            (2, 4097),
+            (2, 16384),
+            (3, 16385),
+            (1, 300001),
+        ]
         for shape in shapes:
             inputs = samples(shape, dtype)
-            for k in sorted({min(k, shape[1]) for k in (0, 1, 5, 300, 4096, 4097, shape[1])}):
+            for k in sorted({min(k, shape[1]) for k in (0, 1, 5, 300, 1024, 1025, shape[1])}):
                 assert_as_specified(library, TopK(dtype == torch.float16, k, rng.random() < 0.5), inputs[::2])
 
     def test_empty_tensors(self, library, dtype):

@@ -42,7 +42,7 @@ cudaError_t resize(Scalar, const void* x, int64_t planes, const Resize&, void* y
 cudaError_t resize_argmax(Scalar, const void* scores, int64_t batch, int32_t classes, const Resize&, const Contest&,
                           int32_t* labels, cudaStream_t);
 
-constexpr size_t kArgmaxWorkspace = 64 << 10;
+constexpr size_t kArgmaxWorkspace = 128 << 10;
 
 // [outer, length, inner] to [outer, inner]: the first NaN, or else the first best score.
 cudaError_t argmax(Scalar, const void* scores, int64_t outer, int32_t length, int64_t inner, bool largest,

@@ -6,14 +6,15 @@ namespace torch2trt {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kClassStep = 4, kTileBytes = 24 << 10;
 constexpr int kLargestGridAxis = 65535;
 constexpr int kEnoughThreads = 1 << 15;
 
 // Whether a softmax cannot round an earlier class into a tie with the best, nor turn them all into NaN.
 __device__ bool survives_softmax(float best, float before, int classes, const Contest& contest) {
-  // The best probability is at least 1 / classes. Each margin is twice the gap that one unit of it can hide.
-  float unit = contest.rounds_softmax ? 0x1p-10f : 0x1p-21f;
-  float margin = unit * (contest.softmax == Softmax::kLog ? 32 : 2 * (1 + (classes >> 14)));
+  // The best probability is at least 1 / classes, which bounds its logarithm and how far half makes it subnormal.
+  float unit = contest.rounds_softmax ? 0x1.2p-10f : 0x1p-20f;
+  float margin = unit * (contest.softmax == Softmax::kLog ? 32 - __clz(classes) : 1 + (classes >> 14));
   return isfinite(best) && best - before > margin;
 }
 
@@ -51,66 +52,112 @@ __device__ int label_at(const T* scores, int classes, const Geometry& g, const C
 }
 
 template <typename T, typename Sampler>
-__global__ void __launch_bounds__(kThreads)
-    label_pixels(const T* scores, int32_t* labels, int classes, unsigned blocks_per_image, Geometry g, Contest contest) {
-  unsigned image = blockIdx.x / blocks_per_image, pixel = (blockIdx.x - image * blocks_per_image) * kThreads + threadIdx.x;
+__global__ void __launch_bounds__(kThreads) label_pixels(const T* scores, int32_t* labels, int classes,
+                                                         unsigned blocks_per_image, Geometry g, Contest contest) {
+  unsigned image = blockIdx.x / blocks_per_image,
+           pixel = (blockIdx.x - image * blocks_per_image) * kThreads + threadIdx.x;
   if (pixel >= g.target_pixels()) return;
   labels[image * g.target_pixels() + pixel] =
       label_at<T, Sampler>(scores + g.source_pixels() * classes * image, classes, g, contest, g.pixel(pixel));
 }
 
-// Band n has the target rows that lie between the source rows n - 1 and n.
-__device__ int first_row_of_band(const Axis& y, float rows_per_band, int band) {
-  if (band == 0 || band > y.source) return band ? y.target : 0;
-  float edge = band - 1, guess = y.is_aligned ? edge * rows_per_band : (edge + 0.5f) * rows_per_band - 0.5f;
-  int row = min(max(int(ceilf(guess)), 0), y.target);
-  while (row > 0 && y.coordinate(row - 1) >= edge) --row;
-  while (row < y.target && y.coordinate(row) < edge) ++row;
-  return row;
+// Bilinear enlargement goes by bands: band n has the target rows that lie between the source rows n - 1 and n.
+struct Bands {
+  float rows_per_band;
+  int share_bits;  // a band's rows are shared out among 2^share_bits blocks
+  int span;        // the most source columns that a block reads
+  int chunk;       // the classes that it holds at a time
+
+  // In pairs of scores. An odd number of 16-byte words keeps neighbouring columns in different banks.
+  __host__ __device__ int pitch() const { return chunk + 2; }
+
+  __device__ int first_row(const Axis& y, int band) const {
+    float edge = band - 1, guess = y.is_aligned ? edge * rows_per_band : (edge + 0.5f) * rows_per_band - 0.5f;
+    int row = __float2int_rn(fminf(guess, y.target));  // the answer is this or the next
+    row += y.coordinate(row) < edge;
+    return band == 0 ? 0 : band > y.source ? y.target : min(max(row, 0), y.target);
+  }
+};
+
+// Copies `count` classes of two source rows to tile[column][class]. The last class also fills the padding, where it
+// cannot win.
+template <typename T>
+__device__ void stage(const T* above, const T* below, int plane, int columns, int count, int pitch, float2* tile) {
+  constexpr int kInFlight = 6;
+  int teams = __fdividef(kThreads + 0.5f, columns), team = __fdividef(threadIdx.x + 0.5f, columns);
+  int column = threadIdx.x - team * columns, padded = (count + kClassStep - 1) & -kClassStep;
+  above += column, below += column;
+  asm("" : "+l"(above), "+l"(below));  // or the compiler takes these sums apart again, and redoes them for each load
+  for (int first = team; first < padded && team < teams; first += kInFlight * teams) {
+    float2 scores[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      size_t offset = size_t(unsigned(min(first + i * teams, count - 1))) * unsigned(plane);
+      scores[i] = {load(above + offset), load(below + offset)};
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * teams < padded) tile[column * pitch + first + i * teams] = scores[i];
+    }
+  }
 }
 
-// Bilinear enlargement. A thread takes up to kRows pixels of one column and band, which share their loads and both
-// blends along the width. The few pixels that are left in doubt are done again one by one.
+// A thread takes up to kRows pixels of one column and band, which share both blends along the width. The few pixels
+// that are left in doubt are done again one by one.
 template <typename T, typename Leaders, int kRows, bool kHasSoftmax>
-__global__ void __launch_bounds__(kThreads) label_bands(const T* scores, int32_t* labels, int classes, int shares,
-                                                        float rows_per_band, Geometry g, Contest contest) {
-  int column = blockIdx.x * kThreads + threadIdx.x, band = blockIdx.y / shares, share = blockIdx.y - band * shares;
-  if (column >= g.x.target) return;
-  const int plane = g.y.source * g.x.source;
-  scores += int64_t(plane) * classes * blockIdx.z;
-  labels += g.target_pixels() * blockIdx.z + column;
-  LinearTaps x(g.x, column, 1);
-  int end = first_row_of_band(g.y, rows_per_band, band + 1);
-  for (int row = first_row_of_band(g.y, rows_per_band, band) + share * kRows; row < end; row += shares * kRows) {
-    LinearTaps y[kRows];
+__global__ void __launch_bounds__(kThreads)
+    label_bands(const T* scores, int32_t* labels, int classes, Bands bands, Geometry g, Contest contest) {
+  extern __shared__ float4 tile[];
+  int image = blockIdx.z >> bands.share_bits, share = blockIdx.z - (image << bands.share_bits);
+  int row = bands.first_row(g.y, blockIdx.y) + share * kRows, end = bands.first_row(g.y, blockIdx.y + 1);
+  int plane = g.y.source * g.x.source, column = blockIdx.x * kThreads + threadIdx.x;
+  scores += int64_t(plane * classes) * image;
+  labels += int64_t(g.y.target * g.x.target) * image + column;
+  LinearTaps x(g.x, min(column, g.x.target - 1), 1);
+  int left = LinearTaps(g.x, blockIdx.x * kThreads, 1).low, columns = min(bands.span, g.x.source - left);
+  const float4 *low = tile + (x.low - left) * (bands.pitch() / 2), *high = tile + (x.high - left) * (bands.pitch() / 2);
+  float sign = contest.largest ? 1 : -1;
+  x.low_weight *= sign, x.high_weight *= sign;
+
+  for (; row < end; row += kRows << bands.share_bits) {
+    LinearTaps y[kRows] = {LinearTaps(g.y, row, g.x.source)};
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      y[i] = LinearTaps(g.y, row + i, g.x.source);
-      if (!contest.largest) y[i].low_weight *= -1, y[i].high_weight *= -1;
-    }
+    for (int i = 1; i < kRows; ++i) y[i].set_weights(fmaxf(g.y.coordinate(row + i), 0.0f), max(int(blockIdx.y) - 1, 0));
     Leaders leaders[kRows / 2];
-    const T* corners[] = {scores + (y[0].low + x.low), scores + (y[0].low + x.high), scores + (y[0].high + x.low),
-                          scores + (y[0].high + x.high)};
-#pragma unroll 8
-    for (int label = 0; label < classes; ++label) {
-      auto corner = [&](int i) { return load(corners[i] + int64_t(label) * plane); };
-      float above = x.blend(corner(0), corner(1)), below = x.blend(corner(2), corner(3));
+    auto offer = [&](float above, float below, int label) {
 #pragma unroll
       for (int i = 0; i < kRows; i += 2) {
         leaders[i / 2].offer(y[i].blend(above, below), y[i + 1].blend(above, below), label);
       }
+    };
+    for (int first = 0; first < classes; first += bands.chunk) {
+      int count = min(bands.chunk, classes - first);
+      const T* corner = scores + (first * plane + left);
+      __syncthreads();
+      stage(corner + y[0].low, corner + y[0].high, plane, columns, count, bands.pitch(),
+            reinterpret_cast<float2*>(tile));
+      __syncthreads();
+#pragma unroll 1
+      for (int pair = 0; 2 * pair < count; pair += kClassStep / 2) {
+#pragma unroll
+        for (int i = 0; i < kClassStep / 2; ++i) {
+          float4 a = low[pair + i], b = high[pair + i];
+          offer(x.blend(a.x, b.x), x.blend(a.y, b.y), first + 2 * (pair + i));
+          offer(x.blend(a.z, b.z), x.blend(a.w, b.w), first + 2 * (pair + i) + 1);
+        }
+      }
     }
     unsigned doubtful = 0;
+    int rows = column < g.x.target ? min(end - row, kRows) : 0;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      if (row + i >= end) break;
       const Leaders& pair = leaders[i / 2];
       float best = pair.best(i % 2);
       bool is_sure = kHasSoftmax ? survives_softmax(best, pair.before(i % 2), classes, contest) : best == best;
       doubtful |= unsigned(!is_sure) << i;
-      labels[(row + i) * g.x.target] = pair.label(i % 2);
+      if (i < rows) labels[(row + i) * g.x.target] = pair.label(i % 2);
     }
-    for (; doubtful; doubtful &= doubtful - 1) {
+    for (doubtful &= (1 << rows) - 1; doubtful; doubtful &= doubtful - 1) {
       int at = row + __ffs(doubtful) - 1;
       labels[at * g.x.target] = label_at<T, Linear<2>>(scores, classes, g, contest, {0, at, column});
     }
@@ -128,17 +175,23 @@ auto band_kernel(int rows) {
 template <typename T, typename Leaders>
 bool launch_bands(const T* scores, int64_t batch, int classes, const Geometry& g, const Contest& contest,
                   int32_t* labels, cudaStream_t stream) {
-  if (g.filter != Filter::kLinear || g.rank != 2 || !(g.y.step > 0 && g.y.step < 1)) return false;
-  float rows_per_band = 1 / g.y.step;
-  int rows = rows_per_band > 6 ? 8 : rows_per_band > 2.5f ? 4 : 2;
+  bool is_enlargement = g.y.step > 1.0f / kLargestGridAxis && g.y.step < 1 && g.x.step < 0.95f;
+  bool fits = std::max({g.y.target, g.y.source, g.x.target}) < kLargestGridAxis && classes <= kMostPackedClasses &&
+              g.source_pixels() * classes <= INT32_MAX;
+  if (g.filter != Filter::kLinear || g.rank != 2 || !is_enlargement || !fits) return false;
+  Bands bands{1 / g.y.step};
+  int rows = bands.rows_per_band > 6 ? 8 : bands.rows_per_band > 2.5f ? 4 : 2;
   while (rows > 2 && batch * g.target_pixels() / rows < kEnoughThreads) rows /= 2;
-  int64_t shares = ceil_div(int64_t(std::min(std::ceil(rows_per_band), float(g.y.target))), rows);
-  int64_t height = shares * (int64_t(g.y.source) + 1);
-  if (std::max(height, batch) > kLargestGridAxis || classes > kMostPackedClasses) return false;
-  auto kernel = contest.softmax == Softmax::kNone ? band_kernel<T, Leaders, false>(rows)
-                                                  : band_kernel<T, Leaders, true>(rows);
-  kernel<<<dim3(ceil_div(g.x.target, kThreads), height, batch), kThreads, 0, stream>>>(
-      scores, labels, classes, shares, rows_per_band, g, contest);
+  bands.share_bits = ceil_log2(ceil_div(std::min<int>(std::ceil(bands.rows_per_band), g.y.target), rows));
+  bands.span = std::min(int((kThreads - 1) * g.x.step + 0.1f) + 3, g.x.source);
+  int chunks = ceil_div(classes, (kTileBytes / int(sizeof(float2)) / bands.span - 2) & -kClassStep);
+  bands.chunk = ceil_div(ceil_div(classes, chunks), kClassStep) * kClassStep;
+  if (batch << bands.share_bits > kLargestGridAxis) return false;
+  auto kernel =
+      contest.softmax == Softmax::kNone ? band_kernel<T, Leaders, false>(rows) : band_kernel<T, Leaders, true>(rows);
+  dim3 blocks(ceil_div(g.x.target, kThreads), g.y.source + 1, batch << bands.share_bits);
+  size_t tile_bytes = bands.span * bands.pitch() * sizeof(float2);
+  kernel<<<blocks, kThreads, tile_bytes, stream>>>(scores, labels, classes, bands, g, contest);
   return true;
 }
 
@@ -147,12 +200,12 @@ cudaError_t launch(const void* data, int64_t batch, int classes, const Geometry&
                    int32_t* labels, cudaStream_t stream) {
   auto scores = static_cast<const T*>(data);
   int64_t blocks_per_image = ceil_div(g.target_pixels(), kThreads);
-  bool is_launched = launch_bands<T, Leaders>(scores, batch, classes, g, contest, labels, stream) ||
-                     with_bit_exact_sampler(g, [&](auto sampler) {
-                       label_pixels<T, typename decltype(sampler)::type>
-                           <<<batch * blocks_per_image, kThreads, 0, stream>>>(scores, labels, classes,
-                                                                               blocks_per_image, g, contest);
-                     });
+  bool is_launched =
+      launch_bands<T, Leaders>(scores, batch, classes, g, contest, labels, stream) ||
+      with_bit_exact_sampler(g, [&](auto sampler) {
+        label_pixels<T, typename decltype(sampler)::type>
+            <<<batch * blocks_per_image, kThreads, 0, stream>>>(scores, labels, classes, blocks_per_image, g, contest);
+      });
   return is_launched ? cudaGetLastError() : cudaErrorInvalidValue;
 }
 

@@ -15,7 +15,8 @@ struct Axis {
 
   // Where a blend samples. It is below 0 for the first pixels of an enlargement.
   __device__ float coordinate(int pixel) const {
-    return is_aligned ? __fmul_rn(step, pixel) : __fmaf_rn(step, pixel + 0.5f, -0.5f);
+    float half = is_aligned ? 0.0f : 0.5f;
+    return __fmaf_rn(step, pixel + half, -half);
   }
 };
 
@@ -85,6 +86,10 @@ struct LinearTaps {
     float at = fmaxf(axis.coordinate(pixel), 0.0f);
     int floor = min(int(at), axis.source - 1);
     low = floor * stride, high = min(floor + 1, axis.source - 1) * stride;
+    set_weights(at, floor);
+  }
+
+  __device__ void set_weights(float at, int floor) {
     high_weight = __fsub_rn(at, floor), low_weight = __fsub_rn(1.0f, high_weight);
   }
 
@@ -181,28 +186,22 @@ struct Area {
 template <bool kIsCubic>
 struct FilterWindow {
   int start, end;
-  float centre, step, inverse_stretch, total = 0;
+  float centre, step, inverse_stretch, share = 1;
 
   __device__ FilterWindow(const Axis& axis, int pixel) : centre(pixel + 0.5f), step(axis.step) {
     float stretch = fmaxf(step, 1.0f), reach = kIsCubic ? 2 * stretch : stretch;
     inverse_stretch = 1 / stretch;
     start = max(int(__fmaf_rn(centre, step, -reach) + 0.5f), 0);
     end = min(int(__fmaf_rn(centre, step, reach) + 0.5f), axis.source);
+    float total = 0;
     for (int tap = start; tap < end; ++tap) total += weight(tap);
+    if (total != 0) share = 1 / total;
   }
 
   __device__ float weight(int tap) const {
     float distance = fabsf(__fmul_rn(__fadd_rn(__fmaf_rn(centre, -step, tap), 0.5f), inverse_stretch));
-    if (!kIsCubic) return fmaxf(1 - distance, 0.0f);
-    return distance < 1 ? near_lobe(distance, -0.5f) : far_lobe(fminf(distance, 2.0f), -0.5f);
-  }
-
-  template <typename Read>
-  __device__ float blend(Read read) const {
-    float sum = 0, share = total == 0 ? 1 : 1 / total;
-#pragma unroll 4
-    for (int tap = start; tap < end; ++tap) sum += read(tap) * (weight(tap) * share);
-    return sum;
+    if (!kIsCubic) return share * fmaxf(1 - distance, 0.0f);
+    return share * (distance < 1 ? near_lobe(distance, -0.5f) : far_lobe(fminf(distance, 2.0f), -0.5f));
   }
 };
 
@@ -215,7 +214,20 @@ struct Antialiased {
 
   template <typename T>
   __device__ float operator()(const T* plane) const {
-    return y.blend([&](int row) { return x.blend([&](int column) { return load(plane + (row * width + column)); }); });
+    constexpr int kRows = 4;  // which share the work of each weight
+    float sum = 0;
+    for (int row = y.start; row < y.end; row += kRows) {
+      float sums[kRows] = {};
+#pragma unroll 4
+      for (int column = x.start; column < x.end; ++column) {
+        float weight = x.weight(column);
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) sums[i] += weight * load(plane + min(row + i, y.end - 1) * width + column);
+      }
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) sum += row + i < y.end ? sums[i] * y.weight(row + i) : 0;
+    }
+    return sum;
   }
 };
 

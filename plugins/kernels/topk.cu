@@ -2,7 +2,7 @@
 //
 // Each score becomes a key that holds its index too, so no two are equal. A block finds the best k keys of a piece by
 // radix selection. Pieces' winners are selected again until one piece is left, whose winners are sorted. Where k is
-// too large for that, pieces are sorted whole and merged.
+// too large for that, pieces are sorted whole and merged. A few from short rows are simply picked one by one.
 #include "numbers.cuh"
 
 namespace torch2trt {
@@ -11,7 +11,8 @@ namespace {
 constexpr int kMostThreads = 1024, kFewItems = 4, kManyItems = 16;
 constexpr int kSmallPiece = kMostThreads * kFewItems, kLargePiece = kMostThreads * kManyItems;
 constexpr int kDigitBits = 8, kDigits = 1 << kDigitBits, kWarp = 32;
-constexpr int kMergeThreads = 256;
+constexpr int kLargestSelectedK = 1024, kFirstRun = 1024, kMergeThreads = 256;
+constexpr int kLargestPickedK = 16, kPickItems = 8, kPickThreads = 128;
 constexpr int kEnoughThreads = 1 << 18;
 
 template <typename T>
@@ -145,6 +146,29 @@ __global__ void __launch_bounds__(kMostThreads) select_in_pieces(Problem<T> prob
   }
 }
 
+// 2^lane_bits threads hold a row, and take out its best key k times.
+template <typename T>
+__global__ void __launch_bounds__(kPickThreads) pick_in_short_rows(Problem<T> problem, int64_t rows, int lane_bits) {
+  int64_t row = (int64_t(blockIdx.x) * kPickThreads + threadIdx.x) >> lane_bits;
+  int lanes = 1 << lane_bits, lane = threadIdx.x & (lanes - 1);
+  const T* scores = problem.scores + min(row, rows - 1) * problem.length;
+  Key keys[kPickItems];
+#pragma unroll
+  for (int i = 0; i < kPickItems; ++i) {
+    int index = min(i * lanes + lane, problem.length - 1);  // the copies of a key are taken out with it
+    keys[i] = problem.key(scores[index], index);
+  }
+  for (int place = 0; place < problem.k; ++place) {
+    Key best = 0;
+#pragma unroll
+    for (Key key : keys) best = max(best, key);
+    for (int gap = lanes / 2; gap; gap /= 2) best = max(best, __shfl_xor_sync(~0u, best, gap));
+#pragma unroll
+    for (Key& key : keys) key = key == best ? 0 : key;
+    if (row < rows && lane == (place & (lanes - 1))) problem.emit(row, place, best);
+  }
+}
+
 // Merges neighbouring sorted runs, of which only the first k keys matter. Each key finds its place by bisection.
 template <typename T>
 __global__ void __launch_bounds__(kMergeThreads)
@@ -196,7 +220,6 @@ void by_selecting(const Problem<T>& problem, int64_t rows, Key* spare, Key* othe
 
 template <typename T>
 void by_merging(const Problem<T>& problem, int64_t rows, Key* from, Key* to, cudaStream_t stream) {
-  constexpr int kFirstRun = 2 * kMostThreads;
   launch(problem, rows, {nullptr, from, problem.length, kFirstRun, kFirstRun, true}, stream);
   int64_t blocks_per_row = ceil_div(problem.length, kMergeThreads);
   for (int64_t run = kFirstRun; run < problem.length; run *= 2, std::swap(from, to)) {
@@ -208,8 +231,8 @@ void by_merging(const Problem<T>& problem, int64_t rows, Key* from, Key* to, cud
 }  // namespace
 
 size_t topk_workspace(int64_t rows, int32_t length, int32_t k) {
-  if (length <= kLargePiece && k <= kSmallPiece) return 0;
-  return 2 * sizeof(Key) * rows * std::min<int64_t>(length, ceil_div(length, kSmallPiece) * k);
+  int64_t kept = k > kLargestSelectedK ? length : length > kLargePiece ? ceil_div(length, kSmallPiece) * k : 0;
+  return 2 * sizeof(Key) * rows * kept;
 }
 
 cudaError_t topk(Scalar scalar, const void* scores, int64_t rows, int32_t length, int32_t k, bool largest, void* values,
@@ -218,10 +241,16 @@ cudaError_t topk(Scalar scalar, const void* scores, int64_t rows, int32_t length
   if (rows * k == 0) return cudaSuccess;
   return with_scalar(scalar, [&](auto type) {
     using T = typename decltype(type)::type;
-    Problem<T> problem{static_cast<const T*>(scores), static_cast<T*>(values), indices, length, k, ceil_log2(length),
-                       largest};
+    Problem<T> problem{
+        static_cast<const T*>(scores), static_cast<T*>(values), indices, length, k, ceil_log2(length), largest};
     Key *first = static_cast<Key*>(workspace), *second = first + topk_workspace(rows, length, k) / (2 * sizeof(Key));
-    (k <= kSmallPiece ? by_selecting<T> : by_merging<T>)(problem, rows, first, second, stream);
+    if (k <= kLargestPickedK && length <= kWarp * kPickItems) {
+      int lane_bits = ceil_log2(ceil_div(length, kPickItems));
+      pick_in_short_rows<<<ceil_div(rows << lane_bits, kPickThreads), kPickThreads, 0, stream>>>(problem, rows,
+                                                                                                 lane_bits);
+    } else {
+      (k <= kLargestSelectedK ? by_selecting<T> : by_merging<T>)(problem, rows, first, second, stream);
+    }
   });
 }
 

@@ -60,7 +60,9 @@ struct Resizing {
 #define RESIZING_FIELDS(last_filter)                                                                            \
   {"is_half", 0, 1}, {"filter", 0, int(last_filter)}, {"aligns_corners", 0, 1}, {"depth", 0, INT32_MAX},        \
       {"height", 0, INT32_MAX}, {"width", 0, INT32_MAX}, {"depth_step", 0, FLT_MAX, PluginFieldType::kFLOAT32}, \
-      {"height_step", 0, FLT_MAX, PluginFieldType::kFLOAT32}, {"width_step", 0, FLT_MAX, PluginFieldType::kFLOAT32}
+      {"height_step", 0, FLT_MAX, PluginFieldType::kFLOAT32}, {                                                 \
+    "width_step", 0, FLT_MAX, PluginFieldType::kFLOAT32                                                         \
+  }
 
 struct ResizeOp : Resizing {
   static constexpr const char* kName = "Torch2trtResize";
@@ -84,9 +86,9 @@ struct ResizeArgmaxOp : Resizing {
 
   static constexpr const char* kName = "Torch2trtResizeArgmax";
   static constexpr bool kGivesValues = false, kGivesIndices = true;
-  static constexpr Field kFields[] = {
-      RESIZING_FIELDS(Filter::kCubic),    {"largest", 0, 1},        {"rounds_scores", 0, 1},
-      {"softmax", 0, int(Softmax::kLog)}, {"rounds_softmax", 0, 1}, {"keeps_axis", 0, 1}};
+  static constexpr Field kFields[] = {RESIZING_FIELDS(Filter::kCubic), {"largest", 0, 1},
+                                      {"rounds_scores", 0, 1},         {"softmax", 0, int(Softmax::kLog)},
+                                      {"rounds_softmax", 0, 1},        {"keeps_axis", 0, 1}};
 
   bool set_shape(DimsExprs& shape, const DimsExprs* like, IExprBuilder& builder) const {
     if (!set_size(shape, like, builder)) return false;

@@ -1,0 +1,86 @@
+"""Does a pointwise convolution before the enlargement that feeds it, on fewer pixels.
+
+Both are linear and a blend's weights add up to 1, so only the rounding changes.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from typing import Sequence
+
+from torch2trt._graph import Graph, Node, Value
+from torch2trt._lower.context import Conversion
+from torch2trt._registry import fusion
+
+from . import normalization  # noqa: F401 (batch norms are folded first, while they still follow a convolution)
+from ._vocabulary import aten, with_item
+from .resize_forms import form_of
+
+
+@fusion
+def convolve_before_resizing(graph: Graph, conversion: Conversion) -> Graph:
+    if conversion.arguments["resize"] != "auto":
+        return graph
+    uses = Counter(graph.used_values())
+    makers: dict[Value, Node] = {}  # of the values that have one reader
+
+    def rewrite(node: Node) -> tuple[Sequence[Node], Sequence[Value]]:
+        nodes = [node]
+        if _is_pointwise_convolution(node) and (maker := makers.get(node.args[0])):
+            is_join = maker.op is aten.cat.default
+            nodes = (_beside_a_broadcast(node, maker, makers) if is_join else _swapped(node, maker)) or nodes
+        makers.update((value, nodes[-1]) for value in node.outputs if uses[value] == 1)
+        return nodes, node.outputs
+
+    return graph.replaced(rewrite)
+
+
+def _is_pointwise_convolution(node: Node) -> bool:
+    if node.op is not aten.convolution.default:
+        return False
+    _, weight, _, stride, padding, _, is_transposed, _, groups = node.args
+    is_plain = weight.constant is not None and groups == 1 and not is_transposed and not any(padding)
+    return bool(is_plain and all(length == 1 for length in (*weight.shape[2:], *stride)))
+
+
+def _convolved(like: Node, x: Value, weight: Value, bias: Value | None) -> Node:
+    y = replace(like.outputs[0], shape=tuple(with_item(x.shape, 1, weight.shape[0])))
+    return Node(like.op, (x, weight, bias, *like.args[3:]), {}, [y], like.location)
+
+
+def _swapped(convolution: Node, resize: Node) -> list[Node] | None:
+    """As in LR-ASPP's head. With more channels to resize, it would not pay."""
+    (_, weight, bias, *_), form = convolution.args, form_of(resize)
+    if form is None or form.is_copy or weight.shape[0] > weight.shape[1]:
+        return None
+    lengths = [(axis.source, axis.target) for axis in form.axes]
+    if not all(isinstance(a, int) and isinstance(b, int) and a <= b for a, b in lengths):
+        return None
+    early = _convolved(convolution, resize.args[0], weight, bias)
+    return [early, Node(resize.op, (*early.outputs, *resize.args[1:]), {}, convolution.outputs, resize.location)]
+
+
+def _beside_a_broadcast(convolution: Node, join: Node, makers: dict[Value, Node]) -> list[Node] | None:
+    """As in ASPP, where one of the joined branches is a resize of a single pixel. Its share becomes a bias."""
+    (joined, weight, bias, *_), (parts, *dim) = convolution.args, join.args
+    forms = [form_of(makers[part]) if part in makers else None for part in parts]
+    found = [n for n, form in enumerate(forms) if form and form.is_broadcast]
+    is_uniform = all(
+        part.dtype == joined.dtype and len(part.shape) > 1 and isinstance(part.shape[1], int) for part in parts
+    )
+    if not found or len(parts) < 2 or [axis % len(joined.shape) for axis in dim] != [1] or not is_uniform:
+        return None
+    kernels = list(weight.constant.detach().split([part.shape[1] for part in parts], 1))
+    others = [part for n, part in enumerate(parts) if n != found[0]]
+    own_kernel = Value.of(kernels.pop(found[0]), weight.is_learned)
+    rest_kernel = Value.of(aten.cat(kernels, 1), weight.is_learned)
+    rest = replace(joined, shape=tuple(with_item(joined.shape, 1, rest_kernel.shape[1])))
+    terms = [
+        _convolved(convolution, rest, rest_kernel, None),
+        _convolved(convolution, makers[parts[found[0]]].args[0], own_kernel, bias),
+    ]
+    total = Node(
+        aten.add.Tensor, tuple(term.outputs[0] for term in terms), {}, convolution.outputs, convolution.location
+    )
+    return [Node(join.op, (others, 1), {}, [rest], join.location), *terms, total]

@@ -1,0 +1,152 @@
+"""Replaying a CUDA graph must change nothing but the speed."""
+
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import torch2trt
+from support import Net, assert_same, convert, floats
+from torch2trt._runtime import graphs
+
+
+def test_a_capture_waits_while_another_thread_could_synchronise(monkeypatch):
+    class Monitor(threading.Thread):
+        __module__ = "tqdm._monitor"
+
+    threads = [threading.current_thread(), Monitor()]
+    monkeypatch.setattr(threading, "enumerate", lambda: threads)
+    assert graphs.is_only_thread()
+    threads.append(threading.Thread(target=torch.cuda.synchronize))
+    assert not graphs.is_only_thread()
+
+
+def test_addresses_that_keep_changing_cost_few_captures(monkeypatch):
+    captures = []
+
+    class Graph:
+        def __init__(self, enqueue):
+            captures.append(enqueue)
+
+        def launch(self, stream):
+            return True
+
+    monkeypatch.setattr(graphs, "_Graph", Graph)
+    replays = graphs.Graphs(print)
+    assert [replays.replay((1,), 0, True) for _ in range(4)] == [False, False, True, True]
+    for call in range(20000):
+        replays.replay((call % 100,), 0, True)
+    assert len(captures) < 30
+    assert len(replays._graphs) == 16
+
+
+@pytest.fixture(scope="module")
+def pair():
+    def forward(x, convolution):
+        scores = convolution(x)
+        return scores.flatten(1), (x > 0).int().argmax(1), x[:, :1].clone()
+
+    model = Net(forward, convolution=nn.Conv2d(3, 4, 1)).cuda().requires_grad_(False)
+    return model, convert(model, floats(2, 3, 8, 8), max_batch_size=4).state_dict()
+
+
+@pytest.fixture
+def model(pair):
+    return pair[0]
+
+
+@pytest.fixture
+def converted(pair, monkeypatch):
+    monkeypatch.setattr(graphs, "is_only_thread", lambda: True)  # the test runner has threads
+    module = torch2trt.TRTModule()
+    module.load_state_dict(pair[1])
+    return module
+
+
+def count_graphs(module):
+    return len(module._executor._graphs._graphs)
+
+
+def image(batch=2):
+    return floats(batch, 3, 8, 8).cuda()
+
+
+def warmed_up(module, x):
+    for _ in range(8):
+        module(x)
+    return module
+
+
+@pytest.mark.gpu
+class TestOnAGpu:
+    def test_new_values_at_several_addresses_and_shapes(self, model, converted):
+        for batch in (2, 4, 1):
+            buffers = [image(batch) for _ in range(3)]
+            for x in buffers * 30:
+                assert_same(converted(x.normal_()), model(x), 1e-5)
+            assert count_graphs(converted) >= len(buffers)
+
+    def test_results_are_fresh(self, model, converted):
+        x = image()
+        assert count_graphs(warmed_up(converted, x))
+        kept = [(converted(x.normal_()), x.clone()) for _ in range(20)]
+        for got, given in kept:
+            assert_same(got, model(given), 1e-5)
+
+    def test_a_replay_runs_on_the_callers_stream(self, model, converted):
+        x, later = image(), image()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            count = count_graphs(warmed_up(converted, x))
+            torch.cuda._sleep(10**8)
+            assert_same(converted(x.copy_(later)), model(later), 1e-5)
+        assert count_graphs(converted) == count > 0
+
+    def test_inside_the_callers_capture(self, model, converted):
+        x, graph = image(), torch.cuda.CUDAGraph()
+        assert count_graphs(warmed_up(converted, x))
+        with torch.cuda.graph(graph):
+            for _ in range(5):
+                got = converted(x)
+        for _ in range(3):
+            x.normal_()
+            graph.replay()
+            assert_same(got, model(x), 1e-5)
+            assert_same(converted(x), model(x), 1e-5)
+
+    def test_wrong_inputs_are_still_named(self, converted):
+        x = image()
+        warmed_up(converted, x)
+        with pytest.raises(TypeError, match="is int32"):
+            converted(x.view(torch.int32))
+        with pytest.raises(ValueError, match="has the shape"):
+            converted(x.view(2, 3, 4, 16))
+        with pytest.raises(TypeError, match="must be a tensor"):
+            converted(None)
+        with pytest.raises(TypeError, match="takes 1 positional"):
+            converted(x, x)
+
+    def test_the_switch(self, converted):
+        foreign, x = torch2trt.TRTModule(converted.engine.serialize()), image()
+        converted.cuda_graphs = False
+        assert count_graphs(warmed_up(converted, x)) == count_graphs(warmed_up(foreign, x)) == 0
+        foreign.cuda_graphs = True
+        assert count_graphs(warmed_up(foreign, x))
+
+    def test_a_profiler_sees_every_call(self, converted):
+        class Profiler(torch2trt.trt.IProfiler):
+            def report_layer_time(self, name, milliseconds):
+                reports.append(name)
+
+        reports, x, profiler = [], image(), Profiler()
+        warmed_up(converted, x).context.profiler = profiler
+        warmed_up(converted, x)
+        assert reports.count(reports[-1]) == 8
+
+    def test_a_capture_that_fails_costs_only_speed(self, model, converted, monkeypatch):
+        x = image()
+        converted(x)
+        monkeypatch.setattr(converted._executor._graphs, "_enqueue", lambda *_: graphs._call("cuCtxSynchronize"))
+        assert_same(warmed_up(converted, x)(x.normal_()), model(x), 1e-5)
+        assert count_graphs(converted) == 0
