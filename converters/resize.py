@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, Sequence
 
 import numpy as np
@@ -41,7 +40,7 @@ def resize(net: Net, x: Tensor, *options: Any) -> Tensor:
     if _takes_the_plugin(net, form):
         plugin_routes.note(net, obstacle)
         (y,) = net.plugin(form.plugin_settings(x.dtype == torch.float16), x, form.size)
-        return net.with_shape(replace(y, dtype=x.dtype), shape)
+        return net.with_shape(y, shape)
     net.note_route("exact-layers", obstacle)
     if kind.family == "area":
         return adaptive_avg_pool(net, x, form.size)

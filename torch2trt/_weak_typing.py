@@ -15,7 +15,6 @@ from ._errors import BuildError
 
 # The graph compiler takes none of these, so each ends a region of it.
 _NEVER_COMPILED = ("CONVOLUTION", "POOLING", "RESIZE", "SHAPE", "PLUGIN_V2")
-_NEVER_PINNED = ("SHAPE", "PLUGIN_V2")  # a plugin says itself which types it takes
 _WITH_SHAPE_OPERANDS = ("SHUFFLE", "SLICE")
 
 
@@ -23,7 +22,7 @@ def pin(layer: Any) -> None:
     """Makes a layer compute in the type of its float operands, and give that type unless it is a cast."""
     trt = _tensorrt.library()
     floats = [tensor.dtype for tensor in _tensors(layer) if tensor.dtype in (trt.float32, trt.float16)]
-    if not floats or layer.precision_is_set or _tensorrt.layer_type(layer) in _NEVER_PINNED:
+    if not floats or layer.precision_is_set or _tensorrt.layer_type(layer) == "SHAPE":
         return
     if layer.output_type_is_set(0):
         if trt.float16 not in floats:

@@ -5,7 +5,7 @@
 namespace torch2trt {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 128, kPixelThreads = 256;
 constexpr int kClassStep = 4, kTileBytes = 24 << 10;
 constexpr int kLargestGridAxis = 65535;
 constexpr int kEnoughThreads = 1 << 15;
@@ -52,10 +52,10 @@ __device__ int label_at(const T* scores, int classes, const Geometry& g, const C
 }
 
 template <typename T, typename Sampler>
-__global__ void __launch_bounds__(kThreads) label_pixels(const T* scores, int32_t* labels, int classes,
-                                                         unsigned blocks_per_image, Geometry g, Contest contest) {
+__global__ void __launch_bounds__(kPixelThreads) label_pixels(const T* scores, int32_t* labels, int classes,
+                                                              unsigned blocks_per_image, Geometry g, Contest contest) {
   unsigned image = blockIdx.x / blocks_per_image,
-           pixel = (blockIdx.x - image * blocks_per_image) * kThreads + threadIdx.x;
+           pixel = (blockIdx.x - image * blocks_per_image) * kPixelThreads + threadIdx.x;
   if (pixel >= g.target_pixels()) return;
   labels[image * g.target_pixels() + pixel] =
       label_at<T, Sampler>(scores + g.source_pixels() * classes * image, classes, g, contest, g.pixel(pixel));
@@ -81,11 +81,10 @@ struct Bands {
 
 // Copies `count` classes of two source rows to tile[column][class]. The last class also fills the padding, where it
 // cannot win.
-template <typename T>
+template <int kInFlight, typename T>
 __device__ void stage(const T* above, const T* below, int plane, int columns, int count, int pitch, float2* tile) {
-  constexpr int kInFlight = 6;
   int teams = __fdividef(kThreads + 0.5f, columns), team = __fdividef(threadIdx.x + 0.5f, columns);
-  int column = threadIdx.x - team * columns, padded = (count + kClassStep - 1) & -kClassStep;
+  int column = threadIdx.x - team * columns, padded = count + count % 2;
   above += column, below += column;
   asm("" : "+l"(above), "+l"(below));  // or the compiler takes these sums apart again, and redoes them for each load
   for (int first = team; first < padded && team < teams; first += kInFlight * teams) {
@@ -134,17 +133,14 @@ __global__ void __launch_bounds__(kThreads)
       int count = min(bands.chunk, classes - first);
       const T* corner = scores + (first * plane + left);
       __syncthreads();
-      stage(corner + y[0].low, corner + y[0].high, plane, columns, count, bands.pitch(),
-            reinterpret_cast<float2*>(tile));
+      stage<kRows == 8 ? 4 : 8>(corner + y[0].low, corner + y[0].high, plane, columns, count, bands.pitch(),
+                                reinterpret_cast<float2*>(tile));
       __syncthreads();
-#pragma unroll 1
-      for (int pair = 0; 2 * pair < count; pair += kClassStep / 2) {
-#pragma unroll
-        for (int i = 0; i < kClassStep / 2; ++i) {
-          float4 a = low[pair + i], b = high[pair + i];
-          offer(x.blend(a.x, b.x), x.blend(a.y, b.y), first + 2 * (pair + i));
-          offer(x.blend(a.z, b.z), x.blend(a.w, b.w), first + 2 * (pair + i) + 1);
-        }
+#pragma unroll 2
+      for (int pair = 0; pair < (count + 1) / 2; ++pair) {
+        float4 a = low[pair], b = high[pair];
+        offer(x.blend(a.x, b.x), x.blend(a.y, b.y), first + 2 * pair);
+        offer(x.blend(a.z, b.z), x.blend(a.w, b.w), first + 2 * pair + 1);
       }
     }
     unsigned doubtful = 0;
@@ -199,12 +195,12 @@ template <typename T, typename Leaders>
 cudaError_t launch(const void* data, int64_t batch, int classes, const Geometry& g, const Contest& contest,
                    int32_t* labels, cudaStream_t stream) {
   auto scores = static_cast<const T*>(data);
-  int64_t blocks_per_image = ceil_div(g.target_pixels(), kThreads);
+  int64_t blocks_per_image = ceil_div(g.target_pixels(), kPixelThreads);
   bool is_launched =
       launch_bands<T, Leaders>(scores, batch, classes, g, contest, labels, stream) ||
       with_bit_exact_sampler(g, [&](auto sampler) {
-        label_pixels<T, typename decltype(sampler)::type>
-            <<<batch * blocks_per_image, kThreads, 0, stream>>>(scores, labels, classes, blocks_per_image, g, contest);
+        label_pixels<T, typename decltype(sampler)::type><<<batch * blocks_per_image, kPixelThreads, 0, stream>>>(
+            scores, labels, classes, blocks_per_image, g, contest);
       });
   return is_launched ? cudaGetLastError() : cudaErrorInvalidValue;
 }

@@ -8,7 +8,6 @@ from typing import Any, Sequence
 
 import torch
 
-from .. import _tensorrt
 from .._graph import Node, Value
 from .._plugins import library
 from .._plugins.settings import Settings
@@ -144,7 +143,7 @@ class Net(Indices):
         self.finish(layer)
         self.own_plugin_layers += 1
         outputs = map(layer.get_output, range(layer.num_outputs))
-        return [self.wrap(output, _tensorrt.from_trt_dtype(output.dtype)) for output in outputs]
+        return [self.wrap(output, torch.int32 if output.dtype == self.trt.int32 else x.dtype) for output in outputs]
 
     def _add_constant(self, x: Tensor) -> Any:
         """TensorRT 8's graph compiler turns a uniform infinity into 1e38, even one that it has to compute.
