@@ -95,7 +95,7 @@ def values_op(body, shape):
 
 
 def whole_model(name, height, width):
-    """The weights are random. A half-precision result may stray twice as far from float32's as eager's does."""
+    """The weights are random, so half precision changes many labels. We may change twice as many as eager does."""
     import torchvision
 
     is_classifier = name == "resnet18"
@@ -107,13 +107,14 @@ def whole_model(name, height, width):
 
     def check_labels(contender, got):
         share, eagers = (float((mask != labels(scores)).float().mean()) for mask in (got, model(x)))
-        assert share <= 2 * eagers, f"{share:.1%} of labels differ, and {eagers:.1%} in eager half"
+        bound = 2 * eagers if contender in EXACT else 0.5  # a peer is ruled out only if its conversion is broken
+        assert share <= bound, f"{share:.1%} of labels differ, and {eagers:.1%} in eager half"
         return f"{share:.1%} of labels differ from float32's"
 
     def check_best(contender, got):
         wanted = best(scores, 5)[0]
         error = float(torch.cat([got[0] - wanted, scores.gather(1, got[1].long()) - wanted]).abs().max())
-        assert error <= 2 * float((model.body(x) - scores).abs().max()), f"scores are off by {error:.2g}"
+        assert error <= 0.01 * float(scores.max() - scores.min()), f"scores are off by {error:.2g}"
         return f"scores within {error:.1g} of float32's"
 
     return Instance(model, x, check_best if is_classifier else check_labels)

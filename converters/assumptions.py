@@ -45,6 +45,10 @@ def of_the_topk_layer(dtype: torch.dtype, is_stable: bool) -> list[Assumption]:
     return [Assumption(f"topk of {dtype_name(dtype)} {claim}", partial(_ties, dtype, is_stable))]
 
 
+def of_global_pooling_in_half() -> list[Assumption]:
+    return [Assumption("an average over a float16 image is added up in float32", _average_of_half)]
+
+
 def _carrier(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype == torch.float16 else torch.float32
 
@@ -124,6 +128,24 @@ def _ties(dtype: torch.dtype, is_stable: bool) -> Probe:
     lengths = forms[-1][0], _LONGEST_ROW
     trials = [[scores[(_noise([3, length], torch.float32) * len(scores)).long()]] for length in lengths]
     return Probe(add_layers, trials, is_right)
+
+
+def _average_of_half() -> Probe:
+    """Each image is also averaged after a convolution, which gives it another layout and so other kernels."""
+    channels = 16
+
+    def add_layers(net: Net, *images: Tensor) -> list[Tensor]:
+        same = torch.eye(channels, device="cpu")[..., None, None]
+        convolved = [net.convolution(x, same, None, (1, 1), (0, 0), (1, 1), 1) for x in images]
+        return [net.mean(x, [2, 3], keepdim=True) for x in (*images, *convolved)]
+
+    def is_right(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> bool:
+        wanted = [x.float().mean((2, 3), keepdim=True) for x in inputs] * 2
+        return all(torch.allclose(y.float(), mean, rtol=2.0**-10, atol=0) for y, mean in zip(outputs, wanted))
+
+    # In half, the sum of any two of these is infinite.
+    images = [_noise([1, channels, *size], torch.float16) * 30000 + 33000 for size in ((7, 7), (64, 128))]
+    return Probe(add_layers, [images], is_right)
 
 
 def _noise(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

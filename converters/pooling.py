@@ -8,8 +8,10 @@ from typing import Sequence
 import torch
 
 from torch2trt._capture.whole_ops import ADAPTIVE_AVG_POOL
+from torch2trt._probes import first_doubt
 
-from ._vocabulary import Dim, Net, Precision, Refused, Tensor, aten, converter, per_axis
+from . import assumptions
+from ._vocabulary import Dim, Net, Refused, Tensor, aten, converter, per_axis
 from .windows import adaptive_windows, summed
 
 _LARGEST_WINDOW = 100_000  # pixels; the layer's limit
@@ -62,10 +64,16 @@ def avg_pool2d(
     return pool(net, "AVERAGE", x, 2, kernel_size, stride, padding, ceil_mode, counts_padding)
 
 
-@converter(ADAPTIVE_AVG_POOL, aten._adaptive_avg_pool2d.default, precision=Precision.FLOAT32)
+def _averages_half_well(net: Net) -> bool:
+    return not first_doubt(net.conversion, assumptions.of_global_pooling_in_half())
+
+
+@converter(ADAPTIVE_AVG_POOL, aten._adaptive_avg_pool2d.default)
 def adaptive_avg_pool(net: Net, x: Tensor, output_size: Sequence[Dim]) -> Tensor:
     require_floats(x)
     axes = list(enumerate(zip(x.shape[-len(output_size) :], output_size), x.ndim - len(output_size)))
+    if x.dtype == torch.float16 and x.ndim == 4 and list(output_size) == [1, 1] and _averages_half_well(net):
+        return net.mean(x, [2, 3], keepdim=True)  # widening first would take longer than the average itself
     y = net.cast(x, torch.float32)
     if all(target in (1, source) for _, (source, target) in axes):
         return net.cast(net.mean(y, [axis for axis, (_, target) in axes if target == 1], keepdim=True), x.dtype)

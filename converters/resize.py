@@ -30,9 +30,6 @@ def resize(net: Net, x: Tensor, *options: Any) -> Tensor:
         net.note_route("copy", "the size does not change")
         return x
     shape = [*x.shape[:2], *form.size]
-    if form.is_broadcast and net.conversion.arguments["resize"] == "auto":
-        net.note_route("copy", "the source is a single pixel")
-        return net.expand(x, shape)
     obstacle = _obstacle_to_the_layer(net, x, axes, kind)
     if obstacle is None:
         net.note_route("layer", f"it samples where torch does, as probed on {witness(net.conversion)}")

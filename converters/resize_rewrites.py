@@ -1,13 +1,13 @@
-"""Does a pointwise convolution before the enlargement that feeds it, on fewer pixels.
+"""Saves work around a resize: a single pixel is broadcast, and a pointwise convolution is done before enlarging.
 
-Both are linear and a blend's weights add up to 1, so only the rounding changes.
+A blend's weights add up to 1, so only the rounding changes.
 """
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
-from typing import Sequence
+from typing import Any, Sequence
 
 from torch2trt._graph import Graph, Node, Value
 from torch2trt._lower.context import Conversion
@@ -17,9 +17,11 @@ from . import normalization  # noqa: F401 (batch norms are folded first, while t
 from ._vocabulary import aten, with_item
 from .resize_forms import form_of
 
+_BROADCASTING = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
+
 
 @fusion
-def convolve_before_resizing(graph: Graph, conversion: Conversion) -> Graph:
+def spare_resizes(graph: Graph, conversion: Conversion) -> Graph:
     if conversion.arguments["resize"] != "auto":
         return graph
     uses = Counter(graph.used_values())
@@ -30,10 +32,26 @@ def convolve_before_resizing(graph: Graph, conversion: Conversion) -> Graph:
         if _is_pointwise_convolution(node) and (maker := makers.get(node.args[0])):
             is_join = maker.op is aten.cat.default
             nodes = (_beside_a_broadcast(node, maker, makers) if is_join else _swapped(node, maker)) or nodes
+        elif node.op in _BROADCASTING:
+            nodes = [_with_a_broadcast(node, makers)]
         makers.update((value, nodes[-1]) for value in node.outputs if uses[value] == 1)
         return nodes, node.outputs
 
     return graph.replaced(rewrite)
+
+
+def _single_pixel(operand: Any, makers: dict[Value, Node]) -> Value | None:
+    """The source, if the operand is a resize of one pixel."""
+    form = form_of(makers[operand]) if isinstance(operand, Value) and operand in makers else None
+    return makers[operand].args[0] if form and form.is_broadcast else None
+
+
+def _with_a_broadcast(node: Node, makers: dict[Value, Node]) -> Node:
+    for place, other in ((0, node.args[1]), (1, node.args[0])):
+        pixel = _single_pixel(node.args[place], makers)
+        if pixel and isinstance(other, Value) and other.shape == node.outputs[0].shape:
+            return replace(node, args=tuple(with_item(node.args, place, pixel)))
+    return node
 
 
 def _is_pointwise_convolution(node: Node) -> bool:
@@ -64,8 +82,7 @@ def _swapped(convolution: Node, resize: Node) -> list[Node] | None:
 def _beside_a_broadcast(convolution: Node, join: Node, makers: dict[Value, Node]) -> list[Node] | None:
     """As in ASPP, where one of the joined branches is a resize of a single pixel. Its share becomes a bias."""
     (joined, weight, bias, *_), (parts, *dim) = convolution.args, join.args
-    forms = [form_of(makers[part]) if part in makers else None for part in parts]
-    found = [n for n, form in enumerate(forms) if form and form.is_broadcast]
+    found = [n for n, part in enumerate(parts) if _single_pixel(part, makers)]
     is_uniform = all(
         part.dtype == joined.dtype and len(part.shape) > 1 and isinstance(part.shape[1], int) for part in parts
     )

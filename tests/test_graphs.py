@@ -83,8 +83,8 @@ class TestOnAGpu:
     def test_new_values_at_several_addresses_and_shapes(self, model, converted):
         for batch in (2, 4, 1):
             buffers = [image(batch) for _ in range(3)]
-            for x in buffers * 30:
-                assert_same(converted(x.normal_()), model(x), 1e-5)
+            for x in buffers * 60:
+                torch.testing.assert_close(converted(x.normal_()), model(x))
             assert count_graphs(converted) >= len(buffers)
 
     def test_results_are_fresh(self, model, converted):

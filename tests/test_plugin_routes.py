@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import torch2trt
 from heads import FUSED, NOT_FUSED, upsampled
 from support import assert_same, convert, floats, needs_half, on_device, refusal
-from torch2trt import _tensorrt
+from torch2trt import _pipeline, _tensorrt
 from torch2trt._lower.context import Conversion
 from torch2trt._lower.net import Net
 from torch2trt._plugins import library, specification
@@ -30,13 +30,17 @@ def plugins_of(monkeypatch):
 
         def stand_in(net, settings, operand, sizes=()):
             added.append(settings)
+            net.own_plugin_layers += 1
             given = x.flatten()[: torch.Size(operand.shape).numel()].view(operand.shape)
             return [net.constant(y) for y in specification.results(settings, given)]
 
-        monkeypatch.setattr(plugin_routes, "obstacle", lambda conversion, kind: None if kind in kinds else "none")
+        def obstacle(conversion, kind):
+            return "it is not wanted" if kind not in kinds or conversion.arguments["plugins"] is False else None
+
+        monkeypatch.setattr(plugin_routes, "obstacle", obstacle)
         monkeypatch.setattr(Net, "plugin", stand_in)
         kinds = options.pop("kinds", KINDS.values())
-        return added, convert(model, x, **options)
+        return added, convert(model, x, plugins=None, **options)
 
     return record
 
@@ -83,6 +87,22 @@ def test_what_keeps_to_layers(plugins_of):
 
     assert plugins_of(forward, SCORES)[0] == []
     assert plugins_of(FUSED["argmax"], SCORES, resize="exact-layers", kinds=[Resize, ResizeArgmax])[0] == []
+
+
+def test_a_build_that_fails_with_the_plugins_is_tried_without(plugins_of, monkeypatch):
+    def build(builder, network, *arguments):
+        if not failed:
+            failed.append(network)
+            raise torch2trt.BuildError("the builder gave up")
+        return true_build(builder, network, *arguments)
+
+    failed, true_build = [], _pipeline.build
+    monkeypatch.setattr(_pipeline, "build", build)
+    with pytest.warns(UserWarning, match="tries again without its plugins, because the builder gave up"):
+        _, converted = plugins_of(FUSED["argmax"], SCORES)
+    assert [route.route for route in converted.routes] == ["layer"]
+    (other,) = on_device([floats(*SCORES.shape)])
+    assert_same(torch2trt.reference(converted)(other), FUSED["argmax"](other), 0)
 
 
 def test_python_and_the_wrappers_agree_on_the_settings():

@@ -8,7 +8,16 @@ import torch
 import torch.nn.functional as F
 
 import torch2trt
-from support import assert_matches_eager, assert_ranks_like_eager, convert, floats, layer_types, on_device, runner
+from support import (
+    assert_matches_eager,
+    assert_ranks_like_eager,
+    convert,
+    floats,
+    layer_types,
+    needs_half,
+    on_device,
+    runner,
+)
 from torch2trt import _probes, _tensorrt
 from torch2trt._evaluator import arithmetic, resizing
 from torch2trt._evaluator.table import LAYERS
@@ -104,6 +113,25 @@ def test_topk_with_another_rule_for_ties(ties, topk_route, monkeypatch):
     assert [route.route for route in converted.routes] == [topk_route, "exact-layers"]
 
 
+@pytest.mark.rtx
+@needs_half
+def test_an_average_that_is_added_up_in_half(monkeypatch):
+    true_entry = LAYERS["REDUCE"]
+
+    def reduce(layer, x):
+        if layer.get_input(0).dtype.name != "HALF":
+            return true_entry.compute(layer, x)
+        return x.sum((2, 3), keepdim=True).half() / x[0, 0].numel()
+
+    pool, x = torch.nn.AdaptiveAvgPool2d(1), (floats(1, 2, 9, 9) + 2000).half()
+    trusting = assert_matches_eager(pool, x, tolerance=2.0**-10)
+    monkeypatch.setitem(LAYERS, "REDUCE", true_entry._replace(compute=reduce))
+    assert torch2trt.reference(trusting)(x).isinf().all()
+    _probes._verdicts.clear()
+    with pytest.warns(UserWarning, match="did not show that an average"):
+        assert_matches_eager(pool, x, tolerance=2.0**-10)
+
+
 @pytest.mark.gpu
 def test_an_engine_is_right_when_every_probe_fails(monkeypatch):
     monkeypatch.setattr(_probes, "holds", lambda assumption, on_gpu: False)
@@ -115,8 +143,9 @@ def test_an_engine_is_right_when_every_probe_fails(monkeypatch):
 def every_assumption(dtype):
     kinds = [(Kind(family), rank) for family in ("nearest", "nearest-exact", "linear") for rank in (1, 2, 3)]
     kinds += [(Kind("cubic"), 2), (Kind("cubic", True), 2), (Kind("linear", True), 2)]
-    resizes = [each for kind, rank in kinds for each in assumptions.of_the_resize_layer(kind, rank, dtype)]
-    return resizes + [each for is_stable in (False, True) for each in assumptions.of_the_topk_layer(dtype, is_stable)]
+    listed = [each for kind, rank in kinds for each in assumptions.of_the_resize_layer(kind, rank, dtype)]
+    listed += assumptions.of_global_pooling_in_half() if dtype == torch.float16 else []
+    return listed + [each for is_stable in (False, True) for each in assumptions.of_the_topk_layer(dtype, is_stable)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

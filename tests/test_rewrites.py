@@ -19,11 +19,11 @@ def pooled_branch(x, mode="bilinear"):
 
 
 def test_a_resize_of_one_pixel_is_a_broadcast():
-    converted = assert_matches_eager(
-        lambda x: [pooled_branch(x, mode) for mode in ("nearest", "bilinear", "bicubic", "area")], floats(2, 3, 5, 7)
-    )
-    assert [route.route for route in converted.routes] == ["copy"] * 4
-    assert resized_shapes(converted) == []
+    def forward(x):
+        broadcast = x * pooled_branch(x), pooled_branch(x, "nearest") - x, x + pooled_branch(x, "bicubic")
+        return *broadcast, pooled_branch(x) * 2, pooled_branch(x) + x[..., :1]
+
+    assert resized_shapes(assert_matches_eager(forward, floats(2, 3, 5, 7))) == [(2, 3, 5, 7)] * 2
 
 
 @pytest.mark.parametrize("dynamic", [{}, {"min_shapes": [(1, 3, 1, 1)], "max_shapes": [(3, 3, 9, 9)]}], ids=len)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from dataclasses import dataclass
-from typing import Any, Sequence
+from typing import Any
 
 import torch
 
 from . import _arguments, _tensorrt
 from ._build import BuildOptions, build, configure
-from ._capture import capture
+from ._capture import Capture, capture
 from ._check import check
-from ._errors import report
+from ._errors import BuildError, report
 from ._lower import Lowering, uses_half
 from ._lower.context import Conversion
 from ._lower.net import Net
@@ -47,21 +48,21 @@ def convert(model: Any, inputs: Any, arguments: dict[str, Any]) -> Built:
     options = BuildOptions(target, arguments["max_workspace_size"], arguments["avg_timing_iterations"])
     with torch.cuda.device(samples[0].device) if samples[0].is_cuda else contextlib.nullcontext():  # noqa: SIM117
         with _tensorrt.listening(arguments["log_level"]) as messages:
-            return _run_stages(model, structure, samples, ports, options, arguments, messages)
+            captured = capture(model, structure, samples, ports)
+            return _run_stages(captured, structure, samples[0].device, ports, options, arguments, messages)
 
 
 def _run_stages(
-    model: Any,
+    captured: Capture,
     structure: Structure,
-    samples: Sequence[torch.Tensor],
+    device: torch.device,
     ports: list[Input],
     options: BuildOptions,
     arguments: dict[str, Any],
     messages: list[str],
 ) -> Built:
-    model_name = getattr(model, "__name__", type(model).__name__)
+    model_name = getattr(arguments["module"], "__name__", type(arguments["module"]).__name__)
     input_names = [port.name for port in ports]
-    captured = capture(model, structure, samples, ports)
     builder = _tensorrt.library().Builder(_tensorrt.logger())
     config = configure(builder, ports, options)
     conversion = Conversion(captured.custom_calls, arguments, config, is_for_this_gpu=options.target is None)
@@ -82,8 +83,15 @@ def _run_stages(
     if lowering.problems:
         raise report(model_name, lowering.problems)
 
-    plan = build(builder, net.network, config, net.pins_precisions, model_name, messages, arguments["timing_cache"])
-    device = samples[0].device
+    try:
+        plan = build(builder, net.network, config, net.pins_precisions, model_name, messages, arguments["timing_cache"])
+    except BuildError as error:
+        if not net.own_plugin_layers or arguments["plugins"] or arguments["resize"] == "plugin":
+            raise
+        # Building the library must never stop a model from converting.
+        warnings.warn(f"torch2trt tries again without its plugins, because {error}", stacklevel=1)
+        messages.clear()
+        return _run_stages(captured, structure, device, ports, options, {**arguments, "plugins": False}, messages)
     outputs = [Output(name, v.dtype, v.device.type != device.type) for name, v in zip(output_names, graph.outputs)]
     sites = lowering.overflow_sites, lowering.index_sites
     # A user's plugin may do work on the host, which a graph would leave out.

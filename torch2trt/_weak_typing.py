@@ -24,6 +24,8 @@ def pin(layer: Any) -> None:
     floats = [tensor.dtype for tensor in _tensors(layer) if tensor.dtype in (trt.float32, trt.float16)]
     if not floats or layer.precision_is_set or _tensorrt.layer_type(layer) == "SHAPE":
         return
+    if _tensorrt.layer_type(layer) == "PLUGIN_V2":  # ours take one type, and cannot be built with a precision set
+        return
     if layer.output_type_is_set(0):
         if trt.float16 not in floats:
             layer.precision = trt.float32

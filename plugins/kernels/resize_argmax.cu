@@ -64,12 +64,14 @@ __global__ void __launch_bounds__(kPixelThreads) label_pixels(const T* scores, i
 // Bilinear enlargement goes by bands: band n has the target rows that lie between the source rows n - 1 and n.
 struct Bands {
   float rows_per_band;
-  int share_bits;  // a band's rows are shared out among 2^share_bits blocks
-  int span;        // the most source columns that a block reads
-  int chunk;       // the classes that it holds at a time
+  int share_bits;           // a band's rows are shared out among 2^share_bits blocks
+  int span;                 // the most source columns that a block reads
+  int chunk;                // the classes that it holds at a time
+  int teams, inverse_span;  // its threads load in teams of `span`; the inverse is in units of 2^-16
+  int64_t team_stride;
 
   // In pairs of scores. An odd number of 16-byte words keeps neighbouring columns in different banks.
-  __host__ __device__ int pitch() const { return chunk + 2; }
+  __host__ __device__ unsigned pitch() const { return chunk + 2; }
 
   __device__ int first_row(const Axis& y, int band) const {
     float edge = band - 1, guess = y.is_aligned ? edge * rows_per_band : (edge + 0.5f) * rows_per_band - 0.5f;
@@ -79,25 +81,42 @@ struct Bands {
   }
 };
 
-// Copies `count` classes of two source rows to tile[column][class]. The last class also fills the padding, where it
-// cannot win.
+int longest_band(const Axis& y) {
+  int longest = 0;
+  for (int row = 0, start = 0, edge = 0; row < y.target; ++row) {
+    for (; edge < y.source && y.coordinate(row) >= edge; ++edge) start = row;
+    longest = std::max(longest, row - start + 1);
+  }
+  return longest;
+}
+
+// Copies `count` classes of a source row, and of the one `down` from it, to tile[column][class].
 template <int kInFlight, typename T>
-__device__ void stage(const T* above, const T* below, int plane, int columns, int count, int pitch, float2* tile) {
-  int teams = __fdividef(kThreads + 0.5f, columns), team = __fdividef(threadIdx.x + 0.5f, columns);
-  int column = threadIdx.x - team * columns, padded = count + count % 2;
-  above += column, below += column;
-  asm("" : "+l"(above), "+l"(below));  // or the compiler takes these sums apart again, and redoes them for each load
-  for (int first = team; first < padded && team < teams; first += kInFlight * teams) {
-    float2 scores[kInFlight];
+__device__ void stage(const T* row, int down, int plane, int columns, int count, const Bands& bands, float2* tile) {
+  int team = threadIdx.x * bands.inverse_span >> 16, column = threadIdx.x - team * bands.span, teams = bands.teams;
+  if (team >= teams || column >= columns) return;
+  row += int64_t(team) * plane + column, tile += column * bands.pitch() + team;
+#pragma unroll 1
+  for (int left = count - team; left > 0; left -= kInFlight * teams) {
+    T above[kInFlight], below[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      size_t offset = size_t(unsigned(min(first + i * teams, count - 1))) * unsigned(plane);
-      scores[i] = {load(above + offset), load(below + offset)};
+    for (int i = 0; i < kInFlight; ++i, row += bands.team_stride) {
+      if (i * teams < left) above[i] = __ldg(row), below[i] = __ldg(row + down);
     }
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * teams < padded) tile[column * pitch + first + i * teams] = scores[i];
+    for (int i = 0; i < kInFlight; ++i, tile += teams) {
+      if (i * teams < left) *tile = {float(above[i]), float(below[i])};
     }
+  }
+}
+
+// Not inlined, so that it costs the usual path no registers.
+template <typename T>
+__device__ __noinline__ void settle(unsigned rows, int first_row, int column, const T* scores, int32_t* labels,
+                                    int classes, Geometry g, Contest contest) {
+  for (; rows; rows &= rows - 1) {
+    int row = first_row + __ffs(rows) - 1;
+    labels[row * g.x.target + column] = label_at<T, Linear<2>>(scores, classes, g, contest, {0, row, column});
   }
 }
 
@@ -107,57 +126,55 @@ template <typename T, typename Leaders, int kRows, bool kHasSoftmax>
 __global__ void __launch_bounds__(kThreads)
     label_bands(const T* scores, int32_t* labels, int classes, Bands bands, Geometry g, Contest contest) {
   extern __shared__ float4 tile[];
-  int image = blockIdx.z >> bands.share_bits, share = blockIdx.z - (image << bands.share_bits);
-  int row = bands.first_row(g.y, blockIdx.y) + share * kRows, end = bands.first_row(g.y, blockIdx.y + 1);
-  int plane = g.y.source * g.x.source, column = blockIdx.x * kThreads + threadIdx.x;
+  int band = blockIdx.y, image = blockIdx.z >> bands.share_bits, share = blockIdx.z - (image << bands.share_bits);
+  int row = bands.first_row(g.y, band) + share * kRows, rows = bands.first_row(g.y, band + 1) - row;
+  if (rows <= 0) return;
+  int plane = g.y.source * g.x.source, column = blockIdx.x * kThreads + threadIdx.x, top = max(band - 1, 0);
   scores += int64_t(plane * classes) * image;
-  labels += int64_t(g.y.target * g.x.target) * image + column;
-  LinearTaps x(g.x, min(column, g.x.target - 1), 1);
-  int left = LinearTaps(g.x, blockIdx.x * kThreads, 1).low, columns = min(bands.span, g.x.source - left);
-  const float4 *low = tile + (x.low - left) * (bands.pitch() / 2), *high = tile + (x.high - left) * (bands.pitch() / 2);
-  float sign = contest.largest ? 1 : -1;
-  x.low_weight *= sign, x.high_weight *= sign;
+  labels += int64_t(g.y.target * g.x.target) * image;
 
-  for (; row < end; row += kRows << bands.share_bits) {
-    LinearTaps y[kRows] = {LinearTaps(g.y, row, g.x.source)};
+  LinearTaps x(g.x, min(column, g.x.target - 1), 1), y[kRows];
+  if (!contest.largest) x.low_weight = -x.low_weight, x.high_weight = -x.high_weight;
 #pragma unroll
-    for (int i = 1; i < kRows; ++i) y[i].set_weights(fmaxf(g.y.coordinate(row + i), 0.0f), max(int(blockIdx.y) - 1, 0));
-    Leaders leaders[kRows / 2];
-    auto offer = [&](float above, float below, int label) {
+  for (int i = 0; i < kRows; ++i) y[i].set_weights(fmaxf(g.y.coordinate(row + i), 0.0f), top);
+  Leaders leaders[kRows / 2];
+  auto offer = [&](float above, float below, int label) {
 #pragma unroll
-      for (int i = 0; i < kRows; i += 2) {
-        leaders[i / 2].offer(y[i].blend(above, below), y[i + 1].blend(above, below), label);
-      }
-    };
-    for (int first = 0; first < classes; first += bands.chunk) {
-      int count = min(bands.chunk, classes - first);
-      const T* corner = scores + (first * plane + left);
-      __syncthreads();
-      stage<kRows == 8 ? 4 : 8>(corner + y[0].low, corner + y[0].high, plane, columns, count, bands.pitch(),
-                                reinterpret_cast<float2*>(tile));
-      __syncthreads();
-#pragma unroll 2
-      for (int pair = 0; pair < (count + 1) / 2; ++pair) {
-        float4 a = low[pair], b = high[pair];
-        offer(x.blend(a.x, b.x), x.blend(a.y, b.y), first + 2 * pair);
-        offer(x.blend(a.z, b.z), x.blend(a.w, b.w), first + 2 * pair + 1);
-      }
+    for (int i = 0; i < kRows; i += 2) {
+      leaders[i / 2].offer(y[i].blend(above, below), y[i + 1].blend(above, below), label);
     }
-    unsigned doubtful = 0;
-    int rows = column < g.x.target ? min(end - row, kRows) : 0;
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const Leaders& pair = leaders[i / 2];
-      float best = pair.best(i % 2);
-      bool is_sure = kHasSoftmax ? survives_softmax(best, pair.before(i % 2), classes, contest) : best == best;
-      doubtful |= unsigned(!is_sure) << i;
-      if (i < rows) labels[(row + i) * g.x.target] = pair.label(i % 2);
+  };
+
+  int left = LinearTaps(g.x, blockIdx.x * kThreads, 1).low, down = top + 1 < g.y.source ? g.x.source : 0;
+  const float4 *low = tile + (x.low - left) * (bands.pitch() / 2), *high = tile + (x.high - left) * (bands.pitch() / 2);
+#pragma unroll 1
+  for (int first = 0; first < classes; first += bands.chunk) {
+    int count = min(bands.chunk, classes - first), pairs = count >> 1;
+    if (first) __syncthreads();
+    stage<kRows == 8 ? 4 : 8>(scores + (first * plane + top * g.x.source + left), down, plane, g.x.source - left, count,
+                              bands, reinterpret_cast<float2*>(tile));
+    __syncthreads();
+#pragma unroll 4
+    for (int pair = 0; pair < pairs; ++pair) {
+      float4 a = low[pair], b = high[pair];
+      offer(x.blend(a.x, b.x), x.blend(a.y, b.y), first + 2 * pair);
+      offer(x.blend(a.z, b.z), x.blend(a.w, b.w), first + 2 * pair + 1);
     }
-    for (doubtful &= (1 << rows) - 1; doubtful; doubtful &= doubtful - 1) {
-      int at = row + __ffs(doubtful) - 1;
-      labels[at * g.x.target] = label_at<T, Linear<2>>(scores, classes, g, contest, {0, at, column});
-    }
+    if (count & 1) offer(x.blend(low[pairs].x, high[pairs].x), x.blend(low[pairs].y, high[pairs].y), classes - 1);
   }
+
+  if (column >= g.x.target) return;
+  int32_t* place = labels + (row * g.x.target + column);
+  unsigned doubtful = 0;
+#pragma unroll
+  for (int i = 0; i < kRows && i < rows; ++i, place += g.x.target) {
+    const Leaders& pair = leaders[i / 2];
+    float best = pair.best(i % 2);
+    bool is_sure = kHasSoftmax ? survives_softmax(best, pair.before(i % 2), classes, contest) : best == best;
+    if (!is_sure) doubtful |= 1 << i;
+    *place = pair.label(i % 2);
+  }
+  if (doubtful) settle(doubtful, row, column, scores, labels, classes, g, contest);
 }
 
 template <typename T, typename Leaders, bool kHasSoftmax>
@@ -178,8 +195,10 @@ bool launch_bands(const T* scores, int64_t batch, int classes, const Geometry& g
   Bands bands{1 / g.y.step};
   int rows = bands.rows_per_band > 6 ? 8 : bands.rows_per_band > 2.5f ? 4 : 2;
   while (rows > 2 && batch * g.target_pixels() / rows < kEnoughThreads) rows /= 2;
-  bands.share_bits = ceil_log2(ceil_div(std::min<int>(std::ceil(bands.rows_per_band), g.y.target), rows));
+  bands.share_bits = ceil_log2(ceil_div(longest_band(g.y), rows));
   bands.span = std::min(int((kThreads - 1) * g.x.step + 0.1f) + 3, g.x.source);
+  bands.teams = kThreads / bands.span, bands.inverse_span = ceil_div(1 << 16, bands.span);
+  bands.team_stride = bands.teams * g.source_pixels();
   int chunks = ceil_div(classes, (kTileBytes / int(sizeof(float2)) / bands.span - 2) & -kClassStep);
   bands.chunk = ceil_div(ceil_div(classes, chunks), kClassStep) * kClassStep;
   if (batch << bands.share_bits > kLargestGridAxis) return false;

@@ -14,9 +14,9 @@ struct Axis {
   bool is_aligned;
 
   // Where a blend samples. It is below 0 for the first pixels of an enlargement.
-  __device__ float coordinate(int pixel) const {
+  __host__ __device__ float coordinate(int pixel) const {
     float half = is_aligned ? 0.0f : 0.5f;
-    return __fmaf_rn(step, pixel + half, -half);
+    return fmaf(step, pixel + half, -half);
   }
 };
 

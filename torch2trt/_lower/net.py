@@ -140,6 +140,13 @@ class Net(Indices):
         plugin = library.create(settings)
         self.arrays.append(plugin)
         layer = self.network.add_plugin_v2(operands, plugin)
+        if (
+            self.pins_precisions
+            and settings.is_half
+            and layer is not None
+            and layer.get_output(0).dtype != self.trt.int32
+        ):
+            layer.set_output_type(0, self.trt.float16)  # or TensorRT 8 reports half as float32
         self.finish(layer)
         self.own_plugin_layers += 1
         outputs = map(layer.get_output, range(layer.num_outputs))
