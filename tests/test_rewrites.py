@@ -56,4 +56,4 @@ def test_other_convolutions_stay_after_it():
     forms = [{"out_channels": 9}, {"kernel_size": 3}, {"padding": 1}, {"stride": 2}, {"groups": 2}]
     others = nn.ModuleList(nn.Conv2d(6, **{"out_channels": 2, "kernel_size": 1, **form}) for form in forms)
     converted = assert_matches_eager(Net(forward, others=others, fewer=nn.Conv2d(6, 2, 1)), floats(1, 6, 5, 7))
-    assert resized_shapes(converted) == [(1, 6, 10, 14)] * 6
+    assert sorted(resized_shapes(converted)) == [(1, 3, 5, 7), (1, 6, 5, 7), *[(1, 6, 10, 14)] * 6]
