@@ -33,38 +33,39 @@ class Worker:
         return json.loads(self.process.stdout.readline() or '{"failed": "the process ended"}')
 
 
-def measure(workers, names):
-    """`workers` has one for each contender that takes part."""
-    results = {name: {} for name in names}
-    entries = [(name, c) for name in names for c in WORKLOADS[name].contenders if c in workers]
+def measure(worker_for, names):
+    """Gives each workload's row. `worker_for(name, contender)` is None for a contender that is left out."""
+    entries = [(name, c) for name in names for c in WORKLOADS[name].contenders if worker_for(name, c)]
+    facts = {}
 
     def prepare(chosen):
-        for name, contender in chosen:
-            results[name][contender] = workers[contender].ask("prepare", name, contender)
-            print(name, contender, results[name][contender], flush=True)
+        for entry in chosen:
+            facts[entry] = worker_for(*entry).ask("prepare", *entry)
+            print(*entry, facts[entry], flush=True)
 
-    # Builders time kernels, so they take turns. torch.compile works on the CPU, and goes on beside the small ones.
-    with ThreadPoolExecutor(1) as pool:
-        compiling = pool.submit(prepare, [entry for entry in entries if entry[1] == "torch.compile"])
-        rest = [entry for entry in entries if entry[1] != "torch.compile"]
-        prepare(entry for entry in rest if WORKLOADS[entry[0]].section != "model")
-        compiling.result()
-    prepare(entry for entry in rest if WORKLOADS[entry[0]].section == "model")
-
+    # Builders time kernels, so whole models are built one at a time, with nothing beside them.
+    early = [(name, c) for name, c in entries if c == "torch.compile" or WORKLOADS[name].section != "model"]
+    shares = [[entry for entry in early if worker_for(*entry) is worker] for worker in {worker_for(*e) for e in early}]
+    with ThreadPoolExecutor(max(len(shares), 1)) as pool:
+        list(pool.map(prepare, shares))
     for name in names:
-        times = {contender: [] for contender, facts in results[name].items() if "failed" not in facts}
-        for _ in range(TURNS):  # taking turns spreads any drift of the GPU's clock over all of them
-            for contender, samples in list(times.items()):
-                reply = workers[contender].ask("time", name, contender)
-                if "failed" in reply:
-                    results[name][contender] = reply
-                    del times[contender]
-                else:
-                    samples += reply
-        for contender, samples in times.items():
+        own = [entry for entry in entries if entry[0] == name]
+        prepare(entry for entry in own if entry not in facts)
+        time_in_turns(worker_for, {entry: facts[entry] for entry in own})
+        yield {"name": name, "section": WORKLOADS[name].section, "contenders": {e[1]: facts[e] for e in own}}
+
+
+def time_in_turns(worker_for, facts):
+    """Taking turns spreads any drift of the GPU's clock over all the contenders."""
+    times = {entry: [] for entry in facts}
+    for entry in [*facts] * TURNS:
+        if "failed" not in facts[entry]:
+            reply = worker_for(*entry).ask("time", *entry)
+            facts[entry].update(reply) if "failed" in reply else times[entry].extend(reply)
+    for entry, samples in times.items():
+        if "failed" not in facts[entry]:
             slow = statistics.quantiles(samples, n=10)[-1]
-            results[name][contender].update(us=round(statistics.median(samples), 2), us_90th=round(slow, 2))
-    return [{"name": name, "section": WORKLOADS[name].section, "contenders": results[name]} for name in names]
+            facts[entry].update(us=round(statistics.median(samples), 2), us_90th=round(slow, 2))
 
 
 def main():
@@ -84,17 +85,30 @@ def main():
 
     with tempfile.TemporaryDirectory() as cache:  # empty, so that a first conversion is one
         environment = {"XDG_CACHE_HOME": cache, "TORCH2TRT_PLUGINS": found.stdout.decode().strip()}
-        ours = Worker(sys.executable, HERE.parent, environment)
-        workers = dict.fromkeys(("torch2trt", "engine", "no plugins", "bare layers", "eager"), ours)
-        workers["ONNX"] = Worker(sys.executable, HERE.parent, environment)
-        workers["torch.compile"] = Worker(options.compile_python, HERE.parent, environment)
-        if options.upstream:
-            workers["upstream"] = Worker(sys.executable, options.upstream.resolve(), environment)
-        names = [name for name in WORKLOADS if any(text in name for text in options.only)]
-        results = {"machine": ours.ask("machine"), "workloads": measure(workers, names)}
-        for worker in set(workers.values()):
+        workers = {}
+
+        def worker_for(name, contender):
+            if contender == "upstream" and not options.upstream:
+                return None
+            is_compiled = contender == "torch.compile"
+            key = contender if is_compiled or contender in ("ONNX", "upstream") else "ours"
+            key += name if is_compiled and WORKLOADS[name].section == "model" else ""  # they compile side by side
+            if key not in workers:
+                package = options.upstream.resolve() if contender == "upstream" else HERE.parent
+                workers[key] = Worker(options.compile_python if is_compiled else sys.executable, package, environment)
+            return workers[key]
+
+        rows = []
+        for row in measure(worker_for, [name for name in WORKLOADS if any(text in name for text in options.only)]):
+            rows.append(row)
+            results = {"machine": worker_for("", "torch2trt").ask("machine"), "workloads": rows}
+            options.output.write_text(
+                json.dumps(results, indent=1) + "\n"
+            )  # so that an interrupted run leaves its rows
+        for worker in workers.values():
             worker.process.communicate()
-    options.output.write_text(json.dumps(results, indent=1) + "\n")
+    if not rows:
+        sys.exit(f"No workload has any of {options.only} in its name.")
     if options.output == report.RESULTS:
         report.write(results)
     if failed := [row["name"] for row in results["workloads"] if "failed" in row["contenders"]["torch2trt"]]:

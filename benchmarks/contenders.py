@@ -2,6 +2,7 @@
 
 import collections
 import collections.abc
+import copy
 import io
 import os
 import time
@@ -20,8 +21,11 @@ def timed_conversion(model, x, **options):
 def ours(instance, section):
     converted, seconds = timed_conversion(instance.model, instance.x, plugins=True)
     facts = {"scratch_bytes": converted.engine.device_memory_size}
-    if section == "model":
-        facts.update(first_seconds=seconds, again_seconds=timed_conversion(instance.model, instance.x, plugins=True)[1])
+    if instance.times_conversion:
+        retrained = copy.deepcopy(instance.model)
+        next(retrained.parameters()).mul_(0.5)
+        again, other = (timed_conversion(model, instance.x, plugins=True)[1] for model in (instance.model, retrained))
+        facts["seconds"] = {"first": round(seconds, 2), "again": round(again, 2), "other weights": round(other, 2)}
     return converted, facts
 
 

@@ -49,6 +49,7 @@ class Instance:
     model: Model
     x: torch.Tensor
     check: object  # takes the contender and its result, and gives a remark or raises AssertionError
+    times_conversion: bool = False
 
 
 @dataclass
@@ -117,7 +118,7 @@ def whole_model(name, height, width):
         assert error <= 0.01 * float(scores.max() - scores.min()), f"scores are off by {error:.2g}"
         return f"scores within {error:.1g} of float32's"
 
-    return Instance(model, x, check_best if is_classifier else check_labels)
+    return Instance(model, x, check_best if is_classifier else check_labels, "resnet" in name)
 
 
 def sizes(shape):
@@ -127,9 +128,9 @@ def sizes(shape):
 HEADS = [((1, 21, 64, 128), (512, 1024)), ((1, 19, 256, 512), (1024, 2048)), ((1, 150, 128, 128), (512, 512))]
 TOPKS = [((1, 672000), 300), ((8, 50257), 50), ((32, 1000), 5)]
 MODELS = {
+    "ResNet-18 + topk": ("resnet18", 224, 224),
     "DeepLabV3-ResNet50 + argmax": ("deeplabv3_resnet50", 512, 1024),
     "LR-ASPP MobileNetV3 + argmax": ("lraspp_mobilenet_v3_large", 1024, 2048),
-    "ResNet-18 + topk": ("resnet18", 224, 224),
 }
 OTHERS = {
     "float32 bilinear + argmax, 21x64x128 to 512x1024": head(*HEADS[0], torch.float32),

@@ -23,6 +23,7 @@ _PAIRS = [(5, 8), (1, 4), (6, 1), (7, 7), (2, 82), (14, 46), (26, 22), (2, 41), 
 _LONG_PAIR = 700, 2501
 _SCALE = 3
 _LONGEST_ROW = 5000
+TILE = 8, 8  # of a large image's average
 LARGEST_K = 3840  # the topk layer's limit
 # The topk layer is given 0, and magnitudes from the inverse of this to 4 times it.
 KEY_LIMITS = {torch.float32: 2.0**100, torch.float16: 2.0**13}
@@ -137,10 +138,11 @@ def _average_of_half() -> Probe:
     def add_layers(net: Net, *images: Tensor) -> list[Tensor]:
         same = torch.eye(channels, device="cpu")[..., None, None]
         convolved = [net.convolution(x, same, None, (1, 1), (0, 0), (1, 1), 1) for x in images]
-        return [net.mean(x, [2, 3], keepdim=True) for x in (*images, *convolved)]
+        tiled = [net.pool("AVERAGE", x, TILE, TILE, (0, 0), (0, 0)) for x in (images[-1], convolved[-1])]
+        return [net.mean(x, [2, 3], keepdim=True) for x in (*images, *convolved, *tiled)]
 
     def is_right(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> bool:
-        wanted = [x.float().mean((2, 3), keepdim=True) for x in inputs] * 2
+        wanted = [x.float().mean((2, 3), keepdim=True) for x in (*inputs, *inputs, inputs[-1], inputs[-1])]
         return all(torch.allclose(y.float(), mean, rtol=2.0**-10, atol=0) for y, mean in zip(outputs, wanted))
 
     # In half, the sum of any two of these is infinite.

@@ -15,6 +15,7 @@ from ._vocabulary import Dim, Net, Refused, Tensor, aten, converter, per_axis
 from .windows import adaptive_windows, summed
 
 _LARGEST_WINDOW = 100_000  # pixels; the layer's limit
+_PIXELS_PER_CHANNEL = 64  # from here, tiles pay
 
 
 def require_floats(x: Tensor) -> None:
@@ -68,12 +69,21 @@ def _averages_half_well(net: Net) -> bool:
     return not first_doubt(net.conversion, assumptions.of_global_pooling_in_half())
 
 
+def _average_of_half(net: Net, x: Tensor) -> Tensor:
+    """TensorRT shares the work out by channel, so large images with few channels are averaged in tiles first."""
+    channels, *size = x.shape[1:]
+    lengths = [length for length in size if isinstance(length, int) and length % assumptions.TILE[0] == 0]
+    if len(lengths) == 2 and math.prod(lengths) >= _PIXELS_PER_CHANNEL * max(net.extremes(channels)[1], 64):
+        x = net.pool("AVERAGE", x, assumptions.TILE, assumptions.TILE, (0, 0), (0, 0))
+    return net.mean(x, [2, 3], keepdim=True)
+
+
 @converter(ADAPTIVE_AVG_POOL, aten._adaptive_avg_pool2d.default)
 def adaptive_avg_pool(net: Net, x: Tensor, output_size: Sequence[Dim]) -> Tensor:
     require_floats(x)
     axes = list(enumerate(zip(x.shape[-len(output_size) :], output_size), x.ndim - len(output_size)))
     if x.dtype == torch.float16 and x.ndim == 4 and list(output_size) == [1, 1] and _averages_half_well(net):
-        return net.mean(x, [2, 3], keepdim=True)  # widening first would take longer than the average itself
+        return _average_of_half(net, x)  # widening first would take longer than the average itself
     y = net.cast(x, torch.float32)
     if all(target in (1, source) for _, (source, target) in axes):
         return net.cast(net.mean(y, [axis for axis, (_, target) in axes if target == 1], keepdim=True), x.dtype)

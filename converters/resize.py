@@ -36,8 +36,10 @@ def resize(net: Net, x: Tensor, *options: Any) -> Tensor:
         return net.resize(x, shape, layer_form(kind, axes[0].is_aligned), _whole_scales(x.shape, shape))
     if _takes_the_plugin(net, form):
         plugin_routes.note(net, obstacle)
-        (y,) = net.plugin(form.plugin_settings(x.dtype == torch.float16), x, form.size)
-        return net.with_shape(y, shape)
+        # TensorRT 8.5 cannot build a plugin right between the casts from and to bytes.
+        spaced = net.identity if x.dtype == torch.uint8 else lambda x: x
+        (y,) = net.plugin(form.plugin_settings(x.dtype == torch.float16), spaced(x), form.size)
+        return spaced(net.with_shape(y, shape))
     net.note_route("exact-layers", obstacle)
     if kind.family == "area":
         return adaptive_avg_pool(net, x, form.size)

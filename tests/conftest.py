@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from torch2trt import _custom, _probes, _tensorrt, _timing_cache
+from torch2trt import _custom, _engine_cache, _probes, _tensorrt, _timing_cache
 from torch2trt._plugins import library
 
 
@@ -39,6 +39,7 @@ def own_cache(tmp_path_factory, request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_probes, "_cache_folder", lambda: folder / "probes")
         patch.setattr(_timing_cache, "_cache_folder", lambda: folder / "timings")
+        patch.setattr(_engine_cache, "_cache_folder", lambda: folder / "engines")
         yield
 
 

@@ -39,8 +39,8 @@ def run(kernels, settings, x):
         return torch.empty(shape, dtype=dtype, device="cuda")
 
     def call(kernel, *arguments):
-        arguments = [c_void_p(a.data_ptr()) if isinstance(a, torch.Tensor) else a for a in (x, *arguments)]
-        status = kernel(int(settings.is_half), *arguments, c_void_p(torch.cuda.current_stream().cuda_stream))
+        plain = [c_void_p(a.data_ptr()) if isinstance(a, torch.Tensor) else a for a in (x, *arguments)]
+        status = kernel(int(settings.is_half), *plain, c_void_p(torch.cuda.current_stream().cuda_stream))
         assert status == 0
 
     if isinstance(settings, TopK):

@@ -86,6 +86,7 @@ def test_dynamic_rows_lengths_and_k():
         return x.topk(x.shape[1] // 3), x.topk(1, largest=False), x.argmax(1), x.argmin(0)
 
     converted = convert(forward, floats(2, 50), min_shapes=[(1, 1)], max_shapes=[(5, 40000)], plugins=True)
+    assert converted.engine.device_memory_size >= 2 * 8 * 5 * 40000  # two keys for each score of the largest input
     for shape in [(1, 1), (5, 40000), (2, 3), (3, 3000), (5, 17000)]:
         x = rough(*shape).cuda()
         got, want = converted(x), forward(x)

@@ -56,6 +56,16 @@ def test_an_input_that_a_convolution_reads_stays_exact_for_its_other_readers():
     assert torch.equal(runner(convert(model, x, fp16_mode=True))(x)[2], -x)
 
 
+@needs_half
+def test_global_pooling_of_half_is_not_widened_and_does_not_overflow():
+    def forward(*images):
+        return [F.adaptive_avg_pool2d(x, 1) for x in images]
+
+    images = [(floats(2, 8, *size) * 10000 + 40000).half() for size in ((7, 7), (64, 128), (65, 129))]
+    converted = assert_matches_eager(forward, *images, tolerance=2.0**-10)
+    assert layer_types(converted) == ["REDUCE", "POOLING", "REDUCE", "REDUCE"]
+
+
 def test_linear_layers_as_convolutions(monkeypatch):
     def forward(x, biased, plain, weight):
         rows = x.flatten(0, 1)

@@ -5,7 +5,7 @@ import pytest
 from torch import nn
 
 from support import assert_matches_eager, floats
-from torch2trt import _timing_cache
+from torch2trt import _cache, _engine_cache, _timing_cache
 
 
 @pytest.fixture(autouse=True)
@@ -67,15 +67,16 @@ def test_a_folder_that_cannot_be_written_is_no_error(path):
 
 
 @pytest.mark.gpu
-def test_with_a_real_builder(folder):
+def test_with_a_real_builder(folder, monkeypatch):
+    monkeypatch.setattr(_engine_cache, "MOST_BYTES", 0)
     model, x = nn.Conv2d(3, 4, 1), floats(1, 3, 8, 8)
-    assert_matches_eager(model, x, timing_cache=False)
+    assert_matches_eager(model, x, build_cache=False)
     assert not folder.exists()
     assert_matches_eager(model, x)
     (path,) = folder.glob("*.bin")
-    timings = _timing_cache.read(path)
+    timings = _cache.read_checked(path)
     assert_matches_eager(model, x)
-    assert len(_timing_cache.read(path)) == len(timings) > 0
-    _timing_cache.write(path, b"the timings of some other TensorRT" * 9)
+    assert len(_cache.read_checked(path)) == len(timings) > 0
+    _cache.write_checked(path, b"the timings of some other TensorRT" * 9)
     assert_matches_eager(model, x)
-    assert len(_timing_cache.read(path)) == len(timings)
+    assert len(_cache.read_checked(path)) == len(timings)

@@ -55,7 +55,7 @@ def build(
         if is_pinned:
             stack.enter_context(_weak_typing.allowing_half(config, network, model_name))
         # A custom converter may have set a cache of its own.
-        if caches_timings and _tensorrt.times_kernels() and config.get_timing_cache() is None:
+        if caches_timings and config.get_timing_cache() is None:
             stack.enter_context(_timing_cache.attached(config))
         plan = builder.build_serialized_network(network, config)
     if plan is None:

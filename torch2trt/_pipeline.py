@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from . import _arguments, _tensorrt
+from . import _arguments, _engine_cache, _tensorrt, _timing_cache
 from ._build import BuildOptions, build, configure
 from ._capture import Capture, capture
 from ._check import check
@@ -83,8 +84,13 @@ def _run_stages(
     if lowering.problems:
         raise report(model_name, lowering.problems)
 
+    may_cache = arguments["build_cache"] and _tensorrt.times_kernels()
+    make_plan = partial(build, builder, net.network, config, net.pins_precisions, model_name, messages, may_cache)
+    if may_cache and not captured.custom_calls:
+        key = _engine_cache.fingerprint(graph, ports, net.network, _timing_cache.setting(config))
+        make_plan = partial(_engine_cache.saved_or_built, key, make_plan)
     try:
-        plan = build(builder, net.network, config, net.pins_precisions, model_name, messages, arguments["timing_cache"])
+        plan = make_plan()
     except BuildError as error:
         if not net.own_plugin_layers or arguments["plugins"] or arguments["resize"] == "plugin":
             raise

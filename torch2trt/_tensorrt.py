@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import sys
+import threading
 from typing import Any, Iterator
 
 import numpy as np
@@ -73,7 +74,7 @@ def find_plugin_creator(name: str, version: str) -> Any:
         return None
     registry = library().get_plugin_registry()
     find = registry.get_creator if hasattr(registry, "get_creator") else registry.get_plugin_creator
-    with listening():  # TensorRT logs an error for one that it lacks
+    with muted():  # TensorRT logs an error for one that it lacks
         return find(name, version, "")
 
 
@@ -201,6 +202,7 @@ def set_target(config: Any, target: str) -> None:
 
 
 _listeners: list[tuple[list[str], int]] = []
+_muted_threads: set[int] = set()
 
 
 @functools.lru_cache(maxsize=None)
@@ -210,6 +212,8 @@ def logger() -> Any:
 
     class Logger(trt.ILogger):  # type: ignore[misc,name-defined]
         def log(self, severity: Any, message: str) -> None:
+            if threading.get_ident() in _muted_threads:
+                return
             listeners = list(_listeners)
             if int(severity) <= int(trt.ILogger.WARNING):
                 for messages, _ in listeners:
@@ -229,6 +233,16 @@ def listening(log_level: Any = None) -> Iterator[list[str]]:
         yield listener[0]
     finally:
         _listeners[:] = [other for other in _listeners if other is not listener]
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For calls whose failure is expected, and would mislead in a log or an exception."""
+    _muted_threads.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _muted_threads.discard(threading.get_ident())
 
 
 def quoted(messages: list[str]) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import sys
 from pathlib import Path
 from typing import Any, Iterator
@@ -12,39 +11,23 @@ import torch
 
 from . import _cache, _tensorrt
 
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
-
 
 @contextlib.contextmanager
 def attached(config: Any) -> Iterator[None]:
     """Goes around the build, once `config` is complete. A file that is damaged or cannot be written is no error."""
     path = _path(config)
-    with _tensorrt.listening():
-        cache = config.create_timing_cache(read(path))
+    with _tensorrt.muted():  # 8.5 says that it will not use a cache with no compiled region, and then does
+        cache = config.create_timing_cache(_cache.read_checked(path))
         if cache is None or not config.set_timing_cache(cache, False):
             cache = config.create_timing_cache(b"")
             config.set_timing_cache(cache, False)
     yield
-    with contextlib.suppress(OSError), _only_writer(path), _tensorrt.listening():
-        saved = read(path)  # another build may have added to it meanwhile
+    with contextlib.suppress(OSError), _only_writer(path), _tensorrt.muted():
+        saved = _cache.read_checked(path)  # another build may have added to it meanwhile
         if saved and (theirs := config.create_timing_cache(saved)) is not None:
             cache.combine(theirs, False)
         if (merged := bytes(cache.serialize())) != saved:
-            write(path, merged)
-
-
-def read(path: Path) -> bytes:
-    """TensorRT trusts what it is given, so a checksum comes first."""
-    try:
-        data = path.read_bytes()
-    except OSError:
-        return b""
-    checksum, timings = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
-    return timings if hashlib.sha256(timings).digest() == checksum else b""
-
-
-def write(path: Path, timings: bytes) -> None:
-    _cache.write(path, hashlib.sha256(timings).digest() + timings)
+            _cache.write_checked(path, merged)
 
 
 def _cache_folder() -> Path:
@@ -52,13 +35,16 @@ def _cache_folder() -> Path:
 
 
 def _path(config: Any) -> Path:
-    """A cached choice is not checked again, so builds that may choose from other kernels get other files.
+    """A cached choice is not checked again, so builds that may choose from other kernels get other files."""
+    return _cache_folder() / f"{_cache.name_for(setting(config))}.bin"
 
-    The flags tell apart TF32, and builds with an algorithm selector.
-    """
+
+def setting(config: Any) -> object:
+    """What decides the kernels on offer. The flags tell apart TF32, and builds with an algorithm selector."""
     workspace = config.get_memory_pool_limit(_tensorrt.library().MemoryPoolType.WORKSPACE)
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
     options = config.flags, config.get_tactic_sources(), config.avg_timing_iterations, workspace
-    return _cache_folder() / f"{_cache.name_for((_tensorrt.version(), torch.cuda.get_device_name(), options))}.bin"
+    return _tensorrt.version(), gpu.name, gpu.multi_processor_count, options
 
 
 @contextlib.contextmanager

@@ -73,7 +73,7 @@ def torch2trt(
     target: str | None = None,
     resize: str = "auto",
     plugins: bool | None = None,
-    timing_cache: bool = True,
+    build_cache: bool = True,
     **kwargs: Any,
 ) -> TRTModule:
     """Converts `module`, as called by `module(*inputs)`, to a module that runs a TensorRT engine.
@@ -94,7 +94,7 @@ def torch2trt(
             routes. The result's `routes` says how each resize was built, and why.
         plugins: By default torch2trt's plugins are used if they have been built. False makes an engine that needs no
             library, and True fails if the library is missing.
-        timing_cache: Reuses the timings of kernels from earlier conversions on this machine.
+        build_cache: Keeps kernels' timings and the last engines on disk, and reuses them.
         **kwargs: Shown to custom converters as `ctx.torch2trt_kwargs`.
 
     Precisions are always obeyed, whatever `strict_type_constraints` says. INT8, ONNX and DLA are not supported.

@@ -1,6 +1,7 @@
 // The four plugins: their settings, their shapes, and the kernel that each calls. They register as the library loads.
 //
-// Engines store the settings as they lie here, so a change to them needs a new plugin version beside this one.
+// Engines store these settings and the workspace's size, so a change to either needs a new plugin version beside
+// this one.
 #include <algorithm>
 #include <cfloat>
 
@@ -34,7 +35,7 @@ struct Resizing {
   int32_t aligns_corners, size[3];
   float step[3];
 
-  size_t workspace(const Dims&, const Dims&) const { return 0; }
+  size_t workspace(const Dims&) const { return 0; }
 
   bool set_size(DimsExprs& shape, const DimsExprs* like, IExprBuilder& builder) const {
     int rank = shape.nbDims - 2;
@@ -111,7 +112,7 @@ struct ArgmaxOp {
   static constexpr Field kFields[] = {
       {"is_half", 0, 1}, {"axis", 0, Dims::MAX_DIMS - 1}, {"largest", 0, 1}, {"keeps_axis", 0, 1}};
 
-  size_t workspace(const Dims&, const Dims&) const { return kArgmaxWorkspace; }
+  size_t workspace(const Dims&) const { return kArgmaxWorkspace; }
 
   bool set_shape(DimsExprs& shape, const DimsExprs*, IExprBuilder& builder) const {
     if (axis >= shape.nbDims) return false;
@@ -136,9 +137,9 @@ struct TopKOp {
   static constexpr bool kGivesValues = true, kGivesIndices = true;
   static constexpr Field kFields[] = {{"is_half", 0, 1}, {"k", 0, INT32_MAX}, {"largest", 0, 1}};
 
-  size_t workspace(const Dims& in, const Dims& out) const {
+  size_t workspace(const Dims& in) const {
     int last = in.nbDims - 1;
-    return last < 0 ? 0 : topk_workspace(volume(in, 0, last), in.d[last], out.d[last]);
+    return last < 0 ? 0 : topk_workspace(volume(in, 0, last), in.d[last], k ? k : in.d[last]);  // 0: k varies
   }
 
   bool set_shape(DimsExprs& shape, const DimsExprs* like, IExprBuilder& builder) const {

@@ -79,9 +79,9 @@ class Plugin final : public IPluginV2DynamicExt {
   void configurePlugin(const DynamicPluginTensorDesc*, int32_t, const DynamicPluginTensorDesc*,
                        int32_t) noexcept override {}
 
-  size_t getWorkspaceSize(const PluginTensorDesc* in, int32_t, const PluginTensorDesc* out,
+  size_t getWorkspaceSize(const PluginTensorDesc* in, int32_t, const PluginTensorDesc*,
                           int32_t) const noexcept override {
-    return op_.workspace(in[0].dims, out[0].dims);
+    return op_.workspace(in[0].dims);
   }
 
   int32_t enqueue(const PluginTensorDesc* in, const PluginTensorDesc* out, const void* const* inputs,

@@ -36,7 +36,7 @@ class Lowering:
             x = self.add_input(name, value)
             if self.net.pins_precisions and x.dtype == torch.float32 and reads[value] > 1:
                 # An input has no layer to pin, so one reader in half precision could round it for all the others.
-                x = self.net.with_shape(self.net.result(self.net.network.add_identity(x.handle), x.dtype), x.shape)
+                x = self.net.identity(x)
             self._tensors[value] = x
         self.net.used = set(reads)
         for node in graph.nodes:

@@ -102,6 +102,9 @@ class Layers:
         """Finishes a layer whose output holds only values of `x`."""
         return self.with_shape(replace(self.result(layer, x.dtype, x.limit), within=x.within), shape)
 
+    def identity(self, x: Tensor) -> Tensor:
+        return self.moved(self.network.add_identity(self.handle(x)), x, x.shape)
+
     def convert(self, handle: Any, dtype: torch.dtype) -> Any:
         """TensorRT's own cast, where the ITensor is not yet of this type."""
         wanted = _tensorrt.to_trt_dtype(dtype)
