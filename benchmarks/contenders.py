@@ -105,7 +105,7 @@ def onnx_route(instance, section):
     names = [f"y{number}" for number in range(len(wanted))]
     options = {"dynamo": False} if torch.__version__ >= "2.5" else {}
     torch.onnx.export(
-        instance.model, (instance.x,), exported, input_names=["x"], output_names=names, opset_version=16, **options
+        instance.model, (instance.x,), exported, input_names=["x"], output_names=names, opset_version=13, **options
     )
 
     def convert(trt):

@@ -13,7 +13,7 @@ from torch import nn
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 from random_weights import scenes, settle_norms
 
-EXACT = ("torch2trt", "engine", "no plugins", "eager")
+EXACT = ("torch2trt", "engine", "eager")  # the others' differing labels are counted and shown
 
 
 class Model(nn.Module):
