@@ -3,10 +3,12 @@
 import argparse
 import json
 import os
+import select
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,19 +20,27 @@ TURNS = 5
 
 
 class Worker:
-    def __init__(self, python, package_folder, environment):
-        path = os.pathsep.join(filter(None, [str(package_folder), os.environ.get("PYTHONPATH")]))
-        self.process = subprocess.Popen(
-            [python, str(HERE / "worker.py")],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env={**os.environ, **environment, "PYTHONPATH": path},
-        )
+    """One that dies or takes too long costs only the step at hand, and is started again for the next."""
 
-    def ask(self, *command):
-        print(json.dumps(command), file=self.process.stdin, flush=True)
-        return json.loads(self.process.stdout.readline() or '{"failed": "the process ended"}')
+    def __init__(self, command, environment, patience):
+        self._command, self._environment, self._patience, self._process = command, environment, patience, None
+
+    def ask(self, *request):
+        if self._process is None:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            self._process = subprocess.Popen(self._command, env=self._environment, **pipes)
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        has_replied = select.select([self._process.stdout], [], [], self._patience)[0]
+        if has_replied and (line := self._process.stdout.readline()):
+            return json.loads(line)
+        self.stop()
+        return {"failed": "the process ended" if has_replied else f"no reply in {self._patience} s"}
+
+    def stop(self):
+        if self._process is not None:
+            self._process.kill()
+            self._process.communicate()
+            self._process = None
 
 
 def measure(worker_for, names):
@@ -40,17 +50,20 @@ def measure(worker_for, names):
 
     def prepare(chosen):
         for entry in chosen:
+            start = time.perf_counter()
             facts[entry] = worker_for(*entry).ask("prepare", *entry)
-            print(*entry, facts[entry], flush=True)
+            print(*entry, f"took {time.perf_counter() - start:.0f} s:", facts[entry], flush=True)
 
-    # Builders time kernels, so whole models are built one at a time, with nothing beside them.
-    early = [(name, c) for name, c in entries if c == "torch.compile" or WORKLOADS[name].section != "model"]
-    shares = [[entry for entry in early if worker_for(*entry) is worker] for worker in {worker_for(*e) for e in early}]
+    # torch.compile works on the CPU. TensorRT's builder times kernels, so it has nothing beside it.
+    compiled = [entry for entry in entries if entry[1] == "torch.compile"]
+    shares = [[e for e in compiled if worker_for(*e) is worker] for worker in {worker_for(*e) for e in compiled}]
     with ThreadPoolExecutor(max(len(shares), 1)) as pool:
         list(pool.map(prepare, shares))
     for name in names:
         own = [entry for entry in entries if entry[0] == name]
         prepare(entry for entry in own if entry not in facts)
+        # Those that were lost with their process.
+        prepare(e for e in own if "failed" not in facts[e] and worker_for(*e).ask("is_ready", *e) is not True)
         time_in_turns(worker_for, {entry: facts[entry] for entry in own})
         yield {"name": name, "section": WORKLOADS[name].section, "contenders": {e[1]: facts[e] for e in own}}
 
@@ -68,50 +81,63 @@ def time_in_turns(worker_for, facts):
             facts[entry].update(us=round(statistics.median(samples), 2), us_90th=round(slow, 2))
 
 
-def main():
+def read_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--upstream", type=Path, help="a checkout of NVIDIA's torch2trt; left out if not given")
     parser.add_argument("--compile-python", default=sys.executable, help="a Python whose torch.compile works")
-    parser.add_argument("--only", nargs="+", default=[""], help="workloads with one of these texts in the name")
+    parser.add_argument("--only", nargs="+", help="workloads with one of these texts in the name")
     parser.add_argument("--output", type=Path, default=report.RESULTS, help="the default also rewrites the docs")
+    parser.add_argument("--patience", type=int, default=900, help="seconds after which a contender has failed")
     options = parser.parse_args()
+    options.names = [name for name in WORKLOADS if any(text in name for text in options.only or [""])]
     if options.upstream and not (options.upstream / "torch2trt" / "__init__.py").is_file():
         parser.error(f"{options.upstream} has no torch2trt package")
-    if options.only != [""] and options.output == report.RESULTS:
+    if not options.names:
+        parser.error(f"no workload has any of {options.only} in its name")
+    if options.only and options.output == report.RESULTS:
         parser.error("--only needs --output, or the docs would lose their other rows")
+    return options
+
+
+def worker_key(name, contender):
+    """NVIDIA's package has our name, so it needs a process of its own. Whole models compile side by side."""
+    if contender == "torch.compile" and WORKLOADS[name].section == "model":
+        return name
+    return contender if contender in ("torch.compile", "ONNX", "upstream") else "ours"
+
+
+def main():
+    options, workers, rows = read_options(), {}, []
     found = subprocess.run([sys.executable, "-m", "torch2trt.plugins", "path"], stdout=subprocess.PIPE, cwd=HERE.parent)
     if found.returncode:
         sys.exit(found.returncode)
 
+    def worker_for(name, contender):
+        if contender == "upstream" and not options.upstream:
+            return None
+        python = options.compile_python if contender == "torch.compile" else sys.executable
+        package = options.upstream.resolve() if contender == "upstream" else HERE.parent
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(package), os.environ.get("PYTHONPATH")])),
+            "TORCH2TRT_PLUGINS": found.stdout.decode().strip(),
+            "XDG_CACHE_HOME": cache,
+        }
+        worker = Worker([python, str(HERE / "worker.py")], environment, options.patience)
+        return workers.setdefault(worker_key(name, contender), worker)
+
     with tempfile.TemporaryDirectory() as cache:  # empty, so that a first conversion is one
-        environment = {"XDG_CACHE_HOME": cache, "TORCH2TRT_PLUGINS": found.stdout.decode().strip()}
-        workers = {}
-
-        def worker_for(name, contender):
-            if contender == "upstream" and not options.upstream:
-                return None
-            is_compiled = contender == "torch.compile"
-            key = contender if is_compiled or contender in ("ONNX", "upstream") else "ours"
-            key += name if is_compiled and WORKLOADS[name].section == "model" else ""  # they compile side by side
-            if key not in workers:
-                package = options.upstream.resolve() if contender == "upstream" else HERE.parent
-                workers[key] = Worker(options.compile_python if is_compiled else sys.executable, package, environment)
-            return workers[key]
-
-        rows = []
-        for row in measure(worker_for, [name for name in WORKLOADS if any(text in name for text in options.only)]):
-            rows.append(row)
+        try:
             results = {"machine": worker_for("", "torch2trt").ask("machine"), "workloads": rows}
-            options.output.write_text(
-                json.dumps(results, indent=1) + "\n"
-            )  # so that an interrupted run leaves its rows
-        for worker in workers.values():
-            worker.process.communicate()
-    if not rows:
-        sys.exit(f"No workload has any of {options.only} in its name.")
+            for row in measure(worker_for, options.names):  # an interrupted run leaves the rows that it has
+                rows.append(row)
+                options.output.write_text(json.dumps(results, indent=1) + "\n")
+        finally:
+            for worker in workers.values():
+                worker.stop()
     if options.output == report.RESULTS:
         report.write(results)
-    if failed := [row["name"] for row in results["workloads"] if "failed" in row["contenders"]["torch2trt"]]:
+    if failed := [row["name"] for row in rows if "failed" in row["contenders"]["torch2trt"]]:
         sys.exit(f"torch2trt failed on {failed}")
 
 

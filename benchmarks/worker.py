@@ -29,6 +29,10 @@ def prepare(name, contender):
     return {**facts, "allocated_bytes": torch.cuda.max_memory_allocated() - before}
 
 
+def is_ready(name, contender):
+    return (name, contender) in ready
+
+
 def time(name, contender):
     clock = timing.on_the_gpu if WORKLOADS[name].is_timed_on_the_gpu else timing.with_a_synchronise
     return clock(*ready[name, contender])
@@ -47,7 +51,7 @@ if __name__ == "__main__":
     for line in sys.stdin:
         command, *arguments = json.loads(line)
         try:
-            reply = {"prepare": prepare, "time": time, "machine": machine}[command](*arguments)
+            reply = {"prepare": prepare, "is_ready": is_ready, "time": time, "machine": machine}[command](*arguments)
         except Exception as error:
             traceback.print_exc()
             reply = {"failed": f"{type(error).__name__}: {error}"}

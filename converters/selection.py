@@ -17,6 +17,7 @@ from . import plugin_routes
 from ._vocabulary import Net, Tensor, aten, axis_of, converter
 
 _LONGEST_SCAN = 24  # beyond this, TensorRT 8's build time grows steeply
+_MOST_SCANNED = 2**24  # scores. A scan of 19x1024x2048 has not been seen to finish building.
 
 
 def best_of(
@@ -29,7 +30,8 @@ def best_of(
     assert labels.within is not None
     length = x.shape[axis]
     is_short = isinstance(length, int) and 1 < length <= _LONGEST_SCAN
-    choose = _by_scanning if is_short and axis < x.ndim - 1 else _by_reducing
+    is_small = math.prod(net.extremes(n)[1] for n in x.shape) <= _MOST_SCANNED
+    choose = _by_scanning if is_short and is_small and axis < x.ndim - 1 else _by_reducing
     value, label = choose(net, x, labels, axis, largest, takes_last_nan)
     return value, net.as_indices(label, labels.within)
 

@@ -22,7 +22,12 @@ CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 DEMO = {"PIL": "pillow", "skimage": "scikit-image", "huggingface_hub": "huggingface_hub", "safetensors": "safetensors"}
 RUNNER = {"pytest": "pytest", "xdist": "pytest-xdist", "expecttest": "expecttest"}  # the last for torch's OpInfo
 # For each purpose, the modules it needs and the distribution that has each.
-PACKAGES = {"demo": DEMO, "test": {**RUNNER, **DEMO}, "lint": {"ruff": "ruff", "mypy": "mypy"}, "floor": RUNNER}
+PACKAGES = {
+    "demo": DEMO,
+    "test": {**RUNNER, **DEMO, "matplotlib": "matplotlib"},
+    "lint": {"ruff": "ruff", "mypy": "mypy"},
+    "floor": RUNNER,
+}
 FLOOR_PYTHON, FLOOR_TORCH = "3.8", "2.1.2"
 
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import torch2trt
-from support import HAS_GPU, assert_points_at, convert, floats, on_device, refusal, runner
+from support import HAS_GPU, assert_points_at, convert, floats, layer_types, on_device, refusal, runner
 
 USES = {
     "gather": lambda x, index: x.gather(0, index),
@@ -65,3 +65,12 @@ def test_topk_keeps_its_field_names():
     best = torch2trt.reference(convert(lambda x: x.topk(2), x))(x)
     assert torch.equal(best.values, x.topk(2).values)
     assert torch.equal(best.indices, x.topk(2).indices)
+
+
+def test_a_very_large_argmax_is_reduced_and_not_scanned():
+    def is_reduced(largest):
+        converted = convert(lambda x: x.argmax(1), floats(1, 3, 4), min_shapes=[(1, 3, 1)], max_shapes=[largest])
+        return "REDUCE" in layer_types(converted)
+
+    assert not is_reduced((1, 3, 2**10))
+    assert is_reduced((1, 3, 2**23))
