@@ -39,6 +39,7 @@ def own_cache(tmp_path_factory, request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_probes, "_cache_folder", lambda: folder / "probes")
         patch.setattr(_timing_cache, "_cache_folder", lambda: folder / "timings")
+        patch.setattr(_engine_cache, "MOST_BYTES", 0)  # a test that patches a stage must reach the builder
         patch.setattr(_engine_cache, "_cache_folder", lambda: folder / "engines")
         yield
 

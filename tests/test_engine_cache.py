@@ -19,6 +19,7 @@ GAINS = floats(2, 1, 1)
 @pytest.fixture(autouse=True)
 def folder(monkeypatch, tmp_path):
     monkeypatch.setattr(_engine_cache, "_cache_folder", lambda: tmp_path / "engines")
+    monkeypatch.setattr(_engine_cache, "MOST_BYTES", 1 << 30)
     return tmp_path / "engines"
 
 

@@ -5,7 +5,7 @@ import pytest
 from torch import nn
 
 from support import assert_matches_eager, floats
-from torch2trt import _cache, _engine_cache, _timing_cache
+from torch2trt import _cache, _timing_cache
 
 
 @pytest.fixture(autouse=True)
@@ -67,8 +67,7 @@ def test_a_folder_that_cannot_be_written_is_no_error(path):
 
 
 @pytest.mark.gpu
-def test_with_a_real_builder(folder, monkeypatch):
-    monkeypatch.setattr(_engine_cache, "MOST_BYTES", 0)
+def test_with_a_real_builder(folder):
     model, x = nn.Conv2d(3, 4, 1), floats(1, 3, 8, 8)
     assert_matches_eager(model, x, build_cache=False)
     assert not folder.exists()

@@ -1,4 +1,4 @@
-"""Keeps the last engines on disk. Even with every timing known, the builder takes seconds to lay out the weights."""
+"""Keeps the last engines on disk. Even with every timing known, the builder takes seconds over a large model."""
 
 from __future__ import annotations
 
