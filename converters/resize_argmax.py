@@ -76,7 +76,8 @@ def _continued(node: Node, head: _Head) -> _Head | None:
     """The head after `node`, or None where the kernel cannot stand for that."""
     x, *options = node.args
     rank, axis = len(x.shape), head.class_axis
-    if node.op in _COPIES:
+    # Older torch makes a slice of each `:`.
+    if node.op in _COPIES or (node.op is aten.slice.Tensor and node.outputs[0].shape == x.shape):
         return head
     if node.op is aten._to_copy.default:
         return (
