@@ -118,3 +118,27 @@ def test_a_custom_converters_layers_are_pinned_too():
 
     converted = assert_matches_eager(lambda x, y: (torch.neg(x), y), LARGE, floats(2).half(), tolerance=0)
     assert converted.network.get_layer(0).precision_is_set
+
+
+def plugin_layer(given, made):
+    layer = Mock(num_inputs=1, num_outputs=1, precision=None, precision_is_set=False)
+    layer.get_input(0).dtype, layer.get_output(0).dtype, layer.output_type_is_set.return_value = given, made, False
+    return layer
+
+
+def test_a_users_plugin_is_held_to_float32(monkeypatch):
+    monkeypatch.setattr(_tensorrt, "layer_type", lambda layer: "PLUGIN_V2")
+    layer = plugin_layer(trt.float32, trt.float32)
+    _weak_typing.pin(layer)
+    assert layer.precision == trt.float32
+
+
+@pytest.mark.parametrize(
+    ("is_half", "reported", "types"),
+    [(True, trt.float32, [(0, trt.float16)]), (True, trt.int32, []), (False, trt.float32, [])],
+)
+def test_our_plugins_get_no_precision_and_only_a_half_result_gets_a_type(is_half, reported, types):
+    layer = plugin_layer(trt.float16 if is_half else trt.float32, reported)
+    _weak_typing.pin_own_plugin(layer, is_half)
+    assert layer.precision is None
+    assert [call.args for call in layer.set_output_type.call_args_list] == types

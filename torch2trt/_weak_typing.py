@@ -24,8 +24,6 @@ def pin(layer: Any) -> None:
     floats = [tensor.dtype for tensor in _tensors(layer) if tensor.dtype in (trt.float32, trt.float16)]
     if not floats or layer.precision_is_set or _tensorrt.layer_type(layer) == "SHAPE":
         return
-    if _tensorrt.layer_type(layer) == "PLUGIN_V2":  # ours take one type, and cannot be built with a precision set
-        return
     if layer.output_type_is_set(0):
         if trt.float16 not in floats:
             layer.precision = trt.float32
@@ -36,6 +34,13 @@ def pin(layer: Any) -> None:
     for index in range(layer.num_outputs):
         if layer.get_output(index).dtype in floats:
             layer.set_output_type(index, precision)
+
+
+def pin_own_plugin(layer: Any, is_half: bool) -> None:
+    """Ours take one type, and cannot be built with a precision set. A half result would be reported as float32."""
+    trt = _tensorrt.library()
+    if is_half and layer.get_output(0).dtype != trt.int32:
+        layer.set_output_type(0, trt.float16)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 import torch
@@ -76,12 +76,12 @@ class Layers:
         self.finish(layer)
         return self.wrap(layer.get_output(0), dtype, limit)
 
-    def finish(self, layer: Any) -> None:
+    def finish(self, layer: Any, pin: Callable[[Any], None] = _weak_typing.pin) -> None:
         if layer is None:
             raise self._rejection()
         layer.name = f"{self.label} #{next(self._numbers)}"
         if self.pins_precisions:
-            _weak_typing.pin(layer)
+            pin(layer)
 
     def wrap(self, handle: Any, dtype: torch.dtype, limit: float = math.inf) -> Tensor:
         try:

@@ -8,6 +8,7 @@ from typing import Any, Sequence
 
 import torch
 
+from .. import _weak_typing
 from .._graph import Node, Value
 from .._plugins import library
 from .._plugins.settings import Settings
@@ -140,14 +141,7 @@ class Net(Indices):
         plugin = library.create(settings)
         self.arrays.append(plugin)
         layer = self.network.add_plugin_v2(operands, plugin)
-        if (
-            self.pins_precisions
-            and settings.is_half
-            and layer is not None
-            and layer.get_output(0).dtype != self.trt.int32
-        ):
-            layer.set_output_type(0, self.trt.float16)  # or TensorRT 8 reports half as float32
-        self.finish(layer)
+        self.finish(layer, functools.partial(_weak_typing.pin_own_plugin, is_half=settings.is_half))
         self.own_plugin_layers += 1
         outputs = map(layer.get_output, range(layer.num_outputs))
         return [self.wrap(output, torch.int32 if output.dtype == self.trt.int32 else x.dtype) for output in outputs]
