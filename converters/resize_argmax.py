@@ -39,10 +39,13 @@ class _Head:
     x: Value
     form: Form
     resized: Value
-    class_axis: int = 1
     softmax: int = NO_SOFTMAX
     rounds_softmax: bool = False
-    moves: tuple[Node, ...] = ()
+    moves: tuple[tuple[Node, int], ...] = ()  # each with the axis that has the classes after it
+
+    @property
+    def class_axis(self) -> int:
+        return self.moves[-1][1] if self.moves else 1
 
 
 @fusion
@@ -89,7 +92,7 @@ def _continued(node: Node, head: _Head) -> _Head | None:
             return None
         return replace(head, softmax=_SOFTMAXES[node.op], rounds_softmax=node.outputs[0].dtype == torch.float16)
     moved = _class_axis_after(node.op, options, rank, axis, len(node.outputs[0].shape)) if node.outputs else None
-    return None if moved is None else replace(head, class_axis=moved, moves=(*head.moves, node))
+    return None if moved is None else replace(head, moves=(*head.moves, (node, moved)))
 
 
 def _class_axis_after(op: Any, options: Sequence[Any], rank: int, axis: int, new_rank: int) -> int | None:
@@ -122,18 +125,16 @@ def _fused(search: Node, head: _Head) -> list[Node]:
         rounds_softmax=head.rounds_softmax,
         keeps_axis=bool(head.moves) or len(labels.shape) == len(head.x.shape),
     )
-    if not head.moves:
-        return [Node(INTERPOLATE_ARGMAX, (head.x, head.form.size, settings), {}, [labels], search.location)]
 
     def labels_of(scores: Value, axis: int) -> list[Value]:
         return [replace(labels, shape=tuple(with_item(scores.shape, axis, 1)))]
 
-    arguments, axis = (head.x, head.form.size, settings), 1
-    nodes = [Node(INTERPOLATE_ARGMAX, arguments, {}, labels_of(head.resized, axis), search.location)]
-    for move in head.moves:
-        (scores, *options), (moved,) = move.args, move.outputs
-        axis = _class_axis_after(move.op, options, len(scores.shape), axis, len(moved.shape)) or 0
-        nodes.append(Node(move.op, (*nodes[-1].outputs, *options), move.kwargs, labels_of(moved, axis), move.location))
+    made = labels_of(head.resized, 1) if head.moves else [labels]
+    nodes = [Node(INTERPOLATE_ARGMAX, (head.x, head.form.size, settings), {}, made, search.location)]
+    if not head.moves:
+        return nodes
+    for move, axis in head.moves:
+        nodes.append(replace(move, args=(*nodes[-1].outputs, *move.args[1:]), outputs=labels_of(move.outputs[0], axis)))
     return [*nodes, Node(aten.view.default, (*nodes[-1].outputs, list(labels.shape)), {}, [labels], search.location)]
 
 

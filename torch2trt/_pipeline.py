@@ -15,6 +15,7 @@ from ._build import BuildOptions, build, configure
 from ._capture import Capture, capture
 from ._check import check
 from ._errors import BuildError, report
+from ._graph import Graph
 from ._lower import Lowering, uses_half
 from ._lower.context import Conversion
 from ._lower.net import Net
@@ -84,13 +85,8 @@ def _run_stages(
     if lowering.problems:
         raise report(model_name, lowering.problems)
 
-    may_cache = arguments["build_cache"] and _tensorrt.times_kernels()
-    make_plan = partial(build, builder, net.network, config, net.pins_precisions, model_name, messages, may_cache)
-    if may_cache and not captured.custom_calls:
-        key = _engine_cache.fingerprint(graph, ports, net.network, _timing_cache.setting(config))
-        make_plan = partial(_engine_cache.saved_or_built, key, make_plan)
     try:
-        plan = make_plan()
+        plan = _plan(builder, net, graph, ports, model_name, messages)
     except BuildError as error:
         if not net.own_plugin_layers or arguments["plugins"] or arguments["resize"] == "plugin":
             raise
@@ -104,3 +100,14 @@ def _run_stages(
     is_replayable = _tensorrt.count_plugin_layers(net.network) == net.own_plugin_layers
     signature = Signature(ports, outputs, structure, captured.output_structure, on_inputs, *sites, is_replayable)
     return Built(plan, signature, options.target, device, net.network, (builder, net.arrays), conversion.routes)
+
+
+def _plan(builder: Any, net: Net, graph: Graph, ports: list[Input], model_name: str, messages: list[str]) -> Any:
+    """The serialised engine, from the cache if it is there."""
+    conversion, config = net.conversion, net.conversion.builder_config
+    may_cache = conversion.arguments["build_cache"] and _tensorrt.times_kernels()
+    make_plan = partial(build, builder, net.network, config, net.pins_precisions, model_name, messages, may_cache)
+    if not may_cache or conversion.calls:
+        return make_plan()
+    key = _engine_cache.fingerprint(graph, ports, net.network, _timing_cache.setting(config))
+    return _engine_cache.saved_or_built(key, make_plan)
