@@ -88,6 +88,7 @@ def read_options():
     parser.add_argument("--only", nargs="+", help="workloads with one of these texts in the name")
     parser.add_argument("--output", type=Path, default=report.RESULTS, help="the default also rewrites the docs")
     parser.add_argument("--patience", type=int, default=900, help="seconds after which a contender has failed")
+    parser.add_argument("--peer-cache", type=Path, help="a folder that keeps the peers' timings for the next run")
     options = parser.parse_args()
     options.names = [name for name in WORKLOADS if any(text in name for text in options.only or [""])]
     if options.upstream and not (options.upstream / "torch2trt" / "__init__.py").is_file():
@@ -122,6 +123,7 @@ def main():
             "PYTHONPATH": os.pathsep.join(filter(None, [str(package), os.environ.get("PYTHONPATH")])),
             "TORCH2TRT_PLUGINS": found.stdout.decode().strip(),
             "XDG_CACHE_HOME": cache,
+            "PEER_CACHE": str(options.peer_cache or cache),
         }
         worker = Worker([python, str(HERE / "worker.py")], environment, options.patience)
         return workers.setdefault(worker_key(name, contender), worker)

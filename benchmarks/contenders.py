@@ -78,14 +78,15 @@ def as_a_careful_user_builds(convert):
     """Without cuDNN and cuBLAS tactics, like ours. Both peers share one timing cache, and so the same kernels."""
     import tensorrt as trt
 
-    create, configs, path = trt.Builder.create_builder_config, [], Path(os.environ["XDG_CACHE_HOME"], "peer-timings")
+    create, configs, path = trt.Builder.create_builder_config, [], Path(os.environ["PEER_CACHE"], "peer-timings")
 
     def create_builder_config(builder):
         config = create(builder)
         vendors = (getattr(trt.TacticSource, name, None) for name in ("CUBLAS", "CUBLAS_LT", "CUDNN"))
         config.set_tactic_sources(config.get_tactic_sources() & ~sum(1 << int(s) for s in vendors if s is not None))
         cache = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
-        config.set_timing_cache(cache, False)
+        if cache is None or not config.set_timing_cache(cache, False):  # it is from another GPU
+            config.set_timing_cache(cache := config.create_timing_cache(b""), False)
         configs.append((builder, config, cache))
         return config
 
@@ -94,6 +95,7 @@ def as_a_careful_user_builds(convert):
         result = convert(trt)
     finally:
         trt.Builder.create_builder_config = create
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(bytes(configs[0][2].serialize()))
     return result
 
