@@ -43,7 +43,7 @@ class Worker:
             self._process = None
 
 
-def measure(worker_for, names):
+def measure(worker_for, names, at_once=False):
     """Gives each workload's row. `worker_for(name, contender)` is None for a contender that is left out."""
     entries = [(name, c) for name in names for c in WORKLOADS[name].contenders if worker_for(name, c)]
     facts = {}
@@ -55,8 +55,8 @@ def measure(worker_for, names):
             print(*entry, f"took {time.perf_counter() - start:.0f} s:", facts[entry], flush=True)
 
     # torch.compile works on the CPU. TensorRT's builder times kernels, so it has nothing beside it.
-    compiled = [entry for entry in entries if entry[1] == "torch.compile"]
-    shares = [[e for e in compiled if worker_for(*e) is worker] for worker in {worker_for(*e) for e in compiled}]
+    early = [entry for entry in entries if at_once or entry[1] == "torch.compile"]
+    shares = [[e for e in early if worker_for(*e) is worker] for worker in {worker_for(*e) for e in early}]
     with ThreadPoolExecutor(max(len(shares), 1)) as pool:
         list(pool.map(prepare, shares))
     for name in names:
@@ -88,7 +88,8 @@ def read_options():
     parser.add_argument("--only", nargs="+", help="workloads with one of these texts in the name")
     parser.add_argument("--output", type=Path, default=report.RESULTS, help="the default also rewrites the docs")
     parser.add_argument("--patience", type=int, default=900, help="seconds after which a contender has failed")
-    parser.add_argument("--peer-cache", type=Path, help="a folder that keeps the peers' timings for the next run")
+    parser.add_argument("--cache", type=Path, help="a folder that keeps the builders' timings for the next run")
+    parser.add_argument("--at-once", action="store_true", help="build side by side, once --cache has the timings")
     options = parser.parse_args()
     options.names = [name for name in WORKLOADS if any(text in name for text in options.only or [""])]
     if options.upstream and not (options.upstream / "torch2trt" / "__init__.py").is_file():
@@ -122,17 +123,16 @@ def main():
             **os.environ,
             "PYTHONPATH": os.pathsep.join(filter(None, [str(package), os.environ.get("PYTHONPATH")])),
             "TORCH2TRT_PLUGINS": found.stdout.decode().strip(),
-            "XDG_CACHE_HOME": cache,
-            "PEER_CACHE": str(options.peer_cache or cache),
+            "XDG_CACHE_HOME": str(options.cache.resolve() if options.cache else cache),
         }
         worker = Worker([python, str(HERE / "worker.py")], environment, options.patience)
         return workers.setdefault(worker_key(name, contender), worker)
 
-    with tempfile.TemporaryDirectory() as cache:  # empty, so that a first conversion is one
+    with tempfile.TemporaryDirectory() as cache:
         try:
             results = {"machine": worker_for("", "torch2trt").ask("machine"), "workloads": rows}
-            for row in measure(worker_for, options.names):  # an interrupted run leaves the rows that it has
-                rows.append(row)
+            for row in measure(worker_for, options.names, options.at_once):
+                rows.append(row)  # an interrupted run leaves the rows that it has
                 options.output.write_text(json.dumps(results, indent=1) + "\n")
         finally:
             for worker in workers.values():

@@ -5,8 +5,10 @@ import collections.abc
 import copy
 import io
 import os
+import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -19,14 +21,16 @@ def timed_conversion(model, x, **options):
 
 
 def ours(instance, section):
-    converted, seconds = timed_conversion(instance.model, instance.x, plugins=True)
-    facts = {"scratch_bytes": converted.engine.device_memory_size}
-    if instance.times_conversion:
-        retrained = copy.deepcopy(instance.model)
-        next(retrained.parameters()).mul_(0.5)
-        again, other = (timed_conversion(model, instance.x, plugins=True)[1] for model in (instance.model, retrained))
-        facts["seconds"] = {"first": round(seconds, 2), "again": round(again, 2), "other weights": round(other, 2)}
-    return converted, facts
+    if not instance.times_conversion:
+        converted, _ = timed_conversion(instance.model, instance.x, plugins=True)
+        return converted, {"scratch_bytes": converted.engine.device_memory_size}
+    retrained = copy.deepcopy(instance.model)
+    next(retrained.parameters()).mul_(0.5)
+    models = {"first": instance.model, "again": instance.model, "other weights": retrained}
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, XDG_CACHE_HOME=empty):
+        runs = {name: timed_conversion(model, instance.x, plugins=True) for name, model in models.items()}
+    converted, seconds = runs["first"][0], {name: round(run[1], 2) for name, run in runs.items()}
+    return converted, {"scratch_bytes": converted.engine.device_memory_size, "seconds": seconds}
 
 
 def our_engine(instance, section):
@@ -78,7 +82,7 @@ def as_a_careful_user_builds(convert):
     """Without cuDNN and cuBLAS tactics, like ours. Both peers share one timing cache, and so the same kernels."""
     import tensorrt as trt
 
-    create, configs, path = trt.Builder.create_builder_config, [], Path(os.environ["PEER_CACHE"], "peer-timings")
+    create, configs, path = trt.Builder.create_builder_config, [], Path(os.environ["XDG_CACHE_HOME"], "peer-timings")
 
     def create_builder_config(builder):
         config = create(builder)
@@ -96,7 +100,9 @@ def as_a_careful_user_builds(convert):
     finally:
         trt.Builder.create_builder_config = create
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(bytes(configs[0][2].serialize()))
+    written = path.with_suffix(f".{os.getpid()}")  # the other peer may be reading
+    written.write_bytes(bytes(configs[0][2].serialize()))
+    written.replace(path)
     return result
 
 

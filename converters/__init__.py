@@ -6,6 +6,7 @@ from . import (  # noqa: F401
     convolution,
     creation,
     custom,
+    fusions,
     indexing,
     layout,
     matmul,
@@ -17,7 +18,6 @@ from . import (  # noqa: F401
     reduction,
     resize,
     resize_argmax,
-    resize_rewrites,
     sampling,
     selection,
 )

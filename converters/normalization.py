@@ -8,7 +8,6 @@ from typing import Any, Sequence
 from torch2trt._capture.whole_ops import BATCH_NORM
 from torch2trt._graph import Graph, Node, Value
 from torch2trt._lower.context import Conversion
-from torch2trt._registry import fusion
 
 from ._vocabulary import Dim, Net, Precision, Tensor, aten, constant_of, converter
 
@@ -28,7 +27,6 @@ def batch_norm(
     return net.add(net.mul(x, scale), shift)
 
 
-@fusion
 def fold_batch_norms(graph: Graph, conversion: Conversion) -> Graph:
     """Folds a batch norm into the convolution before it, in double, so that half precision rounds only once."""
     uses = Counter(graph.used_values())

@@ -15,10 +15,9 @@ import torch
 from torch2trt._graph import Graph, Node, Value
 from torch2trt._lower.context import Conversion
 from torch2trt._plugins.settings import LOG_SOFTMAX, NO_SOFTMAX, SOFTMAX, ResizeArgmax
-from torch2trt._registry import fusion
 from torch2trt._signature import DTYPES
 
-from . import plugin_routes, resize_rewrites  # noqa: F401 (those run first, and may bring a resize up to an argmax)
+from . import plugin_routes
 from ._vocabulary import Dim, Net, Tensor, aten, converter, with_item
 from .resize_forms import Form, form_of
 
@@ -48,7 +47,6 @@ class _Head:
         return self.moves[-1][1] if self.moves else 1
 
 
-@fusion
 def fuse_resize_with_argmax(graph: Graph, conversion: Conversion) -> Graph:
     if conversion.arguments["resize"] == "exact-layers":
         return graph

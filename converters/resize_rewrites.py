@@ -11,16 +11,12 @@ from typing import Any, Sequence
 
 from torch2trt._graph import Graph, Node, Value
 from torch2trt._lower.context import Conversion
-from torch2trt._registry import fusion
 
-from . import normalization  # noqa: F401 (batch norms are folded first, while they still follow a convolution)
+from ._patterns import ARITHMETIC, is_pointwise_convolution
 from ._vocabulary import aten, with_item
 from .resize_forms import form_of
 
-_BROADCASTING = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 
-
-@fusion
 def spare_resizes(graph: Graph, conversion: Conversion) -> Graph:
     if conversion.arguments["resize"] != "auto":
         return graph
@@ -29,10 +25,10 @@ def spare_resizes(graph: Graph, conversion: Conversion) -> Graph:
 
     def rewrite(node: Node) -> tuple[Sequence[Node], Sequence[Value]]:
         nodes = [node]
-        if _is_pointwise_convolution(node) and (maker := makers.get(node.args[0])):
+        if is_pointwise_convolution(node) and (maker := makers.get(node.args[0])):
             is_join = maker.op is aten.cat.default
             nodes = (_beside_a_broadcast(node, maker, makers) if is_join else _swapped(node, maker)) or nodes
-        elif node.op in _BROADCASTING:
+        elif node.op in ARITHMETIC:
             nodes = [_with_a_broadcast(node, makers)]
         makers.update((value, nodes[-1]) for value in node.outputs if uses[value] == 1)
         return nodes, node.outputs
@@ -52,14 +48,6 @@ def _with_a_broadcast(node: Node, makers: dict[Value, Node]) -> Node:
         if pixel and isinstance(other, Value) and other.shape == node.outputs[0].shape:
             return replace(node, args=tuple(with_item(node.args, place, pixel)))
     return node
-
-
-def _is_pointwise_convolution(node: Node) -> bool:
-    if node.op is not aten.convolution.default:
-        return False
-    _, weight, _, stride, padding, _, is_transposed, _, groups = node.args
-    is_plain = weight.constant is not None and groups == 1 and not is_transposed and not any(padding)
-    return bool(is_plain and all(length == 1 for length in (*weight.shape[2:], *stride)))
 
 
 def _convolved(like: Node, x: Value, weight: Value, bias: Value | None) -> Node:

@@ -99,6 +99,11 @@ def can_pin_linear_layers() -> bool:
     return is_strongly_typed()
 
 
+def has_enough_half_kernels() -> bool:
+    """TensorRT 8 is slow on some convolutions in half precision, which are rewritten for it."""
+    return is_strongly_typed()
+
+
 def to_trt_dtype(dtype: torch.dtype) -> Any:
     """The type that carries `dtype` across an engine's boundary."""
     name = "INT32" if dtype == torch.int64 and not has_int64() else _DTYPE_NAMES.get(dtype, "")
