@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import report
-from workloads import WORKLOADS
+from workloads import COMPILED, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
 TURNS = 5
@@ -55,7 +55,7 @@ def measure(worker_for, names, at_once=False):
             print(*entry, f"took {time.perf_counter() - start:.0f} s:", facts[entry], flush=True)
 
     # torch.compile works on the CPU. TensorRT's builder times kernels, so it has nothing beside it.
-    early = [entry for entry in entries if at_once or entry[1] == "torch.compile"]
+    early = [entry for entry in entries if at_once or entry[1] in COMPILED]
     shares = [[e for e in early if worker_for(*e) is worker] for worker in {worker_for(*e) for e in early}]
     with ThreadPoolExecutor(max(len(shares), 1)) as pool:
         list(pool.map(prepare, shares))
@@ -103,8 +103,10 @@ def read_options():
 
 def worker_key(name, contender):
     """NVIDIA's package has our name, so it needs a process of its own. Whole models compile side by side."""
-    if contender == "torch.compile" and WORKLOADS[name].section == "model":
+    if contender in COMPILED and WORKLOADS[name].section == "model":
         return name
+    if contender == "torch2trt" and "LR-ASPP" in name:
+        return "ours, slow to build"
     return contender if contender in ("torch.compile", "ONNX", "upstream") else "ours"
 
 
@@ -117,7 +119,7 @@ def main():
     def worker_for(name, contender):
         if contender == "upstream" and not options.upstream:
             return None
-        python = options.compile_python if contender == "torch.compile" else sys.executable
+        python = options.compile_python if contender in COMPILED else sys.executable
         package = options.upstream.resolve() if contender == "upstream" else HERE.parent
         environment = {
             **os.environ,

@@ -78,6 +78,11 @@ def compiled(instance, section):
     return lambda _, kept=(x, function): graph.replay() or result, {}
 
 
+def compiled_with_its_own_graphs(instance, section):
+    """As most programs call it: it checks its guards, and copies the input."""
+    return torch.compile(eager(instance, section)[0], dynamic=False, mode="reduce-overhead"), {}
+
+
 def as_a_careful_user_builds(convert):
     """Without cuDNN and cuBLAS tactics, like ours. Both peers share one timing cache, and so the same kernels."""
     import tensorrt as trt
@@ -178,6 +183,7 @@ CONTENDERS = {
     "bare layers": bare_layers,
     "eager": eager,
     "torch.compile": compiled,
+    "reduce-overhead": compiled_with_its_own_graphs,
     "ONNX": onnx_route,
     "upstream": upstream,
 }

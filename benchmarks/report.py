@@ -21,7 +21,7 @@ SECTIONS = {
         {"engine": ["torch.compile"], "torch2trt": ["torch.compile"], "no plugins": ["bare layers"]},
     ),
     "topk": ("topk, float32", {"torch2trt": ["eager", "bare layers"], "no plugins": ["bare layers"]}),
-    "model": ("Whole models, half", {"torch2trt": ["ONNX", "upstream", "torch.compile"]}),
+    "model": ("Whole models, half", {"torch2trt": ["ONNX", "upstream", "torch.compile", "reduce-overhead"]}),
     "call": ("The cost of a call", {"torch2trt": ["upstream"]}),
     "other": ("Other shapes and forms", {"torch2trt": ["eager"]}),
 }

@@ -13,6 +13,7 @@ from torch import nn
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 from random_weights import scenes, settle_norms
 
+COMPILED = ("torch.compile", "reduce-overhead")
 EXACT = ("torch2trt", "engine", "eager")  # the others' differing labels are counted and shown
 
 
@@ -177,7 +178,7 @@ WORKLOADS = {
     ),
     **{
         f"{name}, 1x3x{form[1]}x{form[2]}": Workload(
-            "model", ("torch2trt", "ONNX", "upstream", "torch.compile", "eager"), partial(whole_model, *form), False
+            "model", ("torch2trt", "ONNX", "upstream", *COMPILED, "eager"), partial(whole_model, *form), False
         )
         for name, form in MODELS.items()
     },

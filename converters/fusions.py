@@ -3,7 +3,6 @@
 from torch2trt._registry import fusion
 
 from .normalization import fold_batch_norms
-from .partial_sums import split_deep_convolutions
 from .phases import undilate_depthwise_convolutions
 from .resize_argmax import fuse_resize_with_argmax
 from .resize_rewrites import spare_resizes
@@ -12,4 +11,3 @@ fusion(fold_batch_norms)  # while they still follow a convolution
 fusion(spare_resizes)  # it may bring a resize up to an argmax
 fusion(fuse_resize_with_argmax)
 fusion(undilate_depthwise_convolutions)
-fusion(split_deep_convolutions)

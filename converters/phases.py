@@ -1,4 +1,4 @@
-"""Takes the dilation out of depthwise convolutions, for which TensorRT 8 has no fast kernel in half precision.
+"""Takes the dilation out of large depthwise convolutions, for which TensorRT 8 has no fast kernel in half precision.
 
 With a dilation of 2, the pixels in even rows and even columns meet only each other, and so do the other three kinds.
 These phases become a batch of small images. They stay apart through the pixelwise layers around the convolution, so
@@ -31,7 +31,7 @@ _ELEMENTWISE = (*ARITHMETIC, *(op.default for op in _ACTIVATIONS))
 
 
 def undilate_depthwise_convolutions(graph: Graph, conversion: Conversion) -> Graph:
-    if _tensorrt.has_enough_half_kernels():
+    if not _tensorrt.is_known_to_dilate_slowly():
         return graph
     phases = _Phases(Counter(graph.used_values()), conversion.arguments["fp16_mode"])
     return graph.replaced(phases.rewrite)
@@ -71,8 +71,8 @@ class _Phases:
             return None
         x, weight, _, stride, padding, dilation, is_transposed, _, groups = node.args
         is_depthwise = weight.shape[:2] == (groups, 1) and not is_transposed and set(stride) == {1}
-        is_half = self.fp16_mode or x.dtype == torch.float16
-        if not (is_depthwise and is_half and len(padding) == len(dilation) == 2 and max(dilation) > 1):
+        is_slow = (self.fp16_mode or x.dtype == torch.float16) and max(weight.shape[2:]) > 3 and max(dilation) > 1
+        if not (is_depthwise and is_slow and len(padding) == len(dilation) == 2):
             return None
         lengths = zip((*x.shape[2:], *padding), (*dilation, *dilation))
         is_whole = all(isinstance(length, int) and length % step == 0 for length, step in lengths)

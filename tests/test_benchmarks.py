@@ -38,7 +38,7 @@ def test_a_contender_that_hangs_or_dies_costs_only_its_own_cell(rows):
     head, model = ({c: facts.get("us") or facts["failed"] for c, facts in row["contenders"].items()} for row in rows)
     common = {"torch2trt": 10, "torch.compile": 20, "eager": 40}
     assert head == {**common, "engine": 5, "no plugins": "no reply in 5 s", "bare layers": 40}
-    assert model == {**common, "ONNX": "the process ended"}
+    assert model == {**common, "ONNX": "the process ended", "reduce-overhead": 40}
 
 
 def test_the_report_has_the_ratios_and_the_failures(rows, tmp_path):

@@ -99,9 +99,9 @@ def can_pin_linear_layers() -> bool:
     return is_strongly_typed()
 
 
-def has_enough_half_kernels() -> bool:
-    """TensorRT 8 is slow on some convolutions in half precision, which are rewritten for it."""
-    return is_strongly_typed()
+def is_known_to_dilate_slowly() -> bool:
+    """TensorRT 8 has a fast kernel for a dilated depthwise convolution in half precision only if that is 3x3."""
+    return not is_strongly_typed()
 
 
 def to_trt_dtype(dtype: torch.dtype) -> Any:

@@ -1,4 +1,4 @@
-"""Convolutions that are rewritten for TensorRT 8, which must keep eager's result."""
+"""Dilated depthwise convolutions, which are rewritten for TensorRT 8 and must keep eager's result."""
 
 import pytest
 import torch
@@ -6,15 +6,13 @@ from torch import nn
 
 from support import Net, assert_matches_eager, floats, layer_types
 from torch2trt import _tensorrt
-from torch2trt.converters import partial_sums
 
 IN_HALF = {"fp16_mode": True, "tolerance": 1e-2}
 
 
 @pytest.fixture(autouse=True)
 def as_on_tensorrt_8(monkeypatch):
-    monkeypatch.setattr(_tensorrt, "has_enough_half_kernels", lambda: False)
-    monkeypatch.setattr(partial_sums, "_multiprocessors", lambda: 132)
+    monkeypatch.setattr(_tensorrt, "is_known_to_dilate_slowly", lambda: True)
 
 
 def layers_of(converted, kind):
@@ -68,21 +66,14 @@ def test_whatever_reads_the_phases_gets_eagers_values():
 
 def test_other_dilated_convolutions_stay():
     others = nn.ModuleList(
-        [depthwise(4, padding=3), depthwise(4, stride=2), depthwise(4, dilation=4), nn.Conv2d(4, 4, 3, dilation=2)]
+        [
+            depthwise(4, padding=3),
+            depthwise(4, stride=2),
+            depthwise(4, dilation=4),
+            depthwise(4, 3),
+            nn.Conv2d(4, 4, 5, dilation=2),
+        ]
     )
     model = Net(lambda x, others: [other(x) for other in others], others=others)
     converted = assert_matches_eager(model, floats(1, 4, 12, 10), **IN_HALF)
     assert (1, 1) not in dilations(converted)
-
-
-@pytest.mark.parametrize("bias", [True, False])
-def test_a_deep_convolution_of_few_pixels_is_summed_in_shares(bias):
-    model = nn.Sequential(nn.Conv2d(512, 32, 3, stride=2, padding=1, bias=bias), nn.ReLU())
-    converted = assert_matches_eager(model, floats(2, 512, 5, 4), **IN_HALF)
-    assert [layer.num_groups for layer in layers_of(converted, "Convolution")] == [8]
-
-
-def test_a_small_gpu_keeps_it_whole(monkeypatch):
-    monkeypatch.setattr(partial_sums, "_multiprocessors", lambda: 8)
-    converted = assert_matches_eager(nn.Conv2d(256, 64, 3, padding=1), floats(1, 256, 9, 9), **IN_HALF)
-    assert [layer.num_groups for layer in layers_of(converted, "Convolution")] == [1]
