@@ -6,6 +6,8 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
+from workloads import COMPILED
+
 RESULTS = Path(__file__).resolve().with_name("results.json")
 DOCS = RESULTS.parents[1] / "docs"
 NAMES = {
@@ -21,7 +23,7 @@ SECTIONS = {
         {"engine": ["torch.compile"], "torch2trt": ["torch.compile"], "no plugins": ["bare layers"]},
     ),
     "topk": ("topk, float32", {"torch2trt": ["eager", "bare layers"], "no plugins": ["bare layers"]}),
-    "model": ("Whole models, half", {"torch2trt": ["ONNX", "upstream", "torch.compile", "reduce-overhead"]}),
+    "model": ("Whole models, half", {"torch2trt": ["ONNX", "upstream", *COMPILED]}),
     "call": ("The cost of a call", {"torch2trt": ["upstream"]}),
     "other": ("Other shapes and forms", {"torch2trt": ["eager"]}),
 }
@@ -50,7 +52,7 @@ def table(header, rows):
 
 def by_contender(rows, cell):
     """A header and rows, with `cell(facts)` under each contender."""
-    columns = list(dict.fromkeys(contender for row in rows for contender in row["contenders"]))
+    columns = list(dict.fromkeys(c for row in rows for c, facts in row["contenders"].items() if cell(facts)))
     cells = [[row["name"], *(cell(row["contenders"].get(column, {})) for column in columns)] for row in rows]
     return ["", *map(name_of, columns)], cells
 
@@ -58,7 +60,8 @@ def by_contender(rows, cell):
 def times(rows, ratios):
     header, cells = by_contender(rows, lambda facts: f"{facts['us']:.1f}" if "us" in facts else "failed" * bool(facts))
     for ours, peers in ratios.items():
-        header.append(f"{name_of(ours)} against {', '.join(map(name_of, peers))}")
+        peer = name_of(peers[0]) if len(peers) == 1 else "the fastest peer"
+        header.append(f"{name_of(ours)} against {peer}")
         for row, line in zip(rows, cells):
             ratio = speedup(row["contenders"], ours, peers)
             line.append(f"**{ratio:.2f}x**" if ratio else "")

@@ -17,7 +17,7 @@ from . import plugin_routes
 from ._vocabulary import Net, Tensor, aten, axis_of, converter
 
 _LONGEST_SCAN = 24  # beyond this, TensorRT 8's build time grows steeply
-_MOST_SCANNED = 2**24  # scores. A scan of 19x1024x2048 has not been seen to finish building.
+_MOST_SCANNED = 21 * 2**19  # scores, the most seen to build. At 19x1024x2048, 8.5's graph compiler does not return.
 
 
 def best_of(
