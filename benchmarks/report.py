@@ -98,7 +98,7 @@ def chart(rows):
         timed = sorted(((facts["us"], c) for c, facts in row["contenders"].items() if "us" in facts), reverse=True)
         colours = ["#2166ac" if c in ("torch2trt", "engine", "no plugins") else "#b0b0b0" for _, c in timed]
         axes.bar_label(axes.barh([name_of(c) for _, c in timed], [us for us, _ in timed], color=colours), fmt=" %.1f")
-        axes.set_title(f"{SECTIONS[row['section']][0]}, in µs\n{row['name']}", fontsize=9)
+        axes.set_title(f"{SECTIONS[row['section']][0]}, in µs\n{row['name']}", fontsize=9, x=0.3)
         axes.set_xticks([])
         axes.margins(x=0.25)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
