@@ -32,6 +32,7 @@ __all__ = [
     "larger",
     "per_axis",
     "smaller",
+    "taken",
     "with_item",
 ]
 
@@ -56,6 +57,11 @@ def fixed(value: Any, name: str) -> Any:
 def per_axis(values: Sequence[Any], count: int, name: str) -> list[int]:
     """ATen lets one number stand for all the axes."""
     return [fixed(value, name) for value in values] * (count if len(values) == 1 else 1)
+
+
+def taken(net: Net, x: Tensor, axis: int, index: Tensor) -> Tensor:
+    """`net.take`, for bools too."""
+    return net.cast(net.take(net.as_number(x), axis, index), x.dtype)
 
 
 def constant_of(x: Tensor, name: str) -> torch.Tensor:

@@ -18,6 +18,26 @@ def leaky_relu(net: Net, x: Tensor, negative_slope: float = 0.01) -> Tensor:
     return net.activation("LEAKY_RELU", x, fixed(negative_slope, "slope"))
 
 
+@converter(aten._prelu_kernel.default)
+def prelu(net: Net, x: Tensor, weight: Tensor) -> Tensor:
+    return net.reshape(net.prelu(net.with_rank(x, max(x.ndim, 1)), weight), x.shape)
+
+
+@converter(aten.elu.default)
+def elu(net: Net, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    alpha, scale = fixed(alpha, "alpha"), fixed(scale, "scale")
+    if input_scale == 1:
+        return net.activation("ELU", x, alpha) if scale == 1 else net.activation("SELU", x, alpha, scale)
+    below = net.mul(net.sub(net.unary("EXP", net.mul(x, input_scale)), 1), alpha)
+    return net.mul(net.where(net.gt(x, 0), x, below), scale)
+
+
+@converter(aten.mish.default)
+def mish(net: Net, x: Tensor) -> Tensor:
+    """Where the softplus overflows, its tanh is 1 all the same."""
+    return net.mul(x, tanh(net, net.activation("SOFTPLUS", x, 1, 1)))
+
+
 @converter(aten.hardtanh.default)
 def hardtanh(net: Net, x: Tensor, min_val: float = -1, max_val: float = 1) -> Tensor:
     if not x.dtype.is_floating_point:

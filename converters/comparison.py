@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
-
-import torch
-
-from ._vocabulary import Net, Operand, Refused, Tensor, aten, converter
+from ._vocabulary import Net, Operand, Tensor, aten, converter
 
 converter(aten.eq.Tensor, aten.eq.Scalar)(Net.eq)
 converter(aten.ne.Tensor, aten.ne.Scalar)(Net.ne)
@@ -23,27 +19,6 @@ def le(net: Net, x: Operand, other: Operand) -> Tensor:
 @converter(aten.ge.Tensor, aten.ge.Scalar)
 def ge(net: Net, x: Operand, other: Operand) -> Tensor:
     return le(net, other, x)
-
-
-def _require_bool(net: Net) -> None:
-    if net.result_dtype != torch.bool:
-        raise Refused("bitwise ops are supported only for bool")
-
-
-@converter(aten.logical_not.default, aten.bitwise_not.default)
-def logical_not(net: Net, x: Tensor) -> Tensor:
-    _require_bool(net)
-    return net.unary("NOT", net.cast(x, torch.bool))
-
-
-def _logical(net: Net, x: Tensor, other: Operand, *, operation: str) -> Tensor:
-    _require_bool(net)
-    return net.logical(operation, x, other)
-
-
-converter(aten.logical_and.default, aten.bitwise_and.Tensor)(partial(_logical, operation="AND"))
-converter(aten.logical_or.default, aten.bitwise_or.Tensor)(partial(_logical, operation="OR"))
-converter(aten.logical_xor.default, aten.bitwise_xor.Tensor)(partial(_logical, operation="XOR"))
 
 
 @converter(aten.where.self)

@@ -1,10 +1,15 @@
-"""Convolutions."""
+"""Convolutions, plain and transposed."""
 
 from __future__ import annotations
 
+import math
 from typing import Sequence
 
-from ._vocabulary import Net, Precision, Refused, Tensor, aten, constant_of, converter, per_axis
+import torch
+
+from ._vocabulary import Net, Precision, Refused, Tensor, aten, converter, fixed, per_axis
+from .padding import padded_along
+from .patches import Window, as_patches, from_patches
 
 
 @converter(aten.convolution.default, precision=Precision.HALF)
@@ -20,14 +25,60 @@ def convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> Tensor:
-    if transposed:
-        raise Refused("transposed convolutions are not supported")
     if not x.dtype.is_floating_point:
         raise Refused("only floats can be convolved")
-    kernel, rank = constant_of(weight, "weight"), x.ndim - 2
-    stride, padding, dilation = (per_axis(values, rank, "geometry") for values in (stride, padding, dilation))
-    if rank == 1:  # the layer has two or three spatial axes
-        x, kernel = net.reshape(x, [*x.shape, 1]), kernel.unsqueeze(-1)
-        stride, padding, dilation = [*stride, 1], [*padding, 0], [*dilation, 1]
-    y = net.convolution(x, kernel, constant_of(bias, "bias") if bias else None, stride, padding, dilation, groups)
-    return net.reshape(y, net.result_shape) if rank == 1 else y
+    rank, groups = x.ndim - 2, fixed(groups, "number of groups")
+    settings = (per_axis(values, rank, "geometry") for values in (dilation, padding, stride))
+    windows = [Window(*values) for values in zip(weight.shape[2:], *settings)]
+    # The builder has no kernel for a transposed convolution that is both strided and dilated.
+    if weight.constant is None or (transposed and any(window.dilation > 1 for window in windows)):
+        y = (_spread_by_products if transposed else _gathered_by_products)(net, x, weight, windows, groups)
+    else:
+        extras = per_axis(output_padding, rank, "geometry") if transposed else None
+        y = _by_the_layer(net, x, weight.constant, bias.constant if bias else None, windows, extras, groups)
+        bias = bias if bias and bias.constant is None else None
+    return net.add(y, net.along(bias, 1, y.ndim)) if bias else y
+
+
+def _by_the_layer(
+    net: Net,
+    x: Tensor,
+    kernel: torch.Tensor,
+    bias: torch.Tensor | None,
+    windows: list[Window],
+    output_padding: list[int] | None,
+    groups: int,
+) -> Tensor:
+    """`output_padding` is None unless the convolution is transposed."""
+    if len(windows) == 1:  # the layer has two or three spatial axes
+        x, kernel, windows = net.reshape(x, [*x.shape, 1]), kernel.unsqueeze(-1), [*windows, Window(1, 1, 0, 1)]
+    _, dilation, padding, stride = zip(*windows)
+    if output_padding is None:
+        y = net.convolution(x, kernel, bias, stride, padding, dilation, groups)
+    else:
+        crops = []
+        for axis, (window, extra) in enumerate(zip(windows, [*output_padding, 0]), 2):
+            # The layer can only crop, so a result that must grow gets more zeros to spread.
+            zeros = max(math.ceil((extra - window.padding) / window.stride), 0)
+            x = padded_along(net, x, axis, 0, zeros)
+            crops.append(window.padding - extra + zeros * window.stride)
+        y = net.deconvolution(x, kernel, bias, stride, (padding, crops), dilation, groups)
+    return y if y.ndim == len(net.result_shape) else net.reshape(y, net.result_shape)
+
+
+def _gathered_by_products(net: Net, x: Tensor, weight: Tensor, windows: list[Window], groups: int) -> Tensor:
+    """TensorRT 8's layers take only constant weights."""
+    depth = math.prod(weight.shape[1:])
+    patches = as_patches(net, net.reshape(x, [x.shape[0] * x.shape[1], *x.shape[2:]]), windows)
+    columns = net.reshape(patches, [x.shape[0], groups, depth, patches.shape[2]])
+    rows = net.reshape(weight, [1, groups, weight.shape[0] // groups, depth])
+    return net.reshape(net.matmul(rows, columns), net.result_shape)
+
+
+def _spread_by_products(net: Net, x: Tensor, weight: Tensor, windows: list[Window], groups: int) -> Tensor:
+    depth = x.shape[1] // groups
+    rows = net.transpose(net.reshape(weight, [1, groups, depth, math.prod(weight.shape[1:])]), 2, 3)
+    patches = net.matmul(rows, net.reshape(x, [x.shape[0], groups, depth, math.prod(x.shape[2:])]))
+    patches = net.reshape(patches, [math.prod(net.result_shape[:2]), *weight.shape[2:], *x.shape[2:]])
+    total = from_patches(net, net.cast(patches, torch.float32), windows, net.result_shape[2:])
+    return net.cast(net.reshape(total, net.result_shape), x.dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
 import torch
 
@@ -26,28 +26,60 @@ def gather(net: Net, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = Fal
 @converter(aten.index_select.default)
 def index_select(net: Net, x: Tensor, dim: int, index: Tensor) -> Tensor:
     source, axis = net.with_rank(net.as_number(x), max(x.ndim, 1)), axis_of(x, dim)
-    values = net.take(source, axis, net.checked_indices(net.with_rank(index, 1), source.shape[axis]))
+    values = net.take(source, axis, net.checked_indices(net.with_rank(index, max(index.ndim, 1)), source.shape[axis]))
     return net.cast(net.reshape(values, net.result_shape), x.dtype)
 
 
-@converter(aten.index.Tensor)
-def index(net: Net, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+@converter(aten.embedding.default)
+def embedding(
+    net: Net,
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """The options affect only gradients."""
+    return index_select(net, weight, 0, indices)
+
+
+@converter(aten.take.default)
+def take(net: Net, x: Tensor, index: Tensor) -> Tensor:
+    return index_by_tensors(net, net.reshape(x, [math.prod(x.shape)]), [index])
+
+
+class Joined(NamedTuple):
     """The indexed axes are joined into one, where the first of them is if they are neighbours and else in front."""
+
+    source: Tensor
+    axis: int
+    flat_index: Tensor
+    order: list[int]  # of the original axes
+
+
+def joined(net: Net, x: Tensor, indices: Sequence[Tensor | None]) -> Joined:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype not in (torch.int32, torch.int64) for index in given.values()):
         raise Refused("indexing by a mask is not supported", "Keep a fixed shape, with torch.where or topk.")
     first = min(given) if max(given) - min(given) + 1 == len(given) else 0
     rest = [axis for axis in range(x.ndim) if axis not in given]
-    source = net.permute(net.as_number(x), [*rest[:first], *given, *rest[first:]])
-    joined = math.prod(x.shape[axis] for axis in given)
-    source = net.reshape(source, [*source.shape[:first], joined, *source.shape[first + len(given) :]])
+    order = [*rest[:first], *given, *rest[first:]]
+    source = net.permute(net.as_number(x), order)
+    length = math.prod(x.shape[axis] for axis in given)
+    source = net.reshape(source, [*source.shape[:first], length, *source.shape[first + len(given) :]])
     rank = max(max(index.ndim for index in given.values()), 1)
     flat = None
     for axis, index in given.items():
         safe = net.checked_indices(net.with_rank(index, rank), x.shape[axis], counts_from_end=True)
         flat = safe if flat is None else net.add(net.mul(flat, x.shape[axis]), safe)
     assert flat is not None
-    return net.cast(net.reshape(net.take(source, first, flat), net.result_shape), x.dtype)
+    return Joined(source, first, flat, order)
+
+
+@converter(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index_by_tensors(net: Net, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    source, axis, flat, _ = joined(net, x, indices)
+    return net.cast(net.reshape(net.take(source, axis, flat), net.result_shape), x.dtype)
 
 
 @converter(ONE_HOT)

@@ -20,6 +20,7 @@ from ._vocabulary import (
     fixed,
     larger,
     smaller,
+    taken,
     with_item,
 )
 
@@ -138,31 +139,29 @@ def stack(net: Net, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return cat(net, [net.reshape(x, with_item(net.result_shape, axis, 1)) for x in tensors], axis)
 
 
-@converter(aten.constant_pad_nd.default)
-def constant_pad(net: Net, x: Tensor, pad: Sequence[Dim], value: Operand = 0) -> Tensor:
-    if any(net.extremes(amount)[0] < 0 for amount in pad):
-        raise Refused("negative padding is not supported", "Slice the tensor instead.")
-    filler = net.cast(value, x.dtype)
-    for axis, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2]):
-        first, last = ([] if n == 0 else [net.expand(filler, with_item(x.shape, axis, n))] for n in (before, after))
-        x = net.with_shape(net.concat([*first, x, *last], axis), with_item(x.shape, axis, net.result_shape[axis]))
-    return x
-
-
 @converter(aten.slice_scatter.default)
 def slice_scatter(
     net: Net, x: Tensor, source: Tensor, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: int = 1
 ) -> Tensor:
-    if step != 1:
-        raise Refused("assigning to a slice with a step is not supported")
     axis, source = axis_of(x, dim), net.cast(source, x.dtype)
+    if source.shape[axis] == 0:
+        return x
     if source.shape[axis] == x.shape[axis]:
         return source
     first = _position(net, start or 0, x.shape[axis])
+    if step != 1:
+        return _interleaved(net, x, source, axis, first, fixed(step, "step"))
     rest = first + source.shape[axis]
     spans = (0, first), (rest, x.shape[axis] - rest)
     before, after = ([net.narrow(x, axis, at, n)] if net.extremes(n)[1] else [] for at, n in spans)
     return net.concat([*before, source, *after], axis)
+
+
+def _interleaved(net: Net, x: Tensor, source: Tensor, axis: int, first: Dim, step: int) -> Tensor:
+    offsets = net.sub(net.positions(x.shape[axis]), first)
+    places = net.clip(net.quotient(offsets, step), 0, source.shape[axis] - 1)
+    is_written = net.along(net.eq(net.mul(places, step), offsets), axis, x.ndim)
+    return net.where(is_written, taken(net, source, axis, places), x)
 
 
 @converter(aten.select_scatter.default)

@@ -13,8 +13,10 @@ from ._vocabulary import Net, Operand, Precision, Refused, Tensor, aten, convert
 
 @converter(aten.mm.default, aten.bmm.default, precision=Precision.HALF)
 def mm(net: Net, a: Tensor, b: Tensor) -> Tensor:
-    if not a.dtype.is_floating_point or a.shape[-1] == 0:
-        raise Refused("only non-empty matrices of floats can be multiplied")
+    if not a.dtype.is_floating_point:
+        raise Refused("only matrices of floats can be multiplied")
+    if a.shape[-1] == 0:
+        return net.expand(net.cast(0, a.dtype), net.result_shape)
     return _as_convolution(net, a, b, None) if _needs_convolution(net, b) else net.matmul(a, b)
 
 

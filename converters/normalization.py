@@ -1,15 +1,15 @@
-"""Batch norm and layer norm."""
+"""Norms. They compute in float32, unless they are folded into a convolution."""
 
 from __future__ import annotations
 
 from collections import Counter
 from typing import Any, Sequence
 
-from torch2trt._capture.whole_ops import BATCH_NORM
+from torch2trt._capture.norms import BATCH_NORM, CHANNEL_NORM
 from torch2trt._graph import Graph, Node, Value
 from torch2trt._lower.context import Conversion
 
-from ._vocabulary import Dim, Net, Precision, Tensor, aten, constant_of, converter
+from ._vocabulary import Dim, Net, Precision, Refused, Tensor, aten, converter
 
 
 def _scale_and_shift(mean: Any, variance: Any, weight: Any, bias: Any, eps: float) -> tuple[Any, Any]:
@@ -21,7 +21,10 @@ def _scale_and_shift(mean: Any, variance: Any, weight: Any, bias: Any, eps: floa
 def batch_norm(
     net: Net, x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
-    constants = [constant_of(part, "statistic or weight") if part else None for part in (mean, variance, weight, bias)]
+    if any(part and part.constant is None for part in (mean, variance, weight, bias)):
+        centre, spread = (net.along(y, 1, x.ndim) for y in (mean, net.unary("SQRT", net.add(variance, eps))))
+        return _affine(net, net.div(net.sub(x, centre), spread), weight, bias, 1)
+    constants = [part and part.constant for part in (mean, variance, weight, bias)]
     parts = _scale_and_shift(constants[0], constants[1], constants[2], constants[3], eps)
     scale, shift = (net.constant(part.float().reshape(-1, *[1] * (x.ndim - 2))) for part in parts)
     return net.add(net.mul(x, scale), shift)
@@ -56,13 +59,58 @@ def _folded(convolution: Node, norm: Node) -> Node:
     return Node(convolution.op, (x, *weights, *geometry), {}, norm.outputs, convolution.location)
 
 
+def _standardised(net: Net, x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """With the mean and the standard deviation, whose axes are kept."""
+    mean = net.mean(x, axes, keepdim=True)
+    deviation = net.sub(x, mean)
+    spread = net.unary("SQRT", net.add(net.mean(net.mul(deviation, deviation), axes, keepdim=True), eps))
+    return net.div(deviation, spread), mean, spread
+
+
+def _affine(net: Net, y: Tensor, weight: Tensor | None, bias: Tensor | None, axis: int) -> Tensor:
+    y = net.mul(y, net.along(weight, axis, y.ndim)) if weight else y
+    return net.add(y, net.along(bias, axis, y.ndim)) if bias else y
+
+
+def _statistics(net: Net, mean: Tensor, spread: Tensor) -> list[Tensor | None]:
+    shape = net.node.outputs[1].shape
+    return [
+        net.reshape(mean, shape) if net.is_used(1) else None,
+        net.reshape(net.div(1.0, spread), shape) if net.is_used(2) else None,
+    ]
+
+
 @converter(aten.native_layer_norm.default, precision=Precision.FLOAT32)
 def layer_norm(
     net: Net, x: Tensor, normalized_shape: Sequence[Dim], weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Tensor, None, None]:
-    axes = range(x.ndim - len(normalized_shape), x.ndim)
-    deviation = net.sub(x, net.mean(x, axes, keepdim=True))
-    variance = net.mean(net.mul(deviation, deviation), axes, keepdim=True)
-    y = net.div(deviation, net.unary("SQRT", net.add(variance, eps)))
-    y = net.mul(y, weight) if weight else y
-    return net.add(y, bias) if bias else y, None, None
+) -> list[Tensor | None]:
+    first = x.ndim - len(normalized_shape)
+    if 0 in x.shape:
+        raise Refused("it normalises no values")
+    y, mean, spread = _standardised(net, x, range(first, x.ndim), eps)
+    return [_affine(net, y, weight, bias, first), *_statistics(net, mean, spread)]
+
+
+@converter(aten.native_group_norm.default, precision=Precision.FLOAT32)
+def group_norm(
+    net: Net,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: Dim,
+    channels: Dim,
+    pixels: Dim,
+    groups: int,
+    eps: float,
+) -> list[Tensor | None]:
+    if 0 in x.shape:
+        raise Refused("it normalises no values")
+    y, mean, spread = _standardised(net, net.reshape(x, [batch, groups, channels // groups * pixels]), [2], eps)
+    return [_affine(net, net.reshape(y, x.shape), weight, bias, 1), *_statistics(net, mean, spread)]
+
+
+@converter(CHANNEL_NORM, precision=Precision.FLOAT32)
+def channel_norm(
+    net: Net, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, spans_batch: bool
+) -> Tensor:
+    return _affine(net, _standardised(net, x, [*[0] * spans_batch, *range(2, x.ndim)], eps)[0], weight, bias, 1)

@@ -70,6 +70,8 @@ class _Phases:
         if node.op is not aten.convolution.default or len(node.args[0].shape) != 4:
             return None
         x, weight, _, stride, padding, dilation, is_transposed, _, groups = node.args
+        if weight.constant is None:
+            return None
         is_depthwise = weight.shape[:2] == (groups, 1) and not is_transposed and set(stride) == {1}
         is_slow = (self.fp16_mode or x.dtype == torch.float16) and max(weight.shape[2:]) > 3 and max(dilation) > 1
         if not (is_depthwise and is_slow and len(padding) == len(dilation) == 2):

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 
 import torch
 
-from ._vocabulary import Dim, Net, Operand, Precision, Refused, Size, Tensor, aten, ceil_div, converter
+from ._vocabulary import Net, Operand, Precision, Tensor, aten, converter
 
 
 def _operands(net: Net, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
@@ -34,42 +33,6 @@ def rsub(net: Net, x: Operand, other: Operand, alpha: Operand = 1) -> Tensor:
 @converter(aten.mul.Tensor, aten.mul.Scalar)
 def mul(net: Net, x: Operand, other: Operand) -> Tensor:
     return net.mul(*_operands(net, x, other))
-
-
-@converter(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
-def div(net: Net, x: Operand, other: Operand, rounding_mode: str | None = None) -> Tensor:
-    if rounding_mode:
-        return _integer_quotient(net, x, other, rounds_down=rounding_mode == "floor")
-    return net.div(*_operands(net, x, other))
-
-
-@converter(aten.floor_divide.default)
-def _integer_quotient(net: Net, x: Operand, other: Operand, rounds_down: bool = True) -> Tensor:
-    length = _as_length(net, other)
-    x, other = _integer_operands(net, x, other)
-    if length is not None and x.within is not None:
-        return replace(net.quotient(x, other), within=ceil_div(x.within, length))
-    if net.is_narrowed(x.dtype) and (other.constant is None or bool((other.constant == -1).any())):
-        net.watch(net.div(net.cast(x, torch.float32), net.cast(other, torch.float32)))
-    return net.divmod(x, other, has_negatives=True)[0] if rounds_down else net.quotient(x, other)
-
-
-@converter(aten.remainder.Tensor, aten.remainder.Scalar)
-def remainder(net: Net, x: Operand, other: Operand) -> Tensor:
-    length = _as_length(net, other)
-    x, other = _integer_operands(net, x, other)
-    return replace(net.divmod(x, other, has_negatives=length is None or x.within is None)[1], within=length)
-
-
-def _as_length(net: Net, divisor: Operand) -> Dim | None:
-    """A flat index that is split by a positive length gives indices whose range is known too."""
-    return divisor if isinstance(divisor, (int, Size)) and net.extremes(divisor)[0] > 0 else None
-
-
-def _integer_operands(net: Net, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
-    if net.result_dtype not in (torch.int32, torch.int64):
-        raise Refused("it is supported only for int32 and int64")
-    return _operands(net, a, b)
 
 
 @converter(aten.neg.default)
@@ -103,37 +66,47 @@ def clamp(net: Net, x: Tensor, min: Operand | None = None, max: Operand | None =
     return x if max is None else _extreme(net, x, max, largest=False)
 
 
-@converter(aten.pow.Tensor_Scalar, precision=Precision.FLOAT32)
-def pow_(net: Net, x: Tensor, exponent: Operand) -> Tensor:
-    x = net.cast(x, net.result_dtype)
-    if exponent in (1, 2, 3):
-        return x if exponent == 1 else net.mul(x, x if exponent == 2 else net.mul(x, x))
-    if not isinstance(exponent, (int, float)) or exponent == int(exponent):
-        raise Refused("the only whole exponents supported are 1, 2 and 3")
-    return net.unary("SQRT", x) if exponent == 0.5 else net.elementwise("POW", x, net.cast(exponent, x.dtype))
+def _extreme_number(net: Net, x: Tensor, other: Tensor, *, largest: bool) -> Tensor:
+    """NaN gives way to a number."""
+    x, other = _operands(net, x, other)
+    result = net.maximum(x, other) if largest else net.minimum(x, other)
+    if not x.dtype.is_floating_point:
+        return result
+    return net.where(net.isnan(x), other, net.where(net.isnan(other), x, result))
 
 
-def _function(net: Net, x: Tensor, *, steps: tuple[str, ...]) -> Tensor:
-    x = net.cast(x, net.result_dtype)
-    for operation in steps:
-        x = net.unary(operation, x)
-    return x
+converter(aten.fmax.default)(partial(_extreme_number, largest=True))
+converter(aten.fmin.default)(partial(_extreme_number, largest=False))
 
 
-def _rounding(net: Net, x: Tensor, *, operation: str) -> Tensor:
+@converter(aten.sign.default, aten.sgn.default)
+def sign(net: Net, x: Tensor) -> Tensor:
+    """NaN gives 0, as in eager."""
+    if x.dtype == torch.bool:
+        return x
+    return net.sub(net.cast(net.gt(x, 0), x.dtype), net.cast(net.lt(x, 0), x.dtype))
+
+
+def _rounded(net: Net, x: Tensor, *, operation: str) -> Tensor:
     return net.unary(operation, x) if x.dtype.is_floating_point else x
 
 
-for _op, _steps in {
-    aten.exp: ("EXP",),
-    aten.log: ("LOG",),
-    aten.sqrt: ("SQRT",),
-    aten.rsqrt: ("SQRT", "RECIP"),
-    aten.reciprocal: ("RECIP",),
-    aten.erf: ("ERF",),
-    aten.sin: ("SIN",),
-    aten.cos: ("COS",),
-}.items():
-    converter(_op.default, precision=Precision.FLOAT32)(partial(_function, steps=_steps))
-converter(aten.floor.default)(partial(_rounding, operation="FLOOR"))
-converter(aten.ceil.default)(partial(_rounding, operation="CEIL"))
+converter(aten.floor.default)(partial(_rounded, operation="FLOOR"))
+converter(aten.ceil.default)(partial(_rounded, operation="CEIL"))
+converter(aten.round.default)(partial(_rounded, operation="ROUND"))
+
+
+@converter(aten.round.decimals, precision=Precision.FLOAT32)
+def round_to_decimals(net: Net, x: Tensor, decimals: int) -> Tensor:
+    there, back = (net.div, net.mul) if decimals < 0 else (net.mul, net.div)
+    return back(net.unary("ROUND", there(x, 10.0 ** abs(decimals))), 10.0 ** abs(decimals))
+
+
+@converter(aten.trunc.default)
+def trunc(net: Net, x: Tensor) -> Tensor:
+    return net.where(net.lt(x, 0), net.unary("CEIL", x), net.unary("FLOOR", x)) if x.dtype.is_floating_point else x
+
+
+@converter(aten.frac.default)
+def frac(net: Net, x: Tensor) -> Tensor:
+    return net.sub(x, trunc(net, x))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Sequence
 
 import torch
@@ -46,8 +47,7 @@ def pool(
     return y if x.ndim == rank + 2 else net.reshape(y, net.result_shape)
 
 
-@converter(aten.avg_pool2d.default)
-def avg_pool2d(
+def _avg_pool(
     net: Net,
     x: Tensor,
     kernel_size: Sequence[int],
@@ -56,13 +56,26 @@ def avg_pool2d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
+    *,
+    rank: int,
 ) -> Tensor:
     counts_padding = count_include_pad and any(padding)
-    if divisor_override is not None:
-        raise Refused("divisor_override is not supported")
-    if ceil_mode and counts_padding:
-        raise Refused("ceil_mode with padding is supported only with count_include_pad=False")
-    return pool(net, "AVERAGE", x, 2, kernel_size, stride, padding, ceil_mode, counts_padding)
+    if divisor_override is None and not (ceil_mode and counts_padding):
+        return pool(net, "AVERAGE", x, rank, kernel_size, stride, padding, ceil_mode, counts_padding)
+    # The layer has no such divisor, so its average of the real pixels is scaled.
+    settings = zip(*(per_axis(values, rank, "window") for values in (kernel_size, stride or kernel_size, padding)))
+    factor = net.cast(1 / (divisor_override or 1), torch.float32)
+    for axis, (size, step, amount) in enumerate(settings, x.ndim - rank):
+        start = net.cast(net.sub(net.mul(net.positions(net.result_shape[axis]), step), amount), torch.float32)
+        end = net.minimum(net.add(start, size), x.shape[axis] + amount)
+        share = net.sub(net.minimum(end, x.shape[axis]), net.maximum(start, 0))
+        share = share if divisor_override else net.div(share, net.sub(end, start))
+        factor = net.mul(factor, net.along(share, axis, x.ndim))
+    return net.mul(pool(net, "AVERAGE", x, rank, kernel_size, stride, padding, ceil_mode), net.cast(factor, x.dtype))
+
+
+converter(aten.avg_pool2d.default)(partial(_avg_pool, rank=2))
+converter(aten.avg_pool3d.default)(partial(_avg_pool, rank=3))
 
 
 def _averages_half_well(net: Net) -> bool:
@@ -78,7 +91,7 @@ def _average_of_half(net: Net, x: Tensor) -> Tensor:
     return net.mean(x, [2, 3], keepdim=True)
 
 
-@converter(ADAPTIVE_AVG_POOL, aten._adaptive_avg_pool2d.default)
+@converter(ADAPTIVE_AVG_POOL, aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
 def adaptive_avg_pool(net: Net, x: Tensor, output_size: Sequence[Dim]) -> Tensor:
     require_floats(x)
     axes = list(enumerate(zip(x.shape[-len(output_size) :], output_size), x.ndim - len(output_size)))

@@ -151,7 +151,9 @@ def page(outcomes):
         if outcome.refusals and not outcome.matched:
             reason = re.sub(r"^\S+ (has|draws|computes) ", r"It \1 ", outcome.refusals.most_common(1)[0][0])
             by_reason.setdefault(reason, []).append(f"`{name}`")
-    where = f"run on one {torch.cuda.get_device_name()}" if HAS_GPU else "computed by the reference evaluator, with no GPU"
+    where = (
+        f"run on one {torch.cuda.get_device_name()}" if HAS_GPU else "computed by the reference evaluator, with no GPU"
+    )
     return "\n".join(
         [
             "# Operators\n",
@@ -196,7 +198,9 @@ def main():
         names = options.names or sorted(op_infos())
         for name, outcome in pool.imap(functools.partial(named_outcome, most=options.most), names):
             outcomes[name] = outcome
-            print(f"{name}: {outcome.matched} match, {len(outcome.faults)} faults, {dict(outcome.refusals)}", flush=True)
+            print(
+                f"{name}: {outcome.matched} match, {len(outcome.faults)} faults, {dict(outcome.refusals)}", flush=True
+            )
             for fault in outcome.faults[:2]:
                 print(f"    FAULT {' '.join(fault.split())[:600]}")
     if not (options.names or options.most):

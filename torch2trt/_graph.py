@@ -120,6 +120,8 @@ class Graph:
 
 def call_op(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """Runs a node in PyTorch."""
-    # Whether a view is possible depends on strides, which the graph does not keep.
+    # The graph keeps no strides, so it means these ops as on a dense copy. The replay shows if eager differs.
+    if node.op is torch.ops.aten.as_strided.default and (args[0].storage_offset() or not args[0].is_contiguous()):
+        args = (args[0].clone(memory_format=torch.contiguous_format), *args[1:])
     is_view = node.op in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
     return leaves(torch.Tensor, args[0].reshape(args[1]) if is_view else node.op(*args, **kwargs))

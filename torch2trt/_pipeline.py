@@ -98,7 +98,9 @@ def _run_stages(
     sites = lowering.overflow_sites, lowering.index_sites
     # A user's plugin may do work on the host, which a graph would leave out.
     is_replayable = _tensorrt.count_plugin_layers(net.network) == net.own_plugin_layers
-    signature = Signature(ports, outputs, structure, captured.output_structure, on_inputs, *sites, is_replayable)
+    signature = Signature(
+        ports, outputs, structure, captured.output_structure, on_inputs, *sites, is_replayable, net.fault_reasons
+    )
     return Built(plan, signature, options.target, device, net.network, (builder, net.arrays), conversion.routes)
 
 

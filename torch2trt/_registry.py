@@ -25,17 +25,18 @@ class Precision(enum.Enum):
 class Converter:
     function: Callable[..., Any]
     precision: Precision
+    uncast: tuple[int, ...]  # the places of arguments that keep eager's dtype, whatever the precision
 
 
 _CONVERTERS: dict[Any, Converter] = {}
 _FUSIONS: list[Callable[..., Graph]] = []
 
 
-def converter(*ops: Any, precision: Precision = Precision.OPERANDS) -> Callable[[F], F]:
-    """Registers `function(net, <the op's own parameters>)` for ATen overloads."""
+def converter(*ops: Any, precision: Precision = Precision.OPERANDS, uncast: tuple[int, ...] = ()) -> Callable[[F], F]:
+    """Registers `function(net, <the op's own parameters>)` for overloads, or by name for another package's."""
 
     def register(function: F) -> F:
-        _CONVERTERS.update(dict.fromkeys(ops, Converter(function, precision)))
+        _CONVERTERS.update(dict.fromkeys(ops, Converter(function, precision, uncast)))
         return function
 
     return register
@@ -49,7 +50,7 @@ def fusion(function: F) -> F:
 
 def find_converter(op: Any) -> Converter | None:
     _load_built_ins()
-    return _CONVERTERS.get(op)
+    return _CONVERTERS.get(op) or _CONVERTERS.get(op.name())
 
 
 def fusions() -> list[Callable[..., Graph]]:

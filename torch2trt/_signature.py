@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any, Mapping, Sequence
 
 import torch
@@ -69,6 +70,7 @@ class Signature:
     overflow_sites: list[str] = field(default_factory=list)  # one for each element of OVERFLOW_OUTPUT
     index_sites: list[str] = field(default_factory=list)  # one for each element of INDEX_OUTPUT
     is_replayable: bool = False  # known to do the same under a CUDA graph
+    fault_reasons: list[str] = field(default_factory=list)  # beside index_sites, where it is not an index's range
 
     def flatten(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         """The tensors of one call, once its nesting and dtypes have been checked."""
@@ -122,9 +124,11 @@ class Signature:
                         "This TensorRT computes integers in 32 bits. Keep the values smaller, or use TensorRT 10."
                     )
         if self.index_sites:
-            for site, is_faulty in zip(self.index_sites, results[INDEX_OUTPUT].tolist()):
+            for site, is_faulty, reason in zip_longest(
+                self.index_sites, results[INDEX_OUTPUT].tolist(), self.fault_reasons
+            ):
                 if is_faulty:
-                    raise IndexError(f"An index is out of range {site}")
+                    raise ValueError(f"{reason} {site}") if reason else IndexError(f"An index is out of range {site}")
         tensors = []
         for port in self.outputs:
             tensor = results[port.name]
@@ -143,6 +147,7 @@ class Signature:
             "overflow_sites": self.overflow_sites,
             "index_sites": self.index_sites,
             "is_replayable": self.is_replayable,
+            "fault_reasons": self.fault_reasons,
         }
 
     @staticmethod
@@ -156,6 +161,7 @@ class Signature:
             list(saved["overflow_sites"]),
             list(saved.get("index_sites", ())),  # format 1 has none
             saved.get("is_replayable", False),
+            list(saved.get("fault_reasons", ())),
         )
 
 

@@ -12,25 +12,18 @@ from typing import Any, Callable, Sequence
 import torch
 import torch.nn.functional as F
 
+from . import attention, norms
 from .indexing import take_along_dim
+from .own_ops import define
 from .symbols import SYMBOLIC, Symbols
 
-_LIBRARY = torch.library.Library("torch2trt", "DEF")
-_interpolate, _batch_norm, _one_hot = F.interpolate, F.batch_norm, F.one_hot
+_interpolate, _one_hot = F.interpolate, F.one_hot
 _grid_sample, _affine_grid = F.grid_sample, F.affine_grid
 _ADAPTIVE_POOLS = {
     1: (F.adaptive_avg_pool1d, F.adaptive_max_pool1d, F.adaptive_max_pool1d_with_indices),
     2: (F.adaptive_avg_pool2d, F.adaptive_max_pool2d, F.adaptive_max_pool2d_with_indices),
     3: (F.adaptive_avg_pool3d, F.adaptive_max_pool3d, F.adaptive_max_pool3d_with_indices),
 }
-
-
-def _define(schema: str, real: Callable[..., Any] | None, meta: Callable[..., Any] | None) -> Any:
-    name = _LIBRARY.define(schema)
-    for key, kernel in {"CompositeExplicitAutograd": real, "Meta": meta}.items():
-        if kernel:
-            _LIBRARY.impl(name, kernel, key)
-    return getattr(torch.ops.torch2trt, name).default
 
 
 def _real_interpolate(
@@ -44,54 +37,49 @@ def _pooled(x: torch.Tensor, size: list[int], dtype: torch.dtype | None = None) 
     return x.new_empty([*x.shape[: -len(size)], *size], dtype=dtype)
 
 
-INTERPOLATE = _define(
+INTERPOLATE = define(
     "interpolate(Tensor x, SymInt[] size, float[]? factors, bool recompute, str mode, bool align_corners, "
     "bool antialias) -> Tensor",
     _real_interpolate,
     lambda x, size, *_: x.new_empty([*x.shape[:2], *size]),
 )
-BATCH_NORM = _define(
-    "batch_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight, Tensor? bias, float eps) -> Tensor",
-    lambda x, mean, variance, weight, bias, eps: _batch_norm(x, mean, variance, weight, bias, eps=eps),
-    lambda x, *_: x.new_empty(x.shape),
-)
-ADAPTIVE_AVG_POOL = _define(
+ADAPTIVE_AVG_POOL = define(
     "adaptive_avg_pool(Tensor x, SymInt[] size) -> Tensor",
     lambda x, size: getattr(torch.ops.aten, f"adaptive_avg_pool{len(size)}d")(x, size),
     _pooled,
 )
-ADAPTIVE_MAX_POOL = _define(
+ADAPTIVE_MAX_POOL = define(
     "adaptive_max_pool(Tensor x, SymInt[] size) -> (Tensor, Tensor)",
     lambda x, size: getattr(torch.ops.aten, f"adaptive_max_pool{len(size)}d")(x, size),
     lambda x, size: (_pooled(x, size), _pooled(x, size, torch.int64)),
 )
-GRID_SAMPLE = _define(
+GRID_SAMPLE = define(
     "grid_sample(Tensor x, Tensor grid, str mode, str padding_mode, bool align_corners) -> Tensor",
     _grid_sample,
     lambda x, grid, *_: x.new_empty([*x.shape[:2], *grid.shape[1:-1]]),
 )
-AFFINE_GRID = _define(
+AFFINE_GRID = define(
     "affine_grid(Tensor theta, SymInt[] size, bool align_corners) -> Tensor",
     _affine_grid,
     lambda theta, size, _: theta.new_empty([size[0], *size[2:], len(size) - 2]),
 )
-PIXEL_SHUFFLE = _define(
+PIXEL_SHUFFLE = define(
     "pixel_shuffle(Tensor x, int upscale_factor) -> Tensor",
     torch.pixel_shuffle,
     lambda x, n: x.new_empty([*x.shape[:-3], x.shape[-3] // n**2, x.shape[-2] * n, x.shape[-1] * n]),
 )
-PIXEL_UNSHUFFLE = _define(
+PIXEL_UNSHUFFLE = define(
     "pixel_unshuffle(Tensor x, int downscale_factor) -> Tensor",
     torch.pixel_unshuffle,
     lambda x, n: x.new_empty([*x.shape[:-3], x.shape[-3] * n**2, x.shape[-2] // n, x.shape[-1] // n]),
 )
-ONE_HOT = _define(
+ONE_HOT = define(
     "one_hot(Tensor labels, SymInt num_classes) -> Tensor",
     _one_hot,
     lambda labels, num_classes: labels.new_empty([*labels.shape, num_classes]),
 )
 # Stands for a call that has a user's converter. The recorder and the replay look the call up by its number.
-CUSTOM = _define("custom(Tensor[] tensors, SymInt[] sizes, int number) -> Tensor[]", None, None)
+CUSTOM = define("custom(Tensor[] tensors, SymInt[] sizes, int number) -> Tensor[]", None, None)
 
 
 def _per_axis(value: Any, count: int) -> Sequence[Any]:
@@ -123,21 +111,6 @@ def interpolate(
         size = [symbols.scaled(length, factor) for length, factor in zip(lengths, factors)]
     size = _lengths(_per_axis(size, len(lengths)))
     return INTERPOLATE(input, size, factors, bool(recompute_scale_factor), mode, bool(align_corners), antialias)
-
-
-def batch_norm(
-    input: torch.Tensor,
-    running_mean: torch.Tensor | None,
-    running_var: torch.Tensor | None,
-    weight: torch.Tensor | None = None,
-    bias: torch.Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Any:
-    if training:
-        return _batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
-    return BATCH_NORM(input, running_mean, running_var, weight, bias, eps)
 
 
 def adaptive_pool(op: Any, rank: int, input: torch.Tensor, output_size: Any, return_indices: bool = False) -> Any:
@@ -180,7 +153,9 @@ def replacements(symbols: Symbols) -> dict[Any, Callable[..., Any]]:
     """What to trace in the place of each of torch's functions."""
     table: dict[Any, Callable[..., Any]] = {
         _interpolate: partial(interpolate, symbols),
-        _batch_norm: batch_norm,
+        **norms.REPLACEMENTS,
+        attention.scaled_dot_product_attention: attention.attention,
+        attention.multi_head_attention_forward: attention.multi_head_attention,
         _grid_sample: grid_sample,
         **dict.fromkeys((torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d), grid_sampler),
         **dict.fromkeys((_affine_grid, torch.affine_grid_generator), affine_grid),

@@ -79,6 +79,12 @@ def activation(layer: Any, x: Tensor) -> Tensor:
     return _ACTIVATIONS[layer.type.name](x, layer)
 
 
+@computes("PARAMETRIC_RELU", "IParametricReLULayer")
+def parametric_relu(layer: Any, x: Tensor, slopes: Tensor) -> Tensor:
+    _check_ranks(x, slopes)
+    return torch.where(x >= 0, x, slopes * x)
+
+
 @computes("SELECT", "ISelectLayer")
 def select(layer: Any, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     _check_ranks(condition, a, b)

@@ -29,6 +29,20 @@ def convolution(layer: Any, x: Tensor, *dynamic_weights: Tensor) -> Any:
     return convolve(_padded(layer, x, 0.0), kernel, bias if len(bias) else None, stride, 0, dilation, layer.num_groups)
 
 
+@computes("DECONVOLUTION", "IDeconvolutionLayer")
+def deconvolution(layer: Any, x: Tensor, *dynamic_weights: Tensor) -> Any:
+    if dynamic_weights or layer.padding_mode.name != "EXPLICIT_ROUND_DOWN":
+        raise NotImplementedError("the reference evaluator has only deconvolutions with constant weights and padding")
+    window = tuple(layer.kernel_size_nd)
+    kernel, bias = read_weights(layer.kernel).reshape(x.shape[1], -1, *window), read_weights(layer.bias)
+    spread = F.conv_transpose2d if len(window) == 2 else F.conv_transpose3d
+    stride, dilation = tuple(layer.stride_nd), tuple(layer.dilation_nd)
+    y = spread(x, kernel, bias if len(bias) else None, stride, 0, 0, layer.num_groups, dilation)
+    for axis, (before, after) in enumerate(zip(layer.pre_padding, layer.post_padding), 2):
+        y = y.narrow(axis, before, y.shape[axis] - before - after)
+    return y
+
+
 @computes("POOLING", "IPoolingLayer")
 def pooling(layer: Any, x: Tensor) -> Tensor:
     window = tuple(layer.window_size_nd)

@@ -94,8 +94,11 @@ class Lowering:
         if converter.precision is not Precision.EAGER and all(0 in value.shape for value in node.outputs):
             return [self.net.expand(self.net.cast(0, value.dtype), value.shape) for value in node.outputs]
 
+        uncast = [node.args[place] for place in converter.uncast]
+
         def operand(value: Value) -> Tensor:
-            return self._operand(value, node.precision if node.precision and value.dtype.is_floating_point else None)
+            is_cast = value.dtype.is_floating_point and value not in uncast
+            return self._operand(value, node.precision if is_cast else None)
 
         args, kwargs = map_leaves(Value, operand, (node.args, node.kwargs))
         results = converter.function(self.net, *args, **kwargs)

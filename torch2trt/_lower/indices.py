@@ -16,6 +16,14 @@ class Indices(Reductions):
     def __init__(self, network: Any, uses_half: bool, messages: list[str], ranges: AxisRanges) -> None:
         super().__init__(network, uses_half, messages, ranges)
         self.index_faults: list[Tensor] = []  # each call fails unless all are 0
+        self.fault_reasons: list[str] = []  # one for each; empty for an index that is out of range
+
+    def fail_where(self, is_faulty: Tensor, reason: str = "") -> None:
+        """Has each call fail if any element is true. The call then waits for the GPU."""
+        if 0 not in is_faulty.shape and (is_faulty.constant is None or is_faulty.constant.any()):
+            faults = self.best("MAX", self.cast(is_faulty, torch.int32), range(is_faulty.ndim), False)
+            self.index_faults.append(self.reshape(faults, [1]))
+            self.fault_reasons.append(reason)
 
     def checked_indices(self, index: Tensor, length: Dim, counts_from_end: bool = False) -> Tensor:
         """int32 indices that are safe to use. The check waits for the GPU, so it is left out where it cannot fail."""
@@ -33,7 +41,6 @@ class Indices(Reductions):
             index = self.where(self.lt(index, 0), from_end, index)
         if not is_valid:
             safe = self.clip(index, 0, length - 1)
-            is_faulty = self.cast(self.ne(index, safe), torch.int32)
-            self.index_faults.append(self.reshape(self.best("MAX", is_faulty, range(index.ndim), False), [1]))
+            self.fail_where(self.ne(index, safe))
             index = safe
         return self.as_indices(self.cast(index, torch.int32), length)

@@ -65,6 +65,10 @@ class Net(Indices):
             layer.beta = beta
         return self.result(layer, x.dtype)
 
+    def prelu(self, x: Tensor, slopes: Tensor) -> Tensor:
+        layer = self.network.add_parametric_relu(self.handle(x), self.handle(self.with_rank(slopes, x.ndim)))
+        return self.with_shape(self.result(layer, x.dtype), x.shape)
+
     def softmax(self, x: Tensor, axis: int) -> Tensor:
         layer = self.network.add_softmax(self.handle(x))
         layer.axes = 1 << axis
@@ -88,6 +92,24 @@ class Net(Indices):
         layer = self.network.add_convolution_nd(self.handle(x), len(weight), tuple(weight.shape[2:]), *weights)
         layer.stride_nd, layer.padding_nd, layer.dilation_nd = tuple(stride), tuple(padding), tuple(dilation)
         layer.num_groups = groups
+        return self.result(layer, x.dtype)
+
+    def deconvolution(
+        self,
+        x: Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        stride: Sequence[int],
+        crops: tuple[Sequence[int], Sequence[int]],
+        dilation: Sequence[int],
+        groups: int,
+    ) -> Tensor:
+        """`crops` are taken off the result, before and after."""
+        weights = self.weights(weight, x.dtype), self.weights(bias, x.dtype)
+        channels, window = weight.shape[1] * groups, tuple(weight.shape[2:])
+        layer = self.network.add_deconvolution_nd(self.handle(x), channels, window, *weights)
+        layer.stride_nd, layer.dilation_nd, layer.num_groups = tuple(stride), tuple(dilation), groups
+        layer.pre_padding, layer.post_padding = map(tuple, crops)
         return self.result(layer, x.dtype)
 
     def pool(

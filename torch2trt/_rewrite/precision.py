@@ -24,7 +24,8 @@ def assign_precisions(graph: Graph, fp16_mode: bool) -> None:
 
 def _choose(node: Node, in_half: set[Value], fp16_mode: bool) -> torch.dtype | None:
     converter = find_converter(node.op)
-    floats = [value for value in node.inputs if value.dtype.is_floating_point]
+    uncast = [node.args[place] for place in converter.uncast] if converter else []
+    floats = [value for value in node.inputs if value.dtype.is_floating_point and value not in uncast]
     if converter is None or not floats or converter.precision is Precision.EAGER:
         return None
     if converter.precision is Precision.FLOAT32:

@@ -1,0 +1,47 @@
+"""Scaled dot-product attention, as the two products around a softmax that TensorRT looks for."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from torch2trt._capture.attention import ATTENTION
+
+from ._vocabulary import Net, Precision, Tensor, converter
+
+_ZEROES_MASKED_ROWS = torch.__version__ >= "2.5"  # before that, a row with nothing to attend to is NaN
+
+
+@converter(ATTENTION, precision=Precision.HALF, uncast=(3,))  # a float32 mask often holds numbers beyond half's range
+def attention(
+    net: Net, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+) -> Tensor:
+    rank = len(net.result_shape)
+    query, key, value = (net.with_rank(x, rank) for x in (query, key, value))
+    depth = query.shape[-1]
+    if scale is None and isinstance(depth, int):
+        scale = depth**-0.5
+    factor = net.div(1.0, net.unary("SQRT", net.cast(depth, torch.float32))) if scale is None else scale
+    # Scaled first, so that half precision does not overflow in the product.
+    scores = net.matmul(net.mul(query, net.cast(factor, query.dtype)), net.transpose(key, rank - 2, rank - 1))
+    scores, bias = net.cast(scores, torch.float32), _bias(net, mask, is_causal, query, key)
+    weights = net.softmax(net.add(scores, bias) if bias else scores, rank - 1)
+    result = net.matmul(net.cast(weights, value.dtype), value)
+    if not (mask and bias and _ZEROES_MASKED_ROWS):
+        return result
+    is_open = net.cast(net.unary("NOT", net.lt(bias, torch.finfo(torch.float32).min)), torch.int32)
+    if is_open.constant is not None and bool(is_open.constant.any(-1).all()):
+        return result
+    return net.where(net.best("MAX", is_open, [bias.ndim - 1], keepdim=True), result, net.cast(0, result.dtype))
+
+
+def _bias(net: Net, mask: Tensor | None, is_causal: bool, query: Tensor, key: Tensor) -> Tensor | None:
+    bias = None
+    if mask:
+        mask = net.with_rank(mask, max(mask.ndim, 1))
+        bias = net.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else net.cast(mask, torch.float32)
+    if is_causal:
+        is_later = net.gt(net.positions(key.shape[-2]), net.along(net.positions(query.shape[-2]), 0, 2))
+        bias = net.where(is_later, -math.inf, bias or 0.0)
+    return bias

@@ -1,0 +1,79 @@
+"""Keeps norms in forms that are the same on each device and version of torch."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+
+from .own_ops import define
+
+_batch_norm, _instance_norm = F.batch_norm, F.instance_norm
+
+
+def _real_channel_norm(x: torch.Tensor, weight: Any, bias: Any, eps: float, spans_batch: bool) -> torch.Tensor:
+    return (_batch_norm if spans_batch else _instance_norm)(x, None, None, weight, bias, True, eps=eps)
+
+
+BATCH_NORM = define(
+    "batch_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight, Tensor? bias, float eps) -> Tensor",
+    lambda x, mean, variance, weight, bias, eps: _batch_norm(x, mean, variance, weight, bias, eps=eps),
+    lambda x, *_: x.new_empty(x.shape),
+)
+# By the input's own statistics.
+CHANNEL_NORM = define(
+    "channel_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, bool spans_batch) -> Tensor",
+    _real_channel_norm,
+    lambda x, *_: x.new_empty(x.shape),
+)
+
+
+def batch_norm(
+    input: torch.Tensor,
+    running_mean: torch.Tensor | None,
+    running_var: torch.Tensor | None,
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    if not training:
+        return BATCH_NORM(input, running_mean, running_var, weight, bias, eps)
+    if running_mean is None and running_var is None:
+        return CHANNEL_NORM(input, weight, bias, eps, True)
+    return _batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+def instance_norm(
+    input: torch.Tensor,
+    running_mean: torch.Tensor | None = None,
+    running_var: torch.Tensor | None = None,
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    if not use_input_stats:
+        return BATCH_NORM(input, running_mean, running_var, weight, bias, eps)
+    if running_mean is None and running_var is None:
+        return CHANNEL_NORM(input, weight, bias, eps, False)
+    return _instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+
+
+def rms_norm(
+    input: torch.Tensor, normalized_shape: Sequence[Any], weight: torch.Tensor | None = None, eps: float | None = None
+) -> Any:
+    x = input.float()
+    squares = x.pow(2).mean(list(range(-len(normalized_shape), 0)), keepdim=True)
+    y = x * (squares + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
+    return (y if weight is None else y * weight).to(input.dtype)
+
+
+REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    _batch_norm: batch_norm,
+    _instance_norm: instance_norm,
+    **{module.rms_norm: rms_norm for module in (torch, F) if hasattr(module, "rms_norm")},
+}
