@@ -4,6 +4,7 @@ from pathlib import Path as _Path
 
 from ._errors import BuildError, ConversionError, UnsupportedOpError
 from ._reference import reference
+from ._verdict import check
 from .torch2trt import (
     TRTModule,
     __getattr__,  # noqa: F401 (supplies `trt`)
@@ -33,6 +34,7 @@ __all__ = [
     "add_missing_trt_tensors",
     "add_trt_constant",
     "broadcast_trt_tensors",
+    "check",
     "get_arg",
     "reference",
     "tensorrt_converter",

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
-from typing import Any, Sequence
+import re
+from itertools import takewhile
+from typing import Any, Mapping, Sequence
 
 import torch
 
@@ -15,9 +18,11 @@ from ._structure import NotRepresentable, Structure
 
 
 def read_samples(inputs: Any) -> tuple[Structure, list[torch.Tensor]]:
-    if not isinstance(inputs, (list, tuple)):
+    if isinstance(inputs, Mapping) and all(isinstance(name, str) for name in inputs):
+        inputs = dict(inputs)
+    elif not isinstance(inputs, (list, tuple)):
         raise TypeError(
-            f"inputs must be a list of the model's arguments, not a {type(inputs).__name__}. "
+            f"inputs must be a list of the model's arguments, or a dict of them by name, not a {type(inputs).__name__}. "
             "Write torch2trt(model, [x]), also for a single input."
         )
     try:
@@ -25,11 +30,39 @@ def read_samples(inputs: Any) -> tuple[Structure, list[torch.Tensor]]:
     except NotRepresentable as error:
         raise TypeError(
             f"{error.path} is a {type(error.value).__name__}. Inputs must be tensors, numbers, strings or None, "
-            "in lists, tuples or dicts."
+            "in lists, tuples, dicts or dataclasses."
         ) from error
     if not samples:
         raise ValueError("inputs holds no tensor. Pass a sample of each argument, as in torch2trt(model, [x]).")
     return structure, samples
+
+
+def as_arguments(model: Any, structure: Structure) -> tuple[Structure, list[str], int]:
+    """The samples as a list, the names of the first of them, and how many of the last need their names."""
+    kind, items, *keys = structure.tree
+    try:
+        parameters = inspect.signature(
+            model.forward if isinstance(model, torch.nn.Module) else model
+        ).parameters.values()
+        names = [p.name for p in takewhile(lambda p: p.kind is p.POSITIONAL_OR_KEYWORD, parameters)]
+    except (TypeError, ValueError):  # a built-in function may have no signature
+        names = []
+    if kind != "dict":
+        return structure, names[: len(items)], 0
+    by_name = dict(zip(keys[0], items))
+    leading = list(takewhile(by_name.__contains__, names))
+    names = [*leading, *(name for name in by_name if name not in leading)]
+    return Structure(["list", [by_name[name] for name in names]]), names, len(names) - len(leading)
+
+
+def input_names(given: Any, structure: Structure, count: int) -> list[str]:
+    """A tensor that is passed by keyword has that as its default."""
+    names = tensor_names(given, count, "input")
+    if given is None and structure.tree[0] == "dict":
+        for item, keyword in zip(*structure.tree[1:]):
+            if item[0] == "tensor" and not re.fullmatch(r"(in|out)put_\d+", keyword):
+                names[item[1]] = keyword
+    return names
 
 
 def check_routes(resize: Any, plugins: Any) -> None:

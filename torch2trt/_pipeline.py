@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ContextManager
 
 import torch
 
@@ -19,7 +19,7 @@ from ._graph import Graph
 from ._lower import Lowering, uses_half
 from ._lower.context import Conversion
 from ._lower.net import Net
-from ._rewrite import rewrite
+from ._rewrite import rewrite, simplified
 from ._routes import Route
 from ._signature import Input, Output, Signature
 from ._structure import Structure
@@ -36,72 +36,130 @@ class Built:
     routes: list[Route]
 
 
+@dataclass(frozen=True)
+class _Request:
+    """The arguments of `torch2trt()`, checked."""
+
+    model: Any
+    structure: Structure
+    samples: list[torch.Tensor]
+    ports: list[Input]
+    arguments: dict[str, Any]
+
+    @staticmethod
+    def of(model: Any, inputs: Any, arguments: dict[str, Any]) -> _Request:
+        if not callable(model):
+            raise TypeError(f"module must be a torch.nn.Module or a function, not a {type(model).__name__}.")
+        _arguments.check_routes(arguments["resize"], arguments["plugins"])
+        structure, samples = _arguments.read_samples(inputs)
+        names = _arguments.input_names(arguments["input_names"], structure, len(samples))
+        shapes = {name: arguments[name] for name in ("min_shapes", "opt_shapes", "max_shapes")}
+        ports = _arguments.describe_inputs(structure, samples, names, shapes, arguments["max_batch_size"])
+        return _Request(model, structure, samples, ports, arguments)
+
+    @property
+    def model_name(self) -> str:
+        return getattr(self.model, "__name__", type(self.model).__name__)
+
+    @property
+    def device(self) -> torch.device:
+        return self.samples[0].device
+
+    def on_its_device(self) -> ContextManager[Any]:
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
+
+    def captured(self) -> Capture:
+        return capture(self.model, self.structure, self.samples, self.ports)
+
+    def without_plugins(self) -> _Request:
+        resize = self.arguments["resize"].replace("plugin", "auto")
+        return replace(self, arguments={**self.arguments, "plugins": False, "resize": resize})
+
+
 def convert(model: Any, inputs: Any, arguments: dict[str, Any]) -> Built:
     """`arguments` are those of `torch2trt()`, by name."""
-    if not callable(model):
-        raise TypeError(f"module must be a torch.nn.Module, not a {type(model).__name__}.")
-    _arguments.check_routes(arguments["resize"], arguments["plugins"])
-    structure, samples = _arguments.read_samples(inputs)
-    names = _arguments.tensor_names(arguments["input_names"], len(samples), "input")
-    shapes = {name: arguments[name] for name in ("min_shapes", "opt_shapes", "max_shapes")}
-    ports = _arguments.describe_inputs(structure, samples, names, shapes, arguments["max_batch_size"])
+    request = _Request.of(model, inputs, arguments)
     target = _tensorrt.resolve_target(arguments["target"])
-    _arguments.check_devices(model, ports, samples, target)
-    options = BuildOptions(target, arguments["max_workspace_size"], arguments["avg_timing_iterations"])
-    with torch.cuda.device(samples[0].device) if samples[0].is_cuda else contextlib.nullcontext():  # noqa: SIM117
-        with _tensorrt.listening(arguments["log_level"]) as messages:
-            captured = capture(model, structure, samples, ports)
-            return _run_stages(captured, structure, samples[0].device, ports, options, arguments, messages)
+    _arguments.check_devices(model, request.ports, request.samples, target)
+    with request.on_its_device(), _tensorrt.listening(arguments["log_level"]) as messages:
+        return _built(request, request.captured(), target, messages)
 
 
-def _run_stages(
-    captured: Capture,
-    structure: Structure,
-    device: torch.device,
-    ports: list[Input],
-    options: BuildOptions,
-    arguments: dict[str, Any],
-    messages: list[str],
-) -> Built:
-    model_name = getattr(arguments["module"], "__name__", type(arguments["module"]).__name__)
-    input_names = [port.name for port in ports]
+def rehearse_conversion(model: Any, inputs: Any, arguments: dict[str, Any]) -> str:
+    """Raises what `convert` would raise before its build, and otherwise says how far the model was checked."""
+    request = _Request.of(model, inputs, arguments).without_plugins()  # their probes would build engines
+    with request.on_its_device():
+        captured = request.captured()
+        if _tensorrt.can_define_networks():
+            with _tensorrt.listening(arguments["log_level"]) as messages:
+                _lowered(request, captured, None, messages, is_for_this_gpu=False)
+            return f"{request.model_name} converts to a network for {_tensorrt.version()}. It was not built."
+        if problems := [*check(simplified(captured)).values(), *captured.problems]:
+            raise report(request.model_name, problems)
+    return (
+        f"Every operation in {request.model_name} has a converter. "
+        "Checking their arguments too needs a GPU, or: pip install tensorrt-rtx"
+    )
+
+
+def _built(request: _Request, captured: Capture, target: str | None, messages: list[str]) -> Built:
+    builder, net, graph, signature = _lowered(request, captured, target, messages, is_for_this_gpu=target is None)
+    try:
+        plan = _plan(builder, net, graph, request.ports, request.model_name, messages)
+    except BuildError as error:
+        if not net.own_plugin_layers or request.arguments["plugins"] or request.arguments["resize"] == "plugin":
+            raise
+        # Building the library must never stop a model from converting.
+        warnings.warn(f"torch2trt tries again without its plugins, because {error}", stacklevel=1)
+        messages.clear()
+        return _built(request.without_plugins(), captured, target, messages)
+    return Built(plan, signature, target, request.device, net.network, (builder, net.arrays), net.conversion.routes)
+
+
+def _lowered(
+    request: _Request, captured: Capture, target: str | None, messages: list[str], is_for_this_gpu: bool
+) -> tuple[Any, Net, Graph, Signature]:
+    """The builder, its network, the graph that this was made from, and how to call it."""
+    arguments, ports, input_names = request.arguments, request.ports, [port.name for port in request.ports]
     builder = _tensorrt.library().Builder(_tensorrt.logger())
-    config = configure(builder, ports, options)
-    conversion = Conversion(captured.custom_calls, arguments, config, is_for_this_gpu=options.target is None)
+    options = BuildOptions(target, arguments["max_workspace_size"], arguments["avg_timing_iterations"])
+    conversion = Conversion(captured.custom_calls, arguments, configure(builder, ports, options), is_for_this_gpu)
     graph = rewrite(captured, conversion)
     net = Net(_tensorrt.create_network(builder), uses_half(graph), messages, captured.symbols.ranges)
     net.conversion = conversion
     lowering = Lowering(net)
     lowering.add_nodes(graph, input_names, skipped=check(graph))
     if lowering.problems or captured.problems or captured.output_structure is None:
-        raise report(model_name, [*lowering.problems, *captured.problems])
+        raise report(request.model_name, [*lowering.problems, *captured.problems])
 
     # Only the engine knows the lengths that a user's layers make, so it checks the conditions on those.
     input_axes = {name for port in ports for name in port.dynamic_axes.values()}
     on_inputs = [condition for condition in captured.conditions if condition.test.axes <= input_axes]
     lowering.add_assertions([condition for condition in captured.conditions if condition not in on_inputs])
-    output_names = _arguments.tensor_names(arguments["output_names"], len(graph.outputs), "output", input_names)
-    lowering.mark_outputs(graph, output_names)
+    added = [f"{input_names[number]}_after" for number in captured.written_inputs]
+    count = len(graph.outputs) - len(added)
+    names = [*_arguments.tensor_names(arguments["output_names"], count, "output", [*input_names, *added]), *added]
+    lowering.mark_outputs(graph, names)
     if lowering.problems:
-        raise report(model_name, lowering.problems)
+        raise report(request.model_name, lowering.problems)
 
-    try:
-        plan = _plan(builder, net, graph, ports, model_name, messages)
-    except BuildError as error:
-        if not net.own_plugin_layers or arguments["plugins"] or arguments["resize"] == "plugin":
-            raise
-        # Building the library must never stop a model from converting.
-        warnings.warn(f"torch2trt tries again without its plugins, because {error}", stacklevel=1)
-        messages.clear()
-        return _run_stages(captured, structure, device, ports, options, {**arguments, "plugins": False}, messages)
-    outputs = [Output(name, v.dtype, v.device.type != device.type) for name, v in zip(output_names, graph.outputs)]
-    sites = lowering.overflow_sites, lowering.index_sites
-    # A user's plugin may do work on the host, which a graph would leave out.
-    is_replayable = _tensorrt.count_plugin_layers(net.network) == net.own_plugin_layers
+    structure, parameters, keyword_only = _arguments.as_arguments(request.model, request.structure)
     signature = Signature(
-        ports, outputs, structure, captured.output_structure, on_inputs, *sites, is_replayable, net.fault_reasons
+        ports,
+        [Output(name, y.dtype, y.device.type != request.device.type) for name, y in zip(names, graph.outputs)],
+        structure,
+        captured.output_structure,
+        on_inputs,
+        lowering.overflow_sites,
+        lowering.index_sites,
+        # A user's plugin may do work on the host, which a graph would leave out.
+        is_replayable=_tensorrt.count_plugin_layers(net.network) == net.own_plugin_layers,
+        fault_reasons=net.fault_reasons,
+        written_inputs=captured.written_inputs,
+        parameters=parameters,
+        keyword_only=keyword_only,
     )
-    return Built(plan, signature, options.target, device, net.network, (builder, net.arrays), conversion.routes)
+    return builder, net, graph, signature
 
 
 def _plan(builder: Any, net: Net, graph: Graph, ports: list[Input], model_name: str, messages: list[str]) -> Any:

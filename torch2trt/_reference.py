@@ -26,10 +26,10 @@ def reference(converted: TRTModule) -> Callable[..., Any]:
 
     evaluator = Evaluator(converted.network, borrowed)
 
-    def evaluate(*inputs: Any) -> Any:
-        tensors = signature.flatten(inputs)
+    def evaluate(*inputs: Any, **named: Any) -> Any:
+        tensors = signature.flatten(signature.bind(inputs, named))
         signature.check_shapes([tensor.shape for tensor in tensors])
         results = evaluator(signature.narrow(tensors, evaluator.input_dtypes))
-        return signature.assemble({name: tensor.to(tensors[0].device) for name, tensor in results.items()})
+        return signature.assemble({name: tensor.to(tensors[0].device) for name, tensor in results.items()}, tensors)
 
     return evaluate

@@ -71,6 +71,28 @@ class Signature:
     index_sites: list[str] = field(default_factory=list)  # one for each element of INDEX_OUTPUT
     is_replayable: bool = False  # known to do the same under a CUDA graph
     fault_reasons: list[str] = field(default_factory=list)  # beside index_sites, where it is not an index's range
+    written_inputs: list[int] = field(default_factory=list)  # their new values are the last outputs
+    parameters: list[str] = field(default_factory=list)  # the names of the first arguments
+    keyword_only: int = 0  # how many of the last arguments the model would not take by position
+
+    def bind(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
+        """A call's arguments, in order."""
+        count = len(self.input_structure.tree[1])
+        if not named and not self.keyword_only:
+            return positional
+        rest = self.parameters[len(positional) :]
+        if (
+            len(positional) > count - self.keyword_only
+            or len(positional) + len(rest) != count
+            or named.keys() != set(rest)
+        ):
+            names = [*self.parameters, *["_"] * (count - len(self.parameters))]
+            names[count - self.keyword_only : count - self.keyword_only] = ["*"] * bool(self.keyword_only)
+            raise TypeError(
+                f"This module was converted with the arguments ({', '.join(names)}), "
+                f"but was given {len(positional)} by position and {list(named)} by name."
+            )
+        return [*positional, *(named[name] for name in rest)]
 
     def flatten(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         """The tensors of one call, once its nesting and dtypes have been checked."""
@@ -114,8 +136,8 @@ class Signature:
                 named[name] = tensor.to(dtypes[name])
         return named
 
-    def assemble(self, results: Mapping[str, torch.Tensor]) -> Any:
-        """The engine's outputs as the model returns them."""
+    def assemble(self, results: Mapping[str, torch.Tensor], inputs: Sequence[torch.Tensor]) -> Any:
+        """The engine's outputs as the model returns them. Inputs that the model writes to get their new values."""
         if self.overflow_sites:
             for site, magnitude in zip(self.overflow_sites, results[OVERFLOW_OUTPUT].tolist()):
                 if not magnitude < OVERFLOW_THRESHOLD:
@@ -134,7 +156,21 @@ class Signature:
             tensor = results[port.name]
             tensor = tensor if tensor.dtype == port.dtype else tensor.to(dtype=port.dtype)
             tensors.append(tensor.cpu() if port.on_host else tensor)
+        if self.written_inputs:
+            self._write_back(inputs, tensors[-len(self.written_inputs) :])
         return self.output_structure.unflatten(tensors)
+
+    def _write_back(self, inputs: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+        storages = [x.untyped_storage().data_ptr() for x in inputs]
+        for number in self.written_inputs:
+            if storages[number] and storages.count(storages[number]) > 1:
+                name = self.inputs[number].name
+                raise ValueError(
+                    f"The model writes to {name}, which shares its memory with another input. Pass a clone."
+                )
+        with torch.no_grad():
+            for number, value in zip(self.written_inputs, values):
+                inputs[number].copy_(value)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain containers only, so that `torch.load(weights_only=True)` reads it."""
@@ -148,6 +184,9 @@ class Signature:
             "index_sites": self.index_sites,
             "is_replayable": self.is_replayable,
             "fault_reasons": self.fault_reasons,
+            "written_inputs": self.written_inputs,
+            "parameters": self.parameters,
+            "keyword_only": self.keyword_only,
         }
 
     @staticmethod
@@ -161,7 +200,10 @@ class Signature:
             list(saved["overflow_sites"]),
             list(saved.get("index_sites", ())),  # format 1 has none
             saved.get("is_replayable", False),
-            list(saved.get("fault_reasons", ())),
+            list(saved.get("fault_reasons", ())),  # these come with format 3
+            list(saved.get("written_inputs", ())),
+            list(saved.get("parameters", ())),
+            saved.get("keyword_only", 0),
         )
 
 

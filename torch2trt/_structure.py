@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import collections
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from dataclasses import fields as dataclass_fields
 from typing import Any, Iterator, Sequence
 
 import torch
+
+from . import _records
 
 _PLAIN = (type(None), bool, int, float, str)
 _SEQUENCES = {"list": list, "tuple": tuple}
@@ -23,8 +26,9 @@ class NotRepresentable(TypeError):
 class Structure:
     """`tree` is made of lists, so that it can be saved as it is:
 
-    ["tensor", index], ["constant", value], ["any"], ["list" or "tuple", items], ["named", items, name, fields]
-    and ["dict", items, keys]. Tensors are numbered depth first with dict keys sorted, as in NVIDIA's torch2trt.
+    ["tensor", index], ["constant", value], ["any"], ["list" or "tuple", items], ["named", items, name, fields],
+    ["dict", items, keys], ["record", items, keys, fields] and ["dataclass", items, name, fields]. Tensors are numbered
+    depth first with dict keys sorted, as in NVIDIA's torch2trt.
     """
 
     tree: list[Any]
@@ -41,7 +45,14 @@ class Structure:
             if isinstance(item, dict) and all(type(key) in _PLAIN for key in item):
                 in_order = sorted(item, key=lambda key: (str(key) if isinstance(key, str) else "", _rank(key)))
                 trees = {key: walk(item[key], f"{path}[{key!r}]") for key in in_order}
-                return ["dict", [trees[key] for key in item], list(item)]
+                entries = [trees[key] for key in item], list(item)
+                if is_dataclass(item):
+                    return ["record", *entries, [field.name for field in dataclass_fields(item)]]
+                return ["dict", *entries]
+            if is_dataclass(item) and not isinstance(item, type):
+                members = _records.attributes(item)
+                items = [walk(value, f"{path}.{name}") for name, value in members.items()]
+                return ["dataclass", items, _records.name_of(type(item)), list(members)]
             if isinstance(item, (list, tuple)):
                 items = [walk(value, f"{path}[{index}]") for index, value in enumerate(item)]
                 if fields := _field_names(item):
@@ -100,8 +111,12 @@ def _build(tree: list[Any], tensors: Sequence[Any] | None) -> Any:
     if kind in ("constant", "any"):
         return tree[1] if kind == "constant" and tensors is not None else None
     items = [_build(item, tensors) for item in tree[1]]
-    if kind == "dict":
+    if kind == "record" and tensors is not None:
+        return _records.Record(zip(tree[2], items), tree[3])
+    if kind in ("dict", "record"):
         return dict(zip(tree[2], items))
+    if kind == "dataclass":
+        return dict(zip(tree[3], items)) if tensors is None else _records.dataclass_instance(tree[2], tree[3], items)
     if kind == "named" and tensors is not None:
         return _named_tuple(tree[2], tuple(tree[3]))(*items)
     return _SEQUENCES.get(kind, tuple)(items)
@@ -117,7 +132,13 @@ def _match(tree: list[Any], value: Any, path: str, check_constants: bool) -> Ite
                 f"{path} was {tree[1]!r} at conversion and is built into the engine, but this call gives "
                 f"{_describe(value)}. Convert again with the new value, or make it a tensor."
             )
-    elif kind == "dict":
+    elif kind == "dataclass":
+        members = _records.attributes(value) if is_dataclass(value) else value if isinstance(value, dict) else {}
+        if members.keys() != set(tree[3]):
+            raise ValueError(f"{path} must be a dataclass with the fields {tree[3]}, not {_describe(value)}.")
+        for name, item in zip(tree[3], tree[1]):
+            yield from _match(item, members[name], f"{path}.{name}", check_constants)
+    elif kind in ("dict", "record"):
         if not isinstance(value, dict) or value.keys() != set(tree[2]):
             raise ValueError(f"{path} must be a dict with the keys {tree[2]}, not {_describe(value)}.")
         for key, item in zip(tree[2], tree[1]):

@@ -60,6 +60,13 @@ def builds_without_gpu() -> bool:
     return hasattr(library(), "ComputeCapability")
 
 
+def can_define_networks() -> bool:
+    try:
+        return builds_without_gpu() or has_gpu()
+    except ImportError:
+        return False
+
+
 def times_kernels() -> bool:
     return not builds_without_gpu()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import warnings
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 from . import _tensorrt
 from ._converter_api import (
@@ -47,7 +47,7 @@ def __getattr__(name: str) -> Any:
 
 def torch2trt(
     module: Callable[..., Any],
-    inputs: Sequence[Any],
+    inputs: Sequence[Any] | Mapping[str, Any],
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     log_level: Any = None,
@@ -81,7 +81,8 @@ def torch2trt(
     The result computes what eager PyTorch does, or this raises `ConversionError` with the reason and the line.
 
     Args:
-        inputs: A list of sample arguments. Tensors may be nested in lists, tuples and dicts.
+        inputs: A list of sample arguments, or a dict of them by name. Tensors may be nested in lists, tuples, dicts
+            and dataclasses.
         input_names, output_names: The engine's name for each tensor.
         log_level: A `trt.Logger` severity from which TensorRT's messages are printed.
         fp16_mode: Computes in half precision where that is safe. Inputs and outputs keep their dtypes.
@@ -100,19 +101,28 @@ def torch2trt(
     Precisions are always obeyed, whatever `strict_type_constraints` says. INT8, ONNX and DLA are not supported.
     """
     arguments = {name: value for name, value in locals().items() if name != "kwargs"}
-    _warn_of_misspellings(kwargs, list(arguments))
-    placements = [default_device_type, *(device_types or {}).values()]
-    uses_dla = any(getattr(placement, "name", None) == "DLA" for placement in placements)
-    for feature, is_asked_for in {"int8_mode": int8_mode, "use_onnx": use_onnx, "DLA": uses_dla}.items():
-        if is_asked_for:
-            raise ConversionError(f"This version of torch2trt does not support {feature}. Convert without it.")
+    arguments = checked_arguments(arguments, kwargs)
 
     from ._pipeline import convert  # here, so that loading a saved engine does not import the tracer
 
-    return TRTModule._from_built(convert(module, inputs, {**kwargs, **arguments}), keep_network)
+    return TRTModule._from_built(convert(module, inputs, arguments), keep_network)
+
+
+def checked_arguments(known: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    _warn_of_misspellings(extra, list(known))
+    placements = [known["default_device_type"], *(known["device_types"] or {}).values()]
+    uses_dla = any(getattr(placement, "name", None) == "DLA" for placement in placements)
+    for feature, is_asked_for in {
+        "int8_mode": known["int8_mode"],
+        "use_onnx": known["use_onnx"],
+        "DLA": uses_dla,
+    }.items():
+        if is_asked_for:
+            raise ConversionError(f"This version of torch2trt does not support {feature}. Convert without it.")
+    return {**extra, **known}
 
 
 def _warn_of_misspellings(extra: dict[str, Any], known: list[str]) -> None:
     for name in extra:
         guess = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, n=1, cutoff=0.5))
-        warnings.warn(f"torch2trt() has no argument {name}; only custom converters will see it.{guess}", stacklevel=3)
+        warnings.warn(f"torch2trt() has no argument {name}; only custom converters will see it.{guess}", stacklevel=4)

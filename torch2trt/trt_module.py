@@ -21,7 +21,7 @@ from .flattener import Flattener
 if TYPE_CHECKING:
     from ._pipeline import Built
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 _REQUIRED_KEYS = ("engine", "input_names", "output_names")
 _FLATTENER_KEYS = ("input_flattener", "output_flattener")
 _KEYS = (*_REQUIRED_KEYS, *_FLATTENER_KEYS, "format_version", "signature", "built_with", "target", "routes")
@@ -78,8 +78,9 @@ class TRTModule(torch.nn.Module):
         """The `IExecutionContext`."""
         return None if self._engine is None else self._prepared().share_context()
 
-    def forward(self, *inputs: Any) -> Any:
-        return (self._executor or self._prepared())(inputs, self.cuda_graphs)
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        executor = self._executor or self._prepared()
+        return executor(executor.signature.bind(inputs, named), self.cuda_graphs)
 
     def extra_repr(self) -> str:
         lines = []
@@ -98,7 +99,7 @@ class TRTModule(torch.nn.Module):
             [port.name for port in signature.inputs],
             [port.name for port in signature.outputs],
             Flattener(signature.input_structure.schema(), len(signature.inputs)),
-            Flattener(signature.output_structure.schema(), len(signature.outputs)),
+            Flattener(signature.output_structure.schema(), len(signature.outputs) - len(signature.written_inputs)),
         )
         built_with = f"{_tensorrt.version()} on {built.target or torch.cuda.get_device_name(built.device)}"
         plan = Plan(built.plan, built_with, built.target)

@@ -32,6 +32,7 @@ class Capture:
     custom_calls: list[CustomCall]
     conditions: list[Condition]
     problems: list[Problem]
+    written_inputs: list[int]  # their new values are the graph's last outputs
 
 
 def capture(model: Any, structure: Structure, samples: Sequence[torch.Tensor], inputs: Sequence[Input]) -> Capture:
@@ -41,13 +42,14 @@ def capture(model: Any, structure: Structure, samples: Sequence[torch.Tensor], i
         runs = _rehearse(Rehearsal(model, structure, locator, interceptor), samples, inputs)
         tracer = Tracer(locator, runs)
         tracer.trace(model, structure, inputs, interceptor)
-        graph = without_writes(tracer.recorder.graph, tracer.symbols, tracer.calls)
+        written = tracer.recorder.written_inputs
+        graph = without_writes(tracer.recorder.graph, tracer.symbols, tracer.calls, written)
         conditions, problems = settle(tracer.symbols, [run.lengths for run in runs])
         problems += tracer.recorder.problems
         if not problems and not any(node.is_random for node in graph.nodes):
             mismatch = next(filter(None, (replay(graph, tracer, run) for run in runs)), None)
             problems = [mismatch] if mismatch else []
-    return Capture(graph, tracer.output_structure, tracer.symbols, tracer.calls, conditions, problems)
+    return Capture(graph, tracer.output_structure, tracer.symbols, tracer.calls, conditions, problems, written)
 
 
 def _rehearse(rehearsal: Rehearsal, samples: Sequence[torch.Tensor], inputs: Sequence[Input]) -> list[Run]:

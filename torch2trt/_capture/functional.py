@@ -14,7 +14,8 @@ from .recorder import Recorder
 from .symbols import Symbols
 
 
-def without_writes(graph: Graph, symbols: Symbols, calls: Sequence[CustomCall]) -> Graph:
+def without_writes(graph: Graph, symbols: Symbols, calls: Sequence[CustomCall], written_inputs: Sequence[int]) -> Graph:
+    """The last values of the written inputs become more outputs."""
     if not any(node.op._schema.is_mutable for node in graph.nodes):
         return graph.pruned()
     location = Location()
@@ -27,7 +28,8 @@ def without_writes(graph: Graph, symbols: Symbols, calls: Sequence[CustomCall]) 
         return call_op(node, args, kwargs)
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
-        return graph.run(dict(zip(sources, tensors)), call, symbols.number)
+        copies = {sources[number]: tensors[number].clone() for number in written_inputs}
+        return [*graph.run({**dict(zip(sources, tensors)), **copies}, call, symbols.number), *copies.values()]
 
     fakes = [recorder.stand_in(value) for value in sources]
     # The same ops ask what they asked the first time, so their guards are already known.

@@ -86,7 +86,10 @@ def _problem(guard: Guard, lengths: Lengths) -> Problem:
     given = " and ".join(f"{name} is {lengths[name]}" for name in sorted(guard.test.axes))
     what = f"This line was captured where {guard.test}, which is false when {given}."
     if guard.test.op == "==" and not all(isinstance(side, Size) for side in guard.test.args):
-        advice = "int(size), len(x) and range(size) freeze a dynamic axis. Use x.shape[i] as it is, or fix the axis."
+        advice = (
+            "int(size), len(x) and range(size) freeze a dynamic axis.\n"
+            "Write torch.sym_int in the place of int, and x.shape[0] in the place of len(x), or fix the axis."
+        )
     else:
         advice = "An engine takes one path for all shapes. Narrow min_shapes and max_shapes, or remove the branch."
     return Problem(what, guard.location, advice)

@@ -21,9 +21,9 @@ _LIBRARIES = (
 )
 
 
-def call_model(model: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+def call_model(model: Callable[..., Any], arguments: Any) -> Any:
     """Every run of the model goes through here, which marks where its part of the stack begins."""
-    return model(*arguments)
+    return model(**arguments) if isinstance(arguments, dict) else model(*arguments)
 
 
 class Locator:

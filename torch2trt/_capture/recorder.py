@@ -46,6 +46,10 @@ class Recorder(TorchDispatchMode):
         self._storages: dict[Value, int] = {}
         self._written: set[int] = set()
 
+    @property
+    def written_inputs(self) -> list[int]:
+        return [number for number, value in enumerate(self.graph.inputs) if self._storages[value] in self._written]
+
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         with self._symbols.symbolic_extremes(), self._symbols.fake_mode, self:
@@ -115,10 +119,14 @@ class Recorder(TorchDispatchMode):
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             op = aten.clone.default  # `torch.tensor(...)` is new on each call, so the model may write to it
+        if op is aten.index.Tensor:
+            args = args[0], [part for index in args[1] for part in self._without_constant_mask(index)]
+        elif torch.Tag.dynamic_output_shape in op.tags and (known := self._of_constants(op, args, kwargs)) is not None:
+            return map_leaves(torch.Tensor, lambda tensor: self._dispatch(aten.clone.default, (tensor,), {}), known)
         args, kwargs = map_leaves(torch.Tensor, self._fake, (args, kwargs))
         recorded = map_leaves((torch.Tensor, *SYMBOLIC), self._recorded, (args, kwargs))
         node = Node(op, recorded[0], recorded[1], [], self.locate())
-        self._note_writes(written_tensors(op, args, kwargs))
+        self._note_writes(op, written_tensors(op, args, kwargs))
         result = self._fake_result(node, args, kwargs)
         for tensor in leaves(torch.Tensor, result):
             node.outputs.append(Value(tuple(map(self._symbols.size, tensor.shape)), tensor.dtype, tensor.device))
@@ -126,6 +134,19 @@ class Recorder(TorchDispatchMode):
         if node.outputs or op._schema.is_mutable:
             self.graph.nodes.append(node)
         return result
+
+    def _without_constant_mask(self, index: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8) and index.ndim
+        places = self._of_constants(lambda mask: mask.nonzero(as_tuple=True), (index,), {}) if is_mask else None
+        return places or [index]
+
+    def _of_constants(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """For a result whose shape depends on values. None unless those are known."""
+        if leaves(torch.SymInt, (args, kwargs)) or any(
+            self.real_value(x) is None for x in leaves(torch.Tensor, (args, kwargs))
+        ):
+            return None
+        return self.read_values(function, args, kwargs, BRANCH_ON_VALUE, BRANCH_ADVICE)
 
     def _fake_result(self, node: Node, args: Any, kwargs: Any) -> Any:
         if node.op is CUSTOM:
@@ -160,11 +181,13 @@ class Recorder(TorchDispatchMode):
         self._values[id(fake)] = fake, value
         self._storages[value] = fake.untyped_storage()._cdata
 
-    def _note_writes(self, tensors: Sequence[torch.Tensor]) -> None:
+    def _note_writes(self, op: Any, tensors: Sequence[torch.Tensor]) -> None:
         for tensor in tensors:
             storage = self._storages[self.value_of(tensor)]
             self._written.add(storage)
-            if storage in self._owners:
+            is_input = any(self._storages[value] == storage for value in self.graph.inputs)
+            # An input's new values are copied back after each call, but its shape cannot follow.
+            if storage in self._owners and (not is_input or torch.Tag.inplace_view in op.tags):
                 what = f"This writes to {self._owners[storage]} in place, and an engine would drop that write."
                 advice = "Write to a clone, or use the op that returns a new tensor, and return what must be kept."
                 self.problems.append(Problem(what, self.locate(), advice))

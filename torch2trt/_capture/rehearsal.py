@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from dataclasses import dataclass, field
 from typing import Any, Callable, Sequence
@@ -13,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from .._custom import Registration
 from .._errors import ConversionError, Location
 from .._sizes import Lengths
-from .._structure import Structure
-from .._trees import leaves, map_leaves
+from .._structure import NotRepresentable, Structure
+from .._trees import leaves
 from .custom_calls import Interceptor, SeenCall, observe
 from .locations import Locator, call_model
 from .state import Snapshot, writes_undone
@@ -30,7 +31,9 @@ class Run:
     label: str
     inputs: list[torch.Tensor]
     lengths: Lengths
-    result: Any = None
+    structure: Structure | None = None  # of the result, if an engine can return it
+    results: list[torch.Tensor] = field(default_factory=list)
+    inputs_after: list[torch.Tensor] = field(default_factory=list)
     steps: list[tuple[str, Location]] = field(default_factory=list)
     custom_calls: list[SeenCall] = field(default_factory=list)
 
@@ -101,7 +104,8 @@ class Rehearsal:
             snapshot.restore()
 
     def _perform(self, run: Run) -> None:
-        arguments = self._structure.unflatten([tensor.clone() for tensor in run.inputs])
+        run.inputs_after = [tensor.clone() for tensor in run.inputs]
+        arguments = self._structure.unflatten(run.inputs_after)
         watcher = _Watcher(run, self._locator)
         try:
             with self._interceptor.routed_to(watcher.custom_call), watcher:
@@ -114,7 +118,9 @@ class Rehearsal:
                 f"The model fails in eager PyTorch on {run.label}, {shapes}, "
                 f"{self._locator.of_error(error).with_source()}\n{type(error).__name__}: {error}"
             ) from error
-        run.result = map_leaves(torch.Tensor, torch.clone, result)
+        with contextlib.suppress(NotRepresentable):  # the trace reports it
+            run.structure, tensors = Structure.of(result, "result")
+            run.results = [tensor.clone() for tensor in tensors]
 
 
 def fresh_values(samples: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:

@@ -10,7 +10,7 @@ import torch
 from .._errors import Location, Problem, tensor_text
 from .._graph import Graph, Node, Value, call_op
 from .._sizes import evaluate
-from .._structure import NotRepresentable, Structure
+from .races import has_race
 from .rehearsal import Run
 from .tracing import Tracer
 from .whole_ops import CUSTOM
@@ -19,7 +19,6 @@ _DIVERGENCE_ADVICE = (
     "Look for state kept between calls, Python's or numpy's random numbers, or a test such as "
     "isinstance(size, int),\nwhich is false for a dynamic size while it is traced."
 )
-_UNPOOLS = (torch.ops.aten.max_unpool2d.default, torch.ops.aten.max_unpool3d.default)
 _RANGE_ADVICE = "Narrow min_shapes and max_shapes so that this line does the same thing throughout."
 
 
@@ -34,13 +33,13 @@ def replay(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
     undefined: set[Value] = set()  # results on which eager may differ from itself
 
     def call(node: Node, args: Any, kwargs: Any) -> Sequence[torch.Tensor]:
-        if undefined.intersection(node.inputs) or (node.op in _UNPOOLS and _has_repeats(args[1], len(args[2]))):
-            undefined.update(node.outputs)
         what = f"{node} was captured in a form that does not hold on {run.label}"
         try:
             results = tracer.calls[args[2]].run(*args[:2]) if node.op is CUSTOM else call_op(node, args, kwargs)
         except (RuntimeError, IndexError, ValueError) as error:
             raise _Mismatch(Problem(f"{what}: {error}", node.location, _RANGE_ADVICE)) from error
+        if undefined.intersection(node.inputs) or has_race(node.op, args):
+            undefined.update(node.outputs)
         predicted = [tensor_text(v.dtype, [evaluate(length, run.lengths) for length in v.shape]) for v in node.outputs]
         actual = [tensor_text(tensor.dtype, tensor.shape) for tensor in results]
         if predicted[:1] != actual[:1] or len(predicted) != len(actual):
@@ -52,23 +51,16 @@ def replay(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
     try:
         with torch._C._DisableAutocast():  # its casts are in the graph
             outputs = graph.run(known, call, lambda size: evaluate(size, run.lengths))
-        structure, expected = Structure.of(run.result, "result")
     except _Mismatch as mismatch:
         detour = _first_detour(run, tracer)
         return _divergence(run, detour) if detour else mismatch.problem
-    except NotRepresentable:
-        structure, expected = Structure([]), []
-    if structure != tracer.output_structure:
+    expected = [*run.results, *(run.inputs_after[number] for number in tracer.recorder.written_inputs)]
+    if run.structure != tracer.output_structure:
         return _divergence(run, _first_detour(run, tracer) or Location())
     for value, got, want in zip(graph.outputs, outputs, expected):
         if value not in undefined and not _agree(got, want):
             return _divergence(run, _first_detour(run, tracer) or graph.location_of(value))
     return None
-
-
-def _has_repeats(indices: torch.Tensor, rank: int) -> bool:
-    """On a GPU, values that are unpooled to one place race for it."""
-    return not indices.flatten(-rank).sort().values.diff().all()
 
 
 def _divergence(run: Run, location: Location) -> Problem:

@@ -114,7 +114,9 @@ class Tracer(TorchFunctionMode):
         except NotRepresentable as error:
             kind = "a dynamic size" if isinstance(error.value, SYMBOLIC) else f"a {type(error.value).__name__}"
             what = f"The model's {error.path} is {kind}, which an engine cannot return."
-            raise CaptureStopped(Problem(what, Location(), "Return tensors, in lists, tuples or dicts.")) from error
+            raise CaptureStopped(
+                Problem(what, Location(), "Return tensors, in lists, tuples, dicts or dataclasses.")
+            ) from error
         if not tensors:
             raise CaptureStopped(Problem("The model returns no tensor.", Location()))
         self.recorder.graph.outputs = [self.recorder.value_of(tensor) for tensor in tensors]

@@ -11,8 +11,13 @@ from .fold import folded
 from .precision import assign_precisions
 
 
+def simplified(captured: Capture) -> Graph:
+    """The part that needs no TensorRT."""
+    return folded(decomposed(folded(captured.graph), captured.symbols))
+
+
 def rewrite(captured: Capture, conversion: Conversion) -> Graph:
-    graph = folded(decomposed(folded(captured.graph), captured.symbols))
+    graph = simplified(captured)
     for fuse in fusions():
         graph = fuse(graph, conversion).pruned()
     assign_precisions(graph, conversion.arguments["fp16_mode"])

@@ -16,7 +16,7 @@ _ALIGNMENT = 256
 
 class Executor:
     def __init__(self, engine: Any, signature: Signature, device: torch.device) -> None:
-        self._signature, self._device = signature, device
+        self.signature, self._device = signature, device
         self._context = _Context(engine, signature, device)
         self._graphs = Graphs(self._context.enqueue)
         self._replays_by_default = signature.is_replayable
@@ -40,18 +40,18 @@ class Executor:
         if torch.cuda.current_device() != device.index:
             with torch.cuda.device(device):
                 return self(arguments, cuda_graphs)
-        tensors = arguments if self._takes_only_tensors else self._signature.flatten(arguments)
+        given = tensors = arguments if self._takes_only_tensors else self.signature.flatten(arguments)
         try:
             described = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
         except AttributeError:
-            self._signature.flatten(arguments)  # says which is not a tensor
+            self.signature.flatten(arguments)  # says which is not a tensor
             raise
         with self._lock:
             if described != self._accepted:
                 self._accept(arguments)
                 self._accepted = described
             if not self._binds_inputs_as_given:
-                tensors = list(self._signature.narrow(tensors, self._context.dtypes).values())
+                tensors = list(self.signature.narrow(tensors, self._context.dtypes).values())
             inputs = [x if x.is_contiguous() and not x.data_ptr() % _ALIGNMENT else _dense_copy(x) for x in tensors]
             outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self._outputs]
             addresses = tuple([tensor.data_ptr() for tensor in inputs + outputs])
@@ -62,20 +62,20 @@ class Executor:
             may_replay = (self._replays_by_default if cuda_graphs is None else cuda_graphs) and not is_capturing
             if not (may_replay and self._graphs.replay(addresses, stream, despite_threads=bool(cuda_graphs))):
                 self._context.enqueue(addresses, stream)
-        return self._signature.assemble(dict(zip(self._context.output_names, outputs)))
+        return self.signature.assemble(dict(zip(self._context.output_names, outputs)), given)
 
     def _accept(self, arguments: Sequence[Any]) -> None:
-        tensors = self._signature.flatten(arguments)
-        for port, tensor in zip(self._signature.inputs, tensors):
+        tensors = self.signature.flatten(arguments)
+        for port, tensor in zip(self.signature.inputs, tensors):
             if tensor.device != self._device:
                 raise ValueError(
                     f"{port.name} is on {tensor.device}, but the engine is on {self._device}. "
                     f"Move it with .to('{self._device}')."
                 )
-        self._signature.check_shapes([tensor.shape for tensor in tensors])
+        self.signature.check_shapes([tensor.shape for tensor in tensors])
         self._accepted = None
         self._graphs.forget()
-        shapes = {port.name: tuple(tensor.shape) for port, tensor in zip(self._signature.inputs, tensors)}
+        shapes = {port.name: tuple(tensor.shape) for port, tensor in zip(self.signature.inputs, tensors)}
         self._outputs = self._context.set_shapes(shapes)
 
     def _change_stream(self) -> None:
