@@ -6,6 +6,7 @@ from . import (  # noqa: F401
     bitwise,
     comparison,
     convolution,
+    counted,
     creation,
     custom,
     division,

@@ -58,3 +58,30 @@ def hrnet_w18():
 
     branches = timm.create_model("hrnet_w18", features_only=True, feature_location="", out_indices=(1, 2, 3, 4))
     return Segmenter(branches, HRNetHead(18 + 36 + 72 + 144, 19))
+
+
+class UNet(nn.Module):
+    """In the usual form, which pads each enlarged map to the size of its skip connection."""
+
+    def __init__(self, classes=4, widths=(16, 32, 64, 128)):
+        super().__init__()
+        self.downs = nn.ModuleList(map(self.stage, (3, *widths), widths))
+        self.ups = nn.ModuleList(nn.ConvTranspose2d(2 * width, width, 2, 2) for width in widths[-2::-1])
+        self.merges = nn.ModuleList(self.stage(2 * width, width) for width in widths[-2::-1])
+        self.head = nn.Conv2d(widths[0], classes, 1)
+
+    @staticmethod
+    def stage(before, after):
+        return nn.Sequential(nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU())
+
+    def forward(self, x):
+        skips = [self.downs[0](x)]
+        for down in self.downs[1:]:
+            skips.append(down(F.max_pool2d(skips[-1], 2)))
+        x = skips.pop()
+        for up, merge in zip(self.ups, self.merges):
+            x, skip = up(x), skips.pop()
+            rows, columns = skip.shape[2] - x.shape[2], skip.shape[3] - x.shape[3]
+            x = F.pad(x, [columns // 2, columns - columns // 2, rows // 2, rows - rows // 2])
+            x = merge(torch.cat([skip, x], 1))
+        return self.head(x)

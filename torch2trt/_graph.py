@@ -50,8 +50,18 @@ class Node:
         return leaves(Size, (self.args, self.kwargs))
 
     @property
+    def count_made(self) -> str | None:
+        """The name of its result's first length, if this op finds that from values."""
+        length = self.outputs[0].shape[0] if self.op.name() in ("aten::nonzero", "torch2trt::nms") else None
+        return length.args[0] if isinstance(length, Size) else None
+
+    @property
     def is_random(self) -> bool:
         return torch.Tag.nondeterministic_seeded in self.op.tags and "attention" not in str(self.op)
+
+    def with_values(self, renamed: Mapping[Value, Value]) -> Node:
+        args, kwargs = map_leaves(Value, lambda value: renamed.get(value, value), (self.args, self.kwargs))
+        return Node(self.op, args, kwargs, self.outputs, self.location)
 
     def __str__(self) -> str:
         name = str(self.op).replace("torch2trt.", "F.").replace(".default", "")
@@ -78,10 +88,12 @@ class Graph:
         """This graph without the nodes that the outputs do not need."""
         outputs = self.outputs if outputs is None else outputs
         needed, kept = set(outputs), []
+        axes: set[str] = set()
         for node in reversed(self.nodes):
-            if needed.intersection(node.outputs):
+            if needed.intersection(node.outputs) or node.count_made in axes:
                 kept.append(node)
                 needed.update(node.inputs)
+                axes.update(*(size.axes for size in node.sizes))
         return Graph(self.inputs, kept[::-1], list(outputs))
 
     def replaced(self, replace: Callable[[Node], tuple[Sequence[Node], Sequence[Value]]]) -> Graph:
@@ -89,8 +101,7 @@ class Graph:
         renamed: dict[Value, Value] = {}
         nodes: list[Node] = []
         for node in self.nodes:
-            args, kwargs = map_leaves(Value, lambda value: renamed.get(value, value), (node.args, node.kwargs))
-            new_nodes, outputs = replace(Node(node.op, args, kwargs, node.outputs, node.location))
+            new_nodes, outputs = replace(node.with_values(renamed))
             nodes.extend(new_nodes)
             renamed.update(zip(node.outputs, outputs))
         return Graph(self.inputs, nodes, [renamed.get(value, value) for value in self.outputs]).pruned()

@@ -21,7 +21,7 @@ from ._lower.context import Conversion
 from ._lower.net import Net
 from ._rewrite import rewrite, simplified
 from ._routes import Route
-from ._signature import Input, Output, Signature
+from ._signature import LENGTHS_OUTPUT, Input, Output, Signature
 from ._structure import Structure
 
 
@@ -94,7 +94,8 @@ def rehearse_conversion(model: Any, inputs: Any, arguments: dict[str, Any]) -> s
             with _tensorrt.listening(arguments["log_level"]) as messages:
                 _lowered(request, captured, None, messages, is_for_this_gpu=False)
             return f"{request.model_name} converts to a network for {_tensorrt.version()}. It was not built."
-        if problems := [*check(simplified(captured)).values(), *captured.problems]:
+        simple = simplified(captured)
+        if problems := [*check(simple.graph).values(), *simple.problems, *captured.problems]:
             raise report(request.model_name, problems)
     return (
         f"Every operation in {request.model_name} has a converter. "
@@ -124,19 +125,22 @@ def _lowered(
     builder = _tensorrt.library().Builder(_tensorrt.logger())
     options = BuildOptions(target, arguments["max_workspace_size"], arguments["avg_timing_iterations"])
     conversion = Conversion(captured.custom_calls, arguments, configure(builder, ports, options), is_for_this_gpu)
-    graph = rewrite(captured, conversion)
+    rewritten = rewrite(captured, conversion)
+    graph, trims = rewritten.graph, rewritten.trims
     net = Net(_tensorrt.create_network(builder), uses_half(graph), messages, captured.symbols.ranges)
     net.conversion = conversion
     lowering = Lowering(net)
     lowering.add_nodes(graph, input_names, skipped=check(graph))
-    if lowering.problems or captured.problems or captured.output_structure is None:
-        raise report(request.model_name, [*lowering.problems, *captured.problems])
+    problems = [*lowering.problems, *rewritten.problems, *captured.problems]
+    if problems or captured.output_structure is None:
+        raise report(request.model_name, problems)
 
     # Only the engine knows the lengths that a user's layers make, so it checks the conditions on those.
     input_axes = {name for port in ports for name in port.dynamic_axes.values()}
     on_inputs = [condition for condition in captured.conditions if condition.test.axes <= input_axes]
     lowering.add_assertions([condition for condition in captured.conditions if condition not in on_inputs])
     added = [f"{input_names[number]}_after" for number in captured.written_inputs]
+    added += [LENGTHS_OUTPUT] * any(trims)
     count = len(graph.outputs) - len(added)
     names = [*_arguments.tensor_names(arguments["output_names"], count, "output", [*input_names, *added]), *added]
     lowering.mark_outputs(graph, names)
@@ -146,7 +150,10 @@ def _lowered(
     structure, parameters, keyword_only = _arguments.as_arguments(request.model, request.structure)
     signature = Signature(
         ports,
-        [Output(name, y.dtype, y.device.type != request.device.type) for name, y in zip(names, graph.outputs)],
+        [
+            Output(name, y.dtype, y.device.type != request.device.type, own)
+            for name, y, own in zip(names, graph.outputs, trims)
+        ],
         structure,
         captured.output_structure,
         on_inputs,

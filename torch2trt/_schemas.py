@@ -10,12 +10,12 @@ from ._sizes import Size
 from ._trees import leaves
 
 
-def _by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {**{parameter.name: value for parameter, value in zip(op._schema.arguments, args)}, **kwargs}
 
 
 def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-    given = _by_name(op, args, kwargs)
+    given = by_name(op, args, kwargs)
     names = [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
     if given.get("training"):  # batch norm's schemas do not admit to updating their statistics
         names += ["running_mean", "running_var"]
@@ -24,6 +24,6 @@ def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 def scalar_operands(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[float | Size]:
     """The numbers that the op computes with, as opposed to its axes, sizes and flags."""
-    given = _by_name(op, args, kwargs)
+    given = by_name(op, args, kwargs)
     operands = [given.get(p.name) for p in op._schema.arguments if "number" in str(p.type) or str(p.type) == "Tensor"]
     return [operand for operand in operands if isinstance(operand, (int, float, Size))]

@@ -16,6 +16,7 @@ DTYPES = (torch.float32, torch.float16, torch.int64, torch.int32, torch.uint8, t
 MOST_AXES = 8
 INT32 = torch.iinfo(torch.int32)
 INDEX_OUTPUT = "indices_out_of_range"
+LENGTHS_OUTPUT = "output_lengths"
 OVERFLOW_OUTPUT = "int64_magnitudes"
 # The magnitudes are float32 estimates, so leave room for their rounding.
 OVERFLOW_THRESHOLD = 2.0**31 - 2.0**10
@@ -54,6 +55,7 @@ class Output:
     name: str
     dtype: torch.dtype
     on_host: bool = False  # the model itself moves this result to the CPU
+    trims: Sequence[Sequence[int]] = ()  # each padded axis, and the place of its length in LENGTHS_OUTPUT
 
 
 def axis_lengths(inputs: Sequence[Input], shapes: Sequence[Sequence[int]]) -> Lengths:
@@ -151,9 +153,12 @@ class Signature:
             ):
                 if is_faulty:
                     raise ValueError(f"{reason} {site}") if reason else IndexError(f"An index is out of range {site}")
-        tensors = []
+        tensors, lengths = [], None
         for port in self.outputs:
             tensor = results[port.name]
+            for axis, place in port.trims:
+                lengths = lengths or results[LENGTHS_OUTPUT].tolist()
+                tensor = tensor.narrow(axis, 0, lengths[place]).contiguous()
             tensor = tensor if tensor.dtype == port.dtype else tensor.to(dtype=port.dtype)
             tensors.append(tensor.cpu() if port.on_host else tensor)
         if self.written_inputs:

@@ -7,14 +7,14 @@ from typing import Any, Sequence
 
 import torch
 
-from .._errors import Problem
+from .._errors import Location, Problem
 from .._graph import Graph
 from .._signature import Input, axis_lengths
-from .._sizes import Condition
+from .._sizes import Condition, Size
 from .._structure import Structure
 from .custom_calls import CustomCall, Interceptor
 from .functional import without_writes
-from .guards import settle
+from .guards import settle, settle_counts
 from .locations import Locator
 from .rehearsal import Rehearsal, Run, fresh_values
 from .replay import replay
@@ -33,6 +33,7 @@ class Capture:
     conditions: list[Condition]
     problems: list[Problem]
     written_inputs: list[int]  # their new values are the graph's last outputs
+    count_conditions: list[tuple[Size, Location]]
 
 
 def capture(model: Any, structure: Structure, samples: Sequence[torch.Tensor], inputs: Sequence[Input]) -> Capture:
@@ -45,11 +46,14 @@ def capture(model: Any, structure: Structure, samples: Sequence[torch.Tensor], i
         written = tracer.recorder.written_inputs
         graph = without_writes(tracer.recorder.graph, tracer.symbols, tracer.calls, written)
         conditions, problems = settle(tracer.symbols, [run.lengths for run in runs])
-        problems += tracer.recorder.problems
+        on_counts, count_problems = settle_counts(tracer.symbols, runs[0].lengths)
+        problems += [*count_problems, *tracer.recorder.problems]
         if not problems and not any(node.is_random for node in graph.nodes):
             mismatch = next(filter(None, (replay(graph, tracer, run) for run in runs)), None)
             problems = [mismatch] if mismatch else []
-    return Capture(graph, tracer.output_structure, tracer.symbols, tracer.calls, conditions, problems, written)
+    return Capture(
+        graph, tracer.output_structure, tracer.symbols, tracer.calls, conditions, problems, written, on_counts
+    )
 
 
 def _rehearse(rehearsal: Rehearsal, samples: Sequence[torch.Tensor], inputs: Sequence[Input]) -> list[Run]:

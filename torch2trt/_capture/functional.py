@@ -25,6 +25,7 @@ def without_writes(graph: Graph, symbols: Symbols, calls: Sequence[CustomCall], 
     def call(node: Node, args: Any, kwargs: Any) -> list[torch.Tensor]:
         nonlocal location
         location = node.location
+        symbols.next_count = node.outputs[0].shape[0] if node.count_made else None
         return call_op(node, args, kwargs)
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:

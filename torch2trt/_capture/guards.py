@@ -14,18 +14,25 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from .._errors import Problem
+from .._errors import Location, Problem
 from .._graph import Node, Value, call_op
 from .._sizes import AxisRanges, Condition, Lengths, Size, evaluate
 from .._trees import map_leaves
 from .patching import patched
 from .symbols import Guard, Symbols
 
+_COUNT_ADVICE = (
+    "Remove a test for no rows, which the engine handles like any other number.\n"
+    "Write torch.sym_min in the place of min, and x.shape[0] in the place of len(x)."
+)
+
 
 def settle(symbols: Symbols, replayed: Sequence[Lengths]) -> tuple[list[Condition], list[Problem]]:
     conditions: dict[Size, Condition] = {}
     problems: dict[object, Problem] = {}
     for guard in list(symbols.guards.values()):
+        if symbols.is_counted(guard.test):
+            continue
         failure = next((lengths for lengths in replayed if not evaluate(guard.test, lengths)), None)
         if failure and not guard.from_model and not _ties_two_sizes(guard):
             continue  # the replay at that shape shows whether it matters
@@ -36,6 +43,26 @@ def settle(symbols: Symbols, replayed: Sequence[Lengths]) -> tuple[list[Conditio
         else:
             conditions.setdefault(guard.test, Condition(guard.test, guard.location.with_source()))
     return list(conditions.values()), list(problems.values())
+
+
+def settle_counts(symbols: Symbols, usual: Lengths) -> tuple[list[tuple[Size, Location]], list[Problem]]:
+    """The model may not branch on a count. What an op needs of one is left for the engine to check."""
+    usual = {**usual, **{name: symbols.ranges.bounds[name][1] for name in symbols.counts}}
+    conditions: dict[Size, Location] = {}
+    problems = []
+    for guard in [guard for guard in symbols.guards.values() if symbols.is_counted(guard.test)]:
+        is_tie = guard.test.op == "==" and all(isinstance(side, Size) for side in guard.test.args)
+        if not (guard.from_model or is_tie):
+            guard.askers.pop(None, None)  # torch's short cuts for lengths of 0 and 1
+        if not _may_matter(guard, symbols, usual):
+            continue
+        if guard.from_model:
+            problems.append(
+                Problem("Python reads a length here that depends on a tensor's values.", guard.location, _COUNT_ADVICE)
+            )
+        else:
+            conditions.setdefault(guard.test, guard.location)
+    return list(conditions.items()), problems
 
 
 def _ties_two_sizes(guard: Guard) -> bool:

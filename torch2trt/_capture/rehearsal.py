@@ -123,6 +123,12 @@ class Rehearsal:
             run.results = [tensor.clone() for tensor in tensors]
 
 
+def _may_list_regions(sample: torch.Tensor) -> bool:
+    """Rows of an image's number and a box. torchvision reads out of bounds for a number that is not an image's."""
+    is_table = sample.is_floating_point() and sample.ndim == 2 and sample.shape[1] == 5 and len(sample) > 0
+    return is_table and bool((sample[:, 0] % 1 == 0).all() and (sample[:, 3:] > sample[:, 1:3]).any())
+
+
 def fresh_values(samples: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
     """New inputs that a model which accepts the samples should accept too."""
     generator = torch.Generator().manual_seed(0)
@@ -131,6 +137,8 @@ def fresh_values(samples: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]
         pool = sample.detach().flatten().cpu()
         if sample.dtype == torch.bool:
             return torch.rand(tuple(shape), generator=generator, device="cpu") < 0.5
+        if _may_list_regions(sample) and shape[1] == sample.shape[1]:
+            return sample.detach().cpu()[torch.randint(len(sample), (shape[0],), generator=generator, device="cpu")]
         if sample.is_floating_point():
             finite = pool[pool.isfinite()].double()
             low, high = (finite.min().item(), finite.max().item()) if len(finite) else (0.0, 0.0)

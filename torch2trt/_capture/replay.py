@@ -38,6 +38,8 @@ def replay(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
             results = tracer.calls[args[2]].run(*args[:2]) if node.op is CUSTOM else call_op(node, args, kwargs)
         except (RuntimeError, IndexError, ValueError) as error:
             raise _Mismatch(Problem(f"{what}: {error}", node.location, _RANGE_ADVICE)) from error
+        if node.count_made:
+            run.lengths[node.count_made] = len(results[0])
         if undefined.intersection(node.inputs) or has_race(node.op, args):
             undefined.update(node.outputs)
         predicted = [tensor_text(v.dtype, [evaluate(length, run.lengths) for length in v.shape]) for v in node.outputs]

@@ -85,6 +85,8 @@ class Symbols:
     def __init__(self, locate: Callable[[], Location]) -> None:
         self.ranges = AxisRanges()
         self.guards: dict[tuple[Any, bool], Guard] = {}
+        self.counts: set[str] = set()  # the axes whose length depends on values
+        self.next_count: Any = None  # set while a graph is traced again, so that its counts keep their names
         self.depth = 0  # how many of torch's functions are running
         self.asker: Node | None = None  # the op whose result is being worked out
         self._locate = locate
@@ -103,6 +105,17 @@ class Symbols:
         self.ranges.bounds[name] = (low, high)
         self._add_symbol(Size.axis(name), traced)
         return Size.axis(name)
+
+    def new_count(self, most: Dim) -> Size:
+        known, self.next_count = self.next_count, None
+        if isinstance(known, Size):
+            return known
+        name, greatest = f"count #{len(self.counts) + 1}", self.ranges.values(most)[-1]
+        self.counts.add(name)
+        return self.new_axis(name, 0, greatest, max(greatest, 2))
+
+    def is_counted(self, size: object) -> bool:
+        return isinstance(size, Size) and not self.counts.isdisjoint(size.axes)
 
     def scaled(self, length: Any, factor: float) -> Any:
         """int(length * factor), which torch computes in double, without freezing a dynamic length."""
@@ -159,12 +172,15 @@ class Symbols:
             self.guards = kept
 
     def _add_symbol(self, size: Size, traced: int) -> None:
-        symbol = sympy.Symbol(f"s{len(self._lengths)}", integer=True, positive=True)
+        may_be_zero = self.is_counted(size)
+        symbol = sympy.Symbol(
+            f"s{len(self._lengths)}", integer=True, **{"nonnegative" if may_be_zero else "positive": True}
+        )
         self._lengths[symbol] = sympy.Integer(traced)
         hints = self._env.backed_var_to_val if hasattr(self._env, "backed_var_to_val") else self._env.var_to_val
         hints[symbol] = sympy.Integer(traced)
         # The true bounds would let torch settle questions in silence, and turn ranges into constants.
-        self._env.var_to_range[symbol] = ValueRanges(1, 2**62)
+        self._env.var_to_range[symbol] = ValueRanges(0 if may_be_zero else 1, 2**62)
         self._sizes[symbol] = size
         self._numbers[size] = self._env.create_symintnode(symbol, hint=traced)
 

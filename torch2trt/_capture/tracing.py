@@ -19,6 +19,7 @@ from .._signature import Input
 from .._sizes import Dim, Size, axis_name, evaluate
 from .._structure import NotRepresentable, Structure
 from .._trees import leaves, replace_leaves
+from .counts import whole_batched_nms
 from .custom_calls import CustomCall, Interceptor, SeenCall
 from .indexing import with_computed_scalars_applied
 from .locations import Locator, call_model
@@ -62,7 +63,8 @@ class Tracer(TorchFunctionMode):
         has_cuda = any(sample.is_cuda for sample in samples)
         snapshot = Snapshot(model)
         try:
-            with patched([] if has_cuda else [(torch.autocast, "__init__", self._watched_autocast())]):  # noqa: SIM117
+            autocast = [] if has_cuda else [(torch.autocast, "__init__", self._watched_autocast())]
+            with patched(autocast), whole_batched_nms(self.symbols):  # noqa: SIM117
                 with interceptor.routed_to(self._custom_call), self.recorder.recording(), self:
                     result = call_model(model, structure.unflatten(fakes))
             self._take_result(result)

@@ -12,6 +12,7 @@ import torch
 
 from .. import _tensorrt
 from . import arithmetic, movement, plugins, resizing, windows  # noqa: F401 (they register their layers)
+from .loops import Loop, input_names, output_names, with_loops_whole
 from .table import LAYERS
 
 
@@ -23,34 +24,29 @@ class Evaluator:
         self.input_dtypes = {tensor.name: _tensorrt.from_trt_dtype(tensor.dtype) for tensor in inputs}
         self._output_names = [network.get_output(index).name for index in range(network.num_outputs)]
         self._layers = _needed_layers(network, self._output_names)
-        self._last_reader = {name: layer for layer in self._layers for name in _input_names(layer)}
+        self._last_reader = {name: layer for layer in self._layers for name in input_names(layer)}
 
     def __call__(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         tensors = {name: tensor.detach().cpu() for name, tensor in inputs.items()}
         with torch.no_grad(), torch._C._DisableAutocast(), torch.device("cpu"):
             for layer in self._layers:
-                tensors.update(_compute(layer, [tensors[name] if name else None for name in _input_names(layer)]))
-                for name in _input_names(layer):
+                tensors.update(_compute(layer, tensors))
+                for name in input_names(layer):
                     if self._last_reader[name] is layer and name not in self._output_names:
                         tensors.pop(name, None)
         return {name: tensors[name].clone(memory_format=torch.contiguous_format) for name in self._output_names}
 
 
-def _input_names(layer: Any) -> list[str]:
-    tensors = [layer.get_input(index) for index in range(layer.num_inputs)]
-    return ["" if tensor is None else tensor.name for tensor in tensors]
-
-
-def _needed_layers(network: Any, output_names: list[str]) -> list[Any]:
+def _needed_layers(network: Any, wanted: list[str]) -> list[Any]:
     """In an order in which each comes after its inputs, which `set_input` can make differ from the network's."""
-    layers = [network.get_layer(index) for index in range(network.num_layers)]
-    makers = {layer.get_output(i).name: index for index, layer in enumerate(layers) for i in range(layer.num_outputs)}
-    roots = [makers[name] for name in output_names] + [i for i, layer in enumerate(layers) if not layer.num_outputs]
+    layers = with_loops_whole([network.get_layer(index) for index in range(network.num_layers)])
+    makers = {name: index for index, layer in enumerate(layers) for name in output_names(layer)}
+    roots = [makers[name] for name in wanted] + [i for i, layer in enumerate(layers) if not output_names(layer)]
     ordered: dict[int, Any] = {}
     pending = roots[::-1]
     while pending:
         index = pending[-1]
-        waiting = [makers[name] for name in _input_names(layers[index]) if name in makers]
+        waiting = [makers[name] for name in input_names(layers[index]) if name in makers]
         waiting = [maker for maker in waiting if maker not in ordered]
         if waiting:
             pending.extend(waiting[::-1])
@@ -60,6 +56,9 @@ def _needed_layers(network: Any, output_names: list[str]) -> list[Any]:
 
 
 def _downcast(layer: Any) -> Any:
+    if isinstance(layer, Loop):
+        layer.body = list(map(_downcast, layer.body))
+        return layer
     kind = _tensorrt.layer_type(layer)
     if kind not in LAYERS:
         raise NotImplementedError(f"The reference evaluator cannot compute {layer.name}, a {kind} layer.")
@@ -67,7 +66,10 @@ def _downcast(layer: Any) -> Any:
     return layer
 
 
-def _compute(layer: Any, inputs: list[torch.Tensor | None]) -> dict[str, torch.Tensor]:
+def _compute(layer: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    if isinstance(layer, Loop):
+        return layer.run(tensors, _compute)
+    inputs = [tensors[name] if name else None for name in input_names(layer)]
     # Half-precision layers are computed in float32, and their results rounded.
     widened = [x.float() if x is not None and x.dtype == torch.float16 else x for x in inputs]
     try:

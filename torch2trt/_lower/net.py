@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 
@@ -153,6 +153,21 @@ class Net(Indices):
         values = self.with_shape(self.result(layer, x.dtype), with_item(x.shape, axis, k))
         limit = self.extremes(x.shape[axis])[1]
         return values, replace(values, dtype=torch.int32, handle=layer.get_output(1), limit=limit)
+
+    def fixed_point(self, start: Tensor, step: Callable[[Tensor], Tensor]) -> Tensor:
+        """Applies `step` to floats until they no longer change."""
+        loop, inputs = self.network.add_loop(), (self.handle(start), self.handle(self.cast(True, torch.bool)))
+        value, goes_on = map(loop.add_recurrence, inputs)
+        before = self.with_shape(self.wrap(value.get_output(0), start.dtype), start.shape)
+        after = step(before)
+        change = self.reduce_layer("MAX", self.unary("ABS", self.sub(after, before)), range(start.ndim), keepdim=False)
+        value.set_input(1, self.handle(after))
+        goes_on.set_input(1, self.handle(self.gt(change, 0.0)))
+        limit = loop.add_trip_limit(goes_on.get_output(0), self.trt.TripLimit.WHILE)
+        last = loop.add_loop_output(value.get_output(0), self.trt.LoopOutput.LAST_VALUE)
+        for layer in (value, goes_on, limit, last):
+            self.finish(layer, pin=lambda _: None)  # they compute nothing
+        return self.with_shape(self.wrap(last.get_output(0), start.dtype), start.shape)
 
     def plugin(self, settings: Settings, x: Tensor, sizes: Sequence[Dim] = ()) -> list[Tensor]:
         """One of our plugins. `sizes` are those in its settings, which get another way in if any is dynamic."""

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from .._capture import Capture
-from .._graph import Graph
 from .._lower.context import Conversion
 from .._registry import fusions
 from .decompose import decomposed
 from .fold import folded
+from .padded import Padded, padded
 from .precision import assign_precisions
 
 
-def simplified(captured: Capture) -> Graph:
+def simplified(captured: Capture) -> Padded:
     """The part that needs no TensorRT."""
-    return folded(decomposed(folded(captured.graph), captured.symbols))
+    graph = folded(decomposed(folded(captured.graph), captured.symbols))
+    result = padded(graph, captured.symbols, captured.count_conditions)
+    return (
+        result if result.graph is graph else replace(result, graph=folded(decomposed(result.graph, captured.symbols)))
+    )
 
 
-def rewrite(captured: Capture, conversion: Conversion) -> Graph:
-    graph = simplified(captured)
+def rewrite(captured: Capture, conversion: Conversion) -> Padded:
+    result = simplified(captured)
     for fuse in fusions():
-        graph = fuse(graph, conversion).pruned()
-    assign_precisions(graph, conversion.arguments["fp16_mode"])
-    return graph
+        result.graph = fuse(result.graph, conversion).pruned()
+    assign_precisions(result.graph, conversion.arguments["fp16_mode"])
+    return result

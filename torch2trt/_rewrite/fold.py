@@ -24,6 +24,6 @@ def folded(graph: Graph) -> Graph:
 
 def _is_foldable(node: Node) -> bool:
     is_uninitialised = "empty" in node.op.name()  # its converter gives zeros, which are safe to narrow
-    if node.sizes or node.is_random or node.op is CUSTOM or is_uninitialised:
+    if node.sizes or node.is_random or node.op is CUSTOM or node.count_made or is_uninitialised:
         return False
     return all(value.constant is not None for value in node.inputs)

@@ -1,0 +1,163 @@
+"""Masks, `nonzero` and NMS, whose results have a length that depends on values."""
+
+import pytest
+import torch
+from torch import nn
+
+from support import (
+    Net,
+    assert_matches_eager,
+    assert_points_at,
+    assert_same,
+    convert,
+    floats,
+    on_device,
+    refusal,
+    runner,
+)
+
+X = floats(7, 3)
+SOME_ALL_NONE = {
+    "also": [[X.abs()], [-X.abs()], [X.flip(0)], [torch.where(torch.arange(7)[:, None] == 4, 1.0, -X.abs())]]
+}
+
+
+def written(x):
+    y, chosen = x.clone(), x > 0
+    y[chosen] = x[chosen] * 2 + 1
+    y[x[:, 0] > 0] += 10
+    return y
+
+
+def rows(x):
+    return x[x[:, 0] > 0]
+
+
+MODELS = {
+    "rows": rows,
+    "columns": lambda x: x.t()[:, x[:, 0] > 0],
+    "elements": lambda x: (x[x > 0], x.masked_select(x[:1] > 0), x.nonzero(), torch.where(x > 0)),
+    "a mask and an index": lambda x: x[x[:, 0] > 0, 1],
+    "row by row": lambda x: [
+        f(rows(x)) for f in (torch.exp, lambda y: y.softmax(1), lambda y: tuple(y.max(1)), torch.flatten)
+    ],
+    "one mask twice": lambda x: (lambda keep: x[keep] * x.sum(1)[keep][:, None])(x[:, 0] > 0),
+    "a mask of a selection": lambda x: (lambda y: y[y[:, 1] < 1])(rows(x)),
+    "the first few": lambda x: (rows(x)[:2], rows(x)[:, :2], rows(x)[:100]),
+    "joined": lambda x: torch.cat([rows(x), x[:2], rows(-x), rows(x * x)]),
+    "reduced": lambda x: (
+        rows(x).sum(0),
+        rows(x).mean(),
+        (rows(x) > 1).any(),
+        (rows(x) > -1).all(0),
+        rows(x).cumsum(0),
+    ),
+    "sorted": lambda x: (lambda y: (y[y[:, 1].argsort(descending=True)], y.sort(0).values))(rows(x)),
+    "the best": lambda x: (lambda y: tuple(y.topk(torch.sym_min(3, y.shape[0]))))(rows(x)[:, 0]),
+    "made to its length": lambda x: (lambda y: (torch.arange(y.shape[0]), y.new_ones(y.shape[0], 2), y / y.shape[0]))(
+        rows(x)
+    ),
+    "pairs": lambda x: (lambda y: (y[:, None, 0] - rows(-x)[None, :, 1], y.t() @ y))(rows(x)),
+    "written": written,
+    "written at pairs": lambda x: x.index_put(((x[:, 0] > 0).nonzero(), (x[0] > 0).nonzero().t()), x.new_full((), 9)),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_matches_eager_for_any_count(name):
+    assert_matches_eager(MODELS[name], X, **SOME_ALL_NONE)
+
+
+def test_layers_take_the_rows_as_a_batch():
+    model = Net(lambda x, linear: linear(rows(x)).relu(), linear=nn.Linear(3, 5))
+    assert_matches_eager(model, X, also=[[floats(1, 3)], [floats(9, 3)], [-X.abs()]], max_batch_size=9)
+
+
+def test_a_constant_mask_has_a_fixed_count():
+    converted = assert_matches_eager(Net(lambda x, mask: (x[mask], x[mask.nonzero()[0]]), mask=X[:, 0] > 0), X)
+    assert converted.network.num_outputs == 2
+
+
+@pytest.mark.parametrize("model", [lambda x: rows(x).max(), lambda x: rows(x)[-1], lambda x: rows(x).topk(2, 0).values])
+def test_what_fails_in_eager_for_no_rows_fails_the_call(model):
+    converted = assert_matches_eager(model, X.abs(), also=[[X]])
+    with pytest.raises((ValueError, IndexError), match=r"test_counts\.py line"):
+        runner(converted)(on_device(-X.abs()))
+
+
+def test_a_squeeze_that_would_drop_the_rows_fails_the_call():
+    converted = assert_matches_eager(
+        lambda x: (x > 0).nonzero().squeeze(), torch.tensor([1.0, -1, 1]), also=[[-torch.ones(3)]]
+    )
+    with pytest.raises(ValueError, match="!= 1"):
+        runner(converted)(on_device(torch.tensor([1.0, -1, -1])))
+
+
+def test_a_branch_on_a_count_is_refused():
+    message = refusal(lambda x: x if rows(x).shape[0] == 0 else x * 2, X)
+    assert "depends on a tensor's values" in message
+    assert_points_at(message, "== 0")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [lambda x: rows(x).softmax(0), lambda x: rows(x).t().flatten(), lambda x: rows(x)[1:], lambda x: rows(x).flip(0)],
+)
+def test_an_op_that_would_read_the_padding_is_refused(model):
+    assert_points_at(refusal(model, X), "rows(x)")
+
+
+def boxes(count):
+    corners = torch.rand(count, 2) * 40
+    return torch.cat([corners, corners + 5 + torch.rand(count, 2) * 20], 1)
+
+
+@pytest.fixture
+def ops():
+    return pytest.importorskip("torchvision").ops
+
+
+def test_nms(ops):
+    count = 120
+    chain = torch.arange(count)[:, None] * torch.tensor([1.0, 0, 1, 0]) + torch.tensor([0, 0, 4.0, 4])
+    at_the_threshold = torch.tensor(
+        [[0, 0, 10.0, 10], [0, 0, 10, 5], [0, 0, 10, 3], [3, 3, 3, 3], [9, 9, 1, 1]]
+    ).repeat(24, 1)
+    falling = -torch.arange(count).float()
+    also = [[chain, falling], [at_the_threshold, falling], [boxes(1), floats(1)]]
+    shapes = {"min_shapes": [(1, 4), (1,)], "max_shapes": [(count, 4), (count,)]}
+    model = lambda b, s: [ops.nms(b, s, threshold) for threshold in (0.5, 0.0)]  # noqa: E731
+    assert_matches_eager(model, boxes(count), floats(count), also=also, **shapes)
+
+
+@pytest.mark.parametrize("fp16_mode", [False, True])
+def test_a_detectors_last_steps(ops, fp16_mode):
+    def forward(boxes, logits):
+        scores, labels = logits.max(1)
+        keep = scores > 1
+        boxes, scores, labels = boxes[keep], scores[keep], labels[keep]
+        best = ops.batched_nms(boxes, scores, labels, 0.4)[:20]
+        return {"boxes": boxes[best], "scores": scores[best], "labels": labels[best]}
+
+    also = [[boxes(90), floats(90, 4) + shift] for shift in (-0.9, -5)]
+    converted = assert_matches_eager(forward, boxes(90), floats(90, 4), also=also, fp16_mode=fp16_mode)
+    outputs = map(converted.network.get_output, range(converted.network.num_outputs))
+    shapes = {y.name: tuple(y.shape) for y in outputs}
+    assert [shapes[name] for name in ("output_0", "output_1", "output_lengths")] == [(20, 4), (20,), (1,)]
+
+
+def test_too_many_boxes_are_refused(ops):
+    assert "topk first" in refusal(lambda b, s: ops.nms(b, s, 0.5), boxes(9000), floats(9000))
+
+
+@pytest.mark.parametrize(("ratio", "aligned"), [(2, False), (-1, True), (-1, False), (1, True)])
+def test_roi_align(ops, ratio, aligned):
+    def forward(x, regions):
+        return ops.roi_align(x, regions, (3, 4), 0.25, ratio, aligned), ops.roi_align(
+            x, regions[regions[:, 1] > 9], 2, 0.25
+        )
+
+    regions = torch.cat([torch.arange(9)[:, None] % 2, boxes(9) - 8], 1)
+    converted = runner(convert(forward, floats(2, 3, 12, 13), regions.flip(0)))
+    arguments = on_device([floats(2, 3, 12, 13), regions])
+    assert_same(converted(*arguments), forward(*arguments), 1e-5)

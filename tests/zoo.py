@@ -1,0 +1,108 @@
+"""Converts whole models, compares each with eager, and fills in this machine's columns of docs/models.md."""
+
+import argparse
+import copy
+import math
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
+import torch2trt
+from support import HAS_GPU, runner
+from torch2trt._trees import leaves, map_leaves
+from zoo_models import FAMILIES, MODELS
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "models.md"
+FLOAT32_BOUND, HALF_BOUND = 1e-3, 2
+NOT_RUN = "not run"
+
+
+def results(model, trial, dtype=torch.float32):
+    def call(inputs):
+        inputs = map_leaves(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
+        if trial.call:
+            return trial.call(model, *inputs)
+        return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+
+    return [call(inputs) for inputs in trial.inputs]
+
+
+def error(got, want):
+    """The largest difference, as a share of its output's range. Integers count as numbers too."""
+    if isinstance(want[0], dict) and "boxes" in want[0]:
+        return max(map(_detections_error, got, want))
+    shares = []
+    for a, b in zip(leaves(torch.Tensor, got), leaves(torch.Tensor, want), strict=True):
+        assert a.shape == b.shape, (a.shape, b.shape)
+        span = float(b.max() - b.min()) if b.numel() > 9 else max(float(b.abs().max()), 1)
+        shares.append(float((a.double() - b.double()).abs().nan_to_num(math.inf).max()) / span)
+    return max(shares)
+
+
+def _detections_error(got, want):
+    """The share of detections that the other side lacks. Near-ties may change their order, but not them."""
+    rows = [
+        torch.cat([d["boxes"] / 100, torch.stack([d["scores"], d["labels"], d["images"]], 1)], 1) for d in (got, want)
+    ]
+    assert len(rows[1]) >= 5
+    is_same = torch.cdist(rows[0].float(), rows[1].float(), math.inf) < 0.02
+    return float((~is_same.any(0)).sum() + (~is_same.any(1)).sum()) / (len(rows[0]) + len(rows[1]))
+
+
+def float32_error(trial, want):
+    converted = torch2trt.torch2trt(trial.model, trial.sample, **trial.shapes)
+    return error(results(runner(converted), trial), want)
+
+
+def half_errors(trial, want):
+    """Ours under `fp16_mode`, and that of eager in half."""
+    converted = torch2trt.torch2trt(trial.model, trial.sample, fp16_mode=True, **trial.shapes)
+    eagers = results(copy.deepcopy(trial.model).half(), trial, torch.float16)
+    return error(results(runner(converted), trial), want), error(eagers, want)
+
+
+def cells_for(name):
+    """For float32 and half. Those beyond their bounds are bold."""
+    torch.manual_seed(0)
+    trial = MODELS[name]()
+    want = results(trial.model, trial)
+    exact, (ours, eagers) = float32_error(trial, want), half_errors(trial, want)
+    cells = {f"{exact:.0e}": exact <= FLOAT32_BOUND, f"{ours:.1e} / {eagers:.1e}": ours <= HALF_BOUND * eagers}
+    return [text if is_within else f"**{text}**" for text, is_within in cells.items()]
+
+
+def record(name, cells):
+    text, _, table = PAGE.read_text().partition("| Model |")
+    header, rule, *lines = f"| Model |{table}".splitlines()
+    rows = {row[0]: row[1:] for row in ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)}
+    rows = {model: rows.get(model, [NOT_RUN] * 4) for model in MODELS}
+    rows[name][slice(2, 4) if HAS_GPU else slice(0, 2)] = cells
+    PAGE.write_text(text + "\n".join([header, rule, *(f"| {' | '.join([m, *row])} |" for m, row in rows.items()), ""]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="only the models with one of these texts in the name")
+    parser.add_argument("--smallest", action="store_true", help="only the smallest of each family")
+    options, has_failed = parser.parse_args(), False
+    torch.backends.cudnn.allow_tf32 = False  # eager is the oracle
+    torch.set_grad_enabled(False)
+    names = [next(iter(members)) for members in FAMILIES.values()] if options.smallest else MODELS
+    for name in [name for name in names if any(text in name for text in options.names or [""])]:
+        start = time.perf_counter()
+        try:
+            cells = cells_for(name)
+        except torch2trt.ConversionError as refusal:
+            print(refusal)
+            cells = ["**refused**"] * 2
+        record(name, cells)
+        has_failed |= "**" in "".join(cells)
+        print(name, *cells, f"{time.perf_counter() - start:.0f} s", sep="  ", flush=True)
+    sys.exit(has_failed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,207 @@
+"""The models of docs/models.md. Each comes unedited from its own library."""
+
+import copy
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import nn
+
+from random_weights import scenes, settle_norms
+from support import DEVICE
+
+
+@dataclass
+class Trial:
+    model: nn.Module
+    sample: object  # what is converted on
+    inputs: list  # what is checked, each like the sample
+    shapes: dict = field(default_factory=lambda: {"max_batch_size": 3})
+    call: object = None  # takes what stands for the model, and the inputs; gives the tensors to compare
+
+
+def on_images(model, height=224, width=224, **options):
+    settle_norms(model.to(DEVICE), scenes(4, height, width).to(DEVICE))
+    inputs = [[scenes(count, height, width).to(DEVICE)] for count in (1, 3)]
+    return Trial(model, [torch.zeros(2, 3, height, width, device=DEVICE)], inputs, **options)
+
+
+def classifier(name):
+    import torchvision
+
+    model = torchvision.models.get_model(name)
+    for module in model.modules():  # ViT's last layer starts as zeros, which would hide everything
+        if isinstance(module, nn.Linear) and not module.weight.any():
+            nn.init.normal_(module.weight, std=0.02)
+    return on_images(model)
+
+
+def from_timm(name):
+    import timm
+
+    return on_images(timm.create_model(name))
+
+
+def segmenter(name):
+    import torchvision
+
+    return on_images(torchvision.models.get_model(name, weights_backbone=None), 96, 128)
+
+
+def unet():
+    from segmenters import UNet
+
+    trial = on_images(UNet(), 64, 64, shapes={"min_shapes": [(1, 3, 32, 32)], "max_shapes": [(3, 3, 160, 200)]})
+    trial.inputs = [[scenes(*shape).to(DEVICE)] for shape in [(1, 32, 32), (2, 77, 50), (3, 160, 200)]]
+    return trial
+
+
+def segformer():
+    from transformers import SegformerConfig, SegformerForSemanticSegmentation
+
+    return on_images(SegformerForSemanticSegmentation(SegformerConfig(num_labels=19)), 128, 128)
+
+
+def photographs(height, width):
+    from skimage import data
+
+    pixels = torch.from_numpy(data.chelsea()).permute(2, 0, 1)[None] / 255
+    pixels = nn.functional.interpolate(pixels, (height, width), mode="bilinear", antialias=True)
+    image = (pixels - torch.tensor([0.485, 0.456, 0.406])[:, None, None]) / torch.tensor([0.229, 0.224, 0.225])[
+        :, None, None
+    ]
+    return [[image.to(DEVICE)], [torch.cat([image, image.flip(3), image.flip(2)]).to(DEVICE)]]
+
+
+def on_photographs(model, height, width, **options):
+    return Trial(
+        model.to(DEVICE).eval(),
+        [torch.zeros(2, 3, height, width, device=DEVICE)],
+        photographs(height, width),
+        **options,
+    )
+
+
+def dinov2():
+    from transformers import AutoModel
+
+    return on_photographs(AutoModel.from_pretrained("facebook/dinov2-small"), 224, 308)
+
+
+class BestObjects(nn.Module):
+    def __init__(self, detr):
+        super().__init__()
+        self.detr = detr
+
+    def forward(self, images):
+        found = self.detr(images)
+        scores, places = found.logits.softmax(-1)[..., :-1].flatten(1).topk(1)
+        classes = found.logits.shape[-1] - 1
+        boxes = found.pred_boxes.gather(1, (places // classes)[..., None].expand(-1, -1, 4))
+        return found.logits, scores, places % classes, boxes
+
+
+def detr():
+    from transformers import DetrForObjectDetection
+
+    return on_photographs(BestObjects(DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")), 256, 384)
+
+
+def bert():
+    from transformers import BertConfig, BertModel
+
+    def tokens(count, length):
+        mask = torch.arange(length) < torch.randint(1, length + 1, (count, 1))
+        return {"input_ids": torch.randint(30000, (count, length)).to(DEVICE), "attention_mask": mask.long().to(DEVICE)}
+
+    ends = {"min_shapes": (1, 2), "max_shapes": (3, 128)}
+    shapes = {end: {"input_ids": shape, "attention_mask": shape} for end, shape in ends.items()}
+    return Trial(
+        BertModel(BertConfig()).to(DEVICE).eval(), tokens(2, 16), [tokens(1, 2), tokens(2, 37), tokens(3, 128)], shapes
+    )
+
+
+def detector(name, size):
+    import torchvision
+
+    from detectors import Detector
+
+    model = torchvision.models.get_model(name, weights_backbone=None, num_classes=5).to(DEVICE)
+    for module in model.head.modules():  # as they start, all scores nearly tie
+        if isinstance(module, nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight, nonlinearity="linear")
+    settle_norms(nn.Sequential(Heads(model)), scenes(4, *size).to(DEVICE))
+    inputs = [[scenes(count, *size).to(DEVICE)] for count in (1, 3)]
+    return Trial(
+        Detector(model, size, candidates=30, threshold=0.0).eval(), [torch.zeros(2, 3, *size, device=DEVICE)], inputs
+    )
+
+
+class Heads(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, images):
+        return self.model.head(list(self.model.backbone(images).values()))
+
+
+def mask_rcnn_backbone():
+    import torchvision
+
+    whole = torchvision.models.get_model("maskrcnn_resnet50_fpn", weights_backbone=None, min_size=128, max_size=160)
+    trial = on_images(whole.to(DEVICE).eval().backbone, 128, 160)
+
+    def call(backbone, images):
+        """The features as the whole model gets them, which must run to its end."""
+        swapped, seen = copy.copy(whole), []
+        swapped._modules = {**whole._modules, "backbone": Watched(backbone, images.dtype, seen)}
+        assert len(swapped(list(images.float()))) == len(images)
+        return seen
+
+    trial.call = call
+    return trial
+
+
+class Watched(nn.Module):
+    def __init__(self, backbone, dtype, seen):
+        super().__init__()
+        self.backbone, self.dtype, self.seen = [backbone], dtype, seen
+
+    def forward(self, images):
+        self.seen.append({name: y.float() for name, y in self.backbone[0](images.to(self.dtype)).items()})
+        return self.seen[-1]
+
+
+def family(make, names):
+    return {name: partial(make, name) for name in names.split()}
+
+
+# The smallest of each family comes first.
+FAMILIES = {
+    "AlexNet": family(classifier, "alexnet"),
+    "SqueezeNet": family(classifier, "squeezenet1_1 squeezenet1_0"),
+    "ResNet": family(classifier, "resnet18 resnet34 resnet50 resnet101 resnet152"),
+    "DenseNet": family(classifier, "densenet121 densenet161 densenet169 densenet201"),
+    "VGG": family(classifier, "vgg11 vgg11_bn vgg13 vgg13_bn vgg16 vgg16_bn vgg19 vgg19_bn"),
+    "ShuffleNet": family(classifier, "shufflenet_v2_x0_5 shufflenet_v2_x1_0 shufflenet_v2_x1_5 shufflenet_v2_x2_0"),
+    "MNASNet": family(classifier, "mnasnet0_5 mnasnet0_75 mnasnet1_0 mnasnet1_3"),
+    "MobileNet": family(classifier, "mobilenet_v2"),
+    "MaxViT": family(from_timm, "maxvit_tiny_rw_224 maxvit_rmlp_small_rw_224"),
+    "EfficientNet": family(classifier, "efficientnet_b0"),
+    "ConvNeXt": family(classifier, "convnext_tiny"),
+    "ViT": family(classifier, "vit_b_32"),
+    "Swin": family(classifier, "swin_t"),
+    "LR-ASPP": family(segmenter, "lraspp_mobilenet_v3_large"),
+    "DeepLabV3": family(segmenter, "deeplabv3_mobilenet_v3_large deeplabv3_resnet50 deeplabv3_resnet101"),
+    "FCN": family(segmenter, "fcn_resnet50 fcn_resnet101"),
+    "U-Net": {"U-Net, dynamic height and width": unet},
+    "SegFormer": {"SegFormer-B0": segformer},
+    "DINOv2": {"facebook/dinov2-small": dinov2},
+    "DETR": {"facebook/detr-resnet-50 + topk": detr},
+    "BERT": {"BERT-base, dynamic length": bert},
+    "SSDlite": {"SSDlite + NMS": partial(detector, "ssdlite320_mobilenet_v3_large", (320, 320))},
+    "RetinaNet": {"RetinaNet + NMS": partial(detector, "retinanet_resnet50_fpn", (128, 160))},
+    "Mask R-CNN": {"Mask R-CNN's backbone, swapped in": mask_rcnn_backbone},
+}
+MODELS = {name: make for members in FAMILIES.values() for name, make in members.items()}

@@ -1,0 +1,67 @@
+"""Results whose length depends on values. Each such length is a dynamic axis of its own, a count."""
+
+from __future__ import annotations
+
+import dis
+import sys
+import threading
+from typing import Any, ContextManager, Sequence
+
+import torch
+
+from .._graph import Node
+from .own_ops import define
+from .patching import patched
+from .symbols import Symbols
+
+aten = torch.ops.aten
+_BOXES = "torchvision.ops.boxes"
+
+
+def _real_nms(boxes: torch.Tensor, scores: torch.Tensor, labels: torch.Tensor | None, threshold: float) -> Any:
+    module = sys.modules[_BOXES]
+    return (
+        module.nms(boxes, scores, threshold) if labels is None else module.batched_nms(boxes, scores, labels, threshold)
+    )
+
+
+NMS = define("nms(Tensor boxes, Tensor scores, Tensor? labels, float iou_threshold) -> Tensor", _real_nms, None)
+
+
+def counted_result(symbols: Symbols, node: Node, args: Sequence[Any]) -> torch.Tensor | None:
+    """A fake result for an op that makes a count or cuts one short. torch would ask for the values."""
+    if node.op in (aten.nonzero.default, NMS):
+        most = symbols.size(args[0].shape[0] if node.op is NMS else args[0].numel())
+        shape = [symbols.new_count(most), *([] if node.op is NMS else [args[0].ndim])]
+        return symbols.empty(shape, torch.int64, args[0].device)
+    if node.op is aten.slice.Tensor:
+        x, dim, start, end, step = [*args, *[0, None, None, 1][len(args) - 1 :]]
+        is_head = isinstance(end, int) and 0 < end < sys.maxsize and not start and step == 1
+        if is_head and symbols.is_counted(node.args[0].shape[dim]):
+            shape = list(x.shape)
+            shape[dim] = torch.sym_min(shape[dim], end)
+            with symbols.questions_set_aside():
+                return x.as_strided(shape, x.stride())  # type: ignore[no-any-return]
+    return None
+
+
+def whole_batched_nms(symbols: Symbols) -> ContextManager[None]:
+    """torchvision's function branches on the number of boxes, and no mode sees it. Both its branches become one op."""
+    module, thread = sys.modules.get(_BOXES), threading.get_ident()
+    if module is None:
+        return patched([])
+    code = getattr(module.batched_nms, "__wrapped__", module.batched_nms).__code__
+    lines = {(code.co_filename, line) for _, line in dis.findlinestarts(code)}
+
+    def branch(original: Any) -> Any:
+        def traced(boxes: torch.Tensor, scores: torch.Tensor, idxs: torch.Tensor, iou_threshold: float) -> Any:
+            if threading.get_ident() != thread:
+                return original(boxes, scores, idxs, iou_threshold)
+            guards = symbols.guards.items()
+            symbols.guards = {key: g for key, g in guards if (g.location.file, g.location.line) not in lines}
+            return NMS(boxes, scores, idxs, iou_threshold)
+
+        return traced
+
+    names = [name for name in ("_batched_nms_vanilla", "_batched_nms_coordinate_trick") if hasattr(module, name)]
+    return patched([(module, name, branch(getattr(module, name))) for name in names])

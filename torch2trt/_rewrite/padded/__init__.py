@@ -1,0 +1,86 @@
+"""Gives every tensor whose length is a count its greatest length, with the rows that count first.
+
+So the engine has fixed shapes, and returns the counts beside its results. What the other rows hold is unspecified.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Callable, Sequence
+
+import torch
+
+from ..._capture.recorder import CaptureStopped
+from ..._capture.symbols import Symbols
+from ..._errors import Location, Problem, Refused
+from ..._graph import Graph, Node, Value
+from ..._registry import find_converter
+from ..._sizes import Size
+from .rules import apply_rule, makes_count
+from .step import Counts, Step
+
+_ADVICE = (
+    "Keep a fixed shape, with torch.where or topk, or move this out of the converted module.\n"
+    "Later lines that use its result were not checked."
+)
+
+
+@dataclass
+class Padded:
+    graph: Graph  # with counts, its last output holds the lengths of the others
+    trims: list[list[list[int]]]  # for each output, pairs of an axis and the place of its length
+    problems: list[Problem] = field(default_factory=list)
+
+
+def padded(graph: Graph, symbols: Symbols, conditions: Sequence[tuple[Size, Location]]) -> Padded:
+    """`conditions` are those on counts, which the engine must check."""
+    if not symbols.counts:
+        return Padded(graph, [[] for _ in graph.outputs])
+    rewriter = _Rewriter(symbols)
+    for node in graph.nodes:
+        rewriter.add(node)
+    if rewriter.problems:
+        kept = rewriter.nodes
+        return Padded(Graph(graph.inputs, kept, [node.outputs[0] for node in kept]), [], rewriter.problems)
+    lengths = list(dict.fromkeys(n for y in graph.outputs for n in y.shape if symbols.is_counted(n)))
+    trims = [[[axis, lengths.index(n)] for axis, n in enumerate(y.shape) if n in lengths] for y in graph.outputs]
+    outputs = [rewriter.twins.get(y, y) for y in graph.outputs]
+    for test, location in conditions:
+        if test.axes & symbols.counts <= rewriter.counts.keys():  # or nothing uses the rows that it is about
+            (outputs[0],) = rewriter.trace(location, partial(Step.require, test=test, carrier=outputs[0]))
+    if lengths:
+        outputs += rewriter.trace(Location(), lambda step: torch.stack([step.count(n) for n in lengths]).int())
+    return Padded(Graph(graph.inputs, rewriter.nodes, outputs).pruned(), trims)
+
+
+@dataclass
+class _Rewriter:
+    symbols: Symbols
+    nodes: list[Node] = field(default_factory=list)
+    twins: dict[Value, Value] = field(default_factory=dict)
+    counts: Counts = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+    _lost: set[Value] = field(default_factory=set)
+
+    def add(self, node: Node) -> None:
+        lengths = [*node.sizes, *(n for value in (*node.inputs, *node.outputs) for n in value.shape)]
+        axes = {name for n in lengths if isinstance(n, Size) for name in n.axes} & self.symbols.counts
+        if self._lost.intersection(node.inputs) or (self.problems and not axes <= self.counts.keys()):
+            self._lost.update(node.outputs)
+        elif not axes:
+            self.nodes.append(node.with_values(self.twins))
+        else:
+            try:
+                if not (makes_count(node.op) or find_converter(node.op)):
+                    raise Refused("it has no converter")
+                self.twins.update(zip(node.outputs, self.trace(node.location, partial(apply_rule, node=node))))
+            except (Refused, CaptureStopped, RuntimeError) as refusal:
+                self.problems.append(Problem(f"{node}: {refusal}.", node.location, _ADVICE))
+                self._lost.update(node.outputs)
+
+    def trace(self, location: Location, function: Callable[[Step], Any]) -> list[Value]:
+        step = Step(self.symbols, location, self.twins, self.counts)
+        results = step.run(function)
+        self.nodes += step.nodes
+        return results

@@ -1,0 +1,100 @@
+"""What a rule works with: fake tensors at their padded shapes, whose ops are recorded as the new nodes."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, Callable, Dict, Mapping, Tuple
+
+import torch
+
+from ..._capture.own_ops import define
+from ..._capture.recorder import Recorder
+from ..._capture.symbols import Symbols
+from ..._errors import Location, Refused
+from ..._graph import Node, Value
+from ..._sizes import Size
+from ..._trees import leaves
+
+Counts = Dict[str, Tuple[Value, Any]]  # by name, the tensor that has the count, and the greatest that it can be
+
+CHECKED = define("checked(Tensor x, Tensor is_faulty, str reason) -> Tensor", None, lambda x, *_: x.new_empty(x.shape))
+_BOUNDS: dict[str, Any] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+}
+_OF_TENSORS: dict[str, Callable[..., Any]] = {
+    **{"+": torch.add, "*": torch.mul, "//": torch.floor_divide, "%": torch.remainder, "/": torch.true_divide},
+    **{"min": torch.minimum, "max": torch.maximum, "float": torch.Tensor.float},
+    **{"==": torch.eq, "!=": torch.ne, "<": torch.lt, "<=": torch.le},
+    **{"and": torch.logical_and, "or": torch.logical_or, "not": torch.logical_not},
+}
+
+
+class Step:
+    def __init__(self, symbols: Symbols, location: Location, twins: Mapping[Value, Value], counts: Counts) -> None:
+        self.is_counted = symbols.is_counted
+        self._symbols, self._twins, self._counts = symbols, twins, counts
+        self._recorder = Recorder(symbols, lambda: location)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return self._recorder.graph.nodes
+
+    def run(self, function: Callable[[Step], Any]) -> list[Value]:
+        with self._symbols.questions_set_aside(), torch.no_grad(), self._recorder.recording():
+            return [self._recorder.value_of(result) for result in leaves(torch.Tensor, function(self))]
+
+    def tensor(self, value: Value) -> torch.Tensor:
+        return self._recorder.stand_in(self._twins.get(value, value))
+
+    def define_count(self, size: Any, count: torch.Tensor, most: Any) -> None:
+        self._counts[size.args[0]] = self._recorder.value_of(count), most
+
+    def most(self, size: Any) -> Any:
+        """The padded length."""
+        if not self.is_counted(size):
+            return self._symbols.number(size) if not isinstance(size, Size) or size.op == "axis" else self._of(size)
+        if size.op == "axis":
+            return self._counts[size.args[0]][1]
+        is_falling = size.op in ("*", "//") and any(isinstance(arg, int) and arg < 0 for arg in size.args)
+        if is_falling or (size.op == "//" and self.is_counted(size.args[1])):
+            raise Refused(f"the length {size} falls as a count grows")
+        return self._of(size)
+
+    def count(self, size: Any) -> torch.Tensor:
+        """The true value, as a tensor with no axes."""
+        if not isinstance(size, Size) or (size.op == "axis" and not self.is_counted(size)):
+            device = next(iter(self._counts.values()))[0].device
+            dtype = torch.float32 if isinstance(size, float) else torch.int64
+            return torch.full((), self._symbols.number(size), dtype=dtype, device=device)
+        if size.op == "axis":
+            return self.tensor(self._counts[size.args[0]][0])
+        if size.op not in _OF_TENSORS:
+            raise Refused(f"an engine cannot compute {size}")
+        return _OF_TENSORS[size.op](*map(self.count, size.args))  # type: ignore[no-any-return]
+
+    def is_real(self, value: Value, axes: Any = None) -> torch.Tensor:
+        """False in the padding of these axes, or of all. It broadcasts against the value."""
+        result, rank = torch.ones((), dtype=torch.bool, device=value.device), len(value.shape)
+        for axis, length in enumerate(value.shape):
+            if self.is_counted(length) and (axes is None or axis in axes):
+                is_inside = torch.arange(self.most(length), device=value.device) < self.count(length)
+                is_inside = is_inside.view(-1, *[1] * (rank - axis - 1))
+                result = result & is_inside if result.ndim else is_inside
+        return result
+
+    def filled(self, value: Value, filler: Any, axes: Any = None) -> torch.Tensor:
+        """The tensor, with `filler` in its padding."""
+        x, is_real = self.tensor(value), self.is_real(value, axes)
+        return torch.where(is_real, x, x.new_full((), filler)) if is_real.ndim else x
+
+    def require(self, test: Size, carrier: Value) -> Any:
+        return CHECKED(self.tensor(carrier), ~self.count(test), f"The number of rows must be such that {test}")
+
+    def _of(self, size: Size) -> Any:
+        if size.op not in _BOUNDS:
+            raise Refused(f"the greatest value of {size} is not known")
+        return _BOUNDS[size.op](*map(self.most, size.args))
