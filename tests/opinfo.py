@@ -15,7 +15,7 @@ import torch
 
 import torch2trt
 from support import DEVICE, HAS_GPU, assert_ranks_like_eager, assert_same, convert, runner
-from torch2trt._trees import leaves, replace_leaves
+from torch2trt._trees import leaves, map_leaves, replace_leaves
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "operators.md"
 DTYPES = (torch.float32, torch.int64, torch.bool)
@@ -75,7 +75,8 @@ class Call:
 def calls_of(name, samples):
     """Those that have a tensor to give, and that eager accepts."""
     for sample in samples:
-        tensors = [x.detach() for x in leaves(torch.Tensor, sample)]
+        sample = map_leaves(torch.Tensor, lambda x: x.detach().clone(), sample)  # some share statistics
+        tensors = leaves(torch.Tensor, sample)
         has_weights = WITH_WEIGHTS.search(name) and len(tensors) > 1
         for inputs in (tensors, tensors[:1])[: 1 + bool(has_weights)]:
             call = Call(op_infos()[name].op, sample, inputs)
@@ -124,7 +125,7 @@ def try_calls(name, calls, tolerance, outcome):
 
 
 def outcome_of(name, most=None, dtypes=DTYPES, tolerance=TOLERANCE):
-    """Tries every sample, or a seeded slice of `most`. It gives up on an operation whose first two batches are refused."""
+    """Tries every sample, or a seeded slice of `most`. It gives up if the first two batches are refused."""
     outcome = Outcome()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
@@ -141,6 +142,10 @@ def outcome_of(name, most=None, dtypes=DTYPES, tolerance=TOLERANCE):
 def claimed():
     """The entries that the page says match on every sample."""
     return re.findall(r"`([^`]+)`", PAGE.read_text().split("\n## ")[1])
+
+
+def is_as_the_page_was_made():
+    return f"torch {torch.__version__}," in PAGE.read_text() and not HAS_GPU
 
 
 def page(outcomes):

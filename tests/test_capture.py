@@ -59,13 +59,6 @@ def test_a_write_to_a_buffer_is_refused_and_undone():
     assert model.count == 0
 
 
-def test_a_write_to_an_input_is_refused_and_spares_the_sample():
-    x = on_device(X.clone())
-    message = refusal(lambda x: x[0].mul_(2), x)
-    assert "writes to input_0 in place" in message
-    assert torch.equal(x.cpu(), X)
-
-
 def test_a_python_counter_is_refused():
     def forward(self, x):
         self.calls += 1

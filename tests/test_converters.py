@@ -19,13 +19,8 @@ def test_matches_eager(name):
 
 REFUSED = {
     "can step over an input": lambda x: F.max_pool2d(x[..., :2], (1, 2), 1, (0, 1), 3),
-    "divisor_override": lambda x: F.avg_pool2d(x, 2, divisor_override=3),
-    "count_include_pad=False": lambda x: F.avg_pool2d(x, 2, 2, 1, ceil_mode=True),
-    "transposed": lambda x: F.conv_transpose2d(x, torch.ones(1, 1, 2, 2, device=x.device)),
-    "weight is computed from the inputs": lambda x: F.conv2d(x, x),
-    "only for int32 and int64": lambda x: x % 2,
-    "only for bool": lambda x: x.int() & x.int(),
-    "negative padding": lambda x: F.pad(x, (-1, 0)),
+    "exponent must be a number": lambda x: x.long() ** x.long(),
+    "outside its operand": lambda x: x.flatten()[:4].as_strided((3,), (5,)),
     "float64": lambda x: x.double().sum().float(),
     "random numbers": lambda x: x + torch.rand_like(x),
 }

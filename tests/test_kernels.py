@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-import kernels
+import kernel_library as kernels
 from torch2trt._plugins import specification
 from torch2trt._plugins.settings import FILTERS, LOG_SOFTMAX, NO_SOFTMAX, SOFTMAX, Argmax, Resize, ResizeArgmax, TopK
 from torch2trt.plugins import _compile

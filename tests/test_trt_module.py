@@ -71,7 +71,7 @@ def test_a_checkpoint_has_upstreams_keys_and_a_format_version(converted):
     assert state["output_names"] == ["label", "scores"]
     assert state["input_flattener"] == {"schema": [0, {"offset": 1, "gain": None}], "size": 2}
     assert state["output_flattener"] == {"schema": {"best": (0, None), "scores": 1}, "size": 2}
-    assert state["format_version"] == 2
+    assert state["format_version"] == 3
 
 
 def test_a_round_trip_loses_nothing(converted):
@@ -101,6 +101,29 @@ def test_format_1_is_read():
         module._signature.check_shapes([(3, 5)])
 
 
+def test_format_2_is_read():
+    state = convert(lambda x, index: x[index], floats(2), torch.tensor([0])).state_dict()
+    fixed = [{"min_shape": (n,), "opt_shape": (n,), "max_shape": (n,)} for n in (2, 1)]
+    state["format_version"] = 2
+    state["signature"] = {
+        "inputs": [
+            {"name": "input_0", "dtype": "float32", **fixed[0]},
+            {"name": "input_1", "dtype": "int64", **fixed[1]},
+        ],
+        "outputs": [{"name": "output_0", "dtype": "float32", "on_host": False}],
+        "input_structure": ["list", [["tensor", 0], ["tensor", 1]]],
+        "output_structure": ["tensor", 0],
+        "conditions": [],
+        "overflow_sites": [],
+        "index_sites": ["in model.py line 7"],
+        "is_replayable": True,
+    }
+    signature, y = loaded(state)._signature, floats(1)
+    assert signature.assemble({"output_0": y, "indices_out_of_range": torch.tensor([0])}, []) is y
+    with pytest.raises(IndexError, match=r"model\.py line 7"):
+        signature.assemble({"output_0": y, "indices_out_of_range": torch.tensor([1])}, [])
+
+
 def test_routes_and_index_checks_are_saved():
     x, index = floats(1, 1, 3), torch.tensor([0])
     converted = convert(lambda x, index: nn.functional.interpolate(x, 7)[index], x, index)
@@ -110,8 +133,8 @@ def test_routes_and_index_checks_are_saved():
 
 
 def test_a_newer_format_says_to_upgrade(converted):
-    with pytest.raises(RuntimeError, match=r"format version 3.*Upgrade torch2trt"):
-        loaded({**converted.state_dict(), "format_version": 3})
+    with pytest.raises(RuntimeError, match=r"format version 4.*Upgrade torch2trt"):
+        loaded({**converted.state_dict(), "format_version": 4})
 
 
 def test_the_original_models_checkpoint_is_not_taken_for_an_engine():

@@ -22,7 +22,7 @@ def read_samples(inputs: Any) -> tuple[Structure, list[torch.Tensor]]:
         inputs = dict(inputs)
     elif not isinstance(inputs, (list, tuple)):
         raise TypeError(
-            f"inputs must be a list of the model's arguments, or a dict of them by name, not a {type(inputs).__name__}. "
+            f"inputs must be a list of the model's arguments, or a dict of them, not a {type(inputs).__name__}. "
             "Write torch2trt(model, [x]), also for a single input."
         )
     try:

@@ -16,6 +16,7 @@ from .custom_calls import CustomCall, Interceptor
 from .functional import without_writes
 from .guards import settle, settle_counts
 from .locations import Locator
+from .patching import patched
 from .rehearsal import Rehearsal, Run, fresh_values
 from .replay import replay
 from .symbols import Symbols
@@ -43,6 +44,11 @@ def capture(model: Any, structure: Structure, samples: Sequence[torch.Tensor], i
         runs = _rehearse(Rehearsal(model, structure, locator, interceptor), samples, inputs)
         tracer = Tracer(locator, runs)
         tracer.trace(model, structure, inputs, interceptor)
+        if tracer.hashed_a_size and hasattr(torch.compiler, "_is_compiling_flag"):
+            # Hugging Face's models cache by shape, unless they are told that they are being traced.
+            tracer = Tracer(locator, runs)
+            with patched([(torch.compiler, "_is_compiling_flag", True)]):
+                tracer.trace(model, structure, inputs, interceptor)
         written = tracer.recorder.written_inputs
         graph = without_writes(tracer.recorder.graph, tracer.symbols, tracer.calls, written)
         conditions, problems = settle(tracer.symbols, [run.lengths for run in runs])

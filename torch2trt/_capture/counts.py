@@ -10,6 +10,7 @@ from typing import Any, ContextManager, Sequence
 import torch
 
 from .._graph import Node
+from .._schemas import by_name
 from .own_ops import define
 from .patching import patched
 from .symbols import Symbols
@@ -35,8 +36,11 @@ def counted_result(symbols: Symbols, node: Node, args: Sequence[Any]) -> torch.T
         shape = [symbols.new_count(most), *([] if node.op is NMS else [args[0].ndim])]
         return symbols.empty(shape, torch.int64, args[0].device)
     if node.op is aten.slice.Tensor:
-        x, dim, start, end, step = [*args, *[0, None, None, 1][len(args) - 1 :]]
-        is_head = isinstance(end, int) and 0 < end < sys.maxsize and not start and step == 1
+        given = by_name(node.op, args, {})
+        x, dim, end = args[0], given.get("dim", 0), given.get("end")
+        is_head = (
+            isinstance(end, int) and 0 < end < sys.maxsize and not given.get("start") and given.get("step", 1) == 1
+        )
         if is_head and symbols.is_counted(node.args[0].shape[dim]):
             shape = list(x.shape)
             shape[dim] = torch.sym_min(shape[dim], end)

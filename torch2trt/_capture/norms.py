@@ -63,6 +63,18 @@ def instance_norm(
     return _instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
 
 
+def _as_in_torch(norm: Callable[..., Any]) -> Callable[..., Any]:
+    """The same arguments in another order."""
+
+    def reordered(
+        input: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, *rest: Any, **named: Any
+    ) -> Any:
+        named.pop("cudnn_enabled", None)
+        return norm(input, running_mean, running_var, weight, bias, *rest[:3], **named)
+
+    return reordered
+
+
 def rms_norm(
     input: torch.Tensor, normalized_shape: Sequence[Any], weight: torch.Tensor | None = None, eps: float | None = None
 ) -> Any:
@@ -75,5 +87,7 @@ def rms_norm(
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     _batch_norm: batch_norm,
     _instance_norm: instance_norm,
+    torch.batch_norm: _as_in_torch(batch_norm),
+    torch.instance_norm: _as_in_torch(instance_norm),
     **{module.rms_norm: rms_norm for module in (torch, F) if hasattr(module, "rms_norm")},
 }

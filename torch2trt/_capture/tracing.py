@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import threading
 from typing import Any, Callable, Sequence
 
@@ -51,6 +52,7 @@ class Tracer(TorchFunctionMode):
         self.symbols = Symbols(locator.here)
         self.recorder = Recorder(self.symbols, locator.here, self.calls)
         self.output_structure: Structure | None = None  # stays None if the trace stops early
+        self.hashed_a_size = False
         self._locator = locator
         self._replacements = replacements(self.symbols)
         self._runs = runs  # the sample first, and the greatest shapes last if there are custom calls
@@ -72,6 +74,7 @@ class Tracer(TorchFunctionMode):
         except CaptureStopped as stop:
             self.recorder.problems.append(stop.problem)
         except Exception as error:
+            self.hashed_a_size = isinstance(error, TypeError) and bool(re.search("unhashable.*SymInt", str(error)))
             self.recorder.problems.append(self._untraceable(error))
         finally:
             snapshot.restore()

@@ -1,4 +1,4 @@
-"""How each op treats padding. Most work row by row, and need only the padded lengths. An op that is not here is refused."""
+"""How each op treats padding. Most work row by row, and need only the padded lengths. Any other op is refused."""
 
 from __future__ import annotations
 
