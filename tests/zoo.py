@@ -1,6 +1,7 @@
 """Converts whole models, compares each with eager, and fills in this machine's columns of docs/models.md."""
 
 import argparse
+import contextlib
 import copy
 import math
 import sys
@@ -8,6 +9,7 @@ import time
 from pathlib import Path
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 import torch2trt
@@ -18,6 +20,15 @@ from zoo_models import FAMILIES, MODELS
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "models.md"
 FLOAT32_BOUND, HALF_BOUND = 1e-3, 2
 NOT_RUN = "not run"
+
+
+class FastHalfProducts(TorchDispatchMode):
+    """The CPU's half kernels add in float32 too, but are a hundred times slower."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket.__name__ in ("convolution", "mm", "bmm", "addmm") and args[0].dtype == torch.float16:
+            return op(*map_leaves(torch.Tensor, torch.Tensor.float, args), **kwargs or {}).half()
+        return op(*args, **kwargs or {})
 
 
 def results(model, trial, dtype=torch.float32):
@@ -60,7 +71,8 @@ def float32_error(trial, want):
 def half_errors(trial, want):
     """Ours under `fp16_mode`, and that of eager in half."""
     converted = torch2trt.torch2trt(trial.model, trial.sample, fp16_mode=True, **trial.shapes)
-    eagers = results(copy.deepcopy(trial.model).half(), trial, torch.float16)
+    with contextlib.nullcontext() if HAS_GPU else FastHalfProducts():
+        eagers = results(copy.deepcopy(trial.model).half(), trial, torch.float16)
     return error(results(runner(converted), trial), want), error(eagers, want)
 
 

@@ -149,7 +149,8 @@ class Heads(nn.Module):
 def mask_rcnn_backbone():
     import torchvision
 
-    whole = torchvision.models.get_model("maskrcnn_resnet50_fpn", weights_backbone=None, min_size=128, max_size=160)
+    small = {"min_size": 128, "max_size": 160, "rpn_post_nms_top_n_test": 20, "box_detections_per_img": 5}
+    whole = torchvision.models.get_model("maskrcnn_resnet50_fpn", weights_backbone=None, **small)
     trial = on_images(whole.to(DEVICE).eval().backbone, 128, 160)
 
     def call(backbone, images):
