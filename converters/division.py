@@ -20,8 +20,12 @@ def div(net: Net, x: Operand, other: Operand, rounding_mode: str | None = None) 
         return floor_divide(net, x, other)
     if not net.result_dtype.is_floating_point:
         return _integer_quotient(net, x, other, rounds_down=False)
-    quotient = net.div(net.cast(x, net.result_dtype), net.cast(other, net.result_dtype))
-    return trunc(net, quotient) if rounding_mode else quotient
+    x, other = net.cast(x, net.result_dtype), net.cast(other, net.result_dtype)
+    quotient = net.div(x, other)
+    if rounding_mode is None:
+        return quotient
+    nearest = net.unary("ROUND", quotient)  # the layer may round a whole quotient down
+    return net.where(net.eq(net.mul(nearest, other), x), nearest, trunc(net, quotient))
 
 
 @converter(aten.floor_divide.default, precision=Precision.FLOAT32)

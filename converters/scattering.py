@@ -14,6 +14,7 @@ from .reduction import extreme, product_along
 from .scans import running
 
 _MOST_PAIRS = 1 << 28
+_OPPOSITES = {"amax": "MIN", "amin": "MAX"}
 _OLD_NAMES = {"add": "sum", "multiply": "prod"}
 
 
@@ -38,24 +39,18 @@ def _reduced(net: Net, x: Tensor, values: Tensor, axis: int, index: Tensor, redu
         return net.reshape(y, [*y.shape[: axis + 1], 1, *y.shape[axis + 1 :]])
 
     hits = net.eq(spread(index), net.along(net.positions(x.shape[axis]), axis + 1, x.ndim + 1))
-    if reduce in ("amax", "amin"):  # for a place that is not hit, the worst value changes nothing
-        worst = (
-            extreme(net, values, [axis], True, operation="MIN" if reduce == "amax" else "MAX")
-            if not x.dtype.is_floating_point
-            else None
-        )
-        filler: Operand = spread(worst) if worst else -math.inf if reduce == "amax" else math.inf
-    else:
-        filler = net.cast(int(reduce == "prod"), x.dtype)
+    filler = net.cast(int(reduce == "prod"), x.dtype)
+    if reduce in _OPPOSITES:  # the worst of the values changes no extreme
+        filler = spread(net.best(_OPPOSITES[reduce], values, [axis], keepdim=True))
     terms = net.where(hits, spread(values), filler)
     if include_self:
         terms = net.concat([terms, net.reshape(x, with_item(terms.shape, axis, 1))], axis)
-    if reduce in ("amax", "amin"):
+    if reduce in _OPPOSITES:
         result = extreme(net, terms, [axis], operation=reduce[1:].upper())
+    elif reduce == "prod":
+        result = net.reshape(product_along(net, terms, axis), x.shape)
     else:
-        result = (
-            net.reshape(product_along(net, terms, axis), x.shape) if reduce == "prod" else net.sum(terms, [axis], False)
-        )
+        result = net.sum(terms, [axis], keepdim=False)
     if reduce == "sum" and include_self:
         return result
     counts = net.sum(net.cast(hits, torch.int32), [axis], keepdim=False)

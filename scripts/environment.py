@@ -159,8 +159,8 @@ def add_model_libraries(environment):
         succeeds(environment.python, "-m", "pip", "uninstall", "-y", "torchvision", quiet=True)
     if environment.missing("torchvision"):
         say("No torchvision was found for this torch, so the tests of whole models will skip.")
-    elif environment.missing("timm"):
-        environment.require("timm")
+    elif absent := environment.missing("timm", "transformers"):
+        environment.require(*absent)
 
 
 def main():

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import torch2trt
+import zoo
 from random_weights import scenes, settle_norms
 from support import DEVICE, HAS_GPU, runner
 
@@ -77,3 +78,12 @@ def test_scores(name):
     got, want = runner(torch2trt.torch2trt(model, [torch.zeros_like(x)]))(x), model(x)
     scale = float((want["out"] if options else want).abs().max())
     torch.testing.assert_close(got, want, rtol=0, atol=1e-3 * scale)
+
+
+@pytest.mark.parametrize("family", ["U-Net", "SegFormer", "SSDlite"])
+def test_a_slice_of_the_zoo(family):
+    """`python tests/zoo.py` runs all of it."""
+    if family == "SegFormer":
+        pytest.importorskip("transformers")
+    trial = next(iter(zoo.FAMILIES[family].values()))()
+    assert zoo.float32_error(trial, zoo.results(trial.model, trial)) <= zoo.FLOAT32_BOUND

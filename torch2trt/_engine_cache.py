@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import os
 from pathlib import Path
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import torch
 
@@ -18,10 +18,18 @@ from ._trees import map_leaves
 MOST_BYTES = 1 << 30
 
 
-def fingerprint(graph: Graph, inputs: Sequence[Input], network: Any, setting: object) -> str:
+def graph_digest(graph: Graph) -> str:
+    return _digest(_graph_parts(graph))
+
+
+def fingerprint(graph_digest: str, inputs: Sequence[Input], network: Any, setting: object) -> str:
     """Covers all that an engine depends on, unless a user's converter had a hand in the network."""
+    return _digest((_SOURCES, setting, inputs, graph_digest, *_network_parts(network)))
+
+
+def _digest(parts: Iterable[object]) -> str:
     digest = hashlib.sha256()
-    for part in (_SOURCES, setting, inputs, *_graph_parts(graph), *_network_parts(network)):
+    for part in parts:
         digest.update(repr(part).encode() + b"\0")
     return digest.hexdigest()
 

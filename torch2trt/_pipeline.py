@@ -15,7 +15,6 @@ from ._build import BuildOptions, build, configure
 from ._capture import Capture, capture
 from ._check import check
 from ._errors import BuildError, report
-from ._graph import Graph
 from ._lower import Lowering, uses_half
 from ._lower.context import Conversion
 from ._lower.net import Net
@@ -104,9 +103,9 @@ def rehearse_conversion(model: Any, inputs: Any, arguments: dict[str, Any]) -> s
 
 
 def _built(request: _Request, captured: Capture, target: str | None, messages: list[str]) -> Built:
-    builder, net, graph, signature = _lowered(request, captured, target, messages, is_for_this_gpu=target is None)
+    builder, net, digest, signature = _lowered(request, captured, target, messages, is_for_this_gpu=target is None)
     try:
-        plan = _plan(builder, net, graph, request.ports, request.model_name, messages)
+        plan = _plan(builder, net, digest, request.ports, request.model_name, messages)
     except BuildError as error:
         if not net.own_plugin_layers or request.arguments["plugins"] or request.arguments["resize"] == "plugin":
             raise
@@ -119,14 +118,15 @@ def _built(request: _Request, captured: Capture, target: str | None, messages: l
 
 def _lowered(
     request: _Request, captured: Capture, target: str | None, messages: list[str], is_for_this_gpu: bool
-) -> tuple[Any, Net, Graph, Signature]:
-    """The builder, its network, the graph that this was made from, and how to call it."""
+) -> tuple[Any, Net, str | None, Signature]:
+    """The builder, its network, the graph's digest if its engine may be cached, and how to call it."""
     arguments, ports, input_names = request.arguments, request.ports, [port.name for port in request.ports]
     builder = _tensorrt.library().Builder(_tensorrt.logger())
     options = BuildOptions(target, arguments["max_workspace_size"], arguments["avg_timing_iterations"])
     conversion = Conversion(captured.custom_calls, arguments, configure(builder, ports, options), is_for_this_gpu)
     rewritten = rewrite(captured, conversion)
     graph, trims = rewritten.graph, rewritten.trims
+    digest = _engine_cache.graph_digest(graph) if _may_cache(conversion) and not conversion.calls else None
     net = Net(_tensorrt.create_network(builder), uses_half(graph), messages, captured.symbols.ranges)
     net.conversion = conversion
     lowering = Lowering(net)
@@ -166,15 +166,18 @@ def _lowered(
         parameters=parameters,
         keyword_only=keyword_only,
     )
-    return builder, net, graph, signature
+    return builder, net, digest, signature
 
 
-def _plan(builder: Any, net: Net, graph: Graph, ports: list[Input], model_name: str, messages: list[str]) -> Any:
+def _may_cache(conversion: Conversion) -> bool:
+    return bool(conversion.arguments["build_cache"] and _tensorrt.times_kernels())
+
+
+def _plan(builder: Any, net: Net, digest: str | None, ports: list[Input], model_name: str, messages: list[str]) -> Any:
     """The serialised engine, from the cache if it is there."""
-    conversion, config = net.conversion, net.conversion.builder_config
-    may_cache = conversion.arguments["build_cache"] and _tensorrt.times_kernels()
+    config, may_cache = net.conversion.builder_config, _may_cache(net.conversion)
     make_plan = partial(build, builder, net.network, config, net.pins_precisions, model_name, messages, may_cache)
-    if not may_cache or conversion.calls:
+    if digest is None:
         return make_plan()
-    key = _engine_cache.fingerprint(graph, ports, net.network, _timing_cache.setting(config))
+    key = _engine_cache.fingerprint(digest, ports, net.network, _timing_cache.setting(config))
     return _engine_cache.saved_or_built(key, make_plan)

@@ -20,7 +20,7 @@ module_case(
     "transposed_convolutions",
     side_by_side(
         nn.ConvTranspose2d(4, 6, 4, 2, 1),
-        nn.ConvTranspose2d(4, 6, 3, 2, 1, output_padding=1, groups=2),
+        nn.Sequential(nn.ConvTranspose2d(4, 6, 3, 2, 1, output_padding=1, groups=2), settled(nn.BatchNorm2d(6))),
         nn.ConvTranspose2d(4, 4, 2, 3, 0, output_padding=(2, 1), groups=4, bias=False),
         nn.ConvTranspose2d(4, 2, 3, 2, 1, output_padding=1, dilation=(2, 1)),
     ),

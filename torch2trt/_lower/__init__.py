@@ -31,7 +31,8 @@ class Lowering:
     _casts: dict[tuple[Value, torch.dtype], Tensor] = field(default_factory=dict)
 
     def add_nodes(self, graph: Graph, input_names: Sequence[str], skipped: Mapping[Node, Problem]) -> None:
-        reads = Counter(graph.used_values())
+        """Empties the nodes of their arguments, so that a folded weight is freed once the network has its copy."""
+        reads = Counter(value for value in graph.used_values() if value.constant is None)
         for value, name in zip(graph.inputs, input_names):
             x = self.add_input(name, value)
             if self.net.pins_precisions and x.dtype == torch.float32 and reads[value] > 1:
@@ -45,6 +46,7 @@ class Lowering:
                 self.problems.append(problem)
                 for value in self.net.used.intersection(node.outputs):
                     self._tensors[value] = self.add_input(f"stand-in {self.net.network.num_inputs}", value)
+            node.args, node.kwargs = (), {}
 
     def add_assertions(self, conditions: Sequence[Condition]) -> None:
         self.net.label = "condition"

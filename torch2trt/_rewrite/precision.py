@@ -53,5 +53,5 @@ def _scalar_fits_half(number: float | Size) -> bool:
 
 def _constant_fits_half(value: Value) -> bool:
     assert value.constant is not None
-    magnitudes = value.constant.detach().abs().nan_to_num(nan=0.0, posinf=0.0)
-    return not magnitudes.numel() or _scalar_fits_half(float(magnitudes.max()))
+    pieces = value.constant.detach().reshape(-1).split(1 << 20) if value.constant.numel() else ()  # to spare memory
+    return _scalar_fits_half(max((float(x.abs().nan_to_num(0.0, 0.0).max()) for x in pieces), default=0))
