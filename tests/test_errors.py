@@ -17,7 +17,7 @@ X = floats(2, 3, 4, 4)
 class Head(nn.Module):
     def forward(self, x):
         weight = torch.special.zeta(x + 4, 2.0)
-        x = F.avg_pool2d(weight, 2, divisor_override=3)
+        x = weight.long() ** weight.long()
         return torch.digamma(x)
 
 
@@ -39,7 +39,7 @@ def test_one_error_lists_every_op_and_the_first_value_branch_before_any_build(mo
         convert(Detector(), X)
     message = str(caught.value)
     assert message.startswith("4 operations in Detector cannot be converted.")
-    for source in ("torch.special.zeta", "divisor_override=3", "torch.digamma", "if scores.max() > 0"):
+    for source in ("torch.special.zeta", "** weight.long()", "torch.digamma", "if scores.max() > 0"):
         assert_points_at(message, source)
     assert "submodule heads.0" in message
     assert "(2 times)" in message
@@ -47,7 +47,7 @@ def test_one_error_lists_every_op_and_the_first_value_branch_before_any_build(mo
 
 
 def test_a_shape_that_depends_on_values_is_refused():
-    assert_points_at(refusal(lambda x: x[x > 0], X), "x[x > 0]")
+    assert_points_at(refusal(lambda x: x.unique(), X), "x.unique()")
 
 
 def test_an_unsupported_op_whose_result_is_unused_does_not_matter():

@@ -1,5 +1,6 @@
 """The evaluator is checked layer type by layer type: against values worked out by hand, and against real engines."""
 
+import dataclasses
 from math import inf, nan
 
 import numpy as np
@@ -7,14 +8,16 @@ import pytest
 import torch
 
 from cases import CASES, FLOAT_MAX
-from support import assert_same, convert, floats, layer_types, needs_half, on_device
-from torch2trt import TRTModule, _registry, _tensorrt, trt
+from support import as_module, assert_same, floats, needs_half, on_device
+from torch2trt import TRTModule, _registry, _tensorrt, check, trt
 from torch2trt._build import BuildOptions, build, configure
 from torch2trt._evaluator import Evaluator
+from torch2trt._evaluator.loops import BOUNDARIES
 from torch2trt._evaluator.table import LAYERS
-from torch2trt.converters import resize_argmax
+from torch2trt.converters import counted, resize_argmax
 
 WEIGHTS = np.array([1, 2, 3, 4], np.float32)
+TEN = np.array([10], np.float32)
 ROW, GRID = torch.tensor([[[[0.0, 4.0]]]]), torch.tensor([[[[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]]])
 MATRIX = GRID[0, 0]
 INTEGERS = torch.tensor([[-7, 7, 2**30 + 1]], dtype=torch.int32)
@@ -65,6 +68,16 @@ def positions(network, x):
     for index, operand in enumerate(operands):
         layer.set_input(index, operand)
     return layer
+
+
+def doubled_until_over_ten(network, x):
+    loop = network.add_loop()
+    value = loop.add_recurrence(x)
+    value.set_input(1, elementwise("SUM")(network, *[value.get_output(0)] * 2).get_output(0))
+    largest = network.add_reduce(value.get_output(0), trt.ReduceOperation.MAX, 0b1111, False).get_output(0)
+    goes_on = elementwise("LESS")(network, largest, network.add_constant((), TEN).get_output(0))
+    loop.add_trip_limit(goes_on.get_output(0), trt.TripLimit.WHILE)
+    return loop.add_loop_output(value.get_output(0), trt.LoopOutput.LAST_VALUE)
 
 
 def asserted(network, x):
@@ -182,6 +195,18 @@ ROWS = {
         [MATRIX, torch.tensor([[2], [0]], dtype=torch.int32), -MATRIX[:, :1]],
         [1, 2, -1, -4, 5, 6],
     ),
+    "parametric relu": (lambda n, x, slopes: n.add_parametric_relu(x, slopes), [ROW - 2, ROW + 3], [-6, 2]),
+    "deconvolution": (
+        lambda n, x: configured(
+            n.add_deconvolution_nd(x, 1, (2, 2), trt.Weights(WEIGHTS)),
+            stride_nd=(1, 2),
+            pre_padding=(0, 1),
+            post_padding=(0, 0),
+        ),
+        [ROW + 1],
+        [2, 5, 10, 4, 15, 20],
+    ),
+    "loop": (doubled_until_over_ten, [ROW], [0, 16]),
     "shape": (shape, [MATRIX], [2, 3]),
     "fill": (positions, [MATRIX[0]], [3, 6, 9]),
     "assertion": (asserted, [ROW], [0, 4]),
@@ -222,12 +247,12 @@ def test_every_layer_type_has_a_row():
         _builder, network, _ = network_of(add_layers, inputs)
         covered.update(_tensorrt.layer_type(network.get_layer(index)) for index in range(network.num_layers))
     covered.add("PLUGIN_V2")  # test_plugins.py compares it with engines
-    assert covered == {kind for kind in LAYERS if kind != "CAST" or _tensorrt.is_strongly_typed()}
+    assert covered == {kind for kind in (*LAYERS, *BOUNDARIES) if kind != "CAST" or _tensorrt.is_strongly_typed()}
 
 
 def test_an_unknown_layer_is_named():
-    _builder, network, _ = network_of(lambda network, x: network.add_parametric_relu(x, x), [floats(2, 2)])
-    with pytest.raises(NotImplementedError, match="a PARAMETRIC_RELU layer"):
+    _builder, network, _ = network_of(lambda network, x: network.add_einsum([x], "ij->ji"), [floats(2, 2)])
+    with pytest.raises(NotImplementedError, match="a EINSUM layer"):
         Evaluator(network)
 
 
@@ -241,15 +266,19 @@ def test_the_table_of_cases_uses_every_converter(monkeypatch):
             used.add(converter.function)
             return converter.function(*args, **kwargs)
 
-        return _registry.Converter(record, converter.precision)
+        return dataclasses.replace(converter, function=record)
 
     _registry.fusions()  # loads the built-in converters
     converters = {op: converter for op, converter in _registry._CONVERTERS.items() if "custom" not in str(op)}
     monkeypatch.setattr(_registry, "_CONVERTERS", {op: recording(converter) for op, converter in converters.items()})
     for case in CASES.values():
         options = {key: value for key, value in case.options.items() if key not in ("tolerance", "also")}
-        assert set(layer_types(convert(case.model, *case.inputs, **options))) <= set(LAYERS)
+        assert check(as_module(case.model), list(case.inputs), **options)
     # An op that this torch always takes apart never reaches its converter, which is there for older ones.
-    reachable = [op for op in converters if not op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")]
+    named = [op for op in converters if isinstance(op, str)]  # torchvision's or a newer torch's; other files test them
+    reachable = [
+        op for op in converters if op not in named and not op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
+    ]
     used.add(resize_argmax.interpolate_argmax)  # it needs the plugins, so heads.py has its cases
-    assert [str(op) for op in reachable if converters[op].function not in used] == []
+    used.add(counted.survivors)  # it needs torchvision, so test_counts.py has
+    assert " ".join(str(op) for op in reachable if converters[op].function not in used) == ""

@@ -94,3 +94,18 @@ module_case("embedding", Net(lambda ids, table: table(ids), table=nn.Embedding(9
 def grids_from_dynamic_sizes(x):
     rows, columns = torch.meshgrid(*(torch.arange(n, device=x.device) for n in x.shape), indexing="ij")
     return x + rows * 10 + columns, torch.einsum("ij,kj->ik", x, x)
+
+
+@case(floats(4, 5), torch.tensor([3, 0, 3]), floats(3, 5))
+def other_spellings_of_writing(x, rows, values):
+    added = (
+        x.index_add(0, rows, values, alpha=2),
+        x.scatter_add(0, rows[:, None], values),
+        x.put(rows, values[0, :3], True),
+    )
+    return *added, x.index_copy(0, rows[:2], values[:2]), x.take(rows - 2)
+
+
+@case(floats(6, 3))
+def rows_chosen_by_a_mask(x):
+    return x[x[:, 0] > 0], x[x > -1].max()

@@ -66,10 +66,21 @@ def bitwise(a, b, small):
 
 
 module_case(
-    "activations", nn.Sequential(settled(nn.PReLU(3)), nn.ELU(0.7), nn.Mish(), nn.SELU(), nn.CELU(2)), floats(2, 3, 5)
+    "exponential_units", nn.Sequential(settled(nn.PReLU(3)), nn.ELU(0.7), nn.Mish(), nn.SELU(), nn.CELU(2)), floats(2, 3, 5)
 )
 
 
 @case(floats(3, 8) * 20)
 def softplus_and_its_threshold(x):
     return F.softplus(x), F.softplus(x, 2, 3), F.logsigmoid(x), F.softsign(x)
+
+
+@case(floats(2, 4, 3), floats(2, 5, 3))
+def distances_and_the_rest(a, b):
+    return (
+        torch.cdist(a, b),
+        F.pdist(a[0], 1),
+        a.exp2(),
+        (a * 8).round().div(8).round(decimals=1),
+        a.div(b[:, :4], rounding_mode="trunc"),
+    )

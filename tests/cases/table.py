@@ -22,13 +22,14 @@ class Case:
 
 def case(*inputs, **options):
     def add(function):
-        CASES[function.__name__] = Case(function, inputs, options)
+        module_case(function.__name__, function, *inputs, **options)
         return function
 
     return add
 
 
 def module_case(name, module, *inputs, **options):
+    assert name not in CASES
     CASES[name] = Case(module, inputs, options)
 
 
