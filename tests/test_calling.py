@@ -146,3 +146,8 @@ def test_check_lists_what_stands_in_the_way(without_builds, monkeypatch, has_ten
     assert_points_at(str(verdict), "lgamma")
     assert ("exponent" in str(verdict)) == has_tensorrt
     assert ("tensorrt-rtx" in str(torch2trt.check(torch.relu, [X]))) != has_tensorrt
+
+
+@pytest.mark.skipif(not hasattr(nn, "RMSNorm"), reason="this torch has no RMSNorm")
+def test_rms_norm_has_eagers_default_epsilon():
+    assert_matches_eager(nn.RMSNorm(3).half(), (X / 100).half(), tolerance=4e-3)

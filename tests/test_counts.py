@@ -59,6 +59,7 @@ MODELS = {
     ),
     "pairs": lambda x: (lambda y: (y[:, None, 0] - rows(-x)[None, :, 1], y.t() @ y))(rows(x)),
     "written": written,
+    "a mask that keeps out a division by 0": lambda x: (lambda n: 100 // n[n != 0])((x * 9).long().clamp(min=0)),
     "written at pairs": lambda x: x.index_put(((x[:, 0] > 0).nonzero(), (x[0] > 0).nonzero().t()), x.new_full((), 9)),
 }
 

@@ -159,8 +159,8 @@ def _lowered(
         on_inputs,
         lowering.overflow_sites,
         lowering.index_sites,
-        # A user's plugin may do work on the host, which a graph would leave out.
-        is_replayable=_tensorrt.count_plugin_layers(net.network) == net.own_plugin_layers,
+        # A loop's test and a user's plugin may do work on the host, which a graph would leave out.
+        is_replayable=_tensorrt.count_plugin_layers(net.network) == net.own_plugin_layers and not net.has_loops,
         fault_reasons=net.fault_reasons,
         written_inputs=captured.written_inputs,
         parameters=parameters,

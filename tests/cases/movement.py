@@ -109,3 +109,8 @@ def other_spellings_of_writing(x, rows, values):
 @case(floats(6, 3))
 def rows_chosen_by_a_mask(x):
     return x[x[:, 0] > 0], x[x > -1].max()
+
+
+@case(floats(1, 2, 3, 4, 5))
+def padding_of_one_and_three_axes(x):
+    return [F.pad(y, (1, 2) * (y.ndim - 2), mode) for y in (x, x[0, 0]) for mode in ("reflect", "replicate")]

@@ -22,6 +22,7 @@ def trigonometry(x):
         x.sinh(),
         x.cosh(),
         x.asinh(),
+        (x + 3.1).acosh(),
     )
 
 
@@ -66,7 +67,9 @@ def bitwise(a, b, small):
 
 
 module_case(
-    "exponential_units", nn.Sequential(settled(nn.PReLU(3)), nn.ELU(0.7), nn.Mish(), nn.SELU(), nn.CELU(2)), floats(2, 3, 5)
+    "exponential_units",
+    nn.Sequential(settled(nn.PReLU(3)), nn.ELU(0.7), nn.Mish(), nn.SELU(), nn.CELU(2)),
+    floats(2, 3, 5),
 )
 
 

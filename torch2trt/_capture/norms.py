@@ -6,6 +6,7 @@ from typing import Any, Callable, Sequence
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .own_ops import define
 
@@ -75,12 +76,19 @@ def _as_in_torch(norm: Callable[..., Any]) -> Callable[..., Any]:
     return reordered
 
 
+def _default_eps(dtype: torch.dtype) -> float:
+    """It is that of the input's type or of float32, by version of torch."""
+    with _disable_current_modes():
+        is_coarse = torch.rms_norm(torch.full((1,), 0.01, dtype=dtype, device="cpu"), (1,)).item() < 0.5
+    return torch.finfo(dtype if is_coarse else torch.float32).eps
+
+
 def rms_norm(
     input: torch.Tensor, normalized_shape: Sequence[Any], weight: torch.Tensor | None = None, eps: float | None = None
 ) -> Any:
     x = input.float()
     squares = x.pow(2).mean(list(range(-len(normalized_shape), 0)), keepdim=True)
-    y = x * (squares + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
+    y = x * (squares + (_default_eps(input.dtype) if eps is None else eps)).rsqrt()
     return (y if weight is None else y * weight).to(input.dtype)
 
 

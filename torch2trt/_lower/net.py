@@ -36,6 +36,7 @@ class Net(Indices):
     used: set[Value]
     conversion: Conversion
     own_plugin_layers = 0
+    has_loops = False
 
     @property
     def result_shape(self) -> Shape:
@@ -156,6 +157,7 @@ class Net(Indices):
 
     def fixed_point(self, start: Tensor, step: Callable[[Tensor], Tensor]) -> Tensor:
         """Applies `step` to floats until they no longer change."""
+        self.has_loops = True
         loop, inputs = self.network.add_loop(), (self.handle(start), self.handle(self.cast(True, torch.bool)))
         value, goes_on = map(loop.add_recurrence, inputs)
         before = self.with_shape(self.wrap(value.get_output(0), start.dtype), start.shape)

@@ -29,9 +29,9 @@ SURVIVORS = define(
 )
 MOST_BOXES = 8400  # each pair has a float
 
-_BY_ROW = """clone alias detach _to_copy copy where masked_fill expand permute transpose t unsqueeze squeeze stack
+_BY_ROW = """clone alias detach copy where masked_fill expand permute transpose t unsqueeze squeeze stack
     fill zero full zeros ones empty full_like zeros_like ones_like empty_like new_full new_zeros new_ones new_empty
-    hardtanh hardsigmoid hardswish leaky_relu silu gelu elu mish floor_divide cumsum cumprod one_hot"""
+    hardtanh hardsigmoid hardswish leaky_relu silu gelu elu mish cumsum cumprod one_hot"""
 _ALONG_DIM = """select slice split split_with_sizes unbind flip _softmax _log_softmax var var_mean linalg_vector_norm
     select_scatter slice_scatter"""
 _BY_IMAGE = (
@@ -88,11 +88,18 @@ def _axes_worked(step: Step, node: Node, x: Value, default: Any = None) -> list[
     return [axis for axis in _counted_axes(step, x) if axis in dims or axis - len(x.shape) in dims]
 
 
+@_rule("_to_copy floor_divide")
 def _pointwise(step: Step, node: Node) -> Any:
-    if not node.sizes:
-        return _padded_call(step, node)
-    args = map_leaves((Value, Size), lambda x: step.tensor(x) if isinstance(x, Value) else step.count(x), node.args)
-    return node.op.overloadpacket(*args, **node.kwargs)
+    """Padding holds what a mask left out, such as zeros and infinities, which must not fail the call."""
+    is_checked = _name(node) in ("floor_divide", "remainder", "fmod") or node.kwargs.get("rounding_mode")
+    is_checked = is_checked or (_name(node) == "_to_copy" and node.outputs[0].dtype == torch.int64)
+
+    def operand(x: Value | Size) -> torch.Tensor:
+        return step.count(x) if isinstance(x, Size) else step.filled(x, 1) if is_checked else step.tensor(x)
+
+    return (node.op.overloadpacket if node.sizes else node.op)(
+        *map_leaves((Value, Size), operand, node.args), **node.kwargs
+    )
 
 
 @_rule(_BY_ROW)
