@@ -20,9 +20,9 @@ def mm(net: Net, a: Tensor, b: Tensor) -> Tensor:
     return _as_convolution(net, a, b, None) if _needs_convolution(net, b) else net.matmul(a, b)
 
 
-@converter(aten.addmm.default, precision=Precision.HALF)
+@converter(aten.addmm.default, aten.baddbmm.default, precision=Precision.HALF)
 def addmm(net: Net, bias: Tensor, a: Tensor, b: Tensor, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
-    is_per_column = bias.constant is not None and bias.shape in (b.shape[1:], (1, b.shape[1]))
+    is_per_column = bias.constant is not None and b.ndim == 2 and bias.shape in (b.shape[1:], (1, b.shape[1]))
     if alpha == 1 and beta == 1 and is_per_column and _needs_convolution(net, b):
         return _as_convolution(net, a, b, bias.constant)
     product = mm(net, a, b) if alpha == 1 else net.mul(mm(net, a, b), alpha)

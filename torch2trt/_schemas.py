@@ -14,6 +14,13 @@ def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str
     return {**{parameter.name: value for parameter, value in zip(op._schema.arguments, args)}, **kwargs}
 
 
+def accepting(op: Any, args: Sequence[Any]) -> Any:
+    """torch 2.1 hands a mode `x ^ 1` as an overload that takes no number."""
+    is_bitwise = op.name().startswith("aten::bitwise_") and op.name().endswith(".Tensor")
+    has_number = is_bitwise and isinstance(args[0], torch.Tensor) and not isinstance(args[1], torch.Tensor)
+    return getattr(op.overloadpacket, "Scalar", op) if has_number else op
+
+
 def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
     given = by_name(op, args, kwargs)
     names = [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]

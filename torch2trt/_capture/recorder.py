@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from .._errors import Location, Problem
 from .._graph import Graph, Node, Value, call_op
-from .._schemas import written_tensors
+from .._schemas import accepting, written_tensors
 from .._trees import leaves, map_leaves
 from .counts import NMS, counted_result
 from .custom_calls import CustomCall
@@ -122,6 +122,7 @@ class Recorder(TorchDispatchMode):
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             op = aten.clone.default  # `torch.tensor(...)` is new on each call, so the model may write to it
+        op = accepting(op, args)
         if op.name() == "torchvision::nms":
             op, args = NMS, (args[0], args[1], None, args[2])
         if op is aten.masked_select.default:
