@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from torch2trt._rewrite.padded.rules import COMPACT, MOST_BOXES, SURVIVORS
-from torch2trt._rewrite.padded.step import CHECKED
+from torch2trt._rewrite.padded.ops import CHECKED, COMPACT, MOST_BOXES, SURVIVORS
 
 from ._vocabulary import Net, Precision, Refused, Tensor, converter
 from .scans import running

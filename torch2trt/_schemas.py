@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Mapping, Sequence
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ._sizes import Size
 from ._trees import leaves
@@ -14,11 +15,12 @@ def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str
     return {**{parameter.name: value for parameter, value in zip(op._schema.arguments, args)}, **kwargs}
 
 
-def accepting(op: Any, args: Sequence[Any]) -> Any:
+def acceptable(op: Any, args: Sequence[Any]) -> Sequence[Any]:
     """torch 2.1 hands a mode `x ^ 1` as an overload that takes no number."""
-    is_bitwise = op.name().startswith("aten::bitwise_") and op.name().endswith(".Tensor")
-    has_number = is_bitwise and isinstance(args[0], torch.Tensor) and not isinstance(args[1], torch.Tensor)
-    return getattr(op.overloadpacket, "Scalar", op) if has_number else op
+    if not (op.name().startswith("aten::bitwise_") and op.name().endswith(".Tensor")):
+        return args
+    with _disable_current_modes():
+        return tuple(torch.tensor(x, device="cpu") if isinstance(x, int) else x for x in args)
 
 
 def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:

@@ -9,13 +9,14 @@ from typing import Any, ContextManager, Sequence
 
 import torch
 
-from .._graph import Node
+from .._graph import Node, Value
 from .._schemas import by_name
 from .own_ops import define
 from .patching import patched
 from .symbols import Symbols
 
 aten = torch.ops.aten
+_PUTS = (aten.index_put.default, aten.index_put_.default)
 _BOXES = "torchvision.ops.boxes"
 
 
@@ -27,6 +28,47 @@ def _real_nms(boxes: torch.Tensor, scores: torch.Tensor, labels: torch.Tensor | 
 
 
 NMS = define("nms(Tensor boxes, Tensor scores, Tensor? labels, float iou_threshold) -> Tensor", _real_nms, None)
+
+
+def has_counted_result(op: Any) -> bool:
+    return op is NMS or (torch.Tag.dynamic_output_shape in op.tags and op is not aten.index.Tensor)
+
+
+class Masks:
+    """Restates ops that take a mask, so that only `nonzero` and NMS make counts."""
+
+    def __init__(self, recorder: Any, symbols: Symbols) -> None:
+        self._recorder, self._symbols = recorder, symbols
+        self._places: dict[Value, tuple[int, Sequence[torch.Tensor]]] = {}  # a mask used again has the same count
+
+    def restated(self, op: Any, args: Any) -> tuple[Any, Any]:
+        if op.name() == "torchvision::nms":
+            return NMS, (args[0], args[1], None, args[2])
+        if op is aten.masked_select.default:
+            with self._recorder:
+                x, mask = map(torch.atleast_1d, torch.broadcast_tensors(*args))
+            op, args = aten.index.Tensor, (x, [mask])
+        if op is aten.index.Tensor or (op in _PUTS and self._needs_places(*args[1:3])):
+            return op, (args[0], [part for index in args[1] for part in self._as_places(index)], *args[2:])
+        return op, args
+
+    def forget(self, written: torch.Tensor) -> None:
+        storage = written.untyped_storage()._cdata
+        self._places = {mask: entry for mask, entry in self._places.items() if entry[0] != storage}
+
+    def _needs_places(self, indices: Sequence[torch.Tensor | None], values: torch.Tensor) -> bool:
+        """A lone mask with fixed values is only a choice between two tensors."""
+        is_counted = any(self._symbols.is_counted(self._symbols.size(length)) for length in values.shape)
+        return is_counted or sum(index is not None for index in indices) > 1
+
+    def _as_places(self, index: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
+        if index is None or index.dtype not in (torch.bool, torch.uint8) or not index.ndim:
+            return [index]
+        mask = self._recorder.value_of(index)
+        if mask not in self._places:
+            with self._recorder:
+                self._places[mask] = index.untyped_storage()._cdata, index.nonzero().unbind(1)
+        return self._places[mask][1]
 
 
 def counted_result(symbols: Symbols, node: Node, args: Sequence[Any]) -> torch.Tensor | None:

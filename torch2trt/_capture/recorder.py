@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from .._errors import Location, Problem
 from .._graph import Graph, Node, Value, call_op
-from .._schemas import accepting, written_tensors
+from .._schemas import acceptable, written_tensors
 from .._trees import leaves, map_leaves
-from .counts import NMS, counted_result
+from .counts import Masks, counted_result, has_counted_result
 from .custom_calls import CustomCall
 from .patching import patched
 from .symbols import SYMBOLIC, Symbols
@@ -22,7 +22,6 @@ from .whole_ops import CUSTOM
 
 aten = torch.ops.aten
 _VALUE_READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
-_PUTS = (aten.index_put.default, aten.index_put_.default)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -47,7 +46,7 @@ class Recorder(TorchDispatchMode):
         self._owners: dict[int, str] = {}  # storage that outlives a call, and what to call it
         self._storages: dict[Value, int] = {}
         self._written: set[int] = set()
-        self._places: dict[Value, Sequence[torch.Tensor]] = {}
+        self._masks = Masks(self, symbols)
 
     @property
     def written_inputs(self) -> list[int]:
@@ -122,18 +121,9 @@ class Recorder(TorchDispatchMode):
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             op = aten.clone.default  # `torch.tensor(...)` is new on each call, so the model may write to it
-        op = accepting(op, args)
-        if op.name() == "torchvision::nms":
-            op, args = NMS, (args[0], args[1], None, args[2])
-        if op is aten.masked_select.default:
-            with self:
-                x, mask = torch.broadcast_tensors(*args)
-                return x.reshape(-1)[mask.reshape(-1)] if not x.ndim else aten.index(x, [mask])
-        if op is aten.index.Tensor or (op in _PUTS and self._writes_counted_values(args)):
-            args = args[0], [part for index in args[1] for part in self._without_mask(index)], *args[2:]
-        elif (op is NMS or torch.Tag.dynamic_output_shape in op.tags) and (
-            known := self._of_constants(op, args, kwargs)
-        ) is not None:
+        op, args = self._masks.restated(op, acceptable(op, args))
+        if has_counted_result(op) and self._are_known((args, kwargs)):
+            known = self.read_values(op, args, kwargs, BRANCH_ON_VALUE, BRANCH_ADVICE)
             return map_leaves(torch.Tensor, lambda tensor: self._dispatch(aten.clone.default, (tensor,), {}), known)
         args, kwargs = map_leaves(torch.Tensor, self._fake, (args, kwargs))
         recorded = map_leaves((torch.Tensor, *SYMBOLIC), self._recorded, (args, kwargs))
@@ -147,28 +137,9 @@ class Recorder(TorchDispatchMode):
             self.graph.nodes.append(node)
         return result
 
-    def _without_mask(self, index: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
-        """A mask that is used again has the same count, unless it has been written to since."""
-        if index is None or index.dtype not in (torch.bool, torch.uint8) or not index.ndim:
-            return [index]
-        mask = self.value_of(index)
-        if mask not in self._places:
-            with self:
-                self._places[mask] = index.nonzero().unbind(1)
-        return self._places[mask]
-
-    def _writes_counted_values(self, args: Any) -> bool:
-        """Or writes through a mask beside other indices. Otherwise a mask needs no count."""
-        is_counted = any(self._symbols.is_counted(self._symbols.size(length)) for length in args[2].shape)
-        return is_counted or sum(index is not None for index in args[1]) > 1
-
-    def _of_constants(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """For a result whose shape depends on values. None unless those are known."""
-        if leaves(torch.SymInt, (args, kwargs)) or any(
-            self.real_value(x) is None for x in leaves(torch.Tensor, (args, kwargs))
-        ):
-            return None
-        return self.read_values(function, args, kwargs, BRANCH_ON_VALUE, BRANCH_ADVICE)
+    def _are_known(self, arguments: Any) -> bool:
+        tensors = leaves(torch.Tensor, arguments)
+        return not leaves(torch.SymInt, arguments) and all(self.real_value(x) is not None for x in tensors)
 
     def _fake_result(self, node: Node, args: Any, kwargs: Any) -> Any:
         if node.op is CUSTOM:
@@ -209,7 +180,7 @@ class Recorder(TorchDispatchMode):
         for tensor in tensors:
             storage = self._storages[self.value_of(tensor)]
             self._written.add(storage)
-            self._places = {mask: at for mask, at in self._places.items() if self._storages[mask] != storage}
+            self._masks.forget(tensor)
             is_input = any(self._storages[value] == storage for value in self.graph.inputs)
             # An input's new values are copied back after each call, but its shape cannot follow.
             if storage in self._owners and (not is_input or torch.Tag.inplace_view in op.tags):

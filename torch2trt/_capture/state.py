@@ -11,7 +11,7 @@ from typing import Any, Iterator
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._schemas import accepting, written_tensors
+from .._schemas import acceptable, written_tensors
 from .._trees import leaves
 
 _CONTAINERS = (dict, list, set, deque)
@@ -103,7 +103,7 @@ class _WriteLog(TorchDispatchMode):
         for tensor in written_tensors(op, args, kwargs):
             if _address(tensor) not in self._made_here:
                 self.originals.append((tensor.data, tensor.clone()))
-        result = accepting(op, args)(*args, **kwargs)
+        result = op(*acceptable(op, args), **kwargs)
         given = set(map(_address, leaves(torch.Tensor, (args, kwargs))))
         self._made_here.update(set(map(_address, leaves(torch.Tensor, result))) - given)
         return result

@@ -7,17 +7,16 @@ from typing import Any, Callable, Dict, Mapping, Tuple
 
 import torch
 
-from ..._capture.own_ops import define
 from ..._capture.recorder import Recorder
 from ..._capture.symbols import Symbols
 from ..._errors import Location, Refused
 from ..._graph import Node, Value
 from ..._sizes import Size
 from ..._trees import leaves
+from .ops import CHECKED
 
 Counts = Dict[str, Tuple[Value, Any]]  # by name, the tensor that has the count, and the greatest that it can be
 
-CHECKED = define("checked(Tensor x, Tensor is_faulty, str reason) -> Tensor", None, lambda x, *_: x.new_empty(x.shape))
 _BOUNDS: dict[str, Any] = {
     "+": operator.add,
     "*": operator.mul,

@@ -1,0 +1,159 @@
+"""The rules for ops that work along a counted axis, and must not see its padding."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, Sequence
+
+import torch
+
+from ..._errors import Refused
+from ..._graph import Node, Value
+from ..._schemas import by_name
+from .ops import CHECKED, COMPACT, MOST_BOXES, SURVIVORS
+from .step import Step
+from .table import CANNOT, axes_worked, counted_axes, name_of, padded_call, rule
+
+
+@rule("cat")
+def _cat(step: Step, node: Node) -> Any:
+    dim = (*node.args, 0)[1]
+    parts = [x for x in node.args[0] if 0 not in x.shape]
+    (joined,) = padded_call(step, node)
+    if not any(step.is_counted(x.shape[dim]) for x in parts[:-1]):
+        return joined
+    places = torch.arange(joined.shape[dim], device=joined.device)
+    sources, end = places, step.count(0)
+    for x in parts[:-1]:  # each later row steps over this part's padding
+        end = end + step.count(x.shape[dim])
+        sources = sources + (places >= end) * (step.most(x.shape[dim]) - step.count(x.shape[dim]))
+    return joined.index_select(dim, sources.clamp(max=joined.shape[dim] - 1))
+
+
+def _worst(dtype: torch.dtype, largest: bool) -> Any:
+    """For int64 too it is within int32, which TensorRT 8 needs."""
+    if dtype.is_floating_point:
+        return -math.inf if largest else math.inf
+    if dtype == torch.int64:
+        raise Refused("it cannot rank int64 values along an axis whose length depends on values")
+    return (not largest) if dtype == torch.bool else getattr(torch.iinfo(dtype), "min" if largest else "max")
+
+
+@rule("sum mean prod any all amax amin max min argmax argmin")
+def _reduction(step: Step, node: Node) -> Any:
+    name, x = name_of(node), node.args[0]
+    axes = axes_worked(step, node, x)
+    if not axes:
+        return padded_call(step, node)
+    if name in ("sum", "mean", "prod", "any", "all"):
+        (result,) = padded_call(step, node, {0: step.filled(x, name in ("prod", "all"), axes)})
+        for length in (x.shape[axis] for axis in axes if name == "mean"):
+            result = (result.float() * step.most(length) / step.count(length)).to(result.dtype)
+        return result
+    if name.startswith("arg") and len(x.shape) > 1 and by_name(node.op, node.args, node.kwargs).get("dim") is None:
+        raise Refused(CANNOT)
+    # The first row changes no extreme, and wins any tie with its copies.
+    operand = step.tensor(x)
+    for axis in axes:
+        operand = torch.where(step.is_real(x, [axis]), operand, operand.narrow(axis, 0, 1))
+    is_empty = step.count(math.prod(x.shape[axis] for axis in axes)) == 0
+    return [CHECKED(y, is_empty, "An extreme of no rows was asked for") for y in padded_call(step, node, {0: operand})]
+
+
+@rule("sort argsort topk")
+def _ranking(step: Step, node: Node) -> Any:
+    given, x = by_name(node.op, node.args, node.kwargs), node.args[0]
+    axes = axes_worked(step, node, x, -1)
+    if not axes:
+        return padded_call(step, node)
+    largest = given.get("largest", True) if name_of(node) == "topk" else given.get("descending", False)
+    keys = step.filled(x, math.nan if x.dtype.is_floating_point and not largest else _worst(x.dtype, largest), axes)
+    if name_of(node) != "topk":  # stably, so that padding stays behind its equals
+        values, indices = keys.sort(dim=axes[0], descending=largest, stable=True)
+        return indices if name_of(node) == "argsort" else (values, indices)
+    values, indices = padded_call(step, node, {0: keys})
+    is_padding = (indices >= step.count(x.shape[axes[0]])) & step.is_real(node.outputs[1])
+    reason = "topk ran out of rows, or had to choose among infinite scores,"
+    return [CHECKED(y, is_padding, reason) for y in (values, indices)]
+
+
+def checked_index(step: Step, index: torch.Tensor, length: Any, counts_from_end: bool = True) -> torch.Tensor:
+    """One that is in the padding becomes one beyond it, for which the call fails."""
+    if not step.is_counted(length):
+        return index
+    index = torch.where(index < 0, index + step.count(length), index) if counts_from_end else index
+    return torch.where((index < 0) | (index >= step.count(length)), step.most(length), index)
+
+
+def _all_real(step: Step, indices: Sequence[Value | None]) -> torch.Tensor:
+    return functools.reduce(torch.logical_and, [step.is_real(index) for index in indices if index])
+
+
+def _indices(step: Step, x: Value, indices: Sequence[Value | None], counts_from_end: bool) -> list[Any]:
+    """Padding reads row 0, even of a tensor that has none."""
+    given = [index for index in indices if index]
+    is_real = _all_real(step, given)
+    if any(index.dtype not in (torch.int32, torch.int64) for index in given):
+        raise Refused("it cannot take a mask here")
+    checked: list[Any] = [
+        i and checked_index(step, step.tensor(i), n, counts_from_end) for i, n in zip(indices, x.shape)
+    ]
+    return [index if index is None or not is_real.ndim else torch.where(is_real, index, 0) for index in checked]
+
+
+@rule("index _unsafe_index")
+def _index(step: Step, node: Node) -> Any:
+    return padded_call(step, node, {1: _indices(step, node.args[0], node.args[1], counts_from_end=True)})
+
+
+@rule("index_select gather embedding")
+def _gather(step: Step, node: Node) -> Any:
+    dim, place = (0, 1) if name_of(node) == "embedding" else (node.args[1], 2)
+    before = [None] * (dim % len(node.args[0].shape))
+    index = _indices(step, node.args[0], [*before, node.args[place]], counts_from_end=False)[-1]
+    return padded_call(step, node, {place: index})
+
+
+@rule("index_put")
+def _index_put(step: Step, node: Node) -> Any:
+    """Padding is written to one more row, which is then dropped."""
+    x, given, values = node.args[:3]
+    axis, first = next((axis, index) for axis, index in enumerate(given) if index)
+    if first.dtype == torch.bool and sum(map(bool, given)) == 1 and not counted_axes(step, values):
+        return padded_call(step, node, {1: [index and step.filled(index, False) for index in given]})
+    indices, target = _indices(step, x, given, counts_from_end=True), step.tensor(x)
+    length = target.shape[axis]
+    index = torch.where(indices[axis] < 0, indices[axis] + length, indices[axis])
+    index = CHECKED(index, (index < 0) | (index >= length), "")
+    indices[axis] = torch.where(_all_real(step, given), index, length)
+    longer = torch.cat([target, target.narrow(axis, 0, 1)], axis)
+    return padded_call(step, node, {0: longer, 1: indices})[0].narrow(axis, 0, length)
+
+
+@rule("nonzero")
+def _nonzero(step: Step, node: Node) -> Any:
+    x = step.filled(node.args[0], 0)
+    mask = (x if x.dtype == torch.bool else x != 0).reshape(-1)
+    step.define_count(node.outputs[0].shape[0], mask.sum(), mask.shape[0])
+    places = COMPACT(mask)
+    coordinates: list[torch.Tensor] = []
+    for length in reversed(x.shape[1:]):
+        places, coordinates = places // length, [places % length, *coordinates]
+    return torch.stack([places, *coordinates], 1)[:, : x.ndim]
+
+
+@rule("nms")
+def _nms(step: Step, node: Node) -> Any:
+    given, scores, labels, threshold = node.args
+    boxes, total = step.tensor(given), step.count(given.shape[0]) if step.is_counted(given.shape[0]) else None
+    if labels:  # as torchvision on CUDA, which moves each class's boxes apart
+        offsets = step.tensor(labels).to(boxes.dtype) * (step.filled(given, -math.inf).max() + 1)
+        boxes = boxes + offsets[:, None]
+    order = step.filled(scores, -math.inf).sort(descending=True, stable=True).indices
+    if total is not None and isinstance(order.shape[0], int) and order.shape[0] > MOST_BOXES:
+        order = CHECKED(order[:MOST_BOXES], total > MOST_BOXES, f"NMS was given more than {MOST_BOXES} boxes")
+    places = torch.arange(order.shape[0], device=order.device)
+    survives = SURVIVORS(boxes.index_select(0, order), places >= 0 if total is None else places < total, threshold)
+    step.define_count(node.outputs[0].shape[0], survives.sum(), order.shape[0])
+    return order.index_select(0, COMPACT(survives))

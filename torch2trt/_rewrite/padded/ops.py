@@ -1,0 +1,17 @@
+"""The ops into which counts are rewritten. All their shapes are fixed."""
+
+import torch
+
+from ..._capture.own_ops import define
+
+# Gives `x`, and has the call fail if `is_faulty` is true anywhere.
+CHECKED = define("checked(Tensor x, Tensor is_faulty, str reason) -> Tensor", None, lambda x, *_: x.new_empty(x.shape))
+# The places of a row's true elements, and then zeros.
+COMPACT = define("compact(Tensor mask) -> Tensor", None, lambda mask: mask.new_empty(mask.shape, dtype=torch.int64))
+# Which of the boxes, in falling order of score, survive.
+SURVIVORS = define(
+    "survivors(Tensor boxes, Tensor is_real, float iou_threshold) -> Tensor",
+    None,
+    lambda boxes, is_real, _: is_real.new_empty(is_real.shape),
+)
+MOST_BOXES = 8400  # each pair has a float
