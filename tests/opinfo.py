@@ -65,6 +65,7 @@ class Call:
     sample: tuple
     inputs: list  # the sample's other tensors are constants
     want: object = None
+    inputs_after: object = None
 
     def __call__(self, tensors):
         own = leaves(torch.Tensor, self.sample)
@@ -81,7 +82,8 @@ def calls_of(name, samples):
         for inputs in (tensors, tensors[:1])[: 1 + bool(has_weights)]:
             call = Call(op_infos()[name].op, sample, inputs)
             try:
-                call.want = call([x.clone() for x in inputs])
+                call.inputs_after = [x.clone() for x in inputs]
+                call.want = call(call.inputs_after)
             except Exception:
                 continue
             if inputs:
@@ -98,12 +100,15 @@ def reason_for(error):
     lines = str(error).splitlines()
     line = lines[2] if isinstance(error, torch2trt.UnsupportedOpError) else lines[0]
     line = re.sub(r"(?<=\w)\((\w+\[[^]]*\](, )?)*\)", "", line.strip())  # the operands
-    return re.sub(r"result\[0\]|input_\d+", "tensor", re.sub(r" on (the sample|a second).*", ".", line))
+    return re.sub(
+        r"result\[0\]|input_\d+", "tensor", re.sub(r" on (the sample|a second).*| in \S+ line \d+:", ".", line)
+    )
 
 
 def try_calls(name, calls, tolerance, outcome):
     try:
-        results = converted_together(calls)(*([x.clone() for x in call.inputs] for call in calls))
+        given = [[x.clone() for x in call.inputs] for call in calls]
+        results = converted_together(calls)(*given)
     except Exception as error:
         is_refusal = isinstance(error, torch2trt.ConversionError) and not isinstance(error, torch2trt.BuildError)
         if len(calls) > 1:
@@ -116,9 +121,10 @@ def try_calls(name, calls, tolerance, outcome):
         else:
             outcome.faults.append(f"{type(error).__name__}: {error}\non {calls[0].sample}")
         return
-    for call, got in zip(calls, results):
+    for call, got, inputs in zip(calls, results, given):
         try:
             assert_like_eager(name, call.sample, got, call.want, tolerance)
+            assert_same(inputs, call.inputs_after, tolerance)
             outcome.matched += 1
         except AssertionError as difference:
             outcome.faults.append(f"{difference}\non {call.sample}")
