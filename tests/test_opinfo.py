@@ -8,7 +8,7 @@ import torch
 import opinfo
 from support import HAS_GPU
 
-SELECTING = r"max_(un)?pool\dd(?!_)|pixel_|^(arg(max|min|sort)|topk|m?sort|gather|index_select|take_along_dim)$|reduction_with_dim"
+SELECTING = r"max_(un)?pool\dd(?!_)|pixel_|_with_dim|^(arg(max|min|sort)|topk|m?sort|gather|index_select|take_along.*)$"
 RESIZING = r"interpolate|upsample_(nearest|bilinear)|adaptive_avg_pool|grid_sample"
 FAMILY_SLICE, SLICE = (4, 2) if HAS_GPU else (8, 2)
 
