@@ -26,7 +26,6 @@ __all__ = [
     "axes_of",
     "axis_of",
     "ceil_div",
-    "constant_of",
     "converter",
     "fixed",
     "larger",
@@ -62,9 +61,3 @@ def per_axis(values: Sequence[Any], count: int, name: str) -> list[int]:
 def taken(net: Net, x: Tensor, axis: int, index: Tensor) -> Tensor:
     """`net.take`, for bools too."""
     return net.cast(net.take(net.as_number(x), axis, index), x.dtype)
-
-
-def constant_of(x: Tensor, name: str) -> torch.Tensor:
-    if x.constant is None:
-        raise Refused(f"its {name} is computed from the inputs, and only a constant is supported")
-    return x.constant

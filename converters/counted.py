@@ -7,7 +7,7 @@ import torch
 from torch2trt._rewrite.padded.ops import CHECKED, COMPACT, MOST_BOXES, SURVIVORS
 
 from ._vocabulary import Net, Precision, Refused, Tensor, converter
-from .scans import running
+from .scans import trues_so_far
 
 
 @converter(CHECKED)
@@ -20,7 +20,7 @@ def checked(net: Net, x: Tensor, is_faulty: Tensor, reason: str) -> Tensor:
 def compact(net: Net, mask: Tensor) -> Tensor:
     """The false elements all go to one more place, which is dropped."""
     (length,) = mask.shape
-    places = net.where(mask, net.sub(running(net, net.cast(mask, torch.int32), 0), 1), length)
+    places = net.where(mask, net.sub(trues_so_far(net, mask), 1), length)
     zeros = net.expand(net.cast(0, torch.int32), [length + 1])
     chosen = net.narrow(net.scatter(zeros, 0, places, net.positions(length)), 0, 0, length)
     return net.cast(net.as_indices(chosen, length), torch.int64)

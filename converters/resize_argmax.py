@@ -12,6 +12,7 @@ from typing import Any, Sequence
 
 import torch
 
+from torch2trt._capture.own_ops import define
 from torch2trt._graph import Graph, Node, Value
 from torch2trt._lower.context import Conversion
 from torch2trt._plugins.settings import LOG_SOFTMAX, NO_SOFTMAX, SOFTMAX, ResizeArgmax
@@ -21,9 +22,7 @@ from . import plugin_routes
 from ._vocabulary import Dim, Net, Tensor, aten, converter, with_item
 from .resize_forms import Form, form_of
 
-_LIBRARY = torch.library.Library("torch2trt", "FRAGMENT")
-_LIBRARY.define("interpolate_argmax(Tensor x, SymInt[] size, Any settings) -> Tensor")
-INTERPOLATE_ARGMAX = torch.ops.torch2trt.interpolate_argmax.default
+INTERPOLATE_ARGMAX = define("interpolate_argmax(Tensor x, SymInt[] size, Any settings) -> Tensor", None, None)
 
 _FINDS_LARGEST = {aten.argmax.default: True, aten.argmin.default: False, aten.max.dim: True, aten.min.dim: False}
 _SOFTMAXES = {aten._softmax.default: SOFTMAX, aten._log_softmax.default: LOG_SOFTMAX}

@@ -32,7 +32,8 @@ def roi_align(
     aligned: bool,
 ) -> Tensor:
     (batch, channels, height, width), count = x.shape, boxes.shape[0]
-    images, *corners = (net.reshape(net.narrow(net.cast(boxes, _FLOAT), 1, n, 1), [count, 1, 1]) for n in range(5))
+    boxes = net.cast(boxes, _FLOAT)
+    images, *corners = (net.reshape(net.narrow(boxes, 1, n, 1), [count, 1, 1]) for n in range(5))
     left, top, right, bottom = (net.multiply_add(y, fixed(spatial_scale, "scale"), -0.5 * aligned) for y in corners)
     rows = _taps(net, top, bottom, height, fixed(pooled_height, "size"), sampling_ratio, aligned)
     columns = _taps(net, left, right, width, fixed(pooled_width, "size"), sampling_ratio, aligned)

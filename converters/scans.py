@@ -24,6 +24,11 @@ def running(net: Net, x: Tensor, axis: int, multiplies: bool = False) -> Tensor:
     return net.reshape(_scanned(net, rows, net.extremes(length)[1], multiplies), x.shape)
 
 
+def trues_so_far(net: Net, mask: Tensor) -> Tensor:
+    """For each element of the flattened mask, how many up to it are true."""
+    return running(net, net.cast(net.reshape(mask, [math.prod(mask.shape)]), torch.int32), 0)
+
+
 def _scanned(net: Net, rows: Tensor, longest: int, multiplies: bool) -> Tensor:
     """Along the middle of three axes."""
     (outer, length, inner), neutral = rows.shape, net.cast(int(multiplies), rows.dtype)

@@ -11,7 +11,7 @@ from ._vocabulary import Dim, Net, Operand, Refused, Tensor, aten, axis_of, conv
 from .indexing import joined
 from .layout import slice_scatter
 from .reduction import extreme, product_along
-from .scans import running
+from .scans import trues_so_far
 
 _MOST_PAIRS = 1 << 28
 _OPPOSITES = {"amax": "MIN", "amin": "MAX"}
@@ -155,7 +155,7 @@ def _put_by_mask(net: Net, x: Tensor, axis: int, mask: Tensor, values: Tensor, a
     if count == 1:
         values = net.reshape(values, [*before, *[1] * mask.ndim, *after])
     else:
-        ranks = running(net, net.cast(net.reshape(is_chosen, [length]), torch.int32), 0)
+        ranks = trues_so_far(net, is_chosen)
         net.fail_where(
             net.ne(net.narrow(ranks, 0, length - 1, 1), count), "A mask does not choose one place for each value"
         )
@@ -167,7 +167,7 @@ def _put_by_mask(net: Net, x: Tensor, axis: int, mask: Tensor, values: Tensor, a
 def masked_scatter(net: Net, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     shape, count = net.result_shape, math.prod(source.shape)
     is_chosen = net.expand(net.cast(mask, torch.bool), shape)
-    ranks = running(net, net.cast(net.reshape(is_chosen, [math.prod(shape)]), torch.int32), 0)
+    ranks = trues_so_far(net, is_chosen)
     places = net.checked_indices(net.maximum(net.sub(ranks, 1), 0), count)
     return net.where(is_chosen, net.reshape(taken(net, net.reshape(source, [count]), 0, places), shape), x)
 

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 import torch2trt
 from support import HAS_GPU, runner
+from torch2trt._capture.locations import call_model
 from torch2trt._trees import leaves, map_leaves
 from zoo_models import FAMILIES, MODELS
 
@@ -36,7 +37,7 @@ def results(model, trial, dtype=torch.float32):
         inputs = map_leaves(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
         if trial.call:
             return trial.call(model, *inputs)
-        return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+        return call_model(model, inputs)
 
     return [call(inputs) for inputs in trial.inputs]
 
@@ -45,8 +46,9 @@ def error(got, want):
     """The largest difference, as a share of its output's range. Integers count as numbers too."""
     if isinstance(want[0], dict) and "boxes" in want[0]:
         return max(map(_detections_error, got, want))
-    shares = []
-    for a, b in zip(leaves(torch.Tensor, got), leaves(torch.Tensor, want), strict=True):
+    got, want, shares = leaves(torch.Tensor, got), leaves(torch.Tensor, want), []
+    assert len(got) == len(want)
+    for a, b in zip(got, want):
         assert a.shape == b.shape, (a.shape, b.shape)
         span = float(b.max() - b.min()) if b.numel() > 9 else max(float(b.abs().max()), 1)
         shares.append(float((a.double() - b.double()).abs().nan_to_num(math.inf).max()) / span)

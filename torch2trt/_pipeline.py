@@ -86,7 +86,8 @@ def convert(model: Any, inputs: Any, arguments: dict[str, Any]) -> Built:
 
 def rehearse_conversion(model: Any, inputs: Any, arguments: dict[str, Any]) -> str:
     """Raises what `convert` would raise before its build, and otherwise says how far the model was checked."""
-    request = _Request.of(model, inputs, arguments).without_plugins()  # their probes would build engines
+    # The cache's key would hash every weight, and the plugins' probes would build engines.
+    request = _Request.of(model, inputs, {**arguments, "build_cache": False}).without_plugins()
     with request.on_its_device():
         captured = request.captured()
         if _tensorrt.can_define_networks():

@@ -79,10 +79,9 @@ class Signature:
 
     def bind(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         """A call's arguments, in order."""
-        count = len(self.input_structure.tree[1])
         if not named and not self.keyword_only:
             return positional
-        rest = self.parameters[len(positional) :]
+        count, rest = len(self.input_structure.tree[1]), self.parameters[len(positional) :]
         if (
             len(positional) > count - self.keyword_only
             or len(positional) + len(rest) != count

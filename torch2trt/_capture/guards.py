@@ -51,8 +51,7 @@ def settle_counts(symbols: Symbols, usual: Lengths) -> tuple[list[tuple[Size, Lo
     conditions: dict[Size, Location] = {}
     problems = []
     for guard in [guard for guard in symbols.guards.values() if symbols.is_counted(guard.test)]:
-        is_tie = guard.test.op == "==" and all(isinstance(side, Size) for side in guard.test.args)
-        if not (guard.from_model or is_tie):
+        if not (guard.from_model or _equates_sizes(guard.test)):
             guard.askers.pop(None, None)  # torch's short cuts for lengths of 0 and 1
         if not _may_matter(guard, symbols, usual):
             continue
@@ -67,7 +66,11 @@ def settle_counts(symbols: Symbols, usual: Lengths) -> tuple[list[tuple[Size, Lo
 
 def _ties_two_sizes(guard: Guard) -> bool:
     """An op can survive a == b being false one way round, by broadcasting, and so pass a replay by luck."""
-    return None not in guard.askers and guard.test.op == "==" and all(isinstance(a, Size) for a in guard.test.args)
+    return None not in guard.askers and _equates_sizes(guard.test)
+
+
+def _equates_sizes(test: Size) -> bool:
+    return test.op == "==" and all(isinstance(side, Size) for side in test.args)
 
 
 def _may_matter(guard: Guard, symbols: Symbols, usual: Lengths) -> bool:

@@ -40,11 +40,7 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    if not training:
-        return BATCH_NORM(input, running_mean, running_var, weight, bias, eps)
-    if running_mean is None and running_var is None:
-        return CHANNEL_NORM(input, weight, bias, eps, True)
-    return _batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    return _norm(True, input, running_mean, running_var, weight, bias, training, momentum, eps)
 
 
 def instance_norm(
@@ -57,11 +53,26 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    if not use_input_stats:
-        return BATCH_NORM(input, running_mean, running_var, weight, bias, eps)
-    if running_mean is None and running_var is None:
-        return CHANNEL_NORM(input, weight, bias, eps, False)
-    return _instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+    return _norm(False, input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+
+
+def _norm(
+    spans_batch: bool,
+    x: Any,
+    mean: Any,
+    variance: Any,
+    weight: Any,
+    bias: Any,
+    measures: bool,
+    momentum: float,
+    eps: float,
+) -> Any:
+    """`measures` is whether it takes the statistics from its input."""
+    if not measures:
+        return BATCH_NORM(x, mean, variance, weight, bias, eps)
+    if mean is None and variance is None:
+        return CHANNEL_NORM(x, weight, bias, eps, spans_batch)
+    return (_batch_norm if spans_batch else _instance_norm)(x, mean, variance, weight, bias, True, momentum, eps)
 
 
 def _as_in_torch(norm: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,7 +17,7 @@ from ..._errors import Location, Problem, Refused
 from ..._graph import Graph, Node, Value
 from ..._registry import find_converter
 from ..._sizes import Size
-from .rules import apply_rule, makes_count
+from .rules import apply_rule
 from .step import Counts, Step
 
 _ADVICE = (
@@ -72,7 +72,7 @@ class _Rewriter:
             self.nodes.append(node.with_values(self.twins))
         else:
             try:
-                if not (makes_count(node.op) or find_converter(node.op)):
+                if not (node.count_made or find_converter(node.op)):
                     raise Refused("it has no converter")
                 self.twins.update(zip(node.outputs, self.trace(node.location, partial(apply_rule, node=node))))
             except (Refused, CaptureStopped, RuntimeError) as refusal:

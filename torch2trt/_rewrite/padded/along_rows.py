@@ -32,7 +32,7 @@ def _cat(step: Step, node: Node) -> Any:
 
 
 def _worst(dtype: torch.dtype, largest: bool) -> Any:
-    """For int64 too it is within int32, which TensorRT 8 needs."""
+    """TensorRT 8 cannot hold int64's."""
     if dtype.is_floating_point:
         return -math.inf if largest else math.inf
     if dtype == torch.int64:

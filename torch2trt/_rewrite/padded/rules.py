@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from ..._capture import norms, whole_ops
-from ..._capture.counts import NMS
 from ..._errors import Refused
 from ..._graph import Node, Value
 from ..._schemas import by_name
@@ -30,10 +29,6 @@ _BY_IMAGE = (
     *(aten.native_layer_norm.default, aten.native_group_norm.default, aten._prelu_kernel.default),
     *(whole_ops.INTERPOLATE, whole_ops.ADAPTIVE_AVG_POOL, whole_ops.GRID_SAMPLE, norms.BATCH_NORM),
 )
-
-
-def makes_count(op: Any) -> bool:
-    return op in (aten.nonzero.default, NMS)
 
 
 def apply_rule(step: Step, node: Node) -> Any:
