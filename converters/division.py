@@ -66,9 +66,19 @@ def _operands(net: Net, x: Operand, other: Operand) -> tuple[Tensor, Tensor]:
     return net.cast(net.cast(x, eagers), dtype), net.cast(net.cast(other, eagers), dtype)
 
 
+def _integer_operands(net: Net, x: Operand, other: Operand) -> tuple[Tensor, Tensor]:
+    """For a divisor of 0, eager raises on the CPU and gives an arbitrary number on CUDA."""
+    dividend, divisor = _operands(net, x, other)
+    if _as_length(net, other) is None and 0 not in net.result_shape:
+        is_zero = net.eq(divisor, 0)
+        net.fail_where(is_zero, "An integer is divided by 0")
+        divisor = net.where(is_zero, net.cast(1, divisor.dtype), divisor)
+    return dividend, divisor
+
+
 def _integer_quotient(net: Net, x: Operand, other: Operand, rounds_down: bool) -> Tensor:
     length = _as_length(net, other)
-    x, other = _operands(net, x, other)
+    x, other = _integer_operands(net, x, other)
     if length is not None and x.within is not None:
         return net.cast(replace(net.quotient(x, other), within=ceil_div(x.within, length)), net.result_dtype)
     if net.is_narrowed(x.dtype) and (other.constant is None or bool((other.constant == -1).any())):
@@ -79,7 +89,7 @@ def _integer_quotient(net: Net, x: Operand, other: Operand, rounds_down: bool) -
 
 def _integer_rest(net: Net, x: Operand, other: Operand, rounds_down: bool) -> Tensor:
     length = _as_length(net, other)
-    x, other = _operands(net, x, other)
+    x, other = _integer_operands(net, x, other)
     has_negatives = length is None or x.within is None
     rest = net.divmod(x, other, has_negatives=rounds_down and has_negatives)[1]
     return net.cast(replace(rest, within=length if rounds_down or not has_negatives else None), net.result_dtype)

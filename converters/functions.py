@@ -97,7 +97,7 @@ def _any_power(net: Net, x: Tensor, exponent: Tensor) -> Tensor:
     def is_whole(y: Tensor) -> Tensor:
         return net.eq(net.unary("FLOOR", y), y)
 
-    base = net.unary("ABS", x)
+    base = net.magnitude(x)
     size = net.elementwise("POW", base, exponent)
     size = net.where(
         net.all_of([is_whole(base), is_whole(exponent), net.gt(exponent, 0)]), net.unary("ROUND", size), size
@@ -121,7 +121,7 @@ def _has_sign(net: Net, x: Tensor) -> Tensor:
 @in_float32(aten.atan2.default)
 def atan2(net: Net, y: Tensor, x: Tensor) -> Tensor:
     y, x = net.cast(y, torch.float32), net.cast(x, torch.float32)
-    rise, run = net.unary("ABS", y), net.unary("ABS", x)
+    rise, run = net.magnitude(y), net.magnitude(x)
     slope = net.where(net.eq(rise, run), net.cast(net.gt(rise, 0), torch.float32), net.div(rise, run))  # 0/0, inf/inf
     angle = net.unary("ATAN", slope)
     angle = net.where(_has_sign(net, x), net.sub(math.pi, angle), angle)
@@ -130,7 +130,7 @@ def atan2(net: Net, y: Tensor, x: Tensor) -> Tensor:
 
 @in_float32(aten.hypot.default)
 def hypot(net: Net, a: Tensor, b: Tensor) -> Tensor:
-    a, b = (net.unary("ABS", net.cast(x, torch.float32)) for x in (a, b))
+    a, b = (net.magnitude(net.cast(x, torch.float32)) for x in (a, b))
     is_first = net.logical("OR", net.gt(a, b), net.gt(a, _FLOAT_MAX))
     long, short = net.where(is_first, a, b), net.where(is_first, b, a)
     ratio = net.div(short, long)

@@ -43,7 +43,7 @@ def neg(net: Net, x: Tensor) -> Tensor:
 @converter(aten.abs.default)
 def abs_(net: Net, x: Tensor) -> Tensor:
     if x.dtype.is_floating_point:
-        return net.unary("ABS", x)
+        return net.magnitude(x)
     return x if x.dtype in (torch.uint8, torch.bool) else net.maximum(x, neg(net, x))
 
 

@@ -58,10 +58,10 @@ def vector_norm(
     if any(x.shape[axis] == 0 for axis in axes_of(x, dim)):
         return net.expand(net.cast(0, x.dtype), net.result_shape)
     if math.isinf(fixed(ord, "order")):
-        return extreme(net, net.unary("ABS", x), dim, keepdim, operation="MAX" if ord > 0 else "MIN")
+        return extreme(net, net.magnitude(x), dim, keepdim, operation="MAX" if ord > 0 else "MIN")
     if ord == 0:
         return net.sum(net.cast(net.ne(x, 0), x.dtype), axes_of(x, dim), keepdim)
-    powers = power(net, x if ord == 2 else net.unary("ABS", x), ord)
+    powers = power(net, x if ord == 2 else net.magnitude(x), ord)
     return power(net, net.sum(powers, axes_of(x, dim), keepdim), 1 / ord)
 
 

@@ -116,6 +116,8 @@ def try_calls(name, calls, tolerance, outcome):
                 try_calls(name, [call], tolerance, outcome)
         elif is_refusal or (isinstance(error, (TypeError, ValueError)) and "nput" in str(error)[:20]):
             outcome.refusals[reason_for(error)] += 1
+        elif "divided by 0" in str(error) and HAS_GPU:  # on the CPU, eager refuses these samples itself
+            outcome.refusals["The call fails where an integer is divided by 0."] += 1
         elif isinstance(error, OverflowError):
             outcome.refusals["The call raises OverflowError, as this TensorRT has no int64."] += 1
         else:

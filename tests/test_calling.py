@@ -118,6 +118,13 @@ def test_int_of_a_dynamic_size_is_refused_with_the_fix():
     assert_matches_eager(lambda x: x.view(torch.sym_int(x.shape[0]), -1), X, also=[[floats(4, 3)]], max_batch_size=4)
 
 
+@pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder, torch.fmod])
+def test_an_integer_divided_by_zero_fails_the_call(divide):
+    converted = assert_matches_eager(lambda a, b: divide(a, b), torch.tensor([7, -7]), torch.tensor([2, 3]))
+    with pytest.raises(ValueError, match=r"(?s)divided by 0 .*test_calling\.py line"):
+        runner(converted)(*on_device([torch.tensor([7, -7]), torch.tensor([2, 0])]))
+
+
 def test_a_quotient_too_large_for_its_remainder_fails_the_call():
     with pytest.raises(ValueError, match=r"quotient below 2\*\*30.*test_calling\.py"):
         through_a_checkpoint(convert(lambda x: x % 0.1, X))(X * 1e12)

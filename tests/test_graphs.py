@@ -10,6 +10,8 @@ import torch2trt
 from support import Net, assert_same, convert, floats
 from torch2trt._runtime import graphs
 
+WARM_UP = 30
+
 
 def test_a_capture_waits_while_another_thread_could_synchronise(monkeypatch):
     class Monitor(threading.Thread):
@@ -33,10 +35,14 @@ def test_addresses_that_keep_changing_cost_few_captures(monkeypatch):
             return True
 
     monkeypatch.setattr(graphs, "_Graph", Graph)
-    replays = graphs.Graphs(print)
-    assert [replays.replay((1,), 0, True) for _ in range(4)] == [False, False, True, True]
-    for call in range(20000):
-        replays.replay((call % 100,), 0, True)
+    replays = graphs.Graphs()
+
+    def call(address):
+        return replays.replay((address,), 0) or bool(replays.capture_if_due((address,), print, True))
+
+    assert [call(1) for _ in range(5)] == [False, False, False, True, True]
+    for number in range(20000):
+        call(number % 100)
     assert len(captures) < 30
     assert len(replays._graphs) == 16
 
@@ -73,7 +79,7 @@ def image(batch=2):
 
 
 def warmed_up(module, x):
-    for _ in range(8):
+    for _ in range(WARM_UP):
         module(x)
     return module
 
@@ -102,6 +108,12 @@ class TestOnAGpu:
             torch.cuda._sleep(10**8)
             assert_same(converted(x.copy_(later)), model(later), 1e-5)
         assert count_graphs(converted) == count > 0
+
+    def test_results_belong_to_the_mode_of_their_own_call(self, converted):
+        x = image()
+        with torch.inference_mode():
+            assert all(y.is_inference() for y in warmed_up(converted, x)(x))
+        assert not any(y.is_inference() for y in converted(x))
 
     def test_inside_the_callers_capture(self, model, converted):
         x, graph = image(), torch.cuda.CUDAGraph()
@@ -142,11 +154,11 @@ class TestOnAGpu:
         reports, x, profiler = [], image(), Profiler()
         warmed_up(converted, x).context.profiler = profiler
         warmed_up(converted, x)
-        assert reports.count(reports[-1]) == 8
+        assert reports.count(reports[-1]) == WARM_UP
 
     def test_a_capture_that_fails_costs_only_speed(self, model, converted, monkeypatch):
         x = image()
         converted(x)
-        monkeypatch.setattr(converted._executor._graphs, "_enqueue", lambda *_: graphs._call("cuCtxSynchronize"))
+        monkeypatch.setattr(converted._executor, "_record", lambda *_: graphs._call("cuCtxSynchronize"))
         assert_same(warmed_up(converted, x)(x.normal_()), model(x), 1e-5)
         assert count_graphs(converted) == 0

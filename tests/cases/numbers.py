@@ -41,6 +41,13 @@ def roundings_and_signs(x):
     return x.round(), x.trunc(), x.frac(), x.sign(), x.fmax(x.flip(0)), x.fmin(x.flip(0))
 
 
+@case(torch.tensor([0.0, -0.0, 2, -2]))
+def signs_of_zeros(x):
+    """Beside a selection, TensorRT 8 gives these to its graph compiler."""
+    kin = x.abs(), -x, x * -1, x.abs().sqrt(), x[:, None].norm(inf, 1), x[:, None].norm(-1, 1), x.hypot(x)
+    return [torch.where(x < 1, 1 / y, y) for y in kin]
+
+
 @case(EDGES[:, None], EDGES[None])
 def functions_of_two_edge_values(a, b):
     return a.pow(b), a.atan2(b), a.hypot(b)

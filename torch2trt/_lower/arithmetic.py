@@ -75,6 +75,10 @@ class Arithmetic(Shaping):
         layer = self.network.add_unary(self.handle(x), getattr(self.trt.UnaryOperation, operation))
         return self._broadcast(self.result(layer, dtype or x.dtype), [x])
 
+    def magnitude(self, x: Tensor) -> Tensor:
+        """Of floats, where the sign of a zero may matter. TensorRT 8's graph compiler gives -0 for ABS of 0."""
+        return self.where(self.eq(x, 0), self.cast(0, x.dtype), self.unary("ABS", x))
+
     def add(self, a: Operand, b: Operand) -> Tensor:
         return self._arithmetic("SUM", a, b)
 

@@ -8,7 +8,7 @@ from .. import _tensorrt
 from .._signature import Input, Output, Signature
 from .._structure import Structure
 from ..flattener import Flattener
-from .executor import io_names
+from .context import io_names
 
 
 def signature_of(

@@ -28,8 +28,7 @@ _DEVICE_MEMORY = 2
 class Graphs:
     """The graphs of one execution context at its present shapes."""
 
-    def __init__(self, enqueue: Callable[[Addresses, int], None]) -> None:
-        self._enqueue = enqueue
+    def __init__(self) -> None:
         self._graphs: dict[Addresses, _Graph] = {}
         self._retired: list[_Graph] = []
         self._calls: Counter[Addresses] = Counter()
@@ -42,30 +41,30 @@ class Graphs:
         self._graphs.clear()
         self._calls.clear()
 
-    def replay(self, addresses: Addresses, stream: int, despite_threads: bool) -> bool:
+    def replay(self, addresses: Addresses, stream: int) -> bool:
         """Returns False if the call is still to be enqueued. `stream` must not be capturing."""
-        graph = self._graphs.get(addresses) or self._capture_if_due(addresses, despite_threads)
+        graph = self._graphs.get(addresses)
         return graph is not None and graph.launch(stream)
 
-    def _capture_if_due(self, addresses: Addresses, despite_threads: bool) -> _Graph | None:
+    def capture_if_due(self, addresses: Addresses, enqueue: Callable[[int], None], despite_threads: bool) -> None:
+        """Counts a call that was not replayed. `enqueue` puts its work on the stream that it is given."""
         if len(self._calls) >= _MOST_COUNTED:
             self._calls.clear()
         self._calls[addresses] += 1
         if self._calls[addresses] < self._patience or not self._is_capturable:
-            return None
+            return
         del self._calls[addresses]
         if not (despite_threads or is_only_thread()):
-            return None
+            return
         if self._retired or len(self._graphs) >= _MOST_GRAPHS:
             self._patience *= 2  # so that a program whose calls keep changing spends ever less on captures
             self._retired.clear()
         if len(self._graphs) >= _MOST_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
         try:
-            self._graphs[addresses] = _Graph(functools.partial(self._enqueue, addresses))
+            self._graphs[addresses] = _Graph(enqueue)
         except (RuntimeError, OSError, AttributeError):  # the last two: no driver library, or an old one
             self._is_capturable = False
-        return self._graphs.get(addresses)
 
 
 def is_only_thread() -> bool:
@@ -79,6 +78,7 @@ class _Graph:
     def __init__(self, enqueue: Callable[[int], None]) -> None:
         self._handle = c_void_p()
         self._launch, self._destroy = _driver().cuGraphLaunch, _driver().cuGraphExecDestroy
+        self._launch.argtypes = c_void_p, c_void_p
         stream, recording = c_void_p(), c_void_p()
         _call("cuStreamCreate", byref(stream), _NON_BLOCKING)
         try:
@@ -96,7 +96,7 @@ class _Graph:
             _driver().cuStreamDestroy_v2(stream)
 
     def launch(self, stream: int) -> bool:
-        return not self._launch(self._handle, c_void_p(stream))
+        return not self._launch(self._handle, stream)
 
     def __del__(self) -> None:
         if self._handle:

@@ -1,0 +1,58 @@
+"""TensorRT's execution context."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .. import _tensorrt
+from .._signature import Signature
+from .graphs import Addresses
+
+ALIGNMENT = 256
+
+
+class Context:
+    """An IExecutionContext that raises."""
+
+    def __init__(self, engine: Any, signature: Signature, device: torch.device) -> None:
+        with torch.cuda.device(device), _tensorrt.listening() as messages:
+            self.handle = engine.create_execution_context()
+        if self.handle is None:
+            raise RuntimeError(f"TensorRT could not set up the engine on {device}:{_tensorrt.quoted(messages)}")
+        self.dtypes = {name: _tensorrt.from_trt_dtype(engine.get_tensor_dtype(name)) for name in io_names(engine)}
+        self.output_names = io_names(engine, "OUTPUT")
+        self._input_names = [port.name for port in signature.inputs if port.name in self.dtypes]
+        self._names = self._input_names + self.output_names
+        # An empty tensor may have the address 0, but TensorRT wants a distinct one for each.
+        self._spare = torch.empty((len(self._names), ALIGNMENT), dtype=torch.uint8, device=device)
+
+    def set_shapes(self, shapes: dict[str, tuple[int, ...]]) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """Gives each output's shape and dtype."""
+        with _tensorrt.listening() as messages:
+            is_accepted = all(self.handle.set_input_shape(name, shapes[name]) for name in self._input_names)
+            outputs = [(self._output_shape(name), self.dtypes[name]) for name in self.output_names]
+        if not is_accepted or any(-1 in shape for shape, _ in outputs):
+            raise ValueError(f"TensorRT cannot run this engine on the shapes {shapes}:{_tensorrt.quoted(messages)}")
+        return outputs
+
+    def enqueue(self, addresses: Addresses, stream: int) -> None:
+        """`addresses` are the inputs', and then the outputs'."""
+        with _tensorrt.listening() as messages:
+            is_bound = True
+            for index, name in enumerate(self._names):
+                is_bound &= self.handle.set_tensor_address(name, addresses[index] or self._spare[index].data_ptr())
+            if not (is_bound and self.handle.execute_async_v3(stream)):
+                raise RuntimeError(f"TensorRT could not run the engine:{_tensorrt.quoted(messages)}")
+
+    def _output_shape(self, name: str) -> tuple[int, ...]:
+        try:
+            return tuple(self.handle.get_tensor_shape(name))
+        except (RuntimeError, ValueError, TypeError):  # a shape that TensorRT could not work out has no rank
+            return (-1,)
+
+
+def io_names(engine: Any, mode: str | None = None) -> list[str]:
+    names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+    return [name for name in names if mode in (None, engine.get_tensor_mode(name).name)]
