@@ -57,6 +57,12 @@ def plugins(request):
 
 
 @pytest.fixture
+def wary_of_views(monkeypatch):
+    """Slices and joins as on TensorRT 8, whichever TensorRT is installed."""
+    monkeypatch.setattr(_tensorrt, "mislays_dynamic_views", lambda: True)
+
+
+@pytest.fixture
 def without_int64(monkeypatch):
     """Converts as on TensorRT 8, whichever TensorRT is installed."""
     monkeypatch.setattr(_tensorrt, "has_int64", lambda: False)

@@ -1,27 +1,35 @@
-"""Takes a model through the stages: capture, rewrite, check, lower and build."""
+"""Takes a model through the stages: capture, rewrite, check, lower, build and verify."""
 
 from __future__ import annotations
 
 import contextlib
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, ContextManager
+from typing import Any
 
 import torch
 
 from . import _arguments, _engine_cache, _tensorrt, _timing_cache
 from ._build import BuildOptions, build, configure
-from ._capture import Capture, capture
+from ._capture import Capture
 from ._check import check
-from ._errors import BuildError, report
+from ._errors import BuildError, ConversionError, report
 from ._lower import Lowering, uses_half
 from ._lower.context import Conversion
 from ._lower.net import Net
+from ._request import Request
 from ._rewrite import rewrite, simplified
 from ._routes import Route
+from ._runtime.executor import Executor
 from ._signature import LENGTHS_OUTPUT, Input, Output, Signature
-from ._structure import Structure
+from ._verify import Engine, first_mismatch
+from .trt_module import TRTModule
+
+_MISMATCH_ADVICE = (
+    "The fault may lie in an earlier line, in a custom converter or in TensorRT, whose builder errs most with "
+    "dynamic shapes. verify=False skips this check."
+)
 
 
 @dataclass(frozen=True)
@@ -33,61 +41,23 @@ class Built:
     network: Any
     borrowed: object  # what the network points into, and must not outlive
     routes: list[Route]
+    is_rounded: bool  # some of it is computed in less than float32
+    has_plugins: bool
 
 
-@dataclass(frozen=True)
-class _Request:
-    """The arguments of `torch2trt()`, checked."""
-
-    model: Any
-    structure: Structure
-    samples: list[torch.Tensor]
-    ports: list[Input]
-    arguments: dict[str, Any]
-
-    @staticmethod
-    def of(model: Any, inputs: Any, arguments: dict[str, Any]) -> _Request:
-        if not callable(model):
-            raise TypeError(f"module must be a torch.nn.Module or a function, not a {type(model).__name__}.")
-        _arguments.check_routes(arguments["resize"], arguments["plugins"])
-        structure, samples = _arguments.read_samples(inputs)
-        names = _arguments.input_names(arguments["input_names"], structure, len(samples))
-        shapes = {name: arguments[name] for name in ("min_shapes", "opt_shapes", "max_shapes")}
-        ports = _arguments.describe_inputs(structure, samples, names, shapes, arguments["max_batch_size"])
-        return _Request(model, structure, samples, ports, arguments)
-
-    @property
-    def model_name(self) -> str:
-        return getattr(self.model, "__name__", type(self.model).__name__)
-
-    @property
-    def device(self) -> torch.device:
-        return self.samples[0].device
-
-    def on_its_device(self) -> ContextManager[Any]:
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
-
-    def captured(self) -> Capture:
-        return capture(self.model, self.structure, self.samples, self.ports)
-
-    def without_plugins(self) -> _Request:
-        resize = self.arguments["resize"].replace("plugin", "auto")
-        return replace(self, arguments={**self.arguments, "plugins": False, "resize": resize})
-
-
-def convert(model: Any, inputs: Any, arguments: dict[str, Any]) -> Built:
+def convert(model: Any, inputs: Any, arguments: dict[str, Any]) -> TRTModule:
     """`arguments` are those of `torch2trt()`, by name."""
-    request = _Request.of(model, inputs, arguments)
+    request = Request.of(model, inputs, arguments)
     target = _tensorrt.resolve_target(arguments["target"])
     _arguments.check_devices(model, request.ports, request.samples, target)
     with request.on_its_device(), _tensorrt.listening(arguments["log_level"]) as messages:
-        return _built(request, request.captured(), target, messages)
+        return _verified(request, request.captured(), target, messages)
 
 
 def rehearse_conversion(model: Any, inputs: Any, arguments: dict[str, Any]) -> str:
     """Raises what `convert` would raise before its build, and otherwise says how far the model was checked."""
     # The cache's key would hash every weight, and the plugins' probes would build engines.
-    request = _Request.of(model, inputs, {**arguments, "build_cache": False}).without_plugins()
+    request = Request.of(model, inputs, {**arguments, "build_cache": False}).without_plugins()
     with request.on_its_device():
         captured = request.captured()
         if _tensorrt.can_define_networks():
@@ -103,7 +73,45 @@ def rehearse_conversion(model: Any, inputs: Any, arguments: dict[str, Any]) -> s
     )
 
 
-def _built(request: _Request, captured: Capture, target: str | None, messages: list[str]) -> Built:
+def _verified(request: Request, captured: Capture, target: str | None, messages: list[str]) -> TRTModule:
+    def attempt(request: Request) -> tuple[Built, TRTModule, str | None]:
+        built = _built(request, captured, target, messages)
+        module = TRTModule._from_built(built, request.arguments["keep_network"])
+        engine = _engine_to_verify(built, module) if request.arguments["verify"] else None
+        return built, module, engine and first_mismatch(engine, built.signature, captured, built.is_rounded)
+
+    built, module, mismatch = attempt(request)
+    if mismatch is None:
+        return module
+    text = f"The engine that {_tensorrt.version()} built for {request.model_name} differs from eager {mismatch}"
+    if cures := _cures(request, built):
+        with contextlib.suppress(ConversionError):
+            _, cured, mismatch = attempt(request.changed(**cures))
+            if mismatch is None:
+                spelled = " and ".join(f"{name}={value!r}" for name, value in cures.items())
+                warnings.warn(f"{text}\nWith {spelled} it agrees, so that engine is returned.", stacklevel=4)
+                return cured
+    if not built.is_rounded:
+        raise ConversionError(f"{text}\n{_MISMATCH_ADVICE}")
+    warnings.warn(f"{text}\nHalf precision may overflow in this model. {_MISMATCH_ADVICE}", stacklevel=4)
+    return module
+
+
+def _engine_to_verify(built: Built, module: TRTModule) -> Engine | None:
+    """With a context of its own, which is freed afterwards. None for an engine that is not for this GPU."""
+    if built.target:
+        return None
+    return partial(Executor(module.engine, built.signature, built.device), cuda_graphs=False)
+
+
+def _cures(request: Request, built: Built) -> dict[str, Any]:
+    """The arguments that avoid what this engine took on trust, unless the user asked for it."""
+    may_resize = request.arguments["resize"] == "auto" and _tensorrt.count_layers(built.network, "RESIZE")
+    may_unplug = built.has_plugins and not request.arguments["plugins"] and request.arguments["resize"] != "plugin"
+    return {**({"resize": "exact-layers"} if may_resize else {}), **({"plugins": False} if may_unplug else {})}
+
+
+def _built(request: Request, captured: Capture, target: str | None, messages: list[str]) -> Built:
     builder, net, digest, signature = _lowered(request, captured, target, messages, is_for_this_gpu=target is None)
     try:
         plan = _plan(builder, net, digest, request.ports, request.model_name, messages)
@@ -114,11 +122,12 @@ def _built(request: _Request, captured: Capture, target: str | None, messages: l
         warnings.warn(f"torch2trt tries again without its plugins, because {error}", stacklevel=1)
         messages.clear()
         return _built(request.without_plugins(), captured, target, messages)
-    return Built(plan, signature, target, request.device, net.network, (builder, net.arrays), net.conversion.routes)
+    borrowed, routes, has_plugins = (builder, net.arrays), net.conversion.routes, bool(net.own_plugin_layers)
+    return Built(plan, signature, target, request.device, net.network, borrowed, routes, net.uses_half, has_plugins)
 
 
 def _lowered(
-    request: _Request, captured: Capture, target: str | None, messages: list[str], is_for_this_gpu: bool
+    request: Request, captured: Capture, target: str | None, messages: list[str], is_for_this_gpu: bool
 ) -> tuple[Any, Net, str | None, Signature]:
     """The builder, its network, the graph's digest if its engine may be cached, and how to call it."""
     arguments, ports, input_names = request.arguments, request.ports, [port.name for port in request.ports]
@@ -161,7 +170,7 @@ def _lowered(
         lowering.overflow_sites,
         lowering.index_sites,
         # A loop's test and a user's plugin may do work on the host, which a graph would leave out.
-        is_replayable=_tensorrt.count_plugin_layers(net.network) == net.own_plugin_layers and not net.has_loops,
+        is_replayable=_tensorrt.count_layers(net.network, "PLUGIN") == net.own_plugin_layers and not net.has_loops,
         fault_reasons=net.fault_reasons,
         written_inputs=captured.written_inputs,
         parameters=parameters,

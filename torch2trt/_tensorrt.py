@@ -85,8 +85,8 @@ def find_plugin_creator(name: str, version: str) -> Any:
         return find(name, version, "")
 
 
-def count_plugin_layers(network: Any) -> int:
-    return sum(layer_type(network.get_layer(index)).startswith("PLUGIN") for index in range(network.num_layers))
+def count_layers(network: Any, kind: str) -> int:
+    return sum(layer_type(network.get_layer(index)).startswith(kind) for index in range(network.num_layers))
 
 
 def has_int64() -> bool:
@@ -108,6 +108,11 @@ def can_pin_linear_layers() -> bool:
 
 def is_known_to_dilate_slowly() -> bool:
     """TensorRT 8 has a fast kernel for a dilated depthwise convolution in half precision only if that is 3x3."""
+    return not is_strongly_typed()
+
+
+def mislays_dynamic_views() -> bool:
+    """Seen in 8.5's graph compiler. `_lower/views.py` says how."""
     return not is_strongly_typed()
 
 

@@ -74,6 +74,7 @@ def torch2trt(
     resize: str = "auto",
     plugins: bool | None = None,
     build_cache: bool = True,
+    verify: bool = True,
     **kwargs: Any,
 ) -> TRTModule:
     """Converts `module`, as called by `module(*inputs)`, to a module that runs a TensorRT engine.
@@ -96,6 +97,8 @@ def torch2trt(
         plugins: By default torch2trt's plugins are used if they have been built. False makes an engine that needs no
             library, and True fails if the library is missing.
         build_cache: Keeps kernels' timings and the last engines on disk, and reuses them.
+        verify: On a GPU, compares the new engine with eager on a few inputs. A difference that rounding does not
+            explain is an error, or in half precision a warning.
         **kwargs: Shown to custom converters as `ctx.torch2trt_kwargs`.
 
     Precisions are always obeyed, whatever `strict_type_constraints` says. INT8, ONNX and DLA are not supported.
@@ -105,7 +108,7 @@ def torch2trt(
 
     from ._pipeline import convert  # here, so that loading a saved engine does not import the tracer
 
-    return TRTModule._from_built(convert(module, inputs, arguments), keep_network)
+    return convert(module, inputs, arguments)
 
 
 def checked_arguments(known: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:

@@ -83,7 +83,8 @@ def attention_and_its_masks(x):
 
 @case(floats(1, 2, 4, 8), torch.ones(4, 4).tril(-1).bool(), fp16_mode=True, tolerance=HALF_TOLERANCE)
 def attention_to_nothing(x, is_seen):
-    lowest = torch.where(is_seen, 0, torch.finfo(torch.float32).min)
+    # CUDA's fused kernels overflow on the lowest float, and then disagree with eager's other ways.
+    lowest = torch.where(is_seen, 0, -1e30 if x.is_cuda else torch.finfo(torch.float32).min)
     return [F.scaled_dot_product_attention(x, x, x, mask) for mask in (is_seen, lowest)]
 
 

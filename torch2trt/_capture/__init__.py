@@ -35,6 +35,7 @@ class Capture:
     problems: list[Problem]
     written_inputs: list[int]  # their new values are the graph's last outputs
     count_conditions: list[tuple[Size, Location]]
+    runs: list[Run]
 
 
 def capture(model: Any, structure: Structure, samples: Sequence[torch.Tensor], inputs: Sequence[Input]) -> Capture:
@@ -58,7 +59,7 @@ def capture(model: Any, structure: Structure, samples: Sequence[torch.Tensor], i
             mismatch = next(filter(None, (replay(graph, tracer, run) for run in runs)), None)
             problems = [mismatch] if mismatch else []
     return Capture(
-        graph, tracer.output_structure, tracer.symbols, tracer.calls, conditions, problems, written, on_counts
+        graph, tracer.output_structure, tracer.symbols, tracer.calls, conditions, problems, written, on_counts, runs
     )
 
 

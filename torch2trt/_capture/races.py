@@ -1,4 +1,4 @@
-"""Finds writes of two values to one place. On a GPU they race, so eager may differ from itself."""
+"""Finds results that eager leaves open: writes of two values to one place, and the order of ties."""
 
 from __future__ import annotations
 
@@ -19,6 +19,15 @@ def has_race(op: Any, args: Any) -> bool:
         written = places.take(args[1]) if op is aten.put.default else aten.index(places, args[1])
         return args[2].numel() > 1 and _has_repeats(written.flatten(), 0)
     return False
+
+
+def has_tie(op: Any, args: Any) -> bool:
+    """Whether a topk has equal values among those that it takes, or just behind them."""
+    if op is not aten.topk.default or not args[0].ndim:
+        return False
+    x, k, axis, largest = args[0], args[1], *[*args[2:], *[-1, True][len(args) - 2 :]][:2]
+    best = x.topk(min(k + 1, x.shape[axis]), axis, largest).values.movedim(axis, -1)
+    return bool((best[..., 1:] == best[..., :-1]).any())
 
 
 def _has_repeats(indices: torch.Tensor, axis: int) -> bool:

@@ -9,7 +9,8 @@ import torch
 
 from .._errors import Location, Problem, tensor_text
 from .._graph import Graph, Node, Value, call_op
-from .._sizes import evaluate
+from .._sizes import Lengths, evaluate
+from .custom_calls import CustomCall
 from .races import has_race
 from .rehearsal import Run
 from .tracing import Tracer
@@ -35,11 +36,9 @@ def replay(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
     def call(node: Node, args: Any, kwargs: Any) -> Sequence[torch.Tensor]:
         what = f"{node} was captured in a form that does not hold on {run.label}"
         try:
-            results = tracer.calls[args[2]].run(*args[:2]) if node.op is CUSTOM else call_op(node, args, kwargs)
+            results = results_of(node, args, kwargs, tracer.calls, run.lengths)
         except (RuntimeError, IndexError, ValueError) as error:
             raise _Mismatch(Problem(f"{what}: {error}", node.location, _RANGE_ADVICE)) from error
-        if node.count_made:
-            run.lengths[node.count_made] = len(results[0])
         if undefined.intersection(node.inputs) or has_race(node.op, args):
             undefined.update(node.outputs)
         predicted = [tensor_text(v.dtype, [evaluate(length, run.lengths) for length in v.shape]) for v in node.outputs]
@@ -63,6 +62,16 @@ def replay(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
         if value not in undefined and not _agree(got, want):
             return _divergence(run, _first_detour(run, tracer) or graph.location_of(value))
     return None
+
+
+def results_of(
+    node: Node, args: Any, kwargs: Any, custom_calls: Sequence[CustomCall], lengths: Lengths
+) -> Sequence[torch.Tensor]:
+    """Runs a node in PyTorch, and adds to `lengths` one that it finds from values."""
+    results = custom_calls[args[2]].run(*args[:2]) if node.op is CUSTOM else call_op(node, args, kwargs)
+    if node.count_made:
+        lengths[node.count_made] = len(results[0])
+    return results
 
 
 def _divergence(run: Run, location: Location) -> Problem:

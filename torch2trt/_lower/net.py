@@ -15,9 +15,9 @@ from .._plugins.settings import Settings
 from .._routes import Route
 from .._sizes import Dim, Shape, Size
 from .context import Conversion
-from .indices import Indices
 from .layers import Tensor, storage_dtype
 from .shaping import with_item
+from .views import Views
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class ResizeForm:
     excludes_outside: bool = False
 
 
-class Net(Indices):
+class Net(Views):
     node: Node  # the one being converted
     used: set[Value]
     conversion: Conversion

@@ -1,0 +1,123 @@
+"""The check of each new engine against eager. With no GPU, the evaluator stands in for the engine."""
+
+import dataclasses
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torch2trt
+from support import HAS_GPU, Net, assert_points_at, assert_same, convert, floats, layer_types, on_device, runner
+from torch2trt import _pipeline, _registry
+from torch2trt._lower.net import Net as Layers
+
+aten = torch.ops.aten
+
+
+@pytest.fixture(autouse=True)
+def verifying(monkeypatch):
+    if not HAS_GPU:
+        monkeypatch.setattr(_pipeline, "_engine_to_verify", lambda _, m: lambda given: torch2trt.reference(m)(*given))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "(?s).*differs from eager")
+        yield
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Puts `fault(net, the true result)` in the place of an op's result."""
+
+    def plant(op, fault):
+        true = _registry.find_converter(op)
+        faulty = dataclasses.replace(true, function=lambda net, *a, **k: fault(net, true.function(net, *a, **k)))
+        monkeypatch.setitem(_registry._CONVERTERS, op, faulty)
+
+    return plant
+
+
+def reversed_along(axis):
+    return lambda net, y: net.take(y, axis, net.sub(y.shape[axis] - 1, net.positions(y.shape[axis])))
+
+
+def test_wrong_floats_are_an_error_even_for_a_constant_sample(plant):
+    plant(aten.relu.default, reversed_along(1))
+    with pytest.raises(torch2trt.ConversionError, match=r"(?s)differs from eager.*output_1 is off by") as caught:
+        convert(lambda x: (x, x.relu()), torch.ones(2, 5))
+    assert_points_at(str(caught.value), "x.relu()")
+
+
+def test_wrong_labels_are_counted(plant):
+    plant(aten.relu.default, reversed_along(1))
+    with pytest.raises(torch2trt.ConversionError, match=r"differs in \d+ of 40 values, where near-ties explain 0"):
+        convert(lambda x: x.relu().argmax(1), floats(40, 6))
+
+
+def test_a_fault_that_needs_another_shape_is_found(plant):
+    plant(aten.relu.default, reversed_along(0))
+    with pytest.raises(torch2trt.ConversionError, match=r"on max_shapes, \(4, 5\)"):
+        convert(torch.relu, floats(1, 5), max_batch_size=4)
+
+
+def test_a_wrong_write_to_an_input_is_found(plant):
+    plant(aten.relu.default, reversed_along(1))
+    with pytest.raises(torch2trt.ConversionError, match="input_0_after is off"):
+        convert(lambda x: x.relu_().sum(), floats(2, 5))
+
+
+def test_a_wrong_count_is_found(plant):
+    plant(aten.relu.default, lambda net, y: net.sub(y, 1))
+    with pytest.raises(torch2trt.ConversionError, match=r"is float32\[\d+\], where eager gives float32\[\d+\]"):
+        convert(lambda x: x[x.relu() > 0.5], floats(40))
+
+
+def test_the_switch(plant):
+    plant(aten.relu.default, reversed_along(0))
+    x = on_device(floats(5))
+    assert_same(runner(convert(torch.relu, x, verify=False))(x), x.relu().flip(0), 0)
+
+
+def test_an_overflow_in_half_is_a_warning():
+    linear = nn.Linear(4, 4)
+    nn.init.constant_(linear.weight, 3e4)
+    with pytest.warns(UserWarning, match="(?s)off by inf.*Half precision may overflow"):
+        convert(linear, floats(3, 4).abs() + 1, fp16_mode=True)
+
+
+def test_a_faulty_resize_layer_is_replaced(monkeypatch):
+    def forward(x):
+        return F.interpolate(x, scale_factor=2, mode="bilinear")
+
+    x, true = on_device(floats(1, 2, 5, 6)), Layers.resize
+    assert "RESIZE" in layer_types(convert(forward, x))  # the probes pass
+    monkeypatch.setattr(Layers, "resize", lambda net, *given: reversed_along(3)(net, true(net, *given)))
+    with pytest.warns(UserWarning, match="With resize='exact-layers' it agrees"):
+        converted = convert(forward, x)
+    assert_same(runner(converted)(x), forward(x), 1e-5)
+
+
+def slightly_off(net, y):
+    return net.mul(y, 1 + 2.0**-21)
+
+
+SENSITIVE = {
+    "a tie of two ways to one number": lambda x: torch.stack([x.abs(), x.abs().relu()]).argmax(0),
+    "cancellation": lambda x: (x.abs().relu() - x.abs()) * 1e6,
+    "a count at a threshold": lambda x: x[x.relu() > x.abs()],
+    "an index at a cliff": lambda x: x[((x.abs().relu() - x.abs()) * 1e7).clamp(0, 3).long()],
+    "the order of ties": lambda x: x.round().relu().topk(5).indices,
+    "NaN": lambda x: x.log().relu().isnan(),
+}
+
+
+@pytest.mark.parametrize("name", SENSITIVE)
+def test_what_rounding_or_eager_leaves_open_passes(name, plant):
+    plant(aten.relu.default, slightly_off)
+    assert convert(SENSITIVE[name], floats(30)).engine
+
+
+def test_a_deep_model_passes_in_half():
+    layers = [layer for _ in range(8) for layer in (nn.Conv2d(8, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.ReLU())]
+    model = Net(lambda x, body: (body(x), body(x).argmax(1)), body=nn.Sequential(*layers))
+    assert convert(model, floats(1, 8, 12, 12), fp16_mode=True).engine
