@@ -33,7 +33,7 @@ def read_photo(path):
     return ImageOps.fit(ImageOps.exif_transpose(Image.open(path)).convert("RGB"), PHOTO_SIZE)
 
 
-def convert_and_run(model, x):
+def convert_and_run(model, x, **options):
     converted = torch2trt(model, [torch.zeros_like(x)])
     return converted, (converted if DEVICE == "cuda" else reference(converted))(x)
 
@@ -88,7 +88,7 @@ def demonstrate(photo, folder):
 
     print(f"\n{'Error against eager':<30}{'torch2trt':<22}TensorRT's defaults")
     for name, (model, x) in cases.items():
-        eager, defaults = model(x), convert_and_run(model, x)[1]
+        eager, defaults = model(x), convert_and_run(model, x, verify=False)[1]
         shown = default_settings.read_as_int64(defaults) if name == "blank masks" else defaults
         print(f"{name:<30}{error(ours[name][1], eager):<22}{error(shown, eager)}{MARKS.get(name, '')}", flush=True)
     print(f"\n{NOTES}\n")

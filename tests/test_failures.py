@@ -44,7 +44,7 @@ def test_the_reported_square(align_corners, second_row):
 
 def test_default_settings_give_the_reported_wrong_square():
     default_settings.register()
-    converted = convert(lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), SQUARE)
+    converted = convert(lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), SQUARE, verify=False)
     second_row = runner(converted)(on_device(SQUARE))[0, 0, 1]
     assert second_row.tolist() == pytest.approx([0.2569, -0.1248, -0.5064, -0.5064], abs=1e-4)
 
@@ -53,7 +53,7 @@ def test_default_settings_give_the_reported_wrong_square():
 def test_default_settings_fail_the_comparison(name):
     default_settings.register()
     model, x = as_module(FAILURES[name][0]), on_device(FAILURES[name][1])
-    got = runner(convert(model, x))(x)
+    got = runner(convert(model, x, verify=False))(x)
     with pytest.raises(AssertionError, match="Mismatched elements"):
         assert_same(got, model(x), 1e-2)
 

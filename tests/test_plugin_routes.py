@@ -40,7 +40,7 @@ def plugins_of(monkeypatch):
         monkeypatch.setattr(plugin_routes, "obstacle", obstacle)
         monkeypatch.setattr(Net, "plugin", stand_in)
         kinds = options.pop("kinds", KINDS.values())
-        return added, convert(model, x, plugins=None, **options)
+        return added, convert(model, x, plugins=None, verify=False, **options)
 
     return record
 

@@ -107,6 +107,7 @@ SENSITIVE = {
     "a count at a threshold": lambda x: x[x.relu() > x.abs()],
     "an index at a cliff": lambda x: x[((x.abs().relu() - x.abs()) * 1e7).clamp(0, 3).long()],
     "the order of ties": lambda x: x.round().relu().topk(5).indices,
+    "the order of ties in a sort": lambda x: x.round().relu().argsort(),
     "NaN": lambda x: x.log().relu().isnan(),
 }
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from .._schemas import by_name
+
 aten = torch.ops.aten
 
 
@@ -21,12 +23,15 @@ def has_race(op: Any, args: Any) -> bool:
     return False
 
 
-def has_tie(op: Any, args: Any) -> bool:
-    """Whether a topk has equal values among those that it takes, or just behind them."""
-    if op is not aten.topk.default or not args[0].ndim:
+def has_tie(op: Any, args: Any, kwargs: Any) -> bool:
+    """Whether a topk or an unstable sort has equal values among those that it takes, or just behind them."""
+    if op not in (aten.topk.default, aten.sort.default, aten.sort.stable, aten.argsort.stable):
         return False
-    x, k, axis, largest = args[0], args[1], *[*args[2:], *[-1, True][len(args) - 2 :]][:2]
-    best = x.topk(min(k + 1, x.shape[axis]), axis, largest).values.movedim(axis, -1)
+    x, given = args[0], by_name(op, args, kwargs)
+    if given.get("stable") or not x.ndim:
+        return False
+    best = x.movedim(given.get("dim", -1), -1).sort(descending=given.get("largest", True)).values
+    best = best[..., : given.get("k", best.shape[-1]) + 1]
     return bool((best[..., 1:] == best[..., :-1]).any())
 
 

@@ -19,7 +19,9 @@ def first_mismatch(engine: Engine, signature: Signature, captured: Capture, is_r
     """Says where the engine differs from eager by more than rounding explains. `is_rounded` is for half precision."""
     noise = COARSE_NOISE if is_rounded or _may_use_tf32(captured.runs[0].inputs[0].device) else FINE_NOISE
     names = [port.name for port in signature.outputs]
-    for run in captured.runs:
+    samples, *others = captured.runs
+    is_telling = any((x != x.flatten()[:1]).any() for x in samples.inputs if x.numel())  # all ones tie everywhere
+    for run in [samples] * is_telling + others:
         try:
             results = _results(engine, signature, run)
         except (OverflowError, ValueError, IndexError):

@@ -37,7 +37,8 @@ class Perturbed:
         return None if is_undefined else [draw[number] for draw in self._draws]
 
     def _note(self, node: Node, args: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        if has_race(node.op, args) or has_tie(node.op, args) or any(y.isnan().any() for y in results):
+        is_open = has_race(node.op, args) or has_tie(node.op, args, node.kwargs)
+        if is_open or any(y.isnan().any() for y in results):
             self._undefined.update(node.outputs)
         if node.op is torch.ops.aten._to_copy.default and _truncates(args[0], results[0]):
             self._ranges[node.outputs[0]] = int(results[0].min()), int(results[0].max())
