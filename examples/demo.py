@@ -34,7 +34,7 @@ def read_photo(path):
 
 
 def convert_and_run(model, x, **options):
-    converted = torch2trt(model, [torch.zeros_like(x)])
+    converted = torch2trt(model, [torch.zeros_like(x)], **options)
     return converted, (converted if DEVICE == "cuda" else reference(converted))(x)
 
 
