@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Callable
 
 from ._errors import ConversionError
-from .torch2trt import checked_arguments, torch2trt
+from ._options import checked_arguments
+from .torch2trt import torch2trt
 
 
 @dataclass(frozen=True, repr=False)

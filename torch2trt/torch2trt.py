@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
-import warnings
 from typing import Any, Callable, Mapping, Sequence
 
 from . import _tensorrt
@@ -19,7 +17,7 @@ from ._converter_api import (
     torch_dtype_to_trt,
     trt_,
 )
-from ._errors import ConversionError
+from ._options import checked_arguments
 from .trt_module import TRTModule
 
 __all__ = [
@@ -109,23 +107,3 @@ def torch2trt(
     from ._pipeline import convert  # here, so that loading a saved engine does not import the tracer
 
     return convert(module, inputs, arguments)
-
-
-def checked_arguments(known: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
-    _warn_of_misspellings(extra, list(known))
-    placements = [known["default_device_type"], *(known["device_types"] or {}).values()]
-    uses_dla = any(getattr(placement, "name", None) == "DLA" for placement in placements)
-    for feature, is_asked_for in {
-        "int8_mode": known["int8_mode"],
-        "use_onnx": known["use_onnx"],
-        "DLA": uses_dla,
-    }.items():
-        if is_asked_for:
-            raise ConversionError(f"This version of torch2trt does not support {feature}. Convert without it.")
-    return {**extra, **known}
-
-
-def _warn_of_misspellings(extra: dict[str, Any], known: list[str]) -> None:
-    for name in extra:
-        guess = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, n=1, cutoff=0.5))
-        warnings.warn(f"torch2trt() has no argument {name}; only custom converters will see it.{guess}", stacklevel=4)
