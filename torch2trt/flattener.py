@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, Mapping, Sequence
+import itertools
+from typing import Any, Callable, Dict, Mapping, Sequence
+
+import torch
 
 from ._structure import Structure
 
@@ -15,6 +18,22 @@ class Flattener:
     def __init__(self, schema: Any, size: int) -> None:
         self.schema = schema
         self.size = size
+
+    @staticmethod
+    def from_value(value: Any, condition: Callable[[Any], bool] = torch.is_tensor) -> Flattener:
+        """Numbers what meets `condition`, depth first and with dict keys sorted. By default that is every tensor."""
+        numbers = itertools.count()
+
+        def walk(item: Any) -> Any:
+            if condition(item):
+                return next(numbers)
+            if isinstance(item, dict):
+                return {key: walk(item[key]) for key in sorted(item)}
+            if isinstance(item, (list, tuple)):
+                return (list if isinstance(item, list) else tuple)(map(walk, item))
+            return None
+
+        return Flattener(walk(value), next(numbers))
 
     @staticmethod
     def from_dict(x: Mapping[str, Any]) -> Flattener:
