@@ -1,7 +1,8 @@
 """Makes or completes the environment that ./demo, ./test and .ci/run use. It needs only the standard library.
 
 The environment sees the packages of the Python that runs this script, and installs only what is missing. So a torch
-or TensorRT that the machine has, such as NVIDIA's on a Jetson, is used and never replaced.
+or TensorRT that the machine has, such as NVIDIA's on a Jetson, is used and never replaced. Its syntax is Python 3.6's
+too, so that JetPack 4 gets a message.
 """
 
 import argparse
@@ -28,6 +29,8 @@ PACKAGES = {
     "lint": {"ruff": "ruff", "mypy": "mypy"},
     "floor": RUNNER,
 }
+# tritonclient.grpc imports the last two.
+DEPLOYMENT = {"onnx": "onnx", "graphviz": "graphviz", "grpc": "grpcio", "rapidjson": "python-rapidjson"}
 FLOOR_PYTHON, FLOOR_TORCH = "3.8", "2.1.2"
 
 
@@ -108,6 +111,11 @@ class Environment:
         if not self.install(*arguments):
             sys.exit(f"pip could not install that into {self.folder}.")
 
+    def complete(self, packages):
+        absent = self.missing(*packages)
+        if absent:
+            self.require(*(packages[module] for module in absent))
+
 
 def create(environment):
     own = [name for name in ("torch", "tensorrt", "tensorrt_rtx") if importlib.util.find_spec(name)]
@@ -159,8 +167,18 @@ def add_model_libraries(environment):
         succeeds(environment.python, "-m", "pip", "uninstall", "-y", "torchvision", quiet=True)
     if environment.missing("torchvision"):
         say("No torchvision was found for this torch, so the tests of whole models will skip.")
-    elif absent := environment.missing("timm", "transformers"):
-        environment.require(*absent)
+    else:
+        environment.complete({"timm": "timm", "transformers": "transformers"})
+
+
+def add_deployment_libraries(environment):
+    """Their tests skip without them, so a machine for which they have no wheels can still run the others."""
+    absent = environment.missing(*DEPLOYMENT)
+    if absent and not environment.install(*(DEPLOYMENT[module] for module in absent)):
+        say(f"pip could not install {', '.join(absent)}, so the tests that need them will skip.")
+    # The tests need only its schema of config.pbtxt. Its pins would hold back the protobuf and ml_dtypes of onnx.
+    if environment.missing("tritonclient") and not environment.install("--no-deps", "tritonclient"):
+        say("pip could not install tritonclient, so the tests that need it will skip.")
 
 
 def main():
@@ -168,19 +186,19 @@ def main():
     parser.add_argument("purpose", choices=PACKAGES)
     purpose = parser.parse_args().purpose
     if sys.version_info < (3, 8):  # noqa: UP036
-        sys.exit("torch2trt needs Python 3.8 or later. Name one in the PYTHON variable.")
+        sys.exit(
+            "torch2trt needs Python 3.8 or later. Name one in the PYTHON variable. On a Jetson, see docs/jetson.md."
+        )
     environment = Environment(ROOT / (".venv-floor" if purpose == "floor" else ".venv"))
     if not environment.python.exists() or environment.missing("torch"):
         say(f"Making {environment.folder}.")
         (create_floor if purpose == "floor" else create)(environment)
     add_tensorrt(environment)
-    packages = {"numpy": "numpy", **PACKAGES[purpose]}
-    if absent := environment.missing(*packages):
-        environment.require(*(packages[module] for module in absent))
+    environment.complete({"numpy": "numpy", **PACKAGES[purpose]})
     if purpose == "test":
         add_model_libraries(environment)
+        add_deployment_libraries(environment)
     if purpose == "floor":  # a real installation, so that packaging is tested too
-        shutil.rmtree(ROOT / "build", ignore_errors=True)
         environment.require("--no-deps", str(ROOT))
     else:
         # Unlike an editable install, this needs no network. Its name puts it before inherited.pth.
