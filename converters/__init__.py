@@ -21,6 +21,7 @@ from . import (  # noqa: F401
     patches,
     pointwise,
     pooling,
+    quantization,
     ranking,
     rearranging,
     reduction,

@@ -130,8 +130,6 @@ def test_a_model_that_fails_in_eager_says_so():
         ([X], {"input_names": "image"}, TypeError, "list of non-empty strings"),
         ([X], {"output_names": ["a", "b"]}, ValueError, "has 1 output"),
         ([X], {"input_names": ["x"], "output_names": ["x"]}, ValueError, "already in use"),
-        ([X], {"int8_mode": True}, torch2trt.ConversionError, "does not support int8_mode"),
-        ([X], {"use_onnx": True}, torch2trt.ConversionError, "does not support use_onnx"),
     ],
 )
 def test_bad_arguments(inputs, options, error, text):

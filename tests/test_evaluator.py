@@ -14,7 +14,7 @@ from torch2trt._build import BuildOptions, build, configure
 from torch2trt._evaluator import Evaluator
 from torch2trt._evaluator.loops import BOUNDARIES
 from torch2trt._evaluator.table import LAYERS
-from torch2trt.converters import counted, resize_argmax
+from torch2trt.converters import counted, quantization, resize_argmax
 
 WEIGHTS = np.array([1, 2, 3, 4], np.float32)
 TEN = np.array([10], np.float32)
@@ -247,6 +247,7 @@ def test_every_layer_type_has_a_row():
         _builder, network, _ = network_of(add_layers, inputs)
         covered.update(_tensorrt.layer_type(network.get_layer(index)) for index in range(network.num_layers))
     covered.add("PLUGIN_V2")  # test_plugins.py compares it with engines
+    covered.update(["QUANTIZE", "DEQUANTIZE"])  # TensorRT 8 spells them differently, so they are in test_int8.py
     assert covered == {kind for kind in (*LAYERS, *BOUNDARIES) if kind != "CAST" or _tensorrt.is_strongly_typed()}
 
 
@@ -280,5 +281,6 @@ def test_the_table_of_cases_uses_every_converter(monkeypatch):
         op for op in converters if op not in named and not op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
     ]
     used.add(resize_argmax.interpolate_argmax)  # it needs the plugins, so heads.py has its cases
+    used.add(quantization.quantized)  # test_int8.py
     used.add(counted.survivors)  # it needs torchvision, so test_counts.py has
     assert " ".join(str(op) for op in reachable if converters[op].function not in used) == ""

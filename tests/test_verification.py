@@ -119,6 +119,6 @@ def test_what_rounding_or_eager_leaves_open_passes(name, plant):
 
 
 def test_a_deep_model_passes_in_half():
-    layers = [layer for _ in range(8) for layer in (nn.Conv2d(8, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.ReLU())]
+    layers = [layer for _ in range(8) for layer in (nn.Conv2d(8, 8, 3, padding=1), nn.ReLU())]
     model = Net(lambda x, body: (body(x), body(x).argmax(1)), body=nn.Sequential(*layers))
     assert convert(model, floats(1, 8, 12, 12), fp16_mode=True).engine

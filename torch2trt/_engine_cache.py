@@ -27,6 +27,11 @@ def fingerprint(graph_digest: str, inputs: Sequence[Input], network: Any, settin
     return _digest((_SOURCES, setting, inputs, graph_digest, *_network_parts(network)))
 
 
+def fingerprint_of_tensors(graph: Graph, network: Any, setting: object) -> str:
+    """Covers what each of the network's tensors holds, and no more, so it may outlive an upgrade or a change of GPU."""
+    return _digest((setting, graph_digest(graph), *_network_parts(network)))
+
+
 def _digest(parts: Iterable[object]) -> str:
     digest = hashlib.sha256()
     for part in parts:

@@ -6,20 +6,9 @@ import difflib
 import warnings
 from typing import Any
 
-from ._errors import ConversionError
-
 
 def checked_arguments(known: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
     _warn_of_misspellings(extra, list(known))
-    placements = [known["default_device_type"], *(known["device_types"] or {}).values()]
-    uses_dla = any(getattr(placement, "name", None) == "DLA" for placement in placements)
-    for feature, is_asked_for in {
-        "int8_mode": known["int8_mode"],
-        "use_onnx": known["use_onnx"],
-        "DLA": uses_dla,
-    }.items():
-        if is_asked_for:
-            raise ConversionError(f"This version of torch2trt does not support {feature}. Convert without it.")
     return {**extra, **known}
 
 

@@ -11,18 +11,16 @@ from typing import Any
 import torch
 
 from . import _arguments, _engine_cache, _tensorrt, _timing_cache
-from ._build import BuildOptions, build, configure
+from ._build import build
 from ._capture import Capture
 from ._check import check
+from ._definition import Definition, define
 from ._errors import BuildError, ConversionError, report
-from ._lower import Lowering, uses_half
-from ._lower.context import Conversion
-from ._lower.net import Net
 from ._request import Request
-from ._rewrite import rewrite, simplified
+from ._rewrite import simplified
 from ._routes import Route
 from ._runtime.executor import Executor
-from ._signature import LENGTHS_OUTPUT, Input, Output, Signature
+from ._signature import Signature
 from ._verify import Engine, first_mismatch
 from .trt_module import TRTModule
 
@@ -50,19 +48,19 @@ def convert(model: Any, inputs: Any, arguments: dict[str, Any]) -> TRTModule:
     request = Request.of(model, inputs, arguments)
     target = _tensorrt.resolve_target(arguments["target"])
     _arguments.check_devices(model, request.ports, request.samples, target)
-    with request.on_its_device(), _tensorrt.listening(arguments["log_level"]) as messages:
+    with request.on_its_device(), request.typing(), _tensorrt.listening(arguments["log_level"]) as messages:
         return _verified(request, request.captured(), target, messages)
 
 
 def rehearse_conversion(model: Any, inputs: Any, arguments: dict[str, Any]) -> str:
     """Raises what `convert` would raise before its build, and otherwise says how far the model was checked."""
     # The cache's key would hash every weight, and the plugins' probes would build engines.
-    request = Request.of(model, inputs, {**arguments, "build_cache": False}).without_plugins()
+    request = Request.of(model, inputs, {**arguments, "build_cache": False, "int8_calib_cache": None}).without_plugins()
     with request.on_its_device():
         captured = request.captured()
         if _tensorrt.can_define_networks():
-            with _tensorrt.listening(arguments["log_level"]) as messages:
-                _lowered(request, captured, None, messages, is_for_this_gpu=False)
+            with request.typing(), _tensorrt.listening(arguments["log_level"]) as messages:
+                define(request, captured, None, messages, is_for_this_gpu=False)
             return f"{request.model_name} converts to a network for {_tensorrt.version()}. It was not built."
         simple = simplified(captured)
         if problems := [*check(simple.graph).values(), *simple.problems, *captured.problems]:
@@ -78,7 +76,8 @@ def _verified(request: Request, captured: Capture, target: str | None, messages:
         built = _built(request, captured, target, messages)
         module = TRTModule._from_built(built, request.arguments["keep_network"])
         engine = _engine_to_verify(built, module) if request.arguments["verify"] else None
-        return built, module, engine and first_mismatch(engine, built.signature, captured, built.is_rounded)
+        mismatch = engine and first_mismatch(engine, built.signature, captured, built.is_rounded, request.calibration)
+        return built, module, mismatch
 
     built, module, mismatch = attempt(request)
     if mismatch is None:
@@ -93,7 +92,8 @@ def _verified(request: Request, captured: Capture, target: str | None, messages:
                 return cured
     if not built.is_rounded:
         raise ConversionError(f"{text}\n{_MISMATCH_ADVICE}")
-    warnings.warn(f"{text}\nHalf precision may overflow in this model. {_MISMATCH_ADVICE}", stacklevel=4)
+    cause = "INT8 may be too coarse for" if request.calibration else "Half precision may overflow in"
+    warnings.warn(f"{text}\n{cause} this model. {_MISMATCH_ADVICE}", stacklevel=4)
     return module
 
 
@@ -106,88 +106,38 @@ def _engine_to_verify(built: Built, module: TRTModule) -> Engine | None:
 
 def _cures(request: Request, built: Built) -> dict[str, Any]:
     """The arguments that avoid what this engine took on trust, unless the user asked for it."""
+    if request.arguments["use_onnx"]:
+        return {}
     may_resize = request.arguments["resize"] == "auto" and _tensorrt.count_layers(built.network, "RESIZE")
-    may_unplug = built.has_plugins and not request.arguments["plugins"] and request.arguments["resize"] != "plugin"
+    may_unplug = built.has_plugins and not request.demands_plugins
     return {**({"resize": "exact-layers"} if may_resize else {}), **({"plugins": False} if may_unplug else {})}
 
 
 def _built(request: Request, captured: Capture, target: str | None, messages: list[str]) -> Built:
-    builder, net, digest, signature = _lowered(request, captured, target, messages, is_for_this_gpu=target is None)
+    made = define(request, captured, target, messages, is_for_this_gpu=target is None)
     try:
-        plan = _plan(builder, net, digest, request.ports, request.model_name, messages)
+        plan = _plan(request, made, messages)
     except BuildError as error:
-        if not net.own_plugin_layers or request.arguments["plugins"] or request.arguments["resize"] == "plugin":
+        if not made.has_plugins or request.demands_plugins:
             raise
         # Building the library must never stop a model from converting.
         warnings.warn(f"torch2trt tries again without its plugins, because {error}", stacklevel=1)
         messages.clear()
         return _built(request.without_plugins(), captured, target, messages)
-    borrowed, routes, has_plugins = (builder, net.arrays), net.conversion.routes, bool(net.own_plugin_layers)
-    return Built(plan, signature, target, request.device, net.network, borrowed, routes, net.uses_half, has_plugins)
+    is_rounded = made.uses_half or request.calibration is not None
+    parts = made.network, made.borrowed, made.routes, is_rounded, made.has_plugins
+    return Built(plan, made.signature, target, request.device, *parts)
 
 
-def _lowered(
-    request: Request, captured: Capture, target: str | None, messages: list[str], is_for_this_gpu: bool
-) -> tuple[Any, Net, str | None, Signature]:
-    """The builder, its network, the graph's digest if its engine may be cached, and how to call it."""
-    arguments, ports, input_names = request.arguments, request.ports, [port.name for port in request.ports]
-    builder = _tensorrt.library().Builder(_tensorrt.logger())
-    options = BuildOptions(target, arguments["max_workspace_size"], arguments["avg_timing_iterations"])
-    conversion = Conversion(captured.custom_calls, arguments, configure(builder, ports, options), is_for_this_gpu)
-    rewritten = rewrite(captured, conversion)
-    graph, trims = rewritten.graph, rewritten.trims
-    digest = _engine_cache.graph_digest(graph) if _may_cache(conversion) and not conversion.calls else None
-    net = Net(_tensorrt.create_network(builder), uses_half(graph), messages, captured.symbols.ranges)
-    net.conversion = conversion
-    lowering = Lowering(net)
-    lowering.add_nodes(graph, input_names, skipped=check(graph))
-    problems = [*lowering.problems, *rewritten.problems, *captured.problems]
-    if problems or captured.output_structure is None:
-        raise report(request.model_name, problems)
-
-    # Only the engine knows the lengths that a user's layers make, so it checks the conditions on those.
-    input_axes = {name for port in ports for name in port.dynamic_axes.values()}
-    on_inputs = [condition for condition in captured.conditions if condition.test.axes <= input_axes]
-    lowering.add_assertions([condition for condition in captured.conditions if condition not in on_inputs])
-    added = [f"{input_names[number]}_after" for number in captured.written_inputs]
-    added += [LENGTHS_OUTPUT] * any(trims)
-    count = len(graph.outputs) - len(added)
-    names = [*_arguments.tensor_names(arguments["output_names"], count, "output", [*input_names, *added]), *added]
-    lowering.mark_outputs(graph, names)
-    if lowering.problems:
-        raise report(request.model_name, lowering.problems)
-
-    structure, parameters, keyword_only = _arguments.as_arguments(request.model, request.structure)
-    signature = Signature(
-        ports,
-        [
-            Output(name, y.dtype, y.device.type != request.device.type, own)
-            for name, y, own in zip(names, graph.outputs, trims)
-        ],
-        structure,
-        captured.output_structure,
-        on_inputs,
-        lowering.overflow_sites,
-        lowering.index_sites,
-        # A loop's test and a user's plugin may do work on the host, which a graph would leave out.
-        is_replayable=_tensorrt.count_layers(net.network, "PLUGIN") == net.own_plugin_layers and not net.has_loops,
-        fault_reasons=net.fault_reasons,
-        written_inputs=captured.written_inputs,
-        parameters=parameters,
-        keyword_only=keyword_only,
-    )
-    return builder, net, digest, signature
-
-
-def _may_cache(conversion: Conversion) -> bool:
-    return bool(conversion.arguments["build_cache"] and _tensorrt.times_kernels())
-
-
-def _plan(builder: Any, net: Net, digest: str | None, ports: list[Input], model_name: str, messages: list[str]) -> Any:
+def _plan(request: Request, made: Definition, messages: list[str]) -> Any:
     """The serialised engine, from the cache if it is there."""
-    config, may_cache = net.conversion.builder_config, _may_cache(net.conversion)
-    make_plan = partial(build, builder, net.network, config, net.pins_precisions, model_name, messages, may_cache)
-    if digest is None:
+
+    def make_plan() -> Any:
+        parts = made.builder, made.network, made.config, made.pins_half
+        with made.around_the_build():
+            return build(*parts, request.model_name, messages, request.caches_timings)
+
+    if made.digest is None:
         return make_plan()
-    key = _engine_cache.fingerprint(digest, ports, net.network, _timing_cache.setting(config))
+    key = _engine_cache.fingerprint(made.digest, request.ports, made.network, _timing_cache.setting(made.config))
     return _engine_cache.saved_or_built(key, make_plan)

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any, ContextManager
 
 import torch
 
-from . import _arguments
+from . import _arguments, _tensorrt
 from ._capture import Capture, capture
+from ._capture.rehearsal import is_varied
+from ._dla import Placement
+from ._int8.batches import Batches
 from ._signature import Input
 from ._structure import Structure
+from .dataset import Dataset
 
 
 @dataclass(frozen=True)
@@ -21,17 +27,26 @@ class Request:
     samples: list[torch.Tensor]
     ports: list[Input]
     arguments: dict[str, Any]
+    calibration: Batches | None  # with int8_mode
+    placement: Placement | None  # with a DLA
 
     @staticmethod
     def of(model: Any, inputs: Any, arguments: dict[str, Any]) -> Request:
         if not callable(model):
             raise TypeError(f"module must be a torch.nn.Module or a function, not a {type(model).__name__}.")
         _arguments.check_routes(arguments["resize"], arguments["plugins"])
-        structure, samples = _arguments.read_samples(inputs)
+        dataset = inputs if isinstance(inputs, Dataset) else None
+        if dataset is not None and not len(dataset):
+            raise ValueError("inputs is an empty dataset. Insert at least one call's arguments.")
+        structure, samples = _arguments.read_samples(inputs if dataset is None else dataset[0])
         names = _arguments.input_names(arguments["input_names"], structure, len(samples))
         shapes = {name: arguments[name] for name in ("min_shapes", "opt_shapes", "max_shapes")}
+        if dataset is not None:
+            defaults = dataset.min_shapes, dataset.median_numel_shapes, dataset.max_shapes
+            shapes = {name: own or default() for (name, own), default in zip(shapes.items(), defaults)}
         ports = _arguments.describe_inputs(structure, samples, names, shapes, arguments["max_batch_size"])
-        return Request(model, structure, samples, ports, arguments)
+        calibration = _calibration(arguments, dataset, samples, ports) if arguments["int8_mode"] else None
+        return Request(model, structure, samples, ports, arguments, calibration, Placement.of(model, ports, arguments))
 
     @property
     def model_name(self) -> str:
@@ -40,6 +55,24 @@ class Request:
     @property
     def device(self) -> torch.device:
         return self.samples[0].device
+
+    @property
+    def calibrates(self) -> bool:
+        """With TensorRT's own calibrator."""
+        return self.calibration is not None and _tensorrt.has_calibrator()
+
+    @property
+    def caches_timings(self) -> bool:
+        return bool(self.arguments["build_cache"] and _tensorrt.times_kernels())
+
+    @property
+    def demands_plugins(self) -> bool:
+        return bool(self.arguments["plugins"] or self.arguments["resize"] == "plugin")
+
+    def typing(self) -> ContextManager[Any]:
+        """A calibrator, a DLA and half precision for a float32 ONNX model all need the builder to choose types."""
+        is_weak = self.calibrates or self.placement or (self.arguments["use_onnx"] and self.arguments["fp16_mode"])
+        return _tensorrt.weakly_typed() if is_weak else contextlib.nullcontext()
 
     def on_its_device(self) -> ContextManager[Any]:
         return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
@@ -52,3 +85,16 @@ class Request:
 
     def without_plugins(self) -> Request:
         return self.changed(plugins=False, resize=self.arguments["resize"].replace("plugin", "auto"))
+
+
+def _calibration(
+    arguments: dict[str, Any], dataset: Dataset | None, samples: list[torch.Tensor], ports: list[Input]
+) -> Batches:
+    given, cache = arguments["int8_calib_dataset"], arguments["int8_calib_cache"]
+    if given is None and dataset is None and not is_varied(samples) and not (cache and os.path.exists(cache)):
+        warnings.warn(
+            "int8_mode calibrates on the sample, whose values are all the same, so the engine will be inaccurate. "
+            "Pass real inputs as int8_calib_dataset.",
+            stacklevel=5,
+        )
+    return Batches(next(data for data in (given, dataset, [samples]) if data is not None), ports, samples[0].device)

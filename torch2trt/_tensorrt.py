@@ -7,6 +7,7 @@ import functools
 import importlib
 import sys
 import threading
+from contextvars import ContextVar
 from typing import Any, Iterator
 
 import numpy as np
@@ -15,6 +16,7 @@ import torch
 from ._errors import ConversionError
 
 DEFAULT_TARGET = "sm_86"
+_is_weakly_typed = ContextVar("is_weakly_typed", default=False)
 _DTYPE_NAMES = {
     torch.float32: "FLOAT",
     torch.float16: "HALF",
@@ -97,8 +99,26 @@ def has_isnan() -> bool:
     return hasattr(library().UnaryOperation, "ISNAN")
 
 
-def is_strongly_typed() -> bool:
+def has_calibrator() -> bool:
+    return hasattr(library(), "IInt8Calibrator")
+
+
+def _has_strong_typing() -> bool:
     return hasattr(library().NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
+
+
+def is_strongly_typed() -> bool:
+    return _has_strong_typing() and not _is_weakly_typed.get()
+
+
+@contextlib.contextmanager
+def weakly_typed() -> Iterator[None]:
+    """Makes networks as for TensorRT 8, on a later version that still can."""
+    token = _is_weakly_typed.set(hasattr(library().BuilderFlag, "FP16"))
+    try:
+        yield
+    finally:
+        _is_weakly_typed.reset(token)
 
 
 def can_pin_linear_layers() -> bool:
@@ -108,12 +128,12 @@ def can_pin_linear_layers() -> bool:
 
 def is_known_to_dilate_slowly() -> bool:
     """TensorRT 8 has a fast kernel for a dilated depthwise convolution in half precision only if that is 3x3."""
-    return not is_strongly_typed()
+    return not _has_strong_typing()
 
 
 def mislays_dynamic_views() -> bool:
     """Seen in 8.5's graph compiler. `_lower/views.py` says how."""
-    return not is_strongly_typed()
+    return not _has_strong_typing()
 
 
 def to_trt_dtype(dtype: torch.dtype) -> Any:
@@ -173,7 +193,7 @@ def mark_output(network: Any, tensor: Any, dtype: Any) -> None:
 
 def limit_workspace(config: Any, size: int) -> None:
     # Scripts pass 32 MiB out of habit. NVIDIA's torch2trt applies it on TensorRT 8 only, so they rely on that.
-    if not is_strongly_typed():
+    if not _has_strong_typing():
         config.set_memory_pool_limit(library().MemoryPoolType.WORKSPACE, size)
 
 

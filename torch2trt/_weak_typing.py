@@ -15,6 +15,7 @@ from ._errors import BuildError
 
 # The graph compiler takes none of these, so each ends a region of it.
 _NEVER_COMPILED = ("CONVOLUTION", "POOLING", "RESIZE", "SHAPE", "PLUGIN_V2")
+_WITH_COORDINATES = ("ELEMENTWISE", "UNARY", "REDUCE", "RESIZE", "GRID_SAMPLE", "GATHER", "SLICE", "SELECT")
 _WITH_SHAPE_OPERANDS = ("SHUFFLE", "SLICE")
 
 
@@ -41,6 +42,15 @@ def pin_own_plugin(layer: Any, is_half: bool) -> None:
     trt = _tensorrt.library()
     if is_half and layer.get_output(0).dtype != trt.int32:
         layer.set_output_type(0, trt.float16)
+
+
+def hold_parsed(config: Any, network: Any, allows_half: bool, calibrates: bool) -> None:
+    """The builder picks a parsed network's precisions, but may not quantise layers that may hold coordinates."""
+    if allows_half:
+        config.set_flag(_tensorrt.library().BuilderFlag.FP16)
+    for layer in map(network.get_layer, range(network.num_layers if calibrates else 0)):
+        if _tensorrt.layer_type(layer) in _WITH_COORDINATES:
+            pin(layer)
 
 
 @contextlib.contextmanager

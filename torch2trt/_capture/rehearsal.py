@@ -123,6 +123,11 @@ class Rehearsal:
             run.results = [tensor.clone() for tensor in tensors]
 
 
+def is_varied(inputs: Sequence[torch.Tensor]) -> bool:
+    """Samples are often all zeros or all ones."""
+    return any((x != x.flatten()[:1]).any() for x in inputs if x.numel())
+
+
 def _may_list_regions(sample: torch.Tensor) -> bool:
     """Rows of an image's number and a box. torchvision reads out of bounds for a number that is not an image's."""
     is_table = sample.is_floating_point() and sample.ndim == 2 and sample.shape[1] == 5 and len(sample) > 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 
@@ -36,7 +36,7 @@ def replay(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
     def call(node: Node, args: Any, kwargs: Any) -> Sequence[torch.Tensor]:
         what = f"{node} was captured in a form that does not hold on {run.label}"
         try:
-            results = results_of(node, args, kwargs, tracer.calls, run.lengths)
+            results = _results_of(node, args, kwargs, tracer.calls, run.lengths)
         except (RuntimeError, IndexError, ValueError) as error:
             raise _Mismatch(Problem(f"{what}: {error}", node.location, _RANGE_ADVICE)) from error
         if undefined.intersection(node.inputs) or has_race(node.op, args):
@@ -47,11 +47,9 @@ def replay(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
             raise _Mismatch(Problem(f"{what}: it gives {actual}, not {predicted}.", node.location, _RANGE_ADVICE))
         return results
 
-    known: dict[Any, Any] = {value: value.constant for value in graph.constants()}
-    known.update((value, tensor.contiguous()) for value, tensor in zip(graph.inputs, run.inputs))
     try:
         with torch._C._DisableAutocast():  # its casts are in the graph
-            outputs = graph.run(known, call, lambda size: evaluate(size, run.lengths))
+            outputs = graph.run(_known(graph, run.inputs), call, lambda size: evaluate(size, run.lengths))
     except _Mismatch as mismatch:
         detour = _first_detour(run, tracer)
         return _divergence(run, detour) if detour else mismatch.problem
@@ -64,7 +62,7 @@ def replay(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
     return None
 
 
-def results_of(
+def _results_of(
     node: Node, args: Any, kwargs: Any, custom_calls: Sequence[CustomCall], lengths: Lengths
 ) -> Sequence[torch.Tensor]:
     """Runs a node in PyTorch, and adds to `lengths` one that it finds from values."""
@@ -72,6 +70,28 @@ def results_of(
     if node.count_made:
         lengths[node.count_made] = len(results[0])
     return results
+
+
+def run_graph(
+    graph: Graph,
+    inputs: Sequence[torch.Tensor],
+    lengths: Lengths,
+    custom_calls: Sequence[CustomCall],
+    after: Callable[[Node, Any, Sequence[torch.Tensor]], Sequence[torch.Tensor]] = lambda node, args, results: results,
+) -> list[torch.Tensor]:
+    """The graph's outputs in PyTorch. `after` sees each node's arguments and results, and may change the results."""
+    lengths = dict(lengths)
+
+    def call(node: Node, args: Any, kwargs: Any) -> Sequence[torch.Tensor]:
+        return after(node, args, _results_of(node, args, kwargs, custom_calls, lengths))
+
+    with torch.no_grad(), torch._C._DisableAutocast():
+        return graph.run(_known(graph, inputs), call, lambda size: evaluate(size, lengths))
+
+
+def _known(graph: Graph, inputs: Sequence[torch.Tensor]) -> dict[Value, Any]:
+    given = {value: tensor.contiguous() for value, tensor in zip(graph.inputs, inputs)}
+    return {**{value: value.constant for value in graph.constants()}, **given}
 
 
 def _divergence(run: Run, location: Location) -> Problem:

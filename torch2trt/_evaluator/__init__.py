@@ -11,7 +11,7 @@ from typing import Any, Mapping
 import torch
 
 from .. import _tensorrt
-from . import arithmetic, movement, plugins, resizing, windows  # noqa: F401 (they register their layers)
+from . import arithmetic, movement, plugins, quantizing, resizing, windows  # noqa: F401 (they register their layers)
 from .loops import Loop, input_names, output_names, with_loops_whole
 from .table import LAYERS
 

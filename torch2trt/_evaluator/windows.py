@@ -18,23 +18,25 @@ def _padded(layer: Any, x: Tensor, value: float) -> Tensor:
     return F.pad(x, [amount for pair in reversed(pairs) for amount in pair], value=value)
 
 
+def _kernel_and_bias(layer: Any, kernel: Tensor | None = None, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    return read_weights(layer.kernel) if kernel is None else kernel, read_weights(layer.bias) if bias is None else bias
+
+
 @computes("CONVOLUTION", "IConvolutionLayer")
-def convolution(layer: Any, x: Tensor, *dynamic_weights: Tensor) -> Any:
-    if dynamic_weights:
-        raise NotImplementedError("the reference evaluator has only convolutions with constant weights")
-    window = tuple(layer.kernel_size_nd)
-    kernel, bias = read_weights(layer.kernel).reshape(layer.num_output_maps, -1, *window), read_weights(layer.bias)
+def convolution(layer: Any, x: Tensor, *computed: Tensor | None) -> Any:
+    window, (kernel, bias) = tuple(layer.kernel_size_nd), _kernel_and_bias(layer, *computed)
+    kernel = kernel.reshape(layer.num_output_maps, -1, *window)
     convolve = F.conv2d if len(window) == 2 else F.conv3d
     stride, dilation = tuple(layer.stride_nd), tuple(layer.dilation_nd)
     return convolve(_padded(layer, x, 0.0), kernel, bias if len(bias) else None, stride, 0, dilation, layer.num_groups)
 
 
 @computes("DECONVOLUTION", "IDeconvolutionLayer")
-def deconvolution(layer: Any, x: Tensor, *dynamic_weights: Tensor) -> Any:
-    if dynamic_weights or layer.padding_mode.name != "EXPLICIT_ROUND_DOWN":
-        raise NotImplementedError("the reference evaluator has only deconvolutions with constant weights and padding")
-    window = tuple(layer.kernel_size_nd)
-    kernel, bias = read_weights(layer.kernel).reshape(x.shape[1], -1, *window), read_weights(layer.bias)
+def deconvolution(layer: Any, x: Tensor, *computed: Tensor | None) -> Any:
+    if layer.padding_mode.name != "EXPLICIT_ROUND_DOWN":
+        raise NotImplementedError("the reference evaluator has only deconvolutions with explicit padding")
+    window, (kernel, bias) = tuple(layer.kernel_size_nd), _kernel_and_bias(layer, *computed)
+    kernel = kernel.reshape(x.shape[1], -1, *window)
     spread = F.conv_transpose2d if len(window) == 2 else F.conv_transpose3d
     stride, dilation = tuple(layer.stride_nd), tuple(layer.dilation_nd)
     y = spread(x, kernel, bias if len(bias) else None, stride, 0, 0, layer.num_groups, dilation)

@@ -18,12 +18,17 @@ from .._trees import map_leaves
 from .layers import Tensor, storage_dtype
 from .net import Net
 
+_POINTWISE = ("ELEMENTWISE", "ACTIVATION")
+_WINDOWED = ("CONVOLUTION", "DECONVOLUTION", "POOLING", "ACTIVATION", "CONCATENATION")
+
 
 @dataclass
 class Lowering:
     """After a node is refused it goes on with stand-ins, so that one error can list every problem."""
 
     net: Net
+    left_to_the_builder: set[Node] = field(default_factory=set)  # a calibrator may quantise these
+    submodules: dict[int, str] = field(default_factory=dict)  # by the number of the layer
     problems: list[Problem] = field(default_factory=list)
     overflow_sites: list[str] = field(default_factory=list)
     index_sites: list[str] = field(default_factory=list)
@@ -41,7 +46,11 @@ class Lowering:
             self._tensors[value] = x
         self.net.used = set(reads)
         for node in graph.nodes:
+            first_layer = self.net.network.num_layers
             problem = skipped.get(node) or self._add_node(node)
+            self.submodules.update(
+                dict.fromkeys(range(first_layer, self.net.network.num_layers), node.location.submodule)
+            )
             if problem:
                 self.problems.append(problem)
                 for value in self.net.used.intersection(node.outputs):
@@ -78,6 +87,12 @@ class Lowering:
     def _add_node(self, node: Node) -> Problem | None:
         net = self.net
         net.node, net.label = node, f"{node.location.submodule} {node.op}".strip()
+        if node in self.left_to_the_builder:
+            # In any other op, arithmetic may be on coordinates.
+            node.precision, net.unpinned = (
+                torch.float32,
+                _POINTWISE if torch.Tag.pointwise in node.op.tags else _WINDOWED,
+            )
         try:
             for index, (value, result) in enumerate(zip(node.outputs, self._convert(node))):
                 if net.is_used(index):
@@ -86,6 +101,8 @@ class Lowering:
                     self._tensors[value] = self._as_declared(result, value)
         except Refused as refusal:
             return Problem(f"{node}: {refusal}.", node.location, refusal.advice)
+        finally:
+            net.unpinned = ()
         for sites, checks in ((self.overflow_sites, net.magnitudes), (self.index_sites, net.index_faults)):
             sites += [node.location.with_source()] * (len(checks) - len(sites))
         return None
@@ -117,12 +134,12 @@ class Lowering:
 
     def _as_declared(self, result: Tensor, value: Value) -> Tensor:
         """Holds a converter to the shape and dtype that eager gives."""
-        if value.dtype == torch.float16 and result.dtype == torch.float32:
+        if value.dtype == torch.float16 and result.dtype == torch.float32 and not self.net.unpinned:
             result = self.net.cast(result, torch.float16)
-        is_carried_in_half = value.dtype == torch.float32 and result.dtype == torch.float16
+        is_other_float = {value.dtype, result.dtype} == {torch.float32, torch.float16}
         lengths = [pair for pair in zip(result.shape, value.shape) if not any(isinstance(n, Size) for n in pair)]
         is_same_shape = result.ndim == len(value.shape) and all(got == wanted for got, wanted in lengths)
-        if not is_same_shape or (result.dtype != value.dtype and not is_carried_in_half):
+        if not is_same_shape or (result.dtype != value.dtype and not is_other_float):
             made = Value(result.shape, result.dtype, value.device)
             raise Refused(f"its converter made {made}, where eager gives {value}")
         return self.net.with_shape(result, value.shape) if result.constant is None else result

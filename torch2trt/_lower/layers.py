@@ -26,6 +26,7 @@ class Tensor:
     constant: torch.Tensor | None = None
     limit: float = math.inf  # for integers, a bound on the magnitude where one is known
     within: Dim | None = None  # for indices, a length along which each of them is known to be valid
+    is_quantized: bool = False  # it has come through Q/DQ layers
 
     @property
     def ndim(self) -> int:
@@ -50,6 +51,7 @@ class Layers:
         self.sources: dict[Size, tuple[Any, int]] = {}  # a tensor and axis that have each dynamic length
         self.uses_half = uses_half
         self.pins_precisions = uses_half and not _tensorrt.is_strongly_typed()
+        self.unpinned: tuple[str, ...] = ()  # the types of layer whose precision is now left to the builder
         self._messages = messages
         self._numbers = itertools.count(1)  # TensorRT 8 refuses two layers of one name
 
@@ -80,7 +82,7 @@ class Layers:
         if layer is None:
             raise self._rejection()
         layer.name = f"{self.label} #{next(self._numbers)}"
-        if self.pins_precisions:
+        if self.pins_precisions and _tensorrt.layer_type(layer) not in self.unpinned:
             pin(layer)
 
     def wrap(self, handle: Any, dtype: torch.dtype, limit: float = math.inf) -> Tensor:
@@ -100,7 +102,8 @@ class Layers:
 
     def moved(self, layer: Any, x: Tensor, shape: Sequence[Any]) -> Tensor:
         """Finishes a layer whose output holds only values of `x`."""
-        return self.with_shape(replace(self.result(layer, x.dtype, x.limit), within=x.within), shape)
+        y = replace(self.result(layer, x.dtype, x.limit), within=x.within, is_quantized=x.is_quantized)
+        return self.with_shape(y, shape)
 
     def identity(self, x: Tensor) -> Tensor:
         return self.moved(self.network.add_identity(self.handle(x)), x, x.shape)

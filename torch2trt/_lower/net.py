@@ -16,8 +16,8 @@ from .._routes import Route
 from .._sizes import Dim, Shape, Size
 from .context import Conversion
 from .layers import Tensor, storage_dtype
+from .quantizing import Quantizing
 from .shaping import with_item
-from .views import Views
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class ResizeForm:
     excludes_outside: bool = False
 
 
-class Net(Views):
+class Net(Quantizing):
     node: Node  # the one being converted
     used: set[Value]
     conversion: Conversion
@@ -77,6 +77,7 @@ class Net(Views):
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         plain = self.trt.MatrixOperation.NONE
+        b = self._quantized_weights(b.constant, a.dtype, b.ndim - 1) if a.is_quantized and b.constant is not None else b
         return self.result(self.network.add_matrix_multiply(self.handle(a), plain, self.handle(b), plain), a.dtype)
 
     def convolution(
@@ -89,8 +90,11 @@ class Net(Views):
         dilation: Sequence[int],
         groups: int,
     ) -> Tensor:
-        weights = self.weights(weight, x.dtype), self.weights(bias, x.dtype)
+        kernel = self._quantized_weights(weight, x.dtype, 0) if x.is_quantized else None
+        weights = self.weights(None if kernel else weight, x.dtype), self.weights(bias, x.dtype)
         layer = self.network.add_convolution_nd(self.handle(x), len(weight), tuple(weight.shape[2:]), *weights)
+        if kernel:
+            layer.set_input(1, kernel.handle)
         layer.stride_nd, layer.padding_nd, layer.dilation_nd = tuple(stride), tuple(padding), tuple(dilation)
         layer.num_groups = groups
         return self.result(layer, x.dtype)
@@ -106,9 +110,12 @@ class Net(Views):
         groups: int,
     ) -> Tensor:
         """`crops` are taken off the result, before and after."""
-        weights = self.weights(weight, x.dtype), self.weights(bias, x.dtype)
+        kernel = self._quantized_weights(weight, x.dtype, 1) if x.is_quantized and groups == 1 else None
+        weights = self.weights(None if kernel else weight, x.dtype), self.weights(bias, x.dtype)
         channels, window = weight.shape[1] * groups, tuple(weight.shape[2:])
         layer = self.network.add_deconvolution_nd(self.handle(x), channels, window, *weights)
+        if kernel:
+            layer.set_input(1, kernel.handle)
         layer.stride_nd, layer.dilation_nd, layer.num_groups = tuple(stride), tuple(dilation), groups
         layer.pre_padding, layer.post_padding = map(tuple, crops)
         return self.result(layer, x.dtype)

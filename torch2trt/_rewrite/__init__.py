@@ -22,9 +22,9 @@ def simplified(captured: Capture) -> Padded:
     )
 
 
-def rewrite(captured: Capture, conversion: Conversion) -> Padded:
+def rewrite(captured: Capture, conversion: Conversion, in_half: bool) -> Padded:
     result = simplified(captured)
     for fuse in fusions():
         result.graph = fuse(result.graph, conversion).pruned()
-    assign_precisions(result.graph, conversion.arguments["fp16_mode"])
+    assign_precisions(result.graph, in_half)
     return result

@@ -14,8 +14,8 @@ from .._capture.rehearsal import Run
 from .._errors import Location, tensor_text
 from .noise import Perturbed
 
-# Several times the rounding of float32 with TensorRT's fast functions, and of half precision or TF32.
-FINE_NOISE, COARSE_NOISE = 2.0**-18, 2.0**-9
+# Several times the rounding of float32 with TensorRT's fast functions, of half precision or TF32, and of INT8.
+FINE_NOISE, COARSE_NOISE, INT8_NOISE = 2.0**-18, 2.0**-9, 2.0**-4
 _MARGIN = 4
 # This much passes with no measuring: a share of the largest value, or of the labels.
 _ALWAYS_ALLOWED, _SMALLEST_ERROR = 1e-3, 1e-6

@@ -9,9 +9,8 @@ import torch
 from .._capture import Capture
 from .._capture.races import has_race, has_tie
 from .._capture.rehearsal import Run
-from .._capture.replay import results_of
+from .._capture.replay import run_graph
 from .._graph import Node, Value
-from .._sizes import evaluate
 
 # Each draw is added and subtracted, so that a near-tie falls both ways.
 _DRAWS = [(seed, sign) for seed in range(2) for sign in (1, -1)]
@@ -70,17 +69,13 @@ class Perturbed:
     def _outputs(
         self, after: Callable[..., Sequence[torch.Tensor]], given: Callable[[torch.Tensor], torch.Tensor]
     ) -> list[torch.Tensor]:
-        graph, lengths = self._captured.graph, dict(self._run.lengths)
-
-        def call(node: Node, args: Any, kwargs: Any) -> Sequence[torch.Tensor]:
+        def tainted(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
             if self._undefined.intersection(node.inputs):
                 self._undefined.update(node.outputs)
-            return after(node, args, results_of(node, args, kwargs, self._captured.custom_calls, lengths))
+            return after(node, args, results)
 
-        known: dict[Any, Any] = {value: value.constant for value in graph.constants()}
-        known.update((value, given(x.contiguous())) for value, x in zip(graph.inputs, self._run.inputs))
-        with torch.no_grad(), torch._C._DisableAutocast():
-            return graph.run(known, call, lambda size: evaluate(size, lengths))
+        inputs = [given(x) for x in self._run.inputs]
+        return run_graph(self._captured.graph, inputs, self._run.lengths, self._captured.custom_calls, tainted)
 
 
 def _truncates(x: torch.Tensor, y: torch.Tensor) -> bool:

@@ -1,0 +1,62 @@
+"""`use_onnx`."""
+
+import pytest
+import torch
+from torch import nn
+
+import torch2trt
+from support import Net, as_module, assert_same, convert, floats, needs_half, on_device, refusal, runner
+from torch2trt import tensorrt_converter
+
+pytest.importorskip("onnx")
+
+
+def test_nesting_names_dtypes_and_dynamic_shapes():
+    def forward(x, rest, linear):
+        y = linear(x) * rest["factor"]
+        return {"y": y + rest["z"], "is_high": y > 0, "next": rest["count"] + 1, "nothing": None}
+
+    def arguments(rows):
+        return on_device([floats(rows, 4), {"z": floats(3), "factor": 2, "count": torch.tensor([rows])}])
+
+    model = as_module(Net(forward, linear=nn.Linear(4, 3)))
+    low, high = ([(rows, 4), {"z": (3,), "factor": None, "count": (1,)}] for rows in (1, 6))
+    options = {"min_shapes": low, "max_shapes": high, "input_names": ["x", "count", "z"]}
+    converted = convert(model, *arguments(2), use_onnx=True, **options)
+    with torch.no_grad():
+        for given in map(arguments, (1, 6)):
+            assert_same(runner(converted)(*given), model(*given), 1e-5)
+
+
+def test_no_converter_runs_and_writes_reach_the_caller():
+    tensorrt_converter("torch.relu")(lambda ctx: pytest.fail("it ran"))
+    x = on_device(floats(5))
+    given = x.clone()
+    assert_same(runner(convert(lambda x: torch.relu(x.neg_()), x, use_onnx=True))(given), (-x).relu(), 0)
+    assert_same(given, -x, 0)
+
+
+@needs_half
+def test_half_precision_keeps_the_dtypes():
+    model, x = as_module(nn.Linear(8, 8)), on_device(floats(2, 8))
+    assert_same(runner(convert(model, x, use_onnx=True, fp16_mode=True))(x), model(x).detach(), 4e-3)
+
+
+def test_the_model_is_left_as_it_was():
+    model = as_module(nn.Sequential(nn.ReLU(), nn.Dropout()))
+    model[0].train()
+    torch2trt.torch2trt(model, [on_device(floats(3))], use_onnx=True)
+    assert [module.training for module in model.modules()] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (lambda x: x if x.sum() > 0 else -x, "reads a tensor's value"),
+        (lambda x: x[x > 0], "length depends on values"),
+        (torch.lgamma, "cannot export"),
+        (lambda x: x.view(2, 2).det(), "cannot parse"),
+    ],
+)
+def test_what_would_be_wrong_is_refused(model, reason):
+    assert reason in refusal(model, floats(4), use_onnx=True)

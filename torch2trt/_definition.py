@@ -1,0 +1,162 @@
+"""Makes the network that is to be built: by rewriting and lowering the graph, or through ONNX."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Callable, ContextManager, Sequence
+
+from . import _arguments, _engine_cache, _onnx, _tensorrt, _weak_typing
+from ._build import BuildOptions, configure
+from ._capture import Capture
+from ._check import check
+from ._errors import ConversionError, report
+from ._graph import Graph
+from ._int8.cache import CalibrationCache
+from ._int8.calibrating import calibrating
+from ._int8.choice import quantizable
+from ._int8.ranges import with_ranges
+from ._lower import Lowering, uses_half
+from ._lower.context import Conversion
+from ._lower.net import Net
+from ._request import Request
+from ._rewrite import rewrite
+from ._rewrite.fold import folded
+from ._routes import Route
+from ._signature import LENGTHS_OUTPUT, Output, Signature
+
+
+@dataclass
+class Definition:
+    builder: Any
+    config: Any
+    network: Any
+    signature: Signature
+    borrowed: object  # what the network points into, and must not outlive
+    uses_half: bool
+    pins_half: bool = False
+    has_plugins: bool = False
+    routes: list[Route] = field(default_factory=list)
+    digest: str | None = None  # the graph's, if its engine may be cached
+    around_the_build: Callable[[], ContextManager[Any]] = contextlib.nullcontext
+
+
+def define(
+    request: Request, captured: Capture, target: str | None, messages: list[str], is_for_this_gpu: bool
+) -> Definition:
+    arguments, builder = request.arguments, _tensorrt.library().Builder(_tensorrt.logger())
+    options = BuildOptions(target, arguments["max_workspace_size"], arguments["avg_timing_iterations"])
+    config = configure(builder, request.ports, options)
+    if request.placement:
+        request.placement.configure(builder, config)
+    if arguments["use_onnx"]:
+        definition = _parsed(request, captured, builder, config)
+    else:
+        conversion = Conversion(captured.custom_calls, arguments, config, is_for_this_gpu)
+        definition = _lowered(request, captured, builder, conversion, messages)
+    if request.calibration and request.calibrates:
+        owner = _engine_cache.fingerprint_of_tensors(captured.graph, definition.network, _tensorrt.version())
+        cache, algorithm = CalibrationCache(arguments["int8_calib_cache"], owner), arguments["int8_calib_algorithm"]
+        definition.around_the_build = partial(calibrating, builder, config, request.calibration, algorithm, cache)
+    return definition
+
+
+def _lowered(
+    request: Request, captured: Capture, builder: Any, conversion: Conversion, messages: list[str]
+) -> Definition:
+    marked = _with_ranges(request, captured) if request.calibration and not request.calibrates else captured
+    # With a calibrator, the builder chooses the precision of all that may be quantised.
+    rewritten = rewrite(marked, conversion, request.arguments["fp16_mode"] and not request.calibrates)
+    graph, trims = rewritten.graph, rewritten.trims
+    may_cache = request.caches_timings and not (conversion.calls or request.calibration or request.placement)
+    digest = _engine_cache.graph_digest(graph) if may_cache else None
+    has_half = uses_half(graph) or (request.calibrates and request.arguments["fp16_mode"])
+    net = Net(_tensorrt.create_network(builder), has_half or request.calibrates, messages, captured.symbols.ranges)
+    net.conversion = conversion
+    lowering = Lowering(net, left_to_the_builder=quantizable(graph) if request.calibrates else set())
+    lowering.add_nodes(graph, [port.name for port in request.ports], skipped=check(graph))
+    problems = [*lowering.problems, *rewritten.problems, *captured.problems]
+    if problems or captured.output_structure is None:
+        raise report(request.model_name, problems)
+
+    signature = _signature(request, captured, graph, trims)
+    # Only the engine knows the lengths that a user's layers make, so it checks the conditions on those.
+    lowering.add_assertions([test for test in captured.conditions if test not in signature.conditions])
+    lowering.mark_outputs(graph, [*(port.name for port in signature.outputs), *[LENGTHS_OUTPUT] * any(trims)])
+    if lowering.problems:
+        raise report(request.model_name, lowering.problems)
+    if request.placement:
+        for index, submodule in lowering.submodules.items():
+            request.placement.place(conversion.builder_config, net.network.get_layer(index), submodule)
+
+    # A loop's test and a user's plugin may do work on the host, which a graph would leave out.
+    is_plain = _tensorrt.count_layers(net.network, "PLUGIN") == net.own_plugin_layers and not net.has_loops
+    signature = replace(
+        signature,
+        overflow_sites=lowering.overflow_sites,
+        index_sites=lowering.index_sites,
+        is_replayable=is_plain and not request.placement,
+        fault_reasons=net.fault_reasons,
+    )
+    return Definition(
+        builder,
+        conversion.builder_config,
+        net.network,
+        signature,
+        (builder, net.arrays),
+        has_half,
+        pins_half=has_half and net.pins_precisions,
+        has_plugins=bool(net.own_plugin_layers),
+        routes=conversion.routes,
+        digest=digest,
+    )
+
+
+def _with_ranges(request: Request, captured: Capture) -> Capture:
+    if captured.problems or request.calibration is None:
+        return captured
+    clips = getattr(request.arguments["int8_calib_algorithm"], "name", None) != "MINMAX_CALIBRATION"
+    cache = CalibrationCache(request.arguments["int8_calib_cache"], _engine_cache.graph_digest(captured.graph))
+    graph = with_ranges(folded(captured.graph), captured, request.ports, request.calibration, cache, clips)
+    return replace(captured, graph=graph)
+
+
+def _parsed(request: Request, captured: Capture, builder: Any, config: Any) -> Definition:
+    """What capture refuses, such as a branch on a value, the exporter would freeze with no error."""
+    if captured.problems:
+        raise report(request.model_name, captured.problems)
+    if request.calibration and not request.calibrates:
+        raise ConversionError(f"{_tensorrt.version()} has no calibrator for an ONNX model. Convert without use_onnx.")
+    if request.placement and request.placement.by_submodule:
+        raise ConversionError("An ONNX model has no submodules for device_types. Convert without use_onnx.")
+    signature = _signature(request, captured, captured.graph, [[] for _ in captured.graph.outputs])
+    network = _tensorrt.create_network(builder)
+    parser = _onnx.parse(request, captured, network, [port.name for port in signature.outputs])
+    has_half = request.arguments["fp16_mode"] or uses_half(captured.graph)
+    if not _tensorrt.is_strongly_typed():
+        _weak_typing.hold_parsed(config, network, has_half, request.calibrates)
+    return Definition(builder, config, network, signature, (builder, parser), has_half)
+
+
+def _signature(request: Request, captured: Capture, graph: Graph, trims: Sequence[Any]) -> Signature:
+    assert captured.output_structure is not None
+    input_names = [port.name for port in request.ports]
+    written = [f"{input_names[number]}_after" for number in captured.written_inputs]
+    taken = [*input_names, *written, *[LENGTHS_OUTPUT] * any(trims)]
+    names = _arguments.tensor_names(request.arguments["output_names"], len(trims) - len(written), "output", taken)
+    input_axes = {name for port in request.ports for name in port.dynamic_axes.values()}
+    structure, parameters, keyword_only = _arguments.as_arguments(request.model, request.structure)
+    return Signature(
+        request.ports,
+        [
+            Output(name, y.dtype, y.device.type != request.device.type, own)
+            for name, y, own in zip([*names, *written], graph.outputs, trims)
+        ],
+        structure,
+        captured.output_structure,
+        [condition for condition in captured.conditions if condition.test.axes <= input_axes],
+        written_inputs=captured.written_inputs,
+        parameters=parameters,
+        keyword_only=keyword_only,
+    )

@@ -1,0 +1,71 @@
+"""Places layers on a Jetson's deep learning accelerator."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, Mapping, Sequence
+
+import torch
+
+from . import _tensorrt
+from ._errors import ConversionError
+from ._signature import Input
+
+
+@dataclass(frozen=True)
+class Placement:
+    default: Any
+    by_submodule: dict[str, Any]
+    core: int
+    falls_back: bool
+
+    @staticmethod
+    def of(model: Any, ports: Sequence[Input], arguments: Mapping[str, Any]) -> Placement | None:
+        """None unless something is to run on a DLA."""
+        default, given = arguments["default_device_type"], arguments["device_types"] or {}
+        for device_type in (default, *given.values()):
+            if device_type is not None and getattr(device_type, "name", None) not in ("GPU", "DLA"):
+                raise TypeError(f"A device type must be trt.DeviceType.GPU or trt.DeviceType.DLA, not {device_type!r}.")
+        if not any(map(_is_dla, (default, *given.values()))):
+            return None
+        if _is_dla(default) and any(port.dynamic_axes for port in ports):
+            raise ValueError("A DLA takes only fixed shapes. Leave out min_shapes, max_shapes and max_batch_size.")
+        names = {id(module): name for name, module in (model.named_modules() if _is_module(model) else ())}
+        if strangers := [type(module).__name__ for module in given if id(module) not in names]:
+            raise ValueError(f"The keys of device_types must be submodules of the model, unlike {strangers}.")
+        if not (arguments["fp16_mode"] or arguments["int8_mode"] or any(p.dtype == torch.float16 for p in ports)):
+            warnings.warn("A DLA cannot compute in float32. Pass fp16_mode=True or int8_mode=True.", stacklevel=1)
+        by_submodule = {names[id(module)]: device_type for module, device_type in given.items()}
+        return Placement(default, by_submodule, arguments["dla_core"], arguments["gpu_fallback"])
+
+    def configure(self, builder: Any, config: Any) -> None:
+        cores = getattr(builder, "num_DLA_cores", 0)
+        if not cores:
+            raise ConversionError(
+                f"A DLA was asked for, but {_tensorrt.version()} finds none on this machine. "
+                "Leave out default_device_type and device_types."
+            )
+        if self.core not in range(cores):
+            raise ValueError(f"dla_core is {self.core!r}, but this machine has the cores 0 to {cores - 1}.")
+        config.DLA_core = self.core
+        if self.default is not None:
+            config.default_device_type = self.default
+        if self.falls_back:
+            config.set_flag(_tensorrt.library().BuilderFlag.GPU_FALLBACK)
+
+    def place(self, config: Any, layer: Any, submodule: str) -> None:
+        """The innermost submodule that has a device type decides."""
+        parts = submodule.split(".")
+        for name in (".".join(parts[:depth]) for depth in range(len(parts), -1, -1)):
+            if self.by_submodule.get(name) is not None:
+                config.set_device_type(layer, self.by_submodule[name])
+                return
+
+
+def _is_dla(device_type: Any) -> bool:
+    return getattr(device_type, "name", None) == "DLA"
+
+
+def _is_module(model: Any) -> bool:
+    return isinstance(model, torch.nn.Module)

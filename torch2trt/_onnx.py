@@ -1,0 +1,82 @@
+"""`use_onnx`: PyTorch's exporter and TensorRT's parser take the place of the converters."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import tempfile
+import warnings
+from typing import Any, Sequence
+
+import torch
+
+from . import _tensorrt
+from ._capture import Capture
+from ._capture.locations import call_model
+from ._capture.state import Snapshot
+from ._errors import ConversionError
+from ._request import Request
+from ._structure import Structure
+
+
+class _Flat(torch.nn.Module):
+    """Takes and gives the engine's tensors, in its order."""
+
+    def __init__(self, request: Request, captured: Capture, casts_to_half: bool) -> None:
+        super().__init__()
+        self.model, self._structure, self._casts_to_half = request.model, request.structure, casts_to_half
+        self._written, self._dtypes = captured.written_inputs, [y.dtype for y in captured.graph.outputs]
+
+    def forward(self, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        inputs = [x.clone() if number in self._written else x for number, x in enumerate(given)]
+        in_half = torch.autocast(given[0].device.type, torch.float16, cache_enabled=False)
+        with in_half if self._casts_to_half else contextlib.nullcontext():
+            result = call_model(self.model, self._structure.unflatten(inputs))
+        results = [*Structure.of(result, "result")[1], *(inputs[number] for number in self._written)]
+        return tuple(y if y.dtype == dtype else y.to(dtype) for y, dtype in zip(results, self._dtypes))
+
+
+def parse(request: Request, captured: Capture, network: Any, output_names: Sequence[str]) -> Any:
+    """Fills the network, and gives the parser, which owns its weights."""
+    if any(captured.symbols.is_counted(length) for y in captured.graph.outputs for length in y.shape):
+        raise ConversionError("A result's length depends on values, which use_onnx cannot return. Convert without it.")
+    parser = _tensorrt.library().OnnxParser(network, _tensorrt.logger())
+    with tempfile.TemporaryDirectory() as folder:  # a model beyond 2 GB needs files
+        path = os.path.join(folder, "model.onnx")
+        _export(request, captured, output_names, path)
+        if not parser.parse_from_file(path):
+            errors = [str(parser.get_error(index)) for index in range(parser.num_errors)]
+            raise ConversionError(
+                f"{_tensorrt.version()} cannot parse {request.model_name} as ONNX:{_tensorrt.quoted(errors)}\n"
+                "Try another onnx_opset, or convert without use_onnx."
+            )
+    return parser
+
+
+def _export(request: Request, captured: Capture, output_names: Sequence[str], path: str) -> None:
+    # A strongly typed builder chooses no precisions, so the casts must be in the model.
+    flat = _Flat(request, captured, request.arguments["fp16_mode"] and _tensorrt.is_strongly_typed())
+    options: dict[str, Any] = {
+        "input_names": [port.name for port in request.ports],
+        "output_names": list(output_names),
+        "dynamic_axes": {
+            port.name: {axis: f"input_{number}_axis_{axis}" for axis in port.dynamic_axes}
+            for number, port in enumerate(request.ports)
+        },
+        "opset_version": request.arguments["onnx_opset"],
+    }
+    if "dynamo" in inspect.signature(torch.onnx.export).parameters:
+        options["dynamo"] = False  # the other exporter needs more packages, and writes opsets that TensorRT 8 lacks
+    snapshot = Snapshot(request.model)
+    try:
+        with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # capture has settled what the tracer would warn of
+            torch.onnx.export(flat, tuple(x.clone() for x in request.samples), path, **options)
+    except Exception as error:
+        raise ConversionError(
+            f"PyTorch cannot export {request.model_name} to ONNX: {error}\n"
+            "It needs the onnx package. Try another onnx_opset, or convert without use_onnx."
+        ) from error
+    finally:
+        snapshot.restore()
