@@ -8,7 +8,7 @@ import torch
 
 from torch2trt._capture.attention import ATTENTION
 
-from ._vocabulary import Net, Precision, Tensor, converter
+from ._vocabulary import Dim, Net, Precision, Tensor, converter
 
 _ZEROES_MASKED_ROWS = torch.__version__ >= "2.5"  # before that, a row with nothing to attend to is NaN
 
@@ -25,23 +25,31 @@ def attention(
     factor = net.div(1.0, net.unary("SQRT", net.cast(depth, torch.float32))) if scale is None else scale
     # Scaled first, so that half precision does not overflow in the product.
     scores = net.matmul(net.mul(query, net.cast(factor, query.dtype)), net.transpose(key, rank - 2, rank - 1))
-    scores, bias = net.cast(scores, torch.float32), _bias(net, mask, is_causal, query, key)
+    # TensorRT 8 compiles every layer's work on a mask as one region, which with many results it offers only in half.
+    masking = mask, is_causal, query.shape[-2], key.shape[-2]
+    scores, bias = net.cast(scores, torch.float32), net.once(("bias", *masking), lambda: _bias(net, *masking))
     weights = net.softmax(net.add(scores, bias) if bias else scores, rank - 1)
     result = net.matmul(net.cast(weights, value.dtype), value)
     if not (mask and bias and _ZEROES_MASKED_ROWS):
         return result
+    sees_any = net.once(("open rows", bias), lambda: _open_rows(net, bias))
+    return net.where(sees_any, result, net.cast(0, result.dtype)) if sees_any else result
+
+
+def _open_rows(net: Net, bias: Tensor) -> Tensor | None:
+    """None if all are known to be."""
     is_open = net.cast(net.unary("NOT", net.lt(bias, torch.finfo(torch.float32).min)), torch.int32)
     if is_open.constant is not None and bool(is_open.constant.any(-1).all()):
-        return result
-    return net.where(net.best("MAX", is_open, [bias.ndim - 1], keepdim=True), result, net.cast(0, result.dtype))
+        return None
+    return net.best("MAX", is_open, [bias.ndim - 1], keepdim=True)
 
 
-def _bias(net: Net, mask: Tensor | None, is_causal: bool, query: Tensor, key: Tensor) -> Tensor | None:
+def _bias(net: Net, mask: Tensor | None, is_causal: bool, queries: Dim, keys: Dim) -> Tensor | None:
     bias = None
     if mask:
         mask = net.with_rank(mask, max(mask.ndim, 1))
         bias = net.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else net.cast(mask, torch.float32)
     if is_causal:
-        is_later = net.gt(net.positions(key.shape[-2]), net.along(net.positions(query.shape[-2]), 0, 2))
+        is_later = net.gt(net.positions(keys), net.along(net.positions(queries), 0, 2))
         bias = net.where(is_later, -math.inf, bias or 0.0)
     return bias

@@ -142,3 +142,15 @@ def test_our_plugins_get_no_precision_and_only_a_half_result_gets_a_type(is_half
     _weak_typing.pin_own_plugin(layer, is_half)
     assert layer.precision is None
     assert [call.args for call in layer.set_output_type.call_args_list] == types
+
+
+def test_layers_of_attention_share_the_work_on_their_mask():
+    def forward(x, is_seen, depth):
+        for _ in range(depth):
+            x = F.scaled_dot_product_attention(x, x, x, is_seen)
+        return x
+
+    inputs = floats(1, 2, 4, 8), torch.ones(4, 4).tril().bool()
+    one, three = (layer_types(assert_matches_eager(forward, *inputs, depth, tolerance=1e-4)) for depth in (1, 3))
+    assert three.count("REDUCE") == one.count("REDUCE")
+    assert three.count("SELECT") <= one.count("SELECT") + 2 * 3  # each layer zeroes its own masked rows
