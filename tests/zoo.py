@@ -20,7 +20,7 @@ from zoo_models import FAMILIES, MODELS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "models.md"
 FLOAT32_BOUND, HALF_BOUND = 1e-3, 2
-NOT_RUN = "not run"
+NOT_RUN, PRECISIONS = "not run", ["float32", "half"]
 
 
 class FastHalfProducts(TorchDispatchMode):
@@ -78,22 +78,27 @@ def half_errors(trial, want):
     return error(results(runner(converted), trial), want), error(eagers, want)
 
 
-def cells_for(name):
-    """For float32 and half. Those beyond their bounds are bold."""
-    torch.manual_seed(0)
-    trial = MODELS[name]()
-    want = results(trial.model, trial)
-    exact, (ours, eagers) = float32_error(trial, want), half_errors(trial, want)
-    cells = {f"{exact:.0e}": exact <= FLOAT32_BOUND, f"{ours:.1e} / {eagers:.1e}": ours <= HALF_BOUND * eagers}
-    return [text if is_within else f"**{text}**" for text, is_within in cells.items()]
+def cell_for(trial, want, precision):
+    """One beyond its bound is bold."""
+    try:
+        if precision == "float32":
+            ours = float32_error(trial, want)
+            text, is_within = f"{ours:.0e}", ours <= FLOAT32_BOUND
+        else:
+            ours, eagers = half_errors(trial, want)
+            text, is_within = f"{ours:.1e} / {eagers:.1e}", ours <= HALF_BOUND * eagers
+    except torch2trt.ConversionError as refusal:
+        print(refusal)
+        text, is_within = "refused", False
+    return text if is_within else f"**{text}**"
 
 
-def record(name, cells):
+def record(name, precision, cell):
     text, _, table = PAGE.read_text().partition("| Model |")
     header, rule, *lines = f"| Model |{table}".splitlines()
     rows = {row[0]: row[1:] for row in ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)}
     rows = {model: rows.get(model, [NOT_RUN] * 4) for model in MODELS}
-    rows[name][slice(2, 4) if HAS_GPU else slice(0, 2)] = cells
+    rows[name][len(PRECISIONS) * HAS_GPU + PRECISIONS.index(precision)] = cell
     PAGE.write_text(text + "\n".join([header, rule, *(f"| {' | '.join([m, *row])} |" for m, row in rows.items()), ""]))
 
 
@@ -101,20 +106,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only the models with one of these texts in the name")
     parser.add_argument("--smallest", action="store_true", help="only the smallest of each family")
+    parser.add_argument("--precision", choices=PRECISIONS, help="only this one")
     options, has_failed = parser.parse_args(), False
     torch.backends.cudnn.allow_tf32 = False  # eager is the oracle
     torch.set_grad_enabled(False)
     names = [next(iter(members)) for members in FAMILIES.values()] if options.smallest else MODELS
     for name in [name for name in names if any(text in name for text in options.names or [""])]:
-        start = time.perf_counter()
-        try:
-            cells = cells_for(name)
-        except torch2trt.ConversionError as refusal:
-            print(refusal)
-            cells = ["**refused**"] * 2
-        record(name, cells)
-        has_failed |= "**" in "".join(cells)
-        print(name, *cells, f"{time.perf_counter() - start:.0f} s", sep="  ", flush=True)
+        torch.manual_seed(0)
+        trial = MODELS[name]()
+        want = results(trial.model, trial)
+        for precision in [options.precision] if options.precision else PRECISIONS:
+            start, cell = time.perf_counter(), cell_for(trial, want, precision)
+            record(name, precision, cell)
+            has_failed |= "**" in cell
+            print(name, precision, cell, f"{time.perf_counter() - start:.0f} s", sep="  ", flush=True)
     sys.exit(has_failed)
 
 
