@@ -1,5 +1,6 @@
 """What a user is told when a conversion cannot work."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from torch import nn
 
 import torch2trt
 from support import DEVICE, Net, assert_matches_eager, assert_points_at, convert, floats, on_device, refusal
+from torch2trt import _registry
 
 X = floats(2, 3, 4, 4)
 
@@ -148,3 +150,25 @@ def test_a_misspelled_argument_warns():
 )
 def test_results_that_an_engine_cannot_return(model, text):
     assert text in refusal(model, X)
+
+
+@pytest.mark.parametrize("is_valid", [False, True])
+def test_a_layer_that_tensorrt_sees_otherwise_is_traced_to_its_line(monkeypatch, is_valid):
+    def faulty(net, x):
+        return net.with_shape(net.reshape(net.with_shape(net.narrow(x, 0, 0, 1), x.shape), [5]), x.shape)
+
+    def misdescribed(net, x):
+        return net.activation("RELU", net.with_shape(net.narrow(x, 0, 0, 1), x.shape))
+
+    true = _registry.find_converter(torch.ops.aten.relu.default)
+    planted = dataclasses.replace(true, function=misdescribed if is_valid else faulty)
+    monkeypatch.setitem(_registry._CONVERTERS, torch.ops.aten.relu.default, planted)
+
+    def forward(x):
+        y = x.relu()
+        return y.tanh() + 1
+
+    message = refusal(forward, X)
+    assert message.startswith("1 operation")
+    assert ("one of its layers has the shape" if is_valid else "TensorRT rejected") in message
+    assert_points_at(message, "x.relu()")

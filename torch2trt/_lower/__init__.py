@@ -15,7 +15,7 @@ from .._registry import Precision, find_converter
 from .._signature import DTYPES, INDEX_OUTPUT, OVERFLOW_OUTPUT
 from .._sizes import Condition, Shape, Size
 from .._trees import map_leaves
-from .layers import Tensor, storage_dtype
+from .layers import Tensor, may_be_equal, storage_dtype
 from .net import Net
 
 _POINTWISE = ("ELEMENTWISE", "ACTIVATION")
@@ -45,7 +45,9 @@ class Lowering:
                 x = self.net.identity(x)
             self._tensors[value] = x
         self.net.used = set(reads)
+        made: list[tuple[str, Location, list[Tensor]]] = []
         for node in graph.nodes:
+            self.net.unconfirmed = []
             first_layer = self.net.network.num_layers
             problem = skipped.get(node) or self._add_node(node)
             self.submodules.update(
@@ -55,7 +57,20 @@ class Lowering:
                 self.problems.append(problem)
                 for value in self.net.used.intersection(node.outputs):
                     self._tensors[value] = self.add_input(f"stand-in {self.net.network.num_inputs}", value)
+            else:
+                made.append((str(node), node.location, self.net.unconfirmed))
             node.args, node.kwargs = (), {}
+        self._confirm(made)
+
+    def _confirm(self, made: Sequence[tuple[str, Location, list[Tensor]]]) -> None:
+        """Only the first rejection tells, since every later layer that reads its result is rejected too."""
+        for call, location, tensors in made:
+            try:
+                for x in tensors:
+                    self.net.confirm(x)
+            except Refused as refusal:
+                self.problems.insert(0, Problem(f"{call}: {refusal}.", location))
+                return
 
     def add_assertions(self, conditions: Sequence[Condition]) -> None:
         self.net.label = "condition"
@@ -137,9 +152,7 @@ class Lowering:
         if value.dtype == torch.float16 and result.dtype == torch.float32 and not self.net.unpinned:
             result = self.net.cast(result, torch.float16)
         is_other_float = {value.dtype, result.dtype} == {torch.float32, torch.float16}
-        lengths = [pair for pair in zip(result.shape, value.shape) if not any(isinstance(n, Size) for n in pair)]
-        is_same_shape = result.ndim == len(value.shape) and all(got == wanted for got, wanted in lengths)
-        if not is_same_shape or (result.dtype != value.dtype and not is_other_float):
+        if not may_be_equal(result.shape, value.shape) or (result.dtype != value.dtype and not is_other_float):
             made = Value(result.shape, result.dtype, value.device)
             raise Refused(f"its converter made {made}, where eager gives {value}")
         return self.net.with_shape(result, value.shape) if result.constant is None else result

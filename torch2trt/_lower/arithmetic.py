@@ -65,7 +65,7 @@ class Arithmetic(Shaping):
             return self.constant(known)
         handles = self._same_rank([a, b])
         layer = self.network.add_elementwise(*handles, getattr(self.trt.ElementWiseOperation, operation))
-        return self._broadcast(self.result(layer, dtype or a.dtype), [a, b])
+        return self._broadcast(layer, dtype or a.dtype, [a, b])
 
     def unary(self, operation: str, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         if (known := folded(operation, x)) is not None:
@@ -73,7 +73,7 @@ class Arithmetic(Shaping):
         if not x.ndim:  # TensorRT 8's layer wants an axis
             return self.reshape(self.unary(operation, self.with_rank(x, 1), dtype), ())
         layer = self.network.add_unary(self.handle(x), getattr(self.trt.UnaryOperation, operation))
-        return self._broadcast(self.result(layer, dtype or x.dtype), [x])
+        return self.result(layer, dtype or x.dtype, shape=x.shape)
 
     def magnitude(self, x: Tensor) -> Tensor:
         """Of floats, where the sign of a zero may matter. TensorRT 8's graph compiler gives -0 for ABS of 0."""
@@ -160,7 +160,7 @@ class Arithmetic(Shaping):
         if (known := folded("SELECT", condition, a, b)) is not None:
             return self.constant(known)
         layer = self.network.add_select(*self._same_rank([condition, a, b]))
-        return self._broadcast(self.result(layer, a.dtype, max(a.limit, b.limit)), [condition, a, b])
+        return replace(self._broadcast(layer, a.dtype, [condition, a, b]), limit=max(a.limit, b.limit))
 
     def reduce_layer(self, operation: str, x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
         """TensorRT's own reduction, which may round an integer beyond 2**24."""
@@ -169,7 +169,7 @@ class Arithmetic(Shaping):
         mask = sum(1 << axis for axis in axes)
         layer = self.network.add_reduce(self.handle(x), getattr(self.trt.ReduceOperation, operation), mask, keepdim)
         shape = [1 if axis in axes else n for axis, n in enumerate(x.shape) if keepdim or axis not in axes]
-        return self.with_shape(self.result(layer, x.dtype), shape)
+        return self.result(layer, x.dtype, shape=shape)
 
     def is_narrowed(self, dtype: torch.dtype) -> bool:
         return dtype == torch.int64 and storage_dtype(dtype) == torch.int32
@@ -199,14 +199,14 @@ class Arithmetic(Shaping):
         rank = max(x.ndim for x in tensors)
         return [self.handle(self.with_rank(x, rank)) for x in tensors]
 
-    def _broadcast(self, result: Tensor, operands: Sequence[Tensor]) -> Tensor:
+    def _broadcast(self, layer: Any, dtype: torch.dtype, operands: Sequence[Tensor]) -> Tensor:
         """Names the result's dynamic lengths after its operands', whose ranges are known."""
-        shape = list(result.shape)
-        for axis in range(-result.ndim, 0):
-            lengths = {x.shape[axis] for x in operands if x.ndim >= -axis} - {1}
-            if len(lengths) == 1:
-                (shape[axis],) = lengths
-        return self.with_shape(result, shape)
+        axes = range(-max(x.ndim for x in operands), 0)
+        lengths = [{x.shape[axis] for x in operands if x.ndim >= -axis} - {1} or {1} for axis in axes]
+        if all(len(own) == 1 for own in lengths):
+            return self.result(layer, dtype, shape=[own.pop() for own in lengths])
+        result = self.result(layer, dtype)
+        return self.with_shape(result, [own.pop() if len(own) == 1 else n for own, n in zip(lengths, result.shape)])
 
     def _wrap_to_byte(self, x: Tensor) -> Tensor:
         _, byte = self.divmod(x, self.cast(256, torch.int32), has_negatives=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Hashable, Sequence, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from .. import _tensorrt, _weak_typing
 from .._errors import Refused, dtype_name
 from .._signature import DTYPES, beyond_int32
 from .._sizes import Dim, Shape, Size
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -42,6 +44,10 @@ def storage_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.int32 if dtype == torch.int64 and not _tensorrt.has_int64() else dtype
 
 
+def may_be_equal(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(m == n or isinstance(m, Size) or isinstance(n, Size) for m, n in zip(a, b))
+
+
 class Layers:
     def __init__(self, network: Any, uses_half: bool, messages: list[str]) -> None:
         self.trt = _tensorrt.library()
@@ -49,11 +55,19 @@ class Layers:
         self.label = ""  # starts the name of each new layer
         self.arrays: list[Any] = []  # TensorRT borrows weights, so they must live as long as the network
         self.sources: dict[Size, tuple[Any, int]] = {}  # a tensor and axis that have each dynamic length
+        self.unconfirmed: list[Tensor] = []  # their shapes were not asked of TensorRT
         self.uses_half = uses_half
         self.pins_precisions = uses_half and not _tensorrt.is_strongly_typed()
         self.unpinned: tuple[str, ...] = ()  # the types of layer whose precision is now left to the builder
         self._messages = messages
+        self._made_once: dict[Hashable, Any] = {}
         self._numbers = itertools.count(1)  # TensorRT 8 refuses two layers of one name
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """For layers that several ops can share."""
+        if key not in self._made_once:
+            self._made_once[key] = make()
+        return self._made_once[key]  # type: ignore[no-any-return]
 
     def constant(self, value: torch.Tensor) -> Tensor:
         is_integer = value.dtype in (torch.int64, torch.int32) and value.numel()
@@ -73,10 +87,24 @@ class Layers:
             x.handle = self._add_constant(x)
         return x.handle
 
-    def result(self, layer: Any, dtype: torch.dtype, limit: float = math.inf) -> Tensor:
-        """Finishes a layer whose attributes are all set, and gives its first output."""
+    def result(
+        self, layer: Any, dtype: torch.dtype, limit: float = math.inf, shape: Sequence[Dim] | None = None
+    ) -> Tensor:
+        """Finishes a layer whose attributes are all set, and gives its first output.
+
+        Pass its `shape` if that is known. Asked for one, TensorRT 8 goes over the whole network again.
+        """
         self.finish(layer)
-        return self.wrap(layer.get_output(0), dtype, limit)
+        if shape is None:
+            return self.wrap(layer.get_output(0), dtype, limit)
+        self.unconfirmed.append(self.with_shape(Tensor(dtype, (), layer.get_output(0), limit=limit), shape))
+        return self.unconfirmed[-1]
+
+    def confirm(self, x: Tensor) -> None:
+        """Raises unless TensorRT accepts the layer that makes `x`, and agrees with its shape."""
+        own = self.wrap(x.handle, x.dtype).shape
+        if not may_be_equal(own, x.shape):
+            raise Refused(f"one of its layers has the shape {x.handle.shape}, where its converter expects {x.shape}")
 
     def finish(self, layer: Any, pin: Callable[[Any], None] = _weak_typing.pin) -> None:
         if layer is None:
@@ -102,8 +130,7 @@ class Layers:
 
     def moved(self, layer: Any, x: Tensor, shape: Sequence[Any]) -> Tensor:
         """Finishes a layer whose output holds only values of `x`."""
-        y = replace(self.result(layer, x.dtype, x.limit), within=x.within, is_quantized=x.is_quantized)
-        return self.with_shape(y, shape)
+        return replace(self.result(layer, x.dtype, x.limit, shape), within=x.within, is_quantized=x.is_quantized)
 
     def identity(self, x: Tensor) -> Tensor:
         return self.moved(self.network.add_identity(self.handle(x)), x, x.shape)

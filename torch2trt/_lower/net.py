@@ -64,21 +64,23 @@ class Net(Quantizing):
             layer.alpha = alpha
         if beta is not None:
             layer.beta = beta
-        return self.result(layer, x.dtype)
+        return self.result(layer, x.dtype, shape=x.shape)
 
     def prelu(self, x: Tensor, slopes: Tensor) -> Tensor:
         layer = self.network.add_parametric_relu(self.handle(x), self.handle(self.with_rank(slopes, x.ndim)))
-        return self.with_shape(self.result(layer, x.dtype), x.shape)
+        return self.result(layer, x.dtype, shape=x.shape)
 
     def softmax(self, x: Tensor, axis: int) -> Tensor:
         layer = self.network.add_softmax(self.handle(x))
         layer.axes = 1 << axis
-        return self.result(layer, x.dtype)
+        return self.result(layer, x.dtype, shape=x.shape)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         plain = self.trt.MatrixOperation.NONE
         b = self._quantized_weights(b.constant, a.dtype, b.ndim - 1) if a.is_quantized and b.constant is not None else b
-        return self.result(self.network.add_matrix_multiply(self.handle(a), plain, self.handle(b), plain), a.dtype)
+        layer = self.network.add_matrix_multiply(self.handle(a), plain, self.handle(b), plain)
+        is_plain = a.shape[:-2] == b.shape[:-2]
+        return self.result(layer, a.dtype, shape=[*a.shape[:-1], b.shape[-1]] if is_plain else None)
 
     def convolution(
         self,
@@ -97,7 +99,9 @@ class Net(Quantizing):
             layer.set_input(1, kernel.handle)
         layer.stride_nd, layer.padding_nd, layer.dilation_nd = tuple(stride), tuple(padding), tuple(dilation)
         layer.num_groups = groups
-        return self.result(layer, x.dtype)
+        settings = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation)
+        lengths = [(n + 2 * pad - (size - 1) * gap - 1) // step + 1 for n, size, step, pad, gap in settings]
+        return self.result(layer, x.dtype, shape=[x.shape[0], len(weight), *lengths])
 
     def deconvolution(
         self,
@@ -152,7 +156,7 @@ class Net(Quantizing):
         # For a single pixel with aligned corners the formula would divide by zero; torch takes the first.
         selector = self.trt.ResizeSelector
         layer.selector_for_single_pixel = selector.UPPER if form.coordinates == "ALIGN_CORNERS" else selector.FORMULA
-        return self.with_shape(self.result(layer, x.dtype), shape)
+        return self.result(layer, x.dtype, shape=shape)
 
     def topk(self, x: Tensor, k: int, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
         """One ITopKLayer, with int32 indices. It can be trusted only with finite, normal numbers."""
@@ -201,12 +205,11 @@ class Net(Quantizing):
         values = x.constant.flatten()
         if not (values[:1].isinf().any() and (values == values[0]).all()):
             return super()._add_constant(x)
-        key = x.dtype, float(values[0])
-        if key not in self._infinities:
-            square = self.wrap(super()._add_constant(self.constant(values[:1].expand(1, 1, 2, 2))), x.dtype)
-            self._infinities[key] = self.pool("AVERAGE", square, (2, 2), (2, 2), (0, 0), (0, 0))
-        return self.expand(self.reshape(self._infinities[key], [1] * x.ndim), x.shape).handle
+        add_constant = super()._add_constant
 
-    @functools.cached_property
-    def _infinities(self) -> dict[tuple[torch.dtype, float], Tensor]:
-        return {}
+        def pooled() -> Tensor:
+            square = self.wrap(add_constant(self.constant(values[:1].expand(1, 1, 2, 2))), x.dtype)
+            return self.pool("AVERAGE", square, (2, 2), (2, 2), (0, 0), (0, 0))
+
+        infinity = self.once(("infinity", x.dtype, float(values[0])), pooled)
+        return self.expand(self.reshape(infinity, [1] * x.ndim), x.shape).handle

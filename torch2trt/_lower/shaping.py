@@ -48,14 +48,14 @@ class Shaping(Layers):
             return None
         layer = self.network.add_concatenation([self.size_handle(length) for length in shape])
         layer.axis = 0
-        return self.result(layer, torch.int64).handle
+        return self.result(layer, torch.int64, shape=[len(shape)]).handle
 
     def size_tensor(self, size: Size) -> Tensor:
         """An integer size as a tensor with no axes."""
         limit = max(map(abs, self.extremes(size)))
         if limit > INT32.max and storage_dtype(torch.int64) == torch.int32:
             raise Refused(f"{size} can reach {limit}, which does not fit this TensorRT's 32-bit integers")
-        return self.reshape(self.wrap(self.size_handle(size), torch.int64, limit), ())
+        return self.reshape(Tensor(torch.int64, (1,), self.size_handle(size), limit=limit), ())
 
     def extremes(self, size: Dim) -> tuple[int, int]:
         """The least and greatest value over the shape range."""
@@ -147,7 +147,7 @@ class Shaping(Layers):
         handles = [self.handle(operand) for operand in (x, index, values)]
         layer = self.network.add_scatter(*handles, self.trt.ScatterMode.ELEMENT)
         layer.axis = axis
-        return self.with_shape(self.result(layer, x.dtype, max(x.limit, values.limit)), x.shape)
+        return self.result(layer, x.dtype, max(x.limit, values.limit), x.shape)
 
     def along(self, x: Tensor, axis: int, rank: int) -> Tensor:
         """Shapes `x` to broadcast against a tensor of `rank` axes, starting at `axis`."""
@@ -166,7 +166,7 @@ class Shaping(Layers):
         layer = _tensorrt.add_integer_fill(self.network)
         for index, operand in enumerate(operands):
             layer.set_input(index, operand)
-        return self.as_indices(self.with_shape(self.result(layer, torch.int32), [length]), length)
+        return self.as_indices(self.result(layer, torch.int32, shape=[length]), length)
 
     def _has_range(self, size: Size) -> bool:
         """A length that only TensorRT knows has none."""
@@ -199,7 +199,7 @@ class Shaping(Layers):
             return self.result(self.network.add_unary(*operands, self.trt.UnaryOperation.NOT), torch.bool).handle
         if operands:
             operation = getattr(self.trt.ElementWiseOperation, _ELEMENTWISE[size.op])
-            return self.result(self.network.add_elementwise(*operands, operation), torch.int64).handle
+            return self.result(self.network.add_elementwise(*operands, operation), torch.int64, shape=[1]).handle
         raise Refused(f"an engine cannot compute the size {size}", "Compute sizes with +, -, *, // and %.")
 
 
