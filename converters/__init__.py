@@ -1,5 +1,9 @@
 """The built-in converters, one file per family of ops. Importing this registers them."""
 
+from typing import Any
+
+import torch2trt as _package
+
 from . import (  # noqa: F401
     activation,
     attention,
@@ -33,3 +37,13 @@ from . import (  # noqa: F401
     scattering,
     selection,
 )
+
+__all__ = list(vars(_package)["__all__"])  # NVIDIA's passes on all the names of its package
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return getattr(_package, name)
+    if name.startswith("convert_"):
+        raise ImportError(f"This torch2trt has no {name}: its built-in converters work on ATen ops, and take no ctx.")
+    raise AttributeError(f"torch2trt.converters has no attribute {name!r}")

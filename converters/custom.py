@@ -1,27 +1,25 @@
-"""Hands a call to the converter that the user registered with `@tensorrt_converter`."""
+"""Hands a node to the converter that the user registered with `@tensorrt_converter` or `@aten_converter`."""
 
 from __future__ import annotations
 
+import contextlib
 import traceback
 from dataclasses import replace
-from typing import Any, Sequence
+from functools import partial
+from typing import Any, Iterator, Sequence
 
 import torch
 
-from torch2trt import _tensorrt, _weak_typing
+from torch2trt import _custom, _tensorrt, _weak_typing
 from torch2trt._capture.whole_ops import CUSTOM
-from torch2trt._converter_api import active_net
+from torch2trt._context import new_context
 from torch2trt._graph import Value
-from torch2trt._lower.context import ConversionContext
+from torch2trt._lower.public_net import PublicNet
+from torch2trt._registry import USERS_OP
+from torch2trt._size_wrappers import Argument, dynamic_int
 from torch2trt._trees import leaves, map_leaves
 
 from ._vocabulary import Dim, Net, Precision, Refused, Size, Tensor, converter
-
-
-class _DynamicInt(int):
-    """A dynamic size: the sample's value, and as `_trt` a shape tensor of one element."""
-
-    _trt: Any
 
 
 @converter(CUSTOM, precision=Precision.EAGER)
@@ -30,7 +28,7 @@ def custom(net: Net, tensors: Sequence[Tensor], sizes: Sequence[Dim], number: in
     name = call.sample.registration.method_str
     samples = [_sample_tensor(net, *pair) for pair in zip(leaves(torch.Tensor, call.sample.arguments), tensors)]
     args, kwargs = call.bind(samples, [_sample_size(net, *pair) for pair in zip(call.size_samples, sizes)])
-    ctx = ConversionContext(
+    context = new_context(
         network=net.network,
         method_args=args,
         method_kwargs=kwargs,
@@ -39,51 +37,69 @@ def custom(net: Net, tensors: Sequence[Tensor], sizes: Sequence[Dim], number: in
         torch2trt_kwargs=net.conversion.arguments,
         builder_config=net.conversion.builder_config,
         logger=_tensorrt.logger(),
+        _net=net,
         _submodule=net.node.location.submodule,
     )
-    first_layer = net.network.num_layers
-    token = active_net.set(net)
-    try:
+    with context as ctx, _users_code(net, name):
         call.sample.registration.converter(ctx)
+        handles = [getattr(result, "_trt", None) for result in leaves(torch.Tensor, ctx.method_return)]
+    if len(handles) != len(call.results) or not all(isinstance(handle, net.trt.ITensor) for handle in handles):
+        raise Refused(f"the converter for {name} must set ._trt on each tensor of ctx.method_return, to an ITensor")
+    return [_as_eager(net, _adopt(net, handle), value, name) for handle, value in zip(handles, call.results)]
+
+
+@converter(USERS_OP, precision=Precision.EAGER)
+def users_op(net: Net, /, *args: Any, **kwargs: Any) -> list[Tensor]:
+    op, outputs = net.node.op, net.node.outputs
+    public = PublicNet(net, partial(_adopt, net))
+    with _users_code(net, str(op)):
+        made = _custom.ATEN_CONVERTERS[op](public, *args, **kwargs)
+    results = list(made) if isinstance(made, (list, tuple)) else [made]
+    if len(results) != len(outputs) or not all(isinstance(result, Tensor) for result in results):
+        raise Refused(f"the converter for {op} must return {len(outputs)} tensor(s) made by net")
+    return [_as_eager(net, result, value, str(op)) for result, value in zip(results, outputs)]
+
+
+@contextlib.contextmanager
+def _users_code(net: Net, name: str) -> Iterator[None]:
+    """Reports what it raises with the model's other problems, and holds its layers to their operands' dtypes."""
+    first_layer = net.network.num_layers
+    try:
+        yield
+    except Refused:
+        raise
     except Exception as error:
-        trace = "".join(traceback.format_tb(error.__traceback__)[1:]).rstrip()
+        trace = "".join(traceback.format_tb(error.__traceback__)[2:]).rstrip()
         raise Refused(f"the converter for {name} raised {error!r}", trace) from error
-    finally:
-        active_net.reset(token)
-    if net.pins_precisions:
-        for index in range(first_layer, net.network.num_layers):
-            _weak_typing.pin(net.network.get_layer(index))
-    results = leaves(torch.Tensor, ctx.method_return)
-    if len(results) != len(call.results) or any(getattr(result, "_trt", None) is None for result in results):
-        raise Refused(f"the converter for {name} must set ._trt on each tensor of ctx.method_return")
-    return [_adopt(net, result._trt, value, name) for result, value in zip(results, call.results)]  # type: ignore[attr-defined]
+    for index in range(first_layer, net.network.num_layers) if net.pins_precisions else ():
+        _weak_typing.pin(net.network.get_layer(index))
 
 
 def _sample_tensor(net: Net, sample: torch.Tensor, x: Tensor) -> torch.Tensor:
     """A new tensor object, so that `_trt` is never left on one of the user's."""
-    tensor: Any = sample.detach()
-    if x.constant is None:
-        tensor._trt = net.handle(x)
-    return tensor  # type: ignore[no-any-return]
+    if x.constant is not None:
+        return sample.detach()
+    return Argument.of(sample, net.handle(x), [isinstance(length, Size) for length in x.shape])
 
 
 def _sample_size(net: Net, sample: int, size: Dim) -> int:
     if not isinstance(size, Size):
         return size
-    number = _DynamicInt(sample)
-    number._trt = net.size_handle(size)
-    return number
+    handle = net.size_handle(size)
+    return dynamic_int(sample, lambda: handle)
 
 
-def _adopt(net: Net, handle: Any, expected: Value, name: str) -> Tensor:
-    """The user's ITensor in eager's dtype: a topk's int32 indices, say, become int64."""
+def _adopt(net: Net, handle: Any) -> Tensor:
     x = net.wrap(handle, _tensorrt.from_trt_dtype(handle.dtype))
+    return replace(x, handle=net.convert(handle, torch.float32)) if x.dtype == torch.uint8 else x
+
+
+def _as_eager(net: Net, x: Tensor, expected: Value, name: str) -> Tensor:
+    """The user's result in eager's dtype: a topk's int32 indices, say, become int64."""
     for axis, (made, wanted) in enumerate(zip(x.shape, expected.shape)):
         if isinstance(wanted, Size) and not isinstance(made, Size):
             raise Refused(
                 f"the converter for {name} fixes axis {axis} at {made}, but in eager its length is dynamic",
-                "Take dynamic lengths from ctx.network.add_shape(), not from the sample's shape.",
+                "A dynamic length must reach the layer as a shape tensor, not as the sample's number.",
             )
-    if x.dtype == torch.uint8:
-        x = replace(x, handle=net.convert(handle, torch.float32))
     return net.cast(x, expected.dtype)

@@ -1,5 +1,7 @@
 """`@tensorrt_converter`, on functions that no tracer can see into."""
 
+import operator
+
 import numpy as np
 import pytest
 import torch
@@ -41,6 +43,10 @@ def convert_scaled_sinh(ctx):
 
 def flatten(x):
     return through_numpy(lambda array: array.reshape(len(array), -1), x)
+
+
+def stretch(x, rows):
+    return through_numpy(lambda array: array.repeat(2, 3) * np.float32(rows / x.shape[1]), x)
 
 
 def reshaper(dims):
@@ -176,3 +182,123 @@ def test_disabled_converters_and_missing_functions_are_skipped():
 def test_helpers_outside_a_converter_say_so():
     with pytest.raises(RuntimeError, match="only inside a @tensorrt_converter"):
         torch2trt.add_trt_constant(None, X)
+
+
+def as_sum(ctx):
+    handles = trt_(ctx.network, *ctx.method_args)
+    ctx.method_return._trt = ctx.network.add_elementwise(*handles, trt.ElementWiseOperation.SUM).get_output(0)
+
+
+@pytest.mark.parametrize(
+    ("method", "call"),
+    [
+        ("torch.Tensor.__add__", operator.add),
+        (torch.Tensor.__add__, operator.add),
+        ("torch.Tensor.__iadd__", operator.iadd),
+        (torch.Tensor.add, lambda a, b: a.add(b)),
+        (torch.add, lambda a, b: torch.add(a, b)),
+    ],
+    ids=["operator by name", "operator", "in place", "method", "function"],
+)
+def test_torchs_own_are_overridden_by_the_last_registration(method, call):
+    seen = []
+
+    @tensorrt_converter("torch.tanh", enabled=torch2trt.trt_version() < "7.0")
+    @tensorrt_converter(method)
+    def convert_add(ctx):
+        raise AssertionError("an earlier registration")
+
+    @tensorrt_converter(method, enabled=torch2trt.trt_version() >= "7.0")
+    def convert_add_again(ctx):
+        seen.append(torch2trt.get_conversion_context() is ctx and ctx.lock)
+        as_sum(ctx)
+
+    assert_matches_eager(lambda x: call(torch.tanh(x), 2.0), X)
+    assert seen == [True]
+    assert "__add__" not in vars(torch.Tensor)
+    assert torch2trt.get_conversion_context() is None
+
+
+def test_a_helper_sets_trt_on_a_weight_only_until_the_converter_returns():
+    class Shift(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.offset = nn.Parameter(floats(1, 1, 4, 5))
+
+        def forward(self, x):
+            return through_numpy(lambda array: array + self.offset.detach().cpu().numpy(), x)
+
+    model = Shift()
+
+    @tensorrt_converter(model.forward)
+    def convert_shift(ctx):
+        module, x = ctx.method_args
+        assert torch2trt.check_torch_dtype(x, module.offset, 2) == torch.float32
+        assert not hasattr(module.offset, "_trt")
+        add_missing_trt_tensors(ctx.network, [module.offset])
+        assert tuple(module.offset._trt.shape) == (4, 5)
+        layer = ctx.network.add_elementwise(*trt_(ctx.network, x, module.offset), trt.ElementWiseOperation.SUM)
+        torch2trt.set_layer_precision(ctx, layer)
+        ctx.method_return = torch.empty_like(x)
+        ctx.method_return._trt = layer.get_output(0)
+
+    for _ in range(2):
+        assert_matches_eager(model, X)
+    assert not hasattr(model.offset, "_trt")
+
+
+def test_sizes_follow_dynamic_axes_through_arithmetic():
+    @tensorrt_converter(stretch)
+    def convert_stretch(ctx):
+        x, rows = ctx.method_args
+        with torch2trt.use_shape_wrapping(False):
+            assert type(x.shape) is torch.Size
+        assert isinstance(x.shape, torch2trt.SizeWrapper) and x.size() == X.shape and type(x + 1) is torch.Tensor
+        layer = ctx.network.add_resize(x._trt)
+        layer.set_input(1, torch2trt.make_size_wrapper([*x.shape[:2], rows, (8 * x.size(-1) + 5) // 4 - 1])._trt)
+        layer.coordinate_transformation = trt.ResizeCoordinateTransformation.ASYMMETRIC
+        y = layer.get_output(0)
+        for number, operation in ((rows, "PROD"), (x.shape[1], "DIV")):
+            operand = trt_(ctx.network, x, number)[1]
+            y = ctx.network.add_elementwise(y, operand, getattr(trt.ElementWiseOperation, operation)).get_output(0)
+        ctx.method_return._trt = y
+
+    shapes = {"min_shapes": [(1, 3, 2, 2)], "max_shapes": [(4, 3, 8, 8)], "also": [[floats(3, 3, 7, 2)]]}
+    assert_matches_eager(lambda x: stretch(x, x.shape[2]), X, **shapes)
+
+
+def test_an_observer_sees_each_call_once_and_changes_nothing():
+    seen = []
+
+    @tensorrt_converter("torch.nn.ReLU.forward", is_real=False)
+    @tensorrt_converter("torch.Tensor.neg", is_real=False)
+    def observe(ctx):
+        seen.append((ctx.method_str, ctx.current_module_name(), ctx.method_return.max().item()))
+        ctx.method_return.zero_()
+
+    assert_matches_eager(Net(lambda x, act: act(x).neg(), act=nn.ReLU()), X)
+    assert seen == [("torch.nn.ReLU.forward", "act", 1), ("torch.Tensor.neg", "", -1)]
+
+
+def test_calls_inside_an_observed_function_are_converted():
+    tensorrt_converter(scaled_sinh)(convert_scaled_sinh)
+    tensorrt_converter(Net.forward, is_real=False)(lambda ctx: None)
+    assert_matches_eager(lambda x: scaled_sinh(x), X)
+
+
+def test_an_observer_that_adds_layers_is_refused():
+    tensorrt_converter("torch.add", is_real=False)(as_sum)
+    assert "With is_real=False it only observes" in refusal(lambda x: torch.add(x, x), X)
+
+
+def test_the_table_of_converters_is_the_real_one():
+    table = torch2trt.CONVERTERS
+    tensorrt_converter(flatten)(reshaper((0, 60)))
+    table[scaled_sinh] = {**table[flatten], "converter": convert_scaled_sinh}
+    assert table[scaled_sinh]["method_str"] == f"{__name__}.scaled_sinh"
+    assert list(table)[-2:] == [flatten, scaled_sinh]
+    assert torch2trt.check(lambda x: scaled_sinh(x), [X])
+    del table[scaled_sinh]
+    assert not torch2trt.check(lambda x: scaled_sinh(x), [X])
+    with pytest.raises(KeyError, match="built-in converters are not in CONVERTERS"):
+        table["torch.relu"]

@@ -1,48 +1,33 @@
 """Converts PyTorch modules to TensorRT. The result is eager PyTorch's, or the call fails and says why and where."""
 
+import importlib as _importlib
+import math as math
+import typing as _typing
 from pathlib import Path as _Path
 
-from ._errors import BuildError, ConversionError, UnsupportedOpError
-from ._reference import reference
-from ._verdict import check
-from .torch2trt import (
-    TRTModule,
-    __getattr__,  # noqa: F401 (supplies `trt`)
-    add_missing_trt_tensors,
-    add_trt_constant,
-    broadcast_trt_tensors,
-    get_arg,
-    tensorrt_converter,
-    torch2trt,
-    torch_dim_resolve_negative,
-    torch_dim_to_trt_axes,
-    torch_dtype_from_trt,
-    torch_dtype_to_trt,
-    trt_,
-)
+from torch import nn as nn
+
+from ._aten_api import aten_converter as aten_converter
+from ._drop_in import *  # noqa: F403
+from ._errors import BuildError as BuildError
+from ._errors import ConversionError as ConversionError
+from ._errors import UnsupportedOpError as UnsupportedOpError
+from ._reference import reference as reference
+from ._verdict import check as check
+from .torch2trt import __getattr__ as _needing_tensorrt
+from .torch2trt import torch2trt as torch2trt
 
 # In a checkout, converters/ and plugins/ lie beside this package and not inside it.
 if not (_Path(__file__).parent / "converters").is_dir():
-    __path__.append(str(_Path(__file__).parent.parent))
+    __path__.append(str(_Path(__file__).parent.parent))  # noqa: F405
 
 __version__ = "1.0.0"
-__all__ = [
-    "BuildError",
-    "ConversionError",
-    "TRTModule",
-    "UnsupportedOpError",
-    "add_missing_trt_tensors",
-    "add_trt_constant",
-    "broadcast_trt_tensors",
-    "check",
-    "get_arg",
-    "reference",
-    "tensorrt_converter",
-    "torch2trt",
-    "torch_dim_resolve_negative",
-    "torch_dim_to_trt_axes",
-    "torch_dtype_from_trt",
-    "torch_dtype_to_trt",
-    "trt",
-    "trt_",
-]
+if not _typing.TYPE_CHECKING:  # a type checker cannot read a computed list, and follows the imports instead
+    __all__ = ["BuildError", "ConversionError", "UnsupportedOpError", "aten_converter", "check", "reference"]
+    __all__ += [*_importlib.import_module(".torch2trt", __name__).__all__, "math", "nn"]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in ("converters", "dataset_calibrator", "module_test", "utils"):
+        return _importlib.import_module(f".{name}", __name__)
+    return _needing_tensorrt(name)

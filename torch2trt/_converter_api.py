@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextvars
 from typing import Any, Callable, Sequence, TypeVar
 
 import torch
 
 from . import _custom, _tensorrt
+from ._context import current_net, get_conversion_context
+from ._size_wrappers import IntWrapper
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-# The `Net` of the converter that is running. The helpers need it, and are given only its network.
-active_net: contextvars.ContextVar[Any] = contextvars.ContextVar("active_net", default=None)
 
 
 def tensorrt_converter(
@@ -22,13 +20,13 @@ def tensorrt_converter(
 
     The converter reads `tensor._trt` of `ctx.method_args`, adds layers to `ctx.network`, and sets `_trt` on each
     tensor of `ctx.method_return`. The function itself is never traced, so it may use numpy or an extension.
+
+    With `is_real=False` the function is converted as usual, and `converter` is only shown its calls on the samples.
     """
-    if enabled and not is_real:
-        raise NotImplementedError("Converters that only observe (is_real=False) are not supported.")
 
     def register(converter: F) -> F:
         if enabled:
-            _custom.register(method, converter)
+            _custom.register(method, converter, is_real)
         return converter
 
     return register
@@ -49,24 +47,36 @@ def add_trt_constant(network: Any, tensor: torch.Tensor) -> Any:
 def add_missing_trt_tensors(network: Any, tensors: Sequence[Any]) -> list[Any]:
     """An ITensor for each. Numbers get the shape (1,) and the tensors' dtype; constants lose leading axes of 1."""
     net = _net(network)
-    dtype = next((item.dtype for item in tensors if isinstance(item, torch.Tensor)), torch.float32)
+    dtype = next((item.dtype for item in tensors if isinstance(item, torch.Tensor)), None)
 
     def handle(item: Any) -> Any:
-        if hasattr(item, "_trt"):
+        if isinstance(item, IntWrapper) and dtype is None:
             return item._trt
-        if not isinstance(item, torch.Tensor):
-            return net.handle(net.reshape(net.cast(item, dtype), [1]))
-        while item.ndim and len(item) == 1:
-            item = item[0]
-        return add_trt_constant(network, item)
+        if isinstance(item, IntWrapper) and item._lower:
+            return net.handle(net.cast(net.wrap(item._trt, torch.int64), dtype))
+        if isinstance(item, IntWrapper) or not (isinstance(item, torch.Tensor) or hasattr(item, "_trt")):
+            return net.handle(net.reshape(net.cast(item, dtype or torch.float32), [1]))
+        if not hasattr(item, "_trt"):
+            ones = next((axis for axis, length in enumerate(item.shape) if length != 1), item.ndim)
+            _mark(item, add_trt_constant(network, item.reshape(item.shape[ones:])))
+        return item._trt
 
     return [handle(item) for item in tensors]
+
+
+def _mark(tensor: Any, handle: Any) -> None:
+    """Sets `_trt` until the converter returns."""
+    ctx = get_conversion_context()
+    assert ctx is not None
+    ctx._marked.append(tensor)
+    tensor._trt = handle
 
 
 def broadcast_trt_tensors(network: Any, trt_tensors: Sequence[Any], broadcast_ndim: int) -> list[Any]:
     """Puts axes of 1 in front of each ITensor that has fewer than `broadcast_ndim`."""
     net = _net(network)
-    return [net.with_rank(net.wrap(t, torch_dtype_from_trt(t.dtype)), broadcast_ndim).handle for t in trt_tensors]
+    tensors = [net.wrap(handle, _tensorrt.from_trt_dtype(handle.dtype)) for handle in trt_tensors]
+    return [net.with_rank(x, broadcast_ndim).handle for x in tensors]
 
 
 def trt_(network: Any, *tensors: Any) -> Any:
@@ -85,16 +95,37 @@ def torch_dim_to_trt_axes(dim: int | Sequence[int]) -> int:
     return sum({1 << axis for axis in ([dim] if isinstance(dim, int) else dim)})
 
 
-def torch_dtype_to_trt(dtype: torch.dtype) -> Any:
-    return _tensorrt.to_trt_dtype(dtype)
+def check_torch_dtype(*tensors: Any) -> torch.dtype:
+    """The one dtype of the tensors among these."""
+    dtypes = {item.dtype for item in tensors if isinstance(item, torch.Tensor)}
+    if len(dtypes) != 1:
+        raise TypeError(f"Tensors of one dtype are needed, but their dtypes are {sorted(map(str, dtypes))}.")
+    return dtypes.pop()
 
 
-def torch_dtype_from_trt(dtype: Any) -> torch.dtype:
-    return _tensorrt.from_trt_dtype(dtype)
+def set_layer_precision(ctx: Any, layer: Any) -> None:
+    """Changes nothing: each layer of a converter is held to its operands' dtype, also under `fp16_mode`."""
+
+
+def trt_num_inputs(engine: Any) -> int:
+    names = map(engine.get_tensor_name, range(engine.num_io_tensors))
+    return sum(engine.get_tensor_mode(name).name == "INPUT" for name in names)
+
+
+def trt_num_outputs(engine: Any) -> int:
+    return int(engine.num_io_tensors) - trt_num_inputs(engine)
+
+
+def default_input_names(num_inputs: int) -> list[str]:
+    return [f"input_{index}" for index in range(num_inputs)]
+
+
+def default_output_names(num_outputs: int) -> list[str]:
+    return [f"output_{index}" for index in range(num_outputs)]
 
 
 def _net(network: Any) -> Any:
-    net = active_net.get()
-    if net is None or net.network is not network:
-        raise RuntimeError("This helper works only inside a @tensorrt_converter, on ctx.network.")
+    net = current_net()
+    if net.network is not network:
+        raise RuntimeError("This helper works only on ctx.network.")
     return net

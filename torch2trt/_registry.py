@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import enum
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Callable, TypeVar
 
+from . import _custom
 from ._graph import Graph
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,6 +29,7 @@ class Converter:
     uncast: tuple[int, ...]  # the places of arguments that keep eager's dtype, whatever the precision
 
 
+USERS_OP = "an op that has an @aten_converter"
 _CONVERTERS: dict[Any, Converter] = {}
 _FUSIONS: list[Callable[..., Graph]] = []
 
@@ -50,12 +52,41 @@ def fusion(function: F) -> F:
 
 def find_converter(op: Any) -> Converter | None:
     _load_built_ins()
+    if op in _custom.ATEN_CONVERTERS:
+        return _CONVERTERS[USERS_OP]
     return _CONVERTERS.get(op) or _CONVERTERS.get(op.name())
+
+
+def has_users_ops(graph: Graph) -> bool:
+    """No digest covers what a user's converter does, so the engine of such a graph must not come from a cache."""
+    return any(node.op in _custom.ATEN_CONVERTERS for node in graph.nodes)
 
 
 def fusions() -> list[Callable[..., Graph]]:
     _load_built_ins()
-    return list(_FUSIONS)
+    return [_disguised, *_FUSIONS, _revealed] if _custom.ATEN_CONVERTERS else list(_FUSIONS)
+
+
+class _Disguise:
+    """Equals no op, so that no fusion takes a node away from the user's converter."""
+
+    def __init__(self, op: Any) -> None:
+        self.true_op = op
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.true_op, name)
+
+
+def _disguised(graph: Graph, conversion: object) -> Graph:
+    return _with_ops(graph, lambda op: _Disguise(op) if op in _custom.ATEN_CONVERTERS else op)
+
+
+def _revealed(graph: Graph, conversion: object) -> Graph:
+    return _with_ops(graph, lambda op: op.true_op if isinstance(op, _Disguise) else op)
+
+
+def _with_ops(graph: Graph, new_op: Callable[[Any], Any]) -> Graph:
+    return replace(graph, nodes=[replace(node, op=new_op(node.op)) for node in graph.nodes])
 
 
 def _load_built_ins() -> None:

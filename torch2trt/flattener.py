@@ -28,7 +28,8 @@ class Flattener:
             if condition(item):
                 return next(numbers)
             if isinstance(item, dict):
-                return {key: walk(item[key]) for key in sorted(item)}
+                numbered = {key: walk(item[key]) for key in sorted(item)}
+                return {key: numbered[key] for key in item}
             if isinstance(item, (list, tuple)):
                 return (list if isinstance(item, list) else tuple)(map(walk, item))
             return None

@@ -2,44 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, Sequence
+import importlib
+from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
-from . import _tensorrt
-from ._converter_api import (
-    add_missing_trt_tensors,
-    add_trt_constant,
-    broadcast_trt_tensors,
-    get_arg,
-    tensorrt_converter,
-    torch_dim_resolve_negative,
-    torch_dim_to_trt_axes,
-    torch_dtype_from_trt,
-    torch_dtype_to_trt,
-    trt_,
-)
+from . import _drop_in, _tensorrt
+from ._drop_in import *  # noqa: F403
 from ._options import checked_arguments
-from .trt_module import TRTModule
+from .trt_module import TRTModule as TRTModule
 
-__all__ = [
-    "TRTModule",
-    "add_missing_trt_tensors",
-    "add_trt_constant",
-    "broadcast_trt_tensors",
-    "get_arg",
-    "tensorrt_converter",
-    "torch2trt",
-    "torch_dim_resolve_negative",
-    "torch_dim_to_trt_axes",
-    "torch_dtype_from_trt",
-    "torch_dtype_to_trt",
-    "trt",  # noqa: F822
-    "trt_",
-]
+_CALIBRATION = ("DatasetCalibrator", "DEFAULT_CALIBRATION_ALGORITHM")
+if not TYPE_CHECKING:  # a type checker cannot read a computed list, and follows the imports instead
+    __all__ = [*_drop_in.__all__, *_CALIBRATION, "torch2trt", "trt"]  # noqa: F405
 
 
 def __getattr__(name: str) -> Any:
-    if name == "trt":  # loaded on first use, so that the package imports without TensorRT
+    """What needs TensorRT is loaded on first use, so that the package imports without it."""
+    if name == "trt":
         return _tensorrt.library()
+    if name in _CALIBRATION:
+        return getattr(importlib.import_module("torch2trt.dataset_calibrator"), name)
     raise AttributeError(f"torch2trt has no attribute {name!r}")
 
 
@@ -73,6 +54,7 @@ def torch2trt(
     plugins: bool | None = None,
     build_cache: bool = True,
     verify: bool = True,
+    int8_calib_cache: Any = None,
     **kwargs: Any,
 ) -> TRTModule:
     """Converts `module`, as called by `module(*inputs)`, to a module that runs a TensorRT engine.

@@ -11,9 +11,12 @@ from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch
 
+from .._context import new_context
 from .._custom import Registration, registrations
+from .._errors import ConversionError
 from .._graph import Value
 from .._trees import leaves, map_leaves, replace_leaves
+from .locations import Locator
 from .patching import patched
 
 Handler = Callable[[Registration, Callable[..., Any], Any, Any], Any]
@@ -70,10 +73,47 @@ class Interceptor:
     """Finds every name under which the model can reach a registered function, to route its calls to a handler."""
 
     def __init__(self, model: object) -> None:
-        self._sites = list(_call_sites(model))
+        self._model, self._sites = model, list(_call_sites(model))
+        self._has_run = self._is_locked = False
+        self._observer: Registration | None = None  # torch hands a call to a mode, which makes it a second time
 
     def routed_to(self, handler: Handler) -> ContextManager[None]:
-        return patched((owner, name, _wrapper(owner, name, entry, handler)) for owner, name, entry in self._sites)
+        """Observers are shown the first run, which is on the samples."""
+        sites = [(owner, name, entry) for owner, name, entry in self._sites if entry.is_real or not self._has_run]
+        self._has_run = True
+
+        def route(registration: Registration, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            if self._is_locked or registration is self._observer:
+                return function(*args, **kwargs)
+            if registration.is_real:
+                with patched([(self, "_is_locked", True)]):
+                    return handler(registration, function, args, kwargs)
+            with patched([(self, "_observer", registration)]):
+                result = function(*args, **kwargs)
+            self._show(registration, args, kwargs, result)
+            return result
+
+        return patched((owner, name, _wrapper(owner, name, entry, route)) for owner, name, entry in sites)
+
+    def _show(self, observer: Registration, args: Any, kwargs: Any, result: Any) -> None:
+        with patched([(self, "_is_locked", True)]), torch._C.DisableTorchFunction():
+            args, kwargs, result = map_leaves(torch.Tensor, _copy, (args, kwargs, result))
+            with new_context(
+                method_args=args,
+                method_kwargs=kwargs,
+                method_return=result,
+                method_str=observer.method_str,
+                torch2trt_kwargs={"module": self._model},
+                lock=False,
+                _submodule=Locator(self._model).here().submodule,
+            ) as ctx:
+                try:
+                    observer.converter(ctx)
+                except Exception as error:
+                    raise ConversionError(
+                        f"The converter for {observer.method_str} raised {error!r}. With is_real=False it only "
+                        "observes, and has no network and no ._trt."
+                    ) from error
 
 
 def _wrapper(owner: Any, name: str, registration: Registration, handler: Handler) -> Any:

@@ -1,4 +1,4 @@
-"""The `ctx` that a user's converter is given."""
+"""What converters know of the conversion that they are part of."""
 
 from __future__ import annotations
 
@@ -18,24 +18,3 @@ class Conversion:
     builder_config: Any
     is_for_this_gpu: bool
     routes: list[Route] = field(default_factory=list)
-
-
-@dataclass
-class ConversionContext:
-    network: Any
-    method_args: tuple[Any, ...]
-    method_kwargs: dict[str, Any]
-    method_return: Any
-    method_str: str
-    torch2trt_kwargs: dict[str, Any]
-    builder_config: Any
-    logger: Any
-    _submodule: str
-    lock: bool = True  # calls made by a converter are never converted themselves
-
-    def current_module_name(self) -> str:
-        return self._submodule
-
-    def current_module(self) -> Any:
-        model = self.torch2trt_kwargs["module"]
-        return model.get_submodule(self._submodule) if self._submodule else model
