@@ -12,7 +12,6 @@ import torch
 
 from support import HAS_GPU, convert, floats
 from torch2trt import TRTModule, _tensorrt
-from torch2trt._export import export, files
 from torch2trt._plugins import library
 
 pytestmark = pytest.mark.filterwarnings("ignore:This engine is for TensorRT-RTX")
@@ -68,7 +67,7 @@ def plugin_library(tmp_path, monkeypatch):
 
 def test_an_export_is_the_plain_engine_and_its_manifest(labeller, tmp_path):
     folder = tmp_path / "new" / "folder"
-    assert export(labeller, str(folder), None) == folder
+    assert labeller.export(str(folder)) == folder
     assert sorted(tree(folder.parent)) == ["folder", "folder/manifest.json", "folder/model.engine"]
     engine = (folder / "model.engine").read_bytes()
     assert HAS_GPU or engine == labeller.engine.serialize()  # on a GPU, a test below runs the file instead
@@ -111,7 +110,7 @@ def test_an_export_is_the_plain_engine_and_its_manifest(labeller, tmp_path):
 def test_a_server_under_another_user_can_read_it(tmp_path):
     (tmp_path / "usual").mkdir()
     (tmp_path / "usual" / "file").touch()
-    folder = export(bare(), tmp_path / "export", None)
+    folder = bare().export(tmp_path / "export")
     assert folder.stat().st_mode == (tmp_path / "usual").stat().st_mode
     assert (folder / "model.engine").stat().st_mode == (tmp_path / "usual" / "file").stat().st_mode
 
@@ -123,7 +122,7 @@ def test_the_manifest_tells_what_trtmodule_would_do_around_the_engine(tmp_path, 
 
     converted = convert(forward, floats(7, 3), torch.tensor([1, 2]), torch.tensor([0, 1]))
     for number, module in enumerate([converted, reloaded(converted)]):
-        manifest = manifest_in(export(module, tmp_path / str(number), None))
+        manifest = manifest_in(module.export(tmp_path / str(number)))
         outputs = by_name(manifest["outputs"])
         assert {name: output["role"] for name, output in outputs.items()} == {
             "output_0": "result",
@@ -149,7 +148,7 @@ def test_the_manifest_tells_what_trtmodule_would_do_around_the_engine(tmp_path, 
 
 def test_conditions_name_an_input_and_an_axis(tmp_path):
     converted = convert(lambda a, b: torch.cat([a, b], 1), floats(2, 3), floats(2, 4), max_batch_size=4)
-    (condition,) = manifest_in(export(converted, tmp_path, None))["conditions"]
+    (condition,) = manifest_in(converted.export(tmp_path))["conditions"]
     assert condition["test"][0] == "=="
     assert sorted(condition["test"][1:]) == [["size", "input_0", 0], ["size", "input_1", 0]]
     assert "torch.cat([a, b], 1)" in condition["message"]
@@ -157,7 +156,7 @@ def test_conditions_name_an_input_and_an_axis(tmp_path):
 
 @pytest.mark.rtx
 def test_with_no_gpu_a_checkpoints_engine_dtypes_are_not_guessed(labeller, tmp_path):
-    folder = export(reloaded(labeller), tmp_path, "m")
+    folder = reloaded(labeller).export(tmp_path, triton="m")
     manifest = manifest_in(folder)
     (x,), (y,) = manifest["inputs"], manifest["outputs"]
     assert (x["engine_dtype"], x["shape"], x["max_shape"]) == (None, [-1, 3, -1], [4, 3, 9])
@@ -169,7 +168,7 @@ def test_with_no_gpu_a_checkpoints_engine_dtypes_are_not_guessed(labeller, tmp_p
 @pytest.mark.rtx
 def test_with_no_gpu_nothing_is_claimed_of_an_engine_built_elsewhere(labeller, tmp_path):
     with pytest.warns(UserWarning, match="take axis 0 for a batch"):
-        folder = export(TRTModule(labeller.engine.serialize()), tmp_path, "m")
+        folder = TRTModule(labeller.engine.serialize()).export(tmp_path, triton="m")
     manifest = manifest_in(folder)
     assert {manifest[key] for key in ("built_with", "loaded_with", "inputs", "outputs", "checks", "conditions")} == {
         None
@@ -180,13 +179,13 @@ def test_with_no_gpu_nothing_is_claimed_of_an_engine_built_elsewhere(labeller, t
 
 @pytest.mark.gpu
 def test_a_checkpoint_and_a_bare_engine_are_read_on_the_gpu(labeller, tmp_path):
-    first = manifest_in(export(labeller, tmp_path / "first", None))
-    again = manifest_in(export(reloaded(labeller), tmp_path / "again", None))
+    first = manifest_in(labeller.export(tmp_path / "first"))
+    again = manifest_in(reloaded(labeller).export(tmp_path / "again"))
     assert {**again, "sha256": None} == {**first, "sha256": None}
     foreign = TRTModule(tmp_path / "first" / "model.engine")
     x = floats(3, 3, 7).cuda()
     assert torch.equal(foreign(x).long(), x.argmax(1))
-    manifest = manifest_in(export(foreign, tmp_path / "foreign", None))
+    manifest = manifest_in(foreign.export(tmp_path / "foreign"))
     assert manifest["inputs"] == [{**first["inputs"][0], "torch_dtype": None}]
     assert manifest["outputs"] == [{**first["outputs"][0], "torch_dtype": None, "role": None}]
     assert (manifest["built_with"], manifest["loaded_with"]) == (None, first["built_with"])
@@ -205,7 +204,7 @@ def test_an_engine_built_elsewhere_is_asked_for_every_tensor(tmp_path, monkeypat
     )
     module.output_names = ["y"]  # a program must still bind z
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Orin")
-    manifest = manifest_in(export(module, tmp_path, None))
+    manifest = manifest_in(module.export(tmp_path))
     assert [(x["engine_dtype"], x["min_shape"], x["max_shape"]) for x in manifest["inputs"]] == [
         ("float16", [1, 3], [8, 3])
     ]
@@ -215,20 +214,20 @@ def test_an_engine_built_elsewhere_is_asked_for_every_tensor(tmp_path, monkeypat
     ]
     assert (manifest["built_with"], manifest["loaded_with"]["gpu"], manifest["checks"]) == (None, "Orin", None)
     with pytest.raises(ValueError, match="Triton cannot serve z, which is fp8"):
-        export(module, tmp_path, "m")
+        module.export(tmp_path, triton="m")
 
 
 def test_a_module_with_no_engine_says_so(tmp_path):
     with pytest.raises(RuntimeError, match="no engine to export"):
-        export(TRTModule(), tmp_path / "export", None)
+        TRTModule().export(tmp_path / "export")
     assert not tree(tmp_path)
 
 
 def test_exporting_a_checkpoint_imports_no_capture(labeller, tmp_path):
     torch.save(labeller.state_dict(), tmp_path / "model.pth")
     program = (
-        "import sys, torch, torch2trt; from torch2trt._export import export; module = torch2trt.TRTModule();"
-        "module.load_state_dict(torch.load(sys.argv[1] + '/model.pth')); export(module, sys.argv[1], 'm');"
+        "import sys, torch, torch2trt; module = torch2trt.TRTModule();"
+        "module.load_state_dict(torch.load(sys.argv[1] + '/model.pth')); module.export(sys.argv[1], triton='m');"
         "assert not {'torch2trt._capture', 'torch2trt._lower', 'torch2trt._pipeline'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-W", "ignore", "-c", program, str(tmp_path)], check=True)
@@ -236,9 +235,9 @@ def test_exporting_a_checkpoint_imports_no_capture(labeller, tmp_path):
 
 
 def test_the_plugin_library_is_there_only_while_the_engine_needs_it(tmp_path, plugin_library):
-    folder = export(bare(b"..Torch2trtArgmax..", "TensorRT 8.5.2.2 on Xavier"), tmp_path / "export", None)
+    folder = bare(b"..Torch2trtArgmax..", "TensorRT 8.5.2.2 on Xavier").export(tmp_path / "export")
     assert (folder / manifest_in(folder)["plugins"]).read_bytes() == plugin_library.read_bytes()
-    export(bare(), folder, None)
+    bare().export(folder)
     assert sorted(tree(folder)) == ["manifest.json", "model.engine"]
     assert manifest_in(folder)["plugins"] is None
 
@@ -246,22 +245,22 @@ def test_the_plugin_library_is_there_only_while_the_engine_needs_it(tmp_path, pl
 def test_a_missing_or_unfit_plugin_library_fails_the_export(tmp_path, plugin_library):
     module = bare(b"..Torch2trtTopK..", "TensorRT 10.3.0 on Orin")
     with pytest.raises(RuntimeError, match=r"built\.so is for TensorRT 8"):
-        export(module, tmp_path / "export", None)
+        module.export(tmp_path / "export")
     plugin_library.unlink()
     with pytest.raises(RuntimeError, match=r"needs torch2trt's plugins.*Set TORCH2TRT_PLUGINS"):
-        export(module, tmp_path / "export", None)
+        module.export(tmp_path / "export")
     assert not tree(tmp_path)
 
 
 def test_an_export_replaces_an_earlier_one_and_nothing_else(tmp_path, plugin_library):
-    folder = export(bare(b"Torch2trtTopK"), tmp_path / "export", None)
+    folder = bare(b"Torch2trtTopK").export(tmp_path / "export")
     own = {"notes.txt": b"mine", library.FILE_NAME: b"my own build"}
     for name, data in own.items():
         (folder / name).write_bytes(data)
     manifest = manifest_in(folder)
     manifest["sha256"]["notes.txt"] = hashlib.sha256(b"mine").hexdigest()
     (folder / "manifest.json").write_text(json.dumps(manifest))
-    export(bare(b"new"), folder, None)
+    bare(b"new").export(folder)
     assert {**tree(folder), "manifest.json": None} == {**own, "model.engine": b"new", "manifest.json": None}
 
 
@@ -278,25 +277,25 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(tmp_path, plugin_lib
 )
 def test_a_file_of_the_users_stops_the_export(tmp_path, name, data, is_after_an_export):
     if is_after_an_export:
-        export(bare(b"old"), tmp_path, None)
+        bare(b"old").export(tmp_path)
     (tmp_path / name).write_bytes(data)
     before = tree(tmp_path)
     with pytest.raises(FileExistsError, match=f"{name} .* nothing was exported"):
-        export(bare(b"new"), tmp_path, None)
+        bare(b"new").export(tmp_path)
     assert tree(tmp_path) == before
 
 
 def test_a_file_in_the_folders_place_is_kept(tmp_path):
     (tmp_path / "model.engine").write_bytes(b"mine")
     with pytest.raises(NotADirectoryError, match="is not a folder"):
-        export(bare(), tmp_path / "model.engine", None)
+        bare().export(tmp_path / "model.engine")
     assert tree(tmp_path) == {"model.engine": b"mine"}
 
 
 @pytest.mark.parametrize("is_after_an_export", [False, True])
 def test_a_full_disk_leaves_things_as_they_were(tmp_path, monkeypatch, is_after_an_export):
     if is_after_an_export:
-        export(bare(b"old"), tmp_path / "export", None)
+        bare(b"old").export(tmp_path / "export")
     before, room = tree(tmp_path), [None]
 
     def fsync(descriptor):
@@ -306,19 +305,19 @@ def test_a_full_disk_leaves_things_as_they_were(tmp_path, monkeypatch, is_after_
 
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(OSError, match="No space"):
-        export(bare(b"new"), tmp_path / "export", None)
+        bare(b"new").export(tmp_path / "export")
     assert tree(tmp_path) == before
 
 
 def test_an_export_that_stopped_before_its_manifest_can_be_repeated(tmp_path):
-    export(bare(b"old"), tmp_path, None)
+    bare(b"old").export(tmp_path)
     (tmp_path / "model.engine").write_bytes(b"new")
-    export(bare(b"new"), tmp_path, None)
+    bare(b"new").export(tmp_path)
     assert manifest_in(tmp_path)["sha256"] == {"model.engine": hashlib.sha256(b"new").hexdigest()}
 
 
 def test_a_triton_repository(labeller, tmp_path):
-    folder = export(labeller, tmp_path, "segmenter")
+    folder = labeller.export(tmp_path, triton="segmenter")
     assert folder == tmp_path / "segmenter"
     assert sorted(tree(folder)) == ["1", "1/model.plan", "config.pbtxt", "manifest.json"]
     assert manifest_in(folder)["engine"] == "1/model.plan"
@@ -330,7 +329,7 @@ def test_a_triton_repository(labeller, tmp_path):
 
 def test_triton_is_given_the_engines_own_dtypes_and_every_output(tmp_path, without_int64):
     converted = convert(lambda x, at: (x[at], x.to(torch.uint8), x > 1), floats(4, 3).abs(), torch.tensor([0, 1]))
-    _, inputs, outputs = parsed_config(export(converted, tmp_path, "m"))
+    _, inputs, outputs = parsed_config(converted.export(tmp_path, triton="m"))
     assert inputs == [("input_0", "TYPE_FP32", [4, 3]), ("input_1", "TYPE_INT32", [2])]
     assert outputs == [
         ("output_0", "TYPE_FP32", [2, 3]),
@@ -344,7 +343,7 @@ def test_names_stay_plain_text(tmp_path):
     input_names, output_names = ODD_NAMES[:2], ODD_NAMES[2:]
     converted = convert(lambda a, b: (b, a), floats(2), floats(2), input_names=input_names, output_names=output_names)
     for name in (ODD_NAMES[0], *ODD_NAMES[2:]):
-        folder = export(converted, tmp_path, name)
+        folder = converted.export(tmp_path, triton=name)
         manifest = manifest_in(folder)
         assert [x["name"] for x in manifest["inputs"] + manifest["outputs"]] == ODD_NAMES
         config, inputs, outputs = parsed_config(folder)
@@ -359,7 +358,7 @@ def test_a_models_name_cannot_lead_out_of_the_repository(labeller, tmp_path, nam
     (repository / "link").symlink_to(outside)
     before = tree(tmp_path)
     with pytest.raises(ValueError if isinstance(name, str) else TypeError, match="name"):
-        export(labeller, repository, name.format(tmp=tmp_path) if isinstance(name, str) else name)
+        labeller.export(repository, triton=name.format(tmp=tmp_path) if isinstance(name, str) else name)
     assert tree(tmp_path) == before
 
 
@@ -367,16 +366,16 @@ def test_a_linked_version_folder_is_not_written_through(labeller, tmp_path):
     (tmp_path / "m").mkdir(), (tmp_path / "outside").mkdir()
     (tmp_path / "m" / "1").symlink_to(tmp_path / "outside")
     with pytest.raises(FileExistsError, match="is a link"):
-        export(labeller, tmp_path, "m")
+        labeller.export(tmp_path, triton="m")
     assert not tree(tmp_path / "outside")
 
 
 def test_a_tuned_config_is_not_overwritten(labeller, tmp_path):
-    config = export(labeller, tmp_path, "m") / files.TRITON_CONFIG
-    export(labeller, tmp_path, "m")
+    config = labeller.export(tmp_path, triton="m") / "config.pbtxt"
+    labeller.export(tmp_path, triton="m")
     config.write_text(config.read_text() + "instance_group { count: 2 }\n")
     with pytest.raises(FileExistsError, match=r"config\.pbtxt .* has been changed"):
-        export(labeller, tmp_path, "m")
+        labeller.export(tmp_path, triton="m")
     assert "count: 2" in config.read_text()
 
 
@@ -384,6 +383,6 @@ def test_a_tuned_config_is_not_overwritten(labeller, tmp_path):
 def test_shapes_that_triton_rejects_are_refused(tmp_path, model, message):
     converted = convert(model, floats(3))
     with pytest.raises(ValueError, match=f"Triton cannot serve output_0, .*{message}"):
-        export(converted, tmp_path, "m")
+        converted.export(tmp_path, triton="m")
     assert not tree(tmp_path)
-    assert manifest_in(export(converted, tmp_path, None))["outputs"][0]["shape"] == list(model(floats(3)).shape)
+    assert manifest_in(converted.export(tmp_path))["outputs"][0]["shape"] == list(model(floats(3)).shape)

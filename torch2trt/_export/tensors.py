@@ -33,7 +33,7 @@ def read(module: TRTModule) -> Tensors | None:
     engine, network = module.engine, module.network
     if is_loaded(engine):
         return Tensors(*(_of_engine(engine, mode) for mode in ("INPUT", "OUTPUT")))
-    if network is None:
+    if network is None or module._signature is None:  # a network does not have the shape ranges
         return None
     inputs, outputs = (
         map(network.get_input, range(network.num_inputs)),

@@ -1,0 +1,96 @@
+#include "manifest.h"
+
+#include <cmath>
+#include <stdexcept>
+
+using nlohmann::json;
+
+namespace {
+
+const Tensor& named(const Tensors& tensors, const json& name) {
+  const auto found = tensors.find(name.get<std::string>());
+  if (found == tensors.end()) throw std::runtime_error("the manifest has " + name.dump() + ", and the engine has not");
+  return found->second;
+}
+
+// Doubles hold every size exactly. False is 0.
+double evaluate(const json& expression, const Tensors& inputs) {
+  if (expression.is_boolean()) return expression.get<bool>();
+  if (expression.is_number()) return expression.get<double>();
+  const auto op = expression.at(0).get<std::string>();
+  if (op == "size") return named(inputs, expression.at(1)).shape.at(expression.at(2).get<size_t>());
+
+  const double a = evaluate(expression.at(1), inputs);
+  if (op == "not") return !a;
+  if (op == "float") return a;
+  if (op == "floor") return std::floor(a);
+  if (op == "ceil") return std::ceil(a);
+  if (op == "trunc") return std::trunc(a);
+  if (op == "round") return std::nearbyint(a);
+
+  const double b = evaluate(expression.at(2), inputs);
+  if (op == "+") return a + b;
+  if (op == "*") return a * b;
+  if (op == "/") return a / b;
+  if (op == "//") return std::floor(a / b);
+  if (op == "%") return a - std::floor(a / b) * b;
+  if (op == "**") return std::pow(a, b);
+  if (op == "max") return std::fmax(a, b);
+  if (op == "min") return std::fmin(a, b);
+  if (op == "==") return a == b;
+  if (op == "!=") return a != b;
+  if (op == "<") return a < b;
+  if (op == "<=") return a <= b;
+  if (op == "and") return a && b;
+  if (op == "or") return a || b;
+  throw std::runtime_error("the manifest has the unknown operator " + op);
+}
+
+}  // namespace
+
+Manifest::Manifest(const std::filesystem::path& folder) : folder_(folder) {
+  const std::filesystem::path path = folder / "manifest.json";
+  json_ = json::parse(read_file(path), nullptr, /*allow_exceptions=*/false);
+  if (!json_.is_object() || json_["format"] != "torch2trt-export") {
+    throw std::runtime_error(path.string() + " is not the manifest of a torch2trt export");
+  }
+  if (json_["format_version"] != 1) {
+    throw std::runtime_error(path.string() + " has format version " + json_["format_version"].dump() + ", not 1");
+  }
+}
+
+std::filesystem::path Manifest::engine() const { return folder_ / json_.at("engine").get<std::string>(); }
+
+std::optional<std::filesystem::path> Manifest::plugins() const {
+  if (json_.at("plugins").is_null()) return std::nullopt;
+  return folder_ / json_.at("plugins").get<std::string>();
+}
+
+// The lists below are null for an engine that was built elsewhere. A loop over null does nothing.
+
+void Manifest::check_conditions(const Tensors& inputs) const {
+  for (const json& condition : json_.at("conditions")) {
+    if (!evaluate(condition.at("test"), inputs)) throw std::runtime_error(condition.at("message").get<std::string>());
+  }
+}
+
+void Manifest::check_outputs(const Tensors& outputs) const {
+  for (const json& check : json_.at("checks")) {
+    const Tensor& values = named(outputs, check.at("output"));
+    const json& messages = check.at("messages");
+    for (size_t index = 0; index < messages.size(); ++index) {
+      const bool passes = std::abs(values.number(index)) < check.at("below").get<double>();  // NaN does not
+      if (!passes) throw std::runtime_error(messages.at(index).get<std::string>());
+    }
+  }
+}
+
+void Manifest::cut_padding(Tensors& outputs) const {
+  for (const json& output : json_.at("outputs")) {
+    for (const json& padded : output.at("padded")) {
+      const double length = named(outputs, padded.at("lengths")).number(padded.at("index").get<size_t>());
+      Tensor& tensor = outputs.at(output.at("name").get<std::string>());
+      tensor.narrow(padded.at("axis").get<size_t>(), static_cast<int64_t>(length));
+    }
+  }
+}
