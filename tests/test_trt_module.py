@@ -1,54 +1,30 @@
-"""Calling, saving and loading a converted module."""
+"""Calling and copying a converted module."""
 
-import io
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
+import copy
+import pickle
 
 import pytest
 import torch
 from torch import nn
 
 import torch2trt
-from support import DEVICE, assert_same, convert, floats, on_device, runner
+from scorer import arguments, built, loaded, model
+from support import DEVICE, assert_matches_eager, assert_same, convert, floats, on_device, runner
 from torch2trt import TRTModule
 
 pytestmark = pytest.mark.filterwarnings("ignore:This engine is for TensorRT-RTX")
 
 
-def model(x, extra):
-    scores = x * extra["gain"] + extra["offset"]
-    return {"scores": scores, "best": (scores.argmax(1), None)}
-
-
-def arguments(batch=2):
-    return on_device([floats(batch, 5), {"offset": floats(batch, 5), "gain": 2}])
-
-
 @pytest.fixture(scope="module")
 def converted():
-    return convert(model, *arguments(), max_batch_size=4, input_names=["x", "offset"], output_names=["label", "scores"])
-
-
-def saved_and_read(module):
-    file = io.BytesIO()
-    torch.save(module.state_dict(), file)
-    file.seek(0)
-    # Torch 2.1 cannot read a bytearray, upstream's type for the engine, with weights_only.
-    return torch.load(file, weights_only=torch.__version__ >= "2.6")
-
-
-def loaded(state):
-    module = TRTModule()
-    module.load_state_dict(state)
-    return module
+    return built()
 
 
 @pytest.mark.parametrize(
     ("spoil", "error", "text"),
     [
-        (lambda x, extra: [x], TypeError, "takes 2 positional argument"),
-        (lambda x, extra: [x, x], ValueError, r"inputs\[1\] must be a dict"),
+        (lambda x, extra: [x], TypeError, r"takes 2 positional .* x: float32\[1..4, 5\], offset: float32"),
+        (lambda x, extra: [x, x], ValueError, r"inputs\[1\] must be a dict .* offset: float32"),
         (lambda x, extra: [x, {**extra, "gain": 3}], ValueError, "was 2 at conversion"),
         (lambda x, extra: [x.tolist(), extra], TypeError, "x must be a tensor"),
         (lambda x, extra: [x.half(), extra], TypeError, r"x is float16, but the engine takes float32\[1..4, 5\]"),
@@ -64,97 +40,65 @@ def test_wrong_inputs_are_named_by_the_engine_and_the_evaluator(converted, spoil
         assert_same(call(*good), model(*good), 1e-6)
 
 
-def test_a_checkpoint_has_upstreams_keys_and_a_format_version(converted):
-    state = saved_and_read(converted)
-    assert isinstance(state["engine"], bytearray)
-    assert state["input_names"] == ["x", "offset"]
-    assert state["output_names"] == ["label", "scores"]
-    assert state["input_flattener"] == {"schema": [0, {"offset": 1, "gain": None}], "size": 2}
-    assert state["output_flattener"] == {"schema": {"best": (0, None), "scores": 1}, "size": 2}
-    assert state["format_version"] == 3
+def test_empty_inputs():
+    assert_matches_eager(lambda x, none: (torch.cat([x, none]), none.relu()), floats(2, 3), floats(0, 3))
 
 
-def test_a_round_trip_loses_nothing(converted):
-    state = saved_and_read(converted)
-    again = loaded(state)
-    assert {**again.state_dict(), "engine": None} == {**state, "engine": None}
-    assert again._signature == converted._signature
+def test_the_int64_check_can_be_switched_off(without_int64, monkeypatch):
+    converted = convert(lambda n: n * n, torch.tensor([1, 2]))
+    call, small = runner(converted), on_device(torch.tensor([3, -4]))
+    too_large = [on_device(torch.tensor([3, value])) for value in (2**31, 2**20)]  # as an input, and as a result
+    for n in too_large:
+        with pytest.raises(OverflowError):
+            call(n)
+    converted.check_int64 = False
+    monkeypatch.setattr(torch2trt._signature, "beyond_int32", None)  # it would wait for the GPU
+    assert_same(call(small), small * small, 0)
+    assert [int(call(n)[0]) for n in too_large] == [9, 9]
 
 
-def test_format_1_is_read():
-    state = convert(lambda x: x.argmax(1), floats(2, 5), max_batch_size=4).state_dict()
-    shapes = {"min_shape": (1, 5), "opt_shape": (2, 5), "max_shape": (4, 5)}
-    state["format_version"] = 1
-    del state["routes"]
-    state["signature"] = {
-        "inputs": [{"name": "input_0", "dtype": "float32", **shapes}],
-        "outputs": [{"name": "output_0", "dtype": "int64", "on_host": False}],
-        "input_structure": ["list", [["tensor", 0]]],
-        "output_structure": ["tensor", 0],
-        "conditions": [[["!=", ["axis", "input_0.shape[0]"], 3], "in model.py line 7"]],
-        "overflow_sites": [],
-    }
-    module = loaded(state)
-    assert "input_0: float32[1..4, 5]" in repr(module)
-    assert "output_0: int64" in repr(module)
-    with pytest.raises(ValueError, match=r"model\.py line 7"):
-        module._signature.check_shapes([(3, 5)])
+@pytest.mark.parametrize("engine", [7, nn.ReLU(), torch.zeros(3)], ids=lambda engine: type(engine).__name__)
+def test_what_is_not_an_engine_is_refused(engine):
+    with pytest.raises(TypeError, match=f"must be an ICudaEngine.* not a {type(engine).__name__}"):
+        TRTModule(engine)
 
 
-def test_format_2_is_read():
-    state = convert(lambda x, index: x[index], floats(2), torch.tensor([0])).state_dict()
-    fixed = [{"min_shape": (n,), "opt_shape": (n,), "max_shape": (n,)} for n in (2, 1)]
-    state["format_version"] = 2
-    state["signature"] = {
-        "inputs": [
-            {"name": "input_0", "dtype": "float32", **fixed[0]},
-            {"name": "input_1", "dtype": "int64", **fixed[1]},
-        ],
-        "outputs": [{"name": "output_0", "dtype": "float32", "on_host": False}],
-        "input_structure": ["list", [["tensor", 0], ["tensor", 1]]],
-        "output_structure": ["tensor", 0],
-        "conditions": [],
-        "overflow_sites": [],
-        "index_sites": ["in model.py line 7"],
-        "is_replayable": True,
-    }
-    signature, y = loaded(state)._signature, floats(1)
-    assert signature.assemble({"output_0": y, "indices_out_of_range": torch.tensor([0])}, []) is y
-    with pytest.raises(IndexError, match=r"model\.py line 7"):
-        signature.assemble({"output_0": y, "indices_out_of_range": torch.tensor([1])}, [])
+def pickled(module):
+    return pickle.loads(pickle.dumps(module))
 
 
-def test_routes_and_index_checks_are_saved():
-    x, index = floats(1, 1, 3), torch.tensor([0])
-    converted = convert(lambda x, index: nn.functional.interpolate(x, 7)[index], x, index)
-    again = loaded(saved_and_read(converted))
-    assert again.routes == converted.routes != ()
-    assert again._signature.index_sites == converted._signature.index_sites != []
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+class TestCopies:
+    def test_of_a_parent(self, converted, duplicate, monkeypatch):
+        monkeypatch.setattr(converted, "check_int64", False)
+        inputs = arguments(3)
+        runner(converted)(*inputs)
+        parent = nn.ModuleDict({"head": converted, "same": converted, "norm": nn.LayerNorm(5)})
+        twins = duplicate(parent).to(DEVICE).eval()
+        twin = twins["head"]
+        assert twin is twins["same"] is not converted
+        assert (twin._signature, repr(twin), twin.check_int64) == (converted._signature, repr(converted), False)
+        assert twin.state_dict()["output_flattener"] == converted.state_dict()["output_flattener"]
+        twin.input_names.append("other")
+        assert converted.input_names == ["x", "offset"]
+        assert (twin.network is None) == (duplicate is pickled)
+        for module in (twin, converted) if twin.network is not None else (converted,):
+            assert_same(torch2trt.reference(module)(*inputs), model(*inputs), 1e-6)
 
+    def test_of_an_empty_module(self, converted, duplicate):
+        twin = duplicate(TRTModule())
+        assert twin.engine is None
+        twin.load_state_dict(converted.state_dict())
+        assert twin._signature == converted._signature
 
-def test_a_newer_format_says_to_upgrade(converted):
-    with pytest.raises(RuntimeError, match=r"format version 4.*Upgrade torch2trt"):
-        loaded({**converted.state_dict(), "format_version": 4})
-
-
-def test_the_original_models_checkpoint_is_not_taken_for_an_engine():
-    with pytest.raises(RuntimeError, match=r'Missing key.*"engine"'):
-        loaded(nn.Linear(1, 1).state_dict())
-
-
-def test_a_checkpoint_nested_in_a_parent(converted):
-    parent = nn.ModuleDict({"head": TRTModule(), "head_norm": nn.LayerNorm(5)})
-    parent.load_state_dict(saved_and_read(nn.ModuleDict({"head": converted, "head_norm": nn.LayerNorm(5)})))
-    assert parent.to(DEVICE).eval()["head"]._signature == converted._signature
-
-
-def test_loading_imports_no_stage_of_conversion(converted, tmp_path):
-    torch.save(converted.state_dict(), tmp_path / "model.pth")
-    program = (
-        "import sys, torch, torch2trt; torch2trt.TRTModule().load_state_dict(torch.load(sys.argv[1]));"
-        "print([name for name in ('_capture', '_lower', 'converters') if f'torch2trt.{name}' in sys.modules])"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program, tmp_path / "model.pth"], text=True) == "[]\n"
+    @pytest.mark.gpu
+    def test_run_beside_the_original(self, converted, duplicate):
+        converted(*arguments())
+        twin = duplicate(converted)
+        for batch, module in enumerate([twin, converted] * 2, 1):
+            inputs = arguments(batch)
+            assert_same(module(*inputs), model(*inputs), 1e-6)
+        assert twin._executor._context.handle is not converted._executor._context.handle
 
 
 def test_an_empty_module_says_to_load_one():
@@ -170,29 +114,6 @@ def test_reference_needs_the_network(converted):
 
 @pytest.mark.gpu
 class TestOnAGpu:
-    def test_a_loaded_checkpoint_gives_eagers_result(self, converted):
-        inputs = arguments(4)
-        assert_same(loaded(saved_and_read(converted))(*inputs), model(*inputs), 1e-6)
-
-    def test_a_checkpoint_with_only_upstreams_keys(self, converted):
-        keys = ("engine", "input_names", "output_names", "input_flattener", "output_flattener")
-        inputs = arguments(3)
-        got = loaded({key: converted.state_dict()[key] for key in keys})(*inputs)
-        assert_same(got["scores"], model(*inputs)["scores"], 1e-6)
-
-    def test_an_engine_file(self, converted, tmp_path):
-        (tmp_path / "model.engine").write_bytes(converted.engine.serialize())
-        x, extra = arguments()
-        module = TRTModule(str(tmp_path / "model.engine"), ["x", "offset"], ["scores"])
-        assert_same(module(x, extra["offset"]), model(x, extra)["scores"], 1e-6)
-
-    def test_a_damaged_engine_leaves_the_module_as_it_was(self, converted):
-        state, inputs = converted.state_dict(), arguments()
-        module = loaded(state)
-        with pytest.raises(RuntimeError, match="cannot load this engine"):
-            module.load_state_dict({**state, "engine": state["engine"][:100]})
-        assert_same(module(*inputs), model(*inputs), 1e-6)
-
     def test_an_input_on_the_cpu(self, converted):
         x, extra = arguments()
         with pytest.raises(ValueError, match="x is on cpu"):
@@ -203,15 +124,37 @@ class TestOnAGpu:
         for x in (floats(5, 2).cuda().t(), floats(11).cuda()[1:].view(2, 5), floats(5).cuda().expand(2, 5)):
             assert_same(converted(x, extra), model(x, extra), 1e-6)
 
-    def test_threads_on_their_own_streams_keep_their_results(self, converted):
-        def work(batch):
-            with torch.cuda.stream(torch.cuda.Stream()):
-                calls = [(inputs, converted(*inputs)) for inputs in (arguments(batch) for _ in range(50))]
-                for inputs, got in calls:
-                    assert_same(got, model(*inputs), 1e-6)
+    def test_moving_and_casting_change_nothing(self, converted):
+        module, inputs = loaded(converted.state_dict()), arguments()
+        assert module.cuda().eval().half().cpu().train() is module
+        assert_same(module(*inputs), model(*inputs), 1e-6)
 
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(work, [1, 2, 3, 4]))
+    def test_profiling(self, converted):
+        module, inputs = loaded(converted.state_dict()), arguments()
+        module.enable_profiling()
+        profiler = module.context.profiler
+        module.enable_profiling()
+        assert module.context.profiler is profiler
+        assert isinstance(profiler, torch2trt.trt.Profiler)
+        assert_same(module(*inputs), model(*inputs), 1e-6)
+
+    def test_a_context_of_the_callers(self, converted):
+        module, inputs = loaded(converted.state_dict()), arguments()
+        module.context = context = module.engine.create_execution_context()
+        assert_same(module(*inputs), model(*inputs), 1e-6)
+        assert module.context is context
+
+    @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+    def test_a_module_stays_on_its_gpu(self, converted):
+        state, inputs = converted.state_dict(), arguments()
+        module = loaded(state)
+        with torch.cuda.device(1):
+            module.load_state_dict(state)
+            for each in (module, copy.deepcopy(module)):
+                assert_same(each(*inputs), model(*inputs), 1e-6)
+            assert torch.cuda.current_device() == 1
+            with pytest.raises(ValueError, match="x is on cuda:1, but the engine is on cuda:0"):
+                module(*arguments())
 
     def test_a_result_that_the_model_moves_to_the_cpu(self):
         x = floats(2, 5).cuda()

@@ -29,7 +29,8 @@ def reference(converted: TRTModule) -> Callable[..., Any]:
     def evaluate(*inputs: Any, **named: Any) -> Any:
         tensors = signature.flatten(signature.bind(inputs, named))
         signature.check_shapes([tensor.shape for tensor in tensors])
-        results = evaluator(signature.narrow(tensors, evaluator.input_dtypes))
-        return signature.assemble({name: tensor.to(tensors[0].device) for name, tensor in results.items()}, tensors)
+        results = evaluator(signature.narrow(tensors, evaluator.input_dtypes, converted.check_int64))
+        results = {name: tensor.to(tensors[0].device) for name, tensor in results.items()}
+        return signature.assemble(results, tensors, converted.check_int64)
 
     return evaluate

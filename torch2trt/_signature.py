@@ -99,14 +99,22 @@ class Signature:
         """The tensors of one call, once its nesting and dtypes have been checked."""
         expected = len(self.input_structure.tree[1])
         if len(arguments) != expected:
-            raise TypeError(f"This module takes {expected} positional argument(s), but was given {len(arguments)}.")
-        tensors = self.input_structure.flatten(arguments, "inputs")
+            raise TypeError(
+                f"This module takes {expected} positional argument(s), but was given {len(arguments)}. {self._takes()}"
+            )
+        try:
+            tensors = self.input_structure.flatten(arguments, "inputs")
+        except ValueError as error:
+            raise ValueError(f"{error} {self._takes()}") from None
         for port, tensor in zip(self.inputs, tensors):
             if not isinstance(tensor, torch.Tensor):
                 raise TypeError(f"{port.name} must be a tensor, {port}, not a {type(tensor).__name__}.")
             if tensor.dtype != port.dtype:
                 raise TypeError(f"{port.name} is {dtype_name(tensor.dtype)}, but the engine takes {port}.")
         return tensors
+
+    def _takes(self) -> str:
+        return f"The engine takes {', '.join(f'{port.name}: {port}' for port in self.inputs)}."
 
     def check_shapes(self, shapes: Sequence[Sequence[int]]) -> None:
         for port, shape in zip(self.inputs, shapes):
@@ -124,12 +132,14 @@ class Signature:
                     f"The model relies on that {condition.where}"
                 )
 
-    def narrow(self, tensors: Sequence[torch.Tensor], dtypes: Mapping[str, torch.dtype]) -> dict[str, torch.Tensor]:
+    def narrow(
+        self, tensors: Sequence[torch.Tensor], dtypes: Mapping[str, torch.dtype], check_int64: bool = True
+    ) -> dict[str, torch.Tensor]:
         """The inputs that the engine has, by name and in the engine's own dtypes."""
         named = {port.name: tensor for port, tensor in zip(self.inputs, tensors) if port.name in dtypes}
         for name, tensor in named.items():
             if tensor.dtype != dtypes[name]:
-                if (value := beyond_int32(tensor)) is not None:
+                if check_int64 and (value := beyond_int32(tensor)) is not None:
                     raise OverflowError(
                         f"{name} holds {value}, and this TensorRT has only 32-bit integers. "
                         "Keep the values within int32, or use TensorRT 10."
@@ -137,9 +147,11 @@ class Signature:
                 named[name] = tensor.to(dtypes[name])
         return named
 
-    def assemble(self, results: Mapping[str, torch.Tensor], inputs: Sequence[torch.Tensor]) -> Any:
+    def assemble(
+        self, results: Mapping[str, torch.Tensor], inputs: Sequence[torch.Tensor], check_int64: bool = True
+    ) -> Any:
         """The engine's outputs as the model returns them. Inputs that the model writes to get their new values."""
-        if self.overflow_sites:
+        if self.overflow_sites and check_int64:
             for site, magnitude in zip(self.overflow_sites, results[OVERFLOW_OUTPUT].tolist()):
                 if not magnitude < OVERFLOW_THRESHOLD:
                     raise OverflowError(

@@ -1,7 +1,8 @@
-"""`TRTModule`, and the checkpoint format."""
+"""`TRTModule`."""
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 from pathlib import Path
@@ -9,11 +10,12 @@ from typing import TYPE_CHECKING, Any, Sequence
 
 import torch
 
-from . import _tensorrt
+from . import _checkpoint, _tensorrt
 from ._errors import dtype_name
 from ._routes import Route
 from ._runtime.executor import Executor
 from ._runtime.foreign import signature_of
+from ._runtime.on_host import HostExecutor, host_names
 from ._runtime.plan import Plan
 from ._signature import Signature
 from .flattener import Flattener
@@ -21,10 +23,10 @@ from .flattener import Flattener
 if TYPE_CHECKING:
     from ._pipeline import Built
 
-_FORMAT_VERSION = 3
-_REQUIRED_KEYS = ("engine", "input_names", "output_names")
-_FLATTENER_KEYS = ("input_flattener", "output_flattener")
-_KEYS = (*_REQUIRED_KEYS, *_FLATTENER_KEYS, "format_version", "signature", "built_with", "target", "routes")
+# What belongs to an engine, with its value for a bare one.
+_DESCRIPTION: dict[str, Any] = {"_signature": None, "_built_with": "", "_target": None, "routes": ()}
+_NETWORK = {"network": None, "_borrowed": None}
+_RUNNING = {"_executor": None, "_given_context": None}
 _LOADING = threading.Lock()
 
 
@@ -35,9 +37,23 @@ class TRTModule(torch.nn.Module):
 
     Repeated calls replay a CUDA graph where that is known to be safe. Set `cuda_graphs` to False to prevent it, or to
     True to allow it beside other threads and for any engine.
+
+    On TensorRT 8, an int64 value beyond int32 raises. Set `check_int64` to False to save that check's wait for the GPU;
+    such a value then gives a wrong result.
     """
 
     cuda_graphs: bool | None = None
+    check_int64: bool = True
+    network: Any
+    routes: tuple[Route, ...]
+    _engine: Any
+    _device: torch.device | None = None
+    _signature: Signature | None
+    _built_with: str
+    _target: str | None
+    _borrowed: object
+    _executor: Executor | None
+    _given_context: Any = None
 
     def __init__(
         self,
@@ -50,7 +66,7 @@ class TRTModule(torch.nn.Module):
         super().__init__()
         self.input_names, self.output_names = input_names, output_names
         self.input_flattener, self.output_flattener = input_flattener, output_flattener
-        self.engine = engine
+        self._adopt(engine)
 
     @property
     def engine(self) -> Any:
@@ -59,28 +75,50 @@ class TRTModule(torch.nn.Module):
 
     @engine.setter
     def engine(self, engine: Any) -> None:
-        if isinstance(engine, (str, os.PathLike)):
-            engine = Path(engine).read_bytes()
-        if engine is not None and not hasattr(engine, "serialize"):
-            engine = Plan(engine)
-        self._engine = engine.load() if isinstance(engine, Plan) and _tensorrt.has_gpu() else engine
-        self._device = torch.device("cuda", torch.cuda.current_device()) if engine and _tensorrt.has_gpu() else None
-        self._executor: Executor | None = None
-        self._signature: Signature | None = None
-        self._built_with = ""
-        self._target: str | None = None
-        self._borrowed: object = None
-        self.network: Any = None
-        self.routes: tuple[Route, ...] = ()
+        self._adopt(engine)
 
     @property
     def context(self) -> Any:
         """The `IExecutionContext`."""
         return None if self._engine is None else self._prepared().share_context()
 
+    @context.setter
+    def context(self, context: Any) -> None:
+        with _LOADING:
+            self._executor, self._given_context = None, context
+
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
         executor = self._executor or self._prepared()
-        return executor(executor.signature.bind(inputs, named), self.cuda_graphs)
+        return executor(executor.signature.bind(inputs, named), self.cuda_graphs, self.check_int64)
+
+    def enable_profiling(self) -> None:
+        """Has TensorRT print each layer's time after each call, unless `context.profiler` is set already."""
+        context = self._prepared().share_context()
+        self.cuda_graphs = False
+        if context.profiler is None:
+            context.profiler = _tensorrt.library().Profiler()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes what `torch.save(self.state_dict(), path)` would, but never leaves a part of the file."""
+        if self._engine is None:
+            raise RuntimeError("This TRTModule has no engine to save.")
+        _checkpoint.write_file(self.state_dict(), path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> TRTModule:
+        """Reads a file that holds a `state_dict()` onto the current GPU, or says what is wrong with the file."""
+        module = cls()
+        module.load_state_dict(_checkpoint.read_file(path))
+        return module
+
+    def export(self, folder: str | os.PathLike[str], *, triton: str | None = None) -> Path:
+        """Writes the plain engine, the plugin library if it is used, and a manifest.
+
+        `triton` names the model and lays the folder out as a Triton model repository.
+        """
+        from ._export import export
+
+        return export(self, folder, triton)
 
     def extra_repr(self) -> str:
         lines = []
@@ -90,6 +128,28 @@ class TRTModule(torch.nn.Module):
         if self._built_with:
             lines.append(f"for {self._built_with}{', not for a Jetson' if self._target else ''}")
         return "\n".join(lines)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The engine goes as a checkpoint. The network cannot be pickled, and is left out."""
+        state = {**vars(self), **_NETWORK, **_RUNNING, "_engine": None, "_device": None, "_signature": None}
+        state.pop("_compiled_call_impl", None)
+        return {**state, "_saved": None if self._engine is None else _checkpoint.entries_of(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if saved := vars(self).pop("_saved", None):
+            _checkpoint.check_version(saved, "This pickled module")
+            plan, attributes = _checkpoint.read(saved, "This pickled module")
+            self._adopt(plan, **attributes)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> TRTModule:
+        """The copy has a context of its own. The engine and the network never change, so they are shared."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        shared = {name: getattr(self, name) for name in ("_engine", *_NETWORK)}
+        own = {name: value for name, value in vars(self).items() if name not in (*shared, *_RUNNING)}
+        own.pop("_compiled_call_impl", None)
+        vars(twin).update(copy.deepcopy(own, memo), **shared, **_RUNNING)
+        return twin
 
     @classmethod
     def _from_built(cls, built: Built, keep_network: bool) -> TRTModule:
@@ -114,6 +174,22 @@ class TRTModule(torch.nn.Module):
             module.network, module._borrowed = built.network, built.borrowed
         return module
 
+    def _adopt(self, engine: Any, **attributes: Any) -> None:
+        """Changes nothing if it fails, and a call in another thread sees the old engine or the new one."""
+        if isinstance(engine, (str, os.PathLike)):
+            engine = Path(engine).read_bytes()
+        if engine is not None and not hasattr(engine, "serialize"):
+            engine = Plan(engine)
+        device = None
+        if engine is not None and _tensorrt.has_gpu():
+            # An ICudaEngine does not say which GPU it is on, so that is taken to be the current one.
+            device = torch.device("cuda", torch.cuda.current_device())
+            if isinstance(engine, Plan):
+                with torch.cuda.device(device := self._device or device):
+                    engine = engine.load()
+        with _LOADING:
+            vars(self).update({**_DESCRIPTION, **_NETWORK, **_RUNNING, **attributes}, _engine=engine, _device=device)
+
     def _prepared(self) -> Executor:
         with _LOADING:
             if self._engine is None:
@@ -121,29 +197,17 @@ class TRTModule(torch.nn.Module):
             if isinstance(self._engine, Plan):
                 self._engine = self._engine.load()
             if self._executor is None:
+                self._device = self._device or torch.device("cuda", torch.cuda.current_device())
                 signature = self._signature or signature_of(
                     self._engine, self.input_names, self.output_names, self.input_flattener, self.output_flattener
                 )
-                device = self._device or torch.device("cuda", torch.cuda.current_device())
-                self._executor = Executor(self._engine, signature, device)
+                kind = HostExecutor if self._signature is None and host_names(self._engine) else Executor
+                self._executor = kind(self._engine, signature, self._device, self._given_context)
             return self._executor
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if self._engine is None:
-            return
-        saved = {
-            "engine": bytearray(self._engine.serialize()),
-            "input_names": self.input_names and list(self.input_names),
-            "output_names": self.output_names and list(self.output_names),
-            "input_flattener": None if self.input_flattener is None else self.input_flattener.dict(),
-            "output_flattener": None if self.output_flattener is None else self.output_flattener.dict(),
-            "format_version": _FORMAT_VERSION,
-            "signature": self._signature and self._signature.to_dict(),
-            "built_with": self._built_with,
-            "target": self._target,
-            "routes": [dict(route._asdict()) for route in self.routes],
-        }
-        destination.update({prefix + key: value for key, value in saved.items()})
+        if self._engine is not None:
+            destination.update({prefix + key: value for key, value in _checkpoint.entries_of(self).items()})
 
     def _load_from_state_dict(
         self,
@@ -156,21 +220,11 @@ class TRTModule(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         saved = {key[len(prefix) :]: value for key, value in state_dict.items() if key.startswith(prefix)}
-        if saved.get("format_version", 0) > _FORMAT_VERSION:
-            raise RuntimeError(
-                f"This checkpoint has format version {saved['format_version']}, and this torch2trt reads up to "
-                f"{_FORMAT_VERSION}. Upgrade torch2trt."
-            )
-        unexpected_keys.extend(prefix + key for key in saved if key not in _KEYS)
-        if missing := [prefix + key for key in _REQUIRED_KEYS if key not in saved]:
+        subject = f"The checkpoint of {prefix[:-1]}" if prefix else "This checkpoint"
+        _checkpoint.check_version(saved, subject)
+        unexpected_keys.extend(prefix + key for key in saved if key not in _checkpoint.KEYS)
+        if missing := [prefix + key for key in _checkpoint.REQUIRED_KEYS if key not in saved]:
             missing_keys.extend(missing)
             return
-        signature = Signature.from_dict(saved["signature"]) if saved.get("signature") else None
-        flatteners = [saved.get(key) and Flattener.from_dict(saved[key]) for key in _FLATTENER_KEYS]
-        built_with, target = saved.get("built_with", ""), saved.get("target")
-        routes = tuple(Route(**route) for route in saved.get("routes", ()))  # format 1 has none
-        self.engine = Plan(saved["engine"], built_with, target)  # the last step that can fail
-        self.input_names, self.output_names = saved["input_names"], saved["output_names"]
-        self.input_flattener, self.output_flattener = flatteners
-        self.routes = routes
-        self._signature, self._built_with, self._target = signature, built_with, target
+        plan, attributes = _checkpoint.read(saved, subject)
+        self._adopt(plan, **attributes)

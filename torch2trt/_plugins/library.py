@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import hashlib
 import os
@@ -15,9 +16,10 @@ import numpy as np
 from .. import _cache, _tensorrt
 from .settings import KINDS, VERSION, Settings, number_codes
 
-FILE_NAME = "libtorch2trt_ops.so"  # NVIDIA's torch2trt has a libtorch2trt_plugins.so, with other plugins
+FILE_NAME = "libtorch2trt_ops.so"
 BUILD_COMMAND = "python -m torch2trt.plugins build"
 VARIABLE = "TORCH2TRT_PLUGINS"
+_NVIDIAS_FILE_NAME, _NVIDIAS_PLUGIN = "libtorch2trt_plugins.so", "ReflectionPad2dPlugin"
 _NAMES = re.compile("|".join(sorted(KINDS, reverse=True)).encode())
 
 
@@ -86,6 +88,8 @@ def create(settings: Settings) -> Any:
 
 def load_for(plan: Any) -> None:
     """Readies the plugins that a serialised engine names. The program may have loaded a library itself."""
+    if re.search(_NVIDIAS_PLUGIN.encode(), plan):
+        _load_nvidias()
     names = sorted({name.decode() for name in _NAMES.findall(plan)})
     try:
         if not all(map(creator, names)):
@@ -95,3 +99,16 @@ def load_for(plan: Any) -> None:
             f"This engine needs torch2trt's plugins ({', '.join(names)}), but {reason}. "
             "An engine that is converted with plugins=False needs none."
         ) from reason
+
+
+def _load_nvidias() -> None:
+    """NVIDIA's torch2trt installs its library where the system's loader finds it, so it may still be there."""
+    if _tensorrt.find_plugin_creator(_NVIDIAS_PLUGIN, "1") is None:
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(_NVIDIAS_FILE_NAME)
+    if _tensorrt.find_plugin_creator(_NVIDIAS_PLUGIN, "1") is None:
+        raise RuntimeError(
+            f"This engine needs {_NVIDIAS_PLUGIN} from {_NVIDIAS_FILE_NAME}, the plugin library of NVIDIA's torch2trt, "
+            "which could not be loaded. Put its folder on LD_LIBRARY_PATH, or convert the model again: "
+            "reflection padding now needs no plugin."
+        )

@@ -9,6 +9,7 @@ import torch
 from .. import _tensorrt
 from .._signature import Signature
 from .graphs import Addresses
+from .plan import Plan
 
 ALIGNMENT = 256
 
@@ -16,9 +17,14 @@ ALIGNMENT = 256
 class Context:
     """An IExecutionContext that raises."""
 
-    def __init__(self, engine: Any, signature: Signature, device: torch.device) -> None:
+    def __init__(self, engine: Any, signature: Signature, device: torch.device, handle: Any = None) -> None:
+        is_dynamic = any(port.dynamic_axes for port in signature.inputs)
         with torch.cuda.device(device), _tensorrt.listening() as messages:
-            self.handle = engine.create_execution_context()
+            handle = engine.create_execution_context() if handle is None else handle
+            if is_dynamic and handle is not None and handle.active_optimization_profile < 0:
+                engine = Plan(engine.serialize()).load()  # TensorRT 8 gives a profile to one context at a time
+                handle = engine.create_execution_context()
+        self.engine, self.handle = engine, handle
         if self.handle is None:
             raise RuntimeError(f"TensorRT could not set up the engine on {device}:{_tensorrt.quoted(messages)}")
         self.dtypes = {name: _tensorrt.from_trt_dtype(engine.get_tensor_dtype(name)) for name in io_names(engine)}
@@ -31,7 +37,8 @@ class Context:
     def set_shapes(self, shapes: dict[str, tuple[int, ...]]) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """Gives each output's shape and dtype."""
         with _tensorrt.listening() as messages:
-            is_accepted = all(self.handle.set_input_shape(name, shapes[name]) for name in self._input_names)
+            names = (name for name in self._input_names if name in shapes)
+            is_accepted = all(self.handle.set_input_shape(name, shapes[name]) for name in names)
             outputs = [(self._output_shape(name), self.dtypes[name]) for name in self.output_names]
         if not is_accepted or any(-1 in shape for shape, _ in outputs):
             raise ValueError(f"TensorRT cannot run this engine on the shapes {shapes}:{_tensorrt.quoted(messages)}")

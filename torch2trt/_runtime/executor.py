@@ -17,11 +17,11 @@ from .outputs import Buffers, Outputs
 class Executor:
     _outputs: Outputs
 
-    def __init__(self, engine: Any, signature: Signature, device: torch.device) -> None:
+    def __init__(self, engine: Any, signature: Signature, device: torch.device, context: Any = None) -> None:
         self.signature, self._device, self._index = signature, device, device.index
-        self._context = Context(engine, signature, device)
+        self._context = Context(engine, signature, device, context)
         self._graphs = Graphs()
-        self._replays_by_default = signature.is_replayable
+        self._replays_by_default = signature.is_replayable and context is None
         ports = signature.inputs
         self._takes_only_tensors = signature.input_structure.tree[1] == [["tensor", n] for n in range(len(ports))]
         self._binds_inputs_as_given = all(self._context.dtypes.get(port.name) == port.dtype for port in ports)
@@ -37,10 +37,10 @@ class Executor:
             self._replays_by_default, self._accepted = False, None
         return self._context.handle
 
-    def __call__(self, arguments: Sequence[Any], cuda_graphs: bool | None) -> Any:
+    def __call__(self, arguments: Sequence[Any], cuda_graphs: bool | None, check_int64: bool = True) -> Any:
         if torch._C._cuda_getDevice() != self._index:
             with torch.cuda.device(self._device):
-                return self(arguments, cuda_graphs)
+                return self(arguments, cuda_graphs, check_int64)
         given = tensors = arguments if self._takes_only_tensors else self.signature.flatten(arguments)
         try:
             described = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
@@ -52,7 +52,7 @@ class Executor:
                 self._accept(arguments)
                 self._accepted = described
             if not self._binds_inputs_as_given:
-                tensors = list(self.signature.narrow(tensors, self._context.dtypes).values())
+                tensors = list(self.signature.narrow(tensors, self._context.dtypes, check_int64).values())
             addresses: Addresses = ()
             copies = []  # they must live until the launch
             for x in tensors:
@@ -62,7 +62,7 @@ class Executor:
                     address = copies[-1].data_ptr()
                 addresses += (address,)
             buffers = self._launch(addresses, cuda_graphs)
-        return self.signature.assemble(buffers.results, given)
+        return self.signature.assemble(buffers.results, given, check_int64)
 
     def _launch(self, inputs: Addresses, cuda_graphs: bool | None) -> Buffers:
         stream = torch._C._cuda_getCurrentRawStream(self._index)
@@ -95,18 +95,21 @@ class Executor:
 
     def _accept(self, arguments: Sequence[Any]) -> None:
         tensors = self.signature.flatten(arguments)
-        for port, tensor in zip(self.signature.inputs, tensors):
-            if tensor.device != self._device:
-                raise ValueError(
-                    f"{port.name} is on {tensor.device}, but the engine is on {self._device}. "
-                    f"Move it with .to('{self._device}')."
-                )
+        self._check_devices({port.name: tensor for port, tensor in zip(self.signature.inputs, tensors)})
         self.signature.check_shapes([tensor.shape for tensor in tensors])
         self._accepted = self._ready = None
         self._graphs.forget()
         shapes = {port.name: tuple(tensor.shape) for port, tensor in zip(self.signature.inputs, tensors)}
         forms = dict(zip(self._context.output_names, self._context.set_shapes(shapes)))
         self._outputs = Outputs(forms, self.signature.outputs, self._device)
+
+    def _check_devices(self, tensors: dict[str, torch.Tensor]) -> None:
+        for name, tensor in tensors.items():
+            if tensor.device != self._device:
+                raise ValueError(
+                    f"{name} is on {tensor.device}, but the engine is on {self._device}. "
+                    f"Move it with .to('{self._device}')."
+                )
 
     def _change_stream(self) -> None:
         stream = torch.cuda.current_stream()

@@ -18,6 +18,7 @@ def signature_of(
     input_flattener: Flattener | None,
     output_flattener: Flattener | None,
 ) -> Signature:
+    _check_layout(engine)
     available = {mode: io_names(engine, mode) for mode in ("INPUT", "OUTPUT")}
     input_names, output_names = input_names or available["INPUT"], output_names or available["OUTPUT"]
     if sorted(input_names) != sorted(available["INPUT"]) or not set(output_names) <= set(available["OUTPUT"]):
@@ -25,6 +26,10 @@ def signature_of(
             f"The engine has the inputs {available['INPUT']} and the outputs {available['OUTPUT']}, "
             f"but input_names is {list(input_names)} and output_names is {list(output_names)}."
         )
+    if input_flattener is not None and input_flattener.size != len(input_names):
+        raise ValueError(f"input_flattener has {input_flattener.size} tensors, but the engine takes {input_names}.")
+    if output_flattener is not None and output_flattener.size > len(output_names):
+        raise ValueError(f"output_flattener has {output_flattener.size} tensors, but the engine gives {output_names}.")
     bare_outputs = 0 if len(output_names) == 1 else tuple(range(len(output_names)))
     return Signature(
         [_input(engine, name) for name in input_names],
@@ -34,9 +39,16 @@ def signature_of(
     )
 
 
+def _check_layout(engine: Any) -> None:
+    # Only TensorRT 8 can run such an engine, and later versions warn when asked.
+    if not _tensorrt.is_strongly_typed() and getattr(engine, "has_implicit_batch_dimension", False):
+        raise ValueError("The engine has an implicit batch axis, as from torch2trt 0.3. Convert the model again.")
+    for name in io_names(engine):
+        if (layout := engine.get_tensor_format(name).name) != "LINEAR":
+            raise ValueError(f"The engine's {name} has the format {layout}. Build it with LINEAR inputs and outputs.")
+
+
 def _input(engine: Any, name: str) -> Input:
-    if engine.is_shape_inference_io(name):
-        raise ValueError(f"The engine's input {name} is a shape tensor, which TRTModule does not support.")
     shape = tuple(engine.get_tensor_shape(name))
     low, usual, high = map(tuple, engine.get_tensor_profile_shape(name, 0)) if -1 in shape else [shape] * 3
     return Input(name, _tensorrt.from_trt_dtype(engine.get_tensor_dtype(name)), low, usual, high)
