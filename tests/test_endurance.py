@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from scorer import arguments, built, loaded, model
 from support import HAS_GPU, Net, as_module, assert_matches_eager, assert_same, convert, floats, on_device
-from torch2trt import ConversionError, _interrupts, _tensorrt, trt
+from torch2trt import ConversionError, _tensorrt, trt
 from torch2trt._runtime import executor
 from torch2trt._signature import Input, Output, Signature
 from torch2trt._structure import Structure
@@ -173,7 +173,7 @@ def test_a_conversion_cut_short_leaves_the_model_and_torch_as_they_were(monkeypa
 
 def test_ctrl_c_in_a_build_is_not_lost(monkeypatch):
     def interrupted(builder, *arguments):
-        with monkeypatch.context() as patch, _interrupts.deferred():
+        with monkeypatch.context() as patch:
             patch.setattr(type(_tensorrt.logger()), "log", lambda *_: signal.raise_signal(signal.SIGINT))
             return build(builder, *arguments)
 

@@ -8,7 +8,7 @@ from typing import Any, Sequence
 
 import torch
 
-from . import _tensorrt, _timing_cache, _weak_typing
+from . import _interrupts, _tensorrt, _timing_cache, _weak_typing
 from ._errors import BuildError
 from ._signature import Input
 
@@ -52,6 +52,7 @@ def build(
     caches_timings: bool = False,
 ) -> Any:
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_interrupts.deferred())
         if is_pinned:
             stack.enter_context(_weak_typing.allowing_half(config, network, model_name))
         # A custom converter may have set a cache of its own.

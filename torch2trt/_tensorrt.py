@@ -238,7 +238,7 @@ def set_target(config: Any, target: str) -> None:
     config.set_compute_capability(getattr(library().ComputeCapability, f"SM{target[3:]}"), 0)
 
 
-_listeners: list[tuple[list[str], int]] = []
+_listeners: dict[int, tuple[list[str], int]] = {}
 _muted_threads: set[int] = set()
 
 
@@ -251,7 +251,7 @@ def logger() -> Any:
         def log(self, severity: Any, message: str) -> None:
             if threading.get_ident() in _muted_threads:
                 return
-            listeners = list(_listeners)
+            listeners = list(_listeners.values())
             if int(severity) <= int(trt.ILogger.WARNING):
                 for messages, _ in listeners:
                     messages.append(message.strip())
@@ -265,11 +265,11 @@ def logger() -> Any:
 def listening(log_level: Any = None) -> Iterator[list[str]]:
     """Collects TensorRT's errors and warnings for an exception, and prints those at or above `log_level`."""
     listener: tuple[list[str], int] = [], -1 if log_level is None else int(log_level)
-    _listeners.append(listener)
+    _listeners[id(listener)] = listener
     try:
         yield listener[0]
     finally:
-        _listeners[:] = [other for other in _listeners if other is not listener]
+        del _listeners[id(listener)]
 
 
 @contextlib.contextmanager
