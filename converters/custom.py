@@ -95,7 +95,10 @@ def _adopt(net: Net, handle: Any) -> Tensor:
 
 
 def _as_eager(net: Net, x: Tensor, expected: Value, name: str) -> Tensor:
-    """The user's result in eager's dtype: a topk's int32 indices, say, become int64."""
+    """The user's result in eager's dtype: a topk's int32 indices, say, become int64. Axes of 1 need not agree."""
+    lengths = [length for length in x.shape if length != 1]
+    if x.ndim != len(expected.shape) and len(lengths) == sum(length != 1 for length in expected.shape):
+        x = net.reshape(x, [1 if length == 1 else lengths.pop(0) for length in expected.shape])
     for axis, (made, wanted) in enumerate(zip(x.shape, expected.shape)):
         if isinstance(wanted, Size) and not isinstance(made, Size):
             raise Refused(

@@ -87,6 +87,11 @@ def test_a_function_that_changes_the_shape():
     assert_matches_eager(model, X, **BATCHES)
 
 
+def test_axes_of_1_are_put_right():
+    tensorrt_converter(flatten)(reshaper((0, 1, 60, 1)))
+    assert_matches_eager(lambda x: flatten(x), X, **BATCHES)
+
+
 def test_a_converter_that_bakes_in_the_samples_batch_is_refused():
     tensorrt_converter(flatten)(reshaper((2, 60)))
     assert "fixes axis 0 at 2" in refusal(lambda x: flatten(x), X, max_batch_size=8)
