@@ -37,7 +37,7 @@ def main():
 
     def class_and_mask(x):
         scores = model.scores(x)
-        return scores.mean((2, 3)).argmax(1), F.interpolate(scores, SIZE, mode="bilinear").argmax(1)
+        return scores.mean((2, 3)).argmax(1), F.interpolate(scores, SIZE // 4, mode="bilinear").argmax(1)
 
     answers = []
     for options in ({}, {"int8_mode": True, "int8_calib_dataset": calibration}):
