@@ -131,7 +131,6 @@ def test_a_graph_with_a_users_op_is_known_not_to_be_cacheable():
 
 
 @pytest.mark.filterwarnings("ignore:Use Deprecated in TensorRT-RTX")
-@pytest.mark.xfail(strict=True, reason="the choice of what to cache does not ask has_users_ops yet")
 def test_its_engine_is_never_cached(monkeypatch):
     keys = []
     monkeypatch.setattr(_tensorrt, "times_kernels", lambda: True)

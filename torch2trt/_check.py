@@ -18,7 +18,9 @@ def check(graph: Graph) -> dict[Node, Problem]:
             advice = "If it is there for training, call model.eval(). Otherwise pass the numbers in as an input."
             problems[node] = Problem(f"{node} draws random numbers, which an engine cannot.", node.location, advice)
         elif not find_converter(node.op):
-            advice = "Move this call out of the converted module, or register a converter with @tensorrt_converter."
+            advice = (
+                "Move this call out of the converted module, or register an @aten_converter or @tensorrt_converter."
+            )
             problems[node] = Problem(f"{node} has no converter.", node.location, advice)
         elif foreign:
             advice = f"Use one of {', '.join(map(dtype_name, DTYPES))}."

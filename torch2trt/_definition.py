@@ -20,6 +20,7 @@ from ._int8.ranges import with_ranges
 from ._lower import Lowering, uses_half
 from ._lower.context import Conversion
 from ._lower.net import Net
+from ._registry import has_users_ops
 from ._request import Request
 from ._rewrite import rewrite
 from ._rewrite.fold import folded
@@ -69,8 +70,8 @@ def _lowered(
     # With a calibrator, the builder chooses the precision of all that may be quantised.
     rewritten = rewrite(marked, conversion, request.arguments["fp16_mode"] and not request.calibrates)
     graph, trims = rewritten.graph, rewritten.trims
-    may_cache = request.caches_timings and not (conversion.calls or request.calibration or request.placement)
-    digest = _engine_cache.graph_digest(graph) if may_cache else None
+    is_beyond_a_digest = conversion.calls or has_users_ops(graph) or request.calibration or request.placement
+    digest = _engine_cache.graph_digest(graph) if request.caches_timings and not is_beyond_a_digest else None
     has_half = uses_half(graph) or (request.calibrates and request.arguments["fp16_mode"])
     net = Net(_tensorrt.create_network(builder), has_half or request.calibrates, messages, captured.symbols.ranges)
     net.conversion = conversion

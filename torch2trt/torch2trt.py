@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 from . import _drop_in, _tensorrt
 from ._drop_in import *  # noqa: F403
 from ._options import checked_arguments
+from .dataset import Dataset as Dataset
 from .trt_module import TRTModule as TRTModule
 
 _CALIBRATION = ("DatasetCalibrator", "DEFAULT_CALIBRATION_ALGORITHM")
@@ -26,7 +27,7 @@ def __getattr__(name: str) -> Any:
 
 def torch2trt(
     module: Callable[..., Any],
-    inputs: Sequence[Any] | Mapping[str, Any],
+    inputs: Sequence[Any] | Mapping[str, Any] | Dataset,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     log_level: Any = None,
@@ -63,12 +64,15 @@ def torch2trt(
 
     Args:
         inputs: A list of sample arguments, or a dict of them by name. Tensors may be nested in lists, tuples, dicts
-            and dataclasses.
+            and dataclasses. A `Dataset` also gives the default shapes and calibration data.
         input_names, output_names: The engine's name for each tensor.
         log_level: A `trt.Logger` severity from which TensorRT's messages are printed.
         fp16_mode: Computes in half precision where that is safe. Inputs and outputs keep their dtypes.
         max_workspace_size: The builder's scratch memory in bytes, on TensorRT 8.
         keep_network: Keeps the network as `.network`, which `torch2trt.reference` needs.
+        int8_mode, int8_calib_dataset, int8_calib_algorithm: Quantises products with weights, by ranges from that data.
+        use_onnx, onnx_opset: Goes through PyTorch's ONNX exporter, and uses no converter.
+        default_device_type, device_types, dla_core, gpu_fallback: Place the model, or submodules, on a DLA.
         min_shapes, opt_shapes, max_shapes: Shapes nested like `inputs`. An axis is dynamic where min and max differ.
         max_batch_size: Lets axis 0 of every input range from 1 to this.
         target: With TensorRT-RTX, the GPU to build for, such as "sm_89". With no GPU the default is "sm_86".
@@ -78,10 +82,11 @@ def torch2trt(
             library, and True fails if the library is missing.
         build_cache: Keeps kernels' timings and the last engines on disk, and reuses them.
         verify: On a GPU, compares the new engine with eager on a few inputs. A difference that rounding does not
-            explain is an error, or in half precision a warning.
+            explain is an error, or in half precision and INT8 a warning.
+        int8_calib_cache: The path of a file that keeps the calibration.
         **kwargs: Shown to custom converters as `ctx.torch2trt_kwargs`.
 
-    Precisions are always obeyed, whatever `strict_type_constraints` says. INT8, ONNX and DLA are not supported.
+    Precisions are always obeyed, whatever `strict_type_constraints` says.
     """
     arguments = {name: value for name, value in locals().items() if name != "kwargs"}
     arguments = checked_arguments(arguments, kwargs)
