@@ -76,7 +76,7 @@ def joined(net: Net, x: Tensor, indices: Sequence[Tensor | None]) -> Joined:
     return Joined(source, first, flat, order)
 
 
-@converter(aten.index.Tensor, aten._unsafe_index.Tensor)
+@converter(aten.index.Tensor, "aten::_unsafe_index.Tensor")  # by name, as JetPack 5's torch may lack it
 def index_by_tensors(net: Net, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     source, axis, flat, _ = joined(net, x, indices)
     return net.cast(net.reshape(net.take(source, axis, flat), net.result_shape), x.dtype)

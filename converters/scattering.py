@@ -122,7 +122,7 @@ def _along_an_axis(
     return net.reshape(_written(net, target, axis, safe, values, reduce, include_self), x.shape)
 
 
-@converter(aten.index_put.default, aten._unsafe_index_put.default)
+@converter(aten.index_put.default, "aten::_unsafe_index_put")  # by name, as JetPack 5's torch may lack it
 def index_put(
     net: Net, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Tensor:

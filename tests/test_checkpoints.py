@@ -260,7 +260,7 @@ class TestWhereTensorRtRefuses:
                 gpu.current = before
 
         gpu = SimpleNamespace(refusal="", current=0, state={**without_checksum(converted), "target": None})
-        monkeypatch.setattr(plan, "_runtime", lambda: SimpleNamespace(deserialize_cuda_engine=deserialise))
+        monkeypatch.setattr(plan, "_runtime", lambda _: SimpleNamespace(deserialize_cuda_engine=deserialise))
         monkeypatch.setattr(_tensorrt, "has_gpu", lambda: True)
         monkeypatch.setattr(_tensorrt, "version", lambda: "TensorRT 10.3.0")
         monkeypatch.setattr(_tensorrt.library(), "init_libnvinfer_plugins", lambda *_: True)

@@ -9,6 +9,7 @@ from torch import nn
 import torch2trt
 from support import as_module, convert, floats, on_device, refusal
 from torch2trt import _definition, _dla, _tensorrt
+from torch2trt._runtime import plan
 
 DLA, GPU = types.SimpleNamespace(name="DLA"), types.SimpleNamespace(name="GPU")
 X = floats(1, 2, 4, 4)
@@ -55,6 +56,19 @@ def test_no_fallback_and_a_warning_for_float32(model, config):
 def test_bad_arguments(model, config, options, error, text):
     with pytest.raises(error, match=text):
         convert(model, X, fp16_mode=True, **options)
+
+
+@pytest.mark.rtx
+@pytest.mark.filterwarnings("ignore:This engine is for TensorRT-RTX")
+def test_a_checkpoint_runs_on_the_core_that_it_was_converted_for(model, monkeypatch):
+    monkeypatch.setattr(_dla.Placement, "configure", lambda *_: None)
+    loaded = torch2trt.TRTModule()
+    loaded.load_state_dict(convert(model, X, default_device_type=DLA, dla_core=1, int8_mode=True).state_dict())
+    runtime = mock.Mock()
+    monkeypatch.setattr(plan, "_runtime", plan._runtime.__wrapped__)
+    monkeypatch.setattr(_tensorrt.library(), "Runtime", lambda logger: runtime)
+    loaded.engine._deserialised()
+    assert runtime.DLA_core == 1
 
 
 def test_a_machine_with_none_says_so(model):

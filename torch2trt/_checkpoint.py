@@ -65,10 +65,11 @@ def read(saved: Mapping[str, Any], subject: str) -> tuple[Plan, dict[str, Any]]:
         if saved.get("format_version", 0) >= 4:
             _check_intact(saved, subject)
         built_with, target = saved.get("built_with", ""), saved.get("target")
-        return Plan(saved["engine"], built_with, target), {
+        signature = Signature.from_dict(saved["signature"]) if saved.get("signature") else None
+        return Plan(saved["engine"], built_with, target, signature.dla_core if signature else 0), {
             **{key: saved[key] for key in _NAME_KEYS},
             **{key: Flattener.from_dict(saved[key]) if saved.get(key) else None for key in _FLATTENER_KEYS},
-            "_signature": Signature.from_dict(saved["signature"]) if saved.get("signature") else None,
+            "_signature": signature,
             "_built_with": built_with,
             "_target": target,
             "routes": tuple(Route(**route) for route in saved.get("routes", ())),  # format 1 has none

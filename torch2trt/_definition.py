@@ -160,4 +160,5 @@ def _signature(request: Request, captured: Capture, graph: Graph, trims: Sequenc
         written_inputs=captured.written_inputs,
         parameters=parameters,
         keyword_only=keyword_only,
+        dla_core=request.placement.core if request.placement else 0,
     )

@@ -6,8 +6,12 @@ import difflib
 import warnings
 from typing import Any
 
+import torch
+
 
 def checked_arguments(known: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    if torch.__version__ < "2.1.0a0":  # pip does not check that on a Jetson
+        raise ImportError(f"Converting needs torch 2.1 or later, not {torch.__version__}. On a Jetson, take NVIDIA's.")
     _warn_of_misspellings(extra, list(known))
     return {**extra, **known}
 

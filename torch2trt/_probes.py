@@ -12,6 +12,7 @@ from typing import Callable, Iterable, Sequence
 import torch
 
 from . import _cache, _tensorrt
+from ._autocast import without_autocast
 from ._build import BuildOptions, build, configure
 from ._errors import Refused
 from ._evaluator import Evaluator
@@ -65,7 +66,7 @@ def witness(conversion: Conversion) -> str:
 
 
 def holds(assumption: Assumption, on_gpu: bool) -> bool:
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), without_autocast():
         probe = assumption.probe()
         run = _runner(probe, on_gpu)
         trials = ([x.cuda() if on_gpu else x for x in trial] for trial in probe.trials)

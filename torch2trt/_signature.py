@@ -76,6 +76,7 @@ class Signature:
     written_inputs: list[int] = field(default_factory=list)  # their new values are the last outputs
     parameters: list[str] = field(default_factory=list)  # the names of the first arguments
     keyword_only: int = 0  # how many of the last arguments the model would not take by position
+    dla_core: int = 0
 
     def bind(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         """A call's arguments, in order."""
@@ -203,6 +204,7 @@ class Signature:
             "written_inputs": self.written_inputs,
             "parameters": self.parameters,
             "keyword_only": self.keyword_only,
+            "dla_core": self.dla_core,
         }
 
     @staticmethod
@@ -220,6 +222,7 @@ class Signature:
             list(saved.get("written_inputs", ())),
             list(saved.get("parameters", ())),
             saved.get("keyword_only", 0),
+            saved.get("dla_core", 0),  # format 4
         )
 
 

@@ -168,17 +168,17 @@ def read_weights(weights: Any) -> Any:
 
 
 def add_cast(network: Any, tensor: Any, dtype: Any) -> Any:
-    if is_strongly_typed():
-        return network.add_cast(tensor, dtype)
-    layer = network.add_identity(tensor)
-    layer.set_output_type(0, dtype)
+    """An identity layer cannot convert int64, so only TensorRT 8 uses one."""
+    layer = network.add_cast(tensor, dtype) if _has_strong_typing() else network.add_identity(tensor)
+    if not is_strongly_typed():
+        layer.set_output_type(0, dtype)
     return layer
 
 
 def add_integer_fill(network: Any) -> Any:
     """A linspace layer that makes int32, whose shape, start and step are still to be set."""
     trt = library()
-    if is_strongly_typed():
+    if _has_strong_typing():
         return network.add_fill((0,), trt.FillOperation.LINSPACE, trt.int32)
     layer = network.add_fill((0,), trt.FillOperation.LINSPACE)
     layer.set_output_type(0, trt.int32)

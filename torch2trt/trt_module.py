@@ -162,7 +162,7 @@ class TRTModule(torch.nn.Module):
             Flattener(signature.output_structure.schema(), len(signature.outputs) - len(signature.written_inputs)),
         )
         built_with = f"{_tensorrt.version()} on {built.target or torch.cuda.get_device_name(built.device)}"
-        plan = Plan(built.plan, built_with, built.target)
+        plan = Plan(built.plan, built_with, built.target, signature.dla_core)
         if built.target:
             module._engine = plan  # it may be for another GPU than this machine's, so it is loaded only if called
         else:

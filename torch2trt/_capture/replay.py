@@ -7,6 +7,7 @@ from typing import Any, Callable, Sequence
 
 import torch
 
+from .._autocast import without_autocast
 from .._errors import Location, Problem, tensor_text
 from .._graph import Graph, Node, Value, call_op
 from .._sizes import Lengths, evaluate
@@ -48,7 +49,7 @@ def replay(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
         return results
 
     try:
-        with torch._C._DisableAutocast():  # its casts are in the graph
+        with without_autocast():  # its casts are in the graph
             outputs = graph.run(_known(graph, run.inputs), call, lambda size: evaluate(size, run.lengths))
     except _Mismatch as mismatch:
         detour = _first_detour(run, tracer)
@@ -85,7 +86,7 @@ def run_graph(
     def call(node: Node, args: Any, kwargs: Any) -> Sequence[torch.Tensor]:
         return after(node, args, _results_of(node, args, kwargs, custom_calls, lengths))
 
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), without_autocast():
         return graph.run(_known(graph, inputs), call, lambda size: evaluate(size, lengths))
 
 

@@ -11,6 +11,7 @@ from typing import Any, Mapping
 import torch
 
 from .. import _tensorrt
+from .._autocast import without_autocast
 from . import arithmetic, movement, plugins, quantizing, resizing, windows  # noqa: F401 (they register their layers)
 from .loops import Loop, input_names, output_names, with_loops_whole
 from .table import LAYERS
@@ -28,7 +29,7 @@ class Evaluator:
 
     def __call__(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         tensors = {name: tensor.detach().cpu() for name, tensor in inputs.items()}
-        with torch.no_grad(), torch._C._DisableAutocast(), torch.device("cpu"):
+        with torch.no_grad(), without_autocast(), torch.device("cpu"):
             for layer in self._layers:
                 tensors.update(_compute(layer, tensors))
                 for name in input_names(layer):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from .._autocast import without_autocast
 from .._capture.whole_ops import CUSTOM
 from .._graph import Graph, Node, Value, call_op
 from .._trees import map_leaves
@@ -14,7 +15,7 @@ def folded(graph: Graph) -> Graph:
         if not _is_foldable(node):
             return [node], node.outputs
         args, kwargs = map_leaves(Value, lambda value: value.constant, (node.args, node.kwargs))
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), without_autocast():
             results = call_op(node, args, kwargs)
         is_learned = any(value.is_learned for value in node.inputs)
         return [], [Value.of(result, is_learned) for result in results]

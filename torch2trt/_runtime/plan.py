@@ -22,7 +22,7 @@ _MISSING_PLUGIN = "(find|found|register).*(plugin|creator)|creator.*not found"
 class Plan:
     """Stands in for an `ICudaEngine` that this machine has not loaded, or cannot. It can still be saved."""
 
-    def __init__(self, data: Any, built_with: str = "", target: str | None = None) -> None:
+    def __init__(self, data: Any, built_with: str = "", target: str | None = None, dla_core: int = 0) -> None:
         try:
             start = np.frombuffer(data, np.uint8)[: len(ZIP_MAGIC)].tobytes()
         except TypeError:
@@ -33,7 +33,7 @@ class Plan:
             raise RuntimeError("This is a checkpoint, not a bare engine. Read it with TRTModule.load(path).")
         if not start:
             raise RuntimeError(f"This engine is truncated: it has no bytes. {RECOVERY}")
-        self._data, self._built_with, self._target = data, built_with, target
+        self._data, self._built_with, self._target, self._dla_core = data, built_with, target, dla_core
 
     def serialize(self) -> bytes:
         if self._target:
@@ -61,7 +61,7 @@ class Plan:
 
     def _deserialised(self) -> tuple[Any, list[str]]:
         with _tensorrt.listening() as messages:
-            return _runtime().deserialize_cuda_engine(self._data), messages
+            return _runtime(self._dla_core).deserialize_cuda_engine(self._data), messages
 
     def _diagnosis(self, messages: list[str]) -> str:
         """From what the checkpoint records, and failing that from TensorRT's words."""
@@ -99,6 +99,9 @@ def _mention(messages: list[str], pattern: str) -> bool:
 
 
 @functools.lru_cache(maxsize=None)
-def _runtime() -> Any:
-    """It must outlive its engines."""
-    return _tensorrt.library().Runtime(_tensorrt.logger())
+def _runtime(dla_core: int) -> Any:
+    """It must outlive its engines. It, and not the builder, decides which DLA runs them."""
+    runtime = _tensorrt.library().Runtime(_tensorrt.logger())
+    if dla_core:
+        runtime.DLA_core = dla_core
+    return runtime
