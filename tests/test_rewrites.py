@@ -1,5 +1,8 @@
 """Rewrites around a resize, which must keep eager's result."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +10,7 @@ from torch import nn
 
 from cases.table import settled
 from support import Net, assert_matches_eager, floats, layer_types
+from torch2trt._trees import leaves
 
 
 def resized_shapes(converted):
@@ -57,3 +61,15 @@ def test_other_convolutions_stay_after_it():
     others = nn.ModuleList(nn.Conv2d(6, **{"out_channels": 2, "kernel_size": 1, **form}) for form in forms)
     converted = assert_matches_eager(Net(forward, others=others, fewer=nn.Conv2d(6, 2, 1)), floats(1, 6, 5, 7))
     assert sorted(resized_shapes(converted)) == [(1, 3, 5, 7), (1, 6, 5, 7), *[(1, 6, 10, 14)] * 6]
+
+
+def test_walking_a_tree_keeps_no_weight_alive():
+    weight = torch.ones(3)
+    reference = weakref.ref(weight)
+    gc.disable()
+    try:
+        assert len(leaves(torch.Tensor, {"weights": [weight]})) == 1
+        del weight
+        assert reference() is None
+    finally:
+        gc.enable()

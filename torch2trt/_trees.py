@@ -11,22 +11,19 @@ T = TypeVar("T")
 
 def map_leaves(kind: type | tuple[type, ...], function: Callable[[Any], Any], tree: Any) -> Any:
     """A copy of `tree` in which `function` has been applied to each leaf of the given kind."""
-
-    def walk(item: Any) -> Any:
-        if isinstance(item, kind):
-            return function(item)
-        if isinstance(item, dict):
-            return {key: walk(value) for key, value in item.items()}
-        if isinstance(item, slice):
-            return slice(walk(item.start), walk(item.stop), walk(item.step))
-        if isinstance(item, (list, tuple)):
-            items = [walk(value) for value in item]
-            if hasattr(item, "_make"):
-                return item._make(items)
-            return tuple(items) if isinstance(item, torch.Size) else type(item)(items)
-        return item
-
-    return walk(tree)
+    # A nested function that called itself would be a cycle, and keep weights alive until the next garbage collection.
+    if isinstance(tree, kind):
+        return function(tree)
+    if isinstance(tree, dict):
+        return {key: map_leaves(kind, function, value) for key, value in tree.items()}
+    if isinstance(tree, slice):
+        return slice(*map_leaves(kind, function, [tree.start, tree.stop, tree.step]))
+    if isinstance(tree, (list, tuple)):
+        items = [map_leaves(kind, function, value) for value in tree]
+        if hasattr(tree, "_make"):
+            return tree._make(items)
+        return tuple(items) if isinstance(tree, torch.Size) else type(tree)(items)
+    return tree
 
 
 def leaves(kind: type[T], tree: Any) -> list[T]:
