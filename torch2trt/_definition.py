@@ -57,8 +57,8 @@ def define(
         conversion = Conversion(captured.custom_calls, arguments, config, is_for_this_gpu)
         definition = _lowered(request, captured, builder, conversion, messages)
     if request.calibration and request.calibrates:
-        owner = _engine_cache.fingerprint_of_tensors(captured.graph, definition.network, _tensorrt.version())
-        cache, algorithm = CalibrationCache(arguments["int8_calib_cache"], owner), arguments["int8_calib_algorithm"]
+        owner = partial(_engine_cache.fingerprint_of_tensors, captured.graph, definition.network, _tensorrt.version())
+        cache, algorithm = _calibration_cache(request, owner), arguments["int8_calib_algorithm"]
         definition.around_the_build = partial(calibrating, builder, config, request.calibration, algorithm, cache)
     return definition
 
@@ -118,9 +118,15 @@ def _with_ranges(request: Request, captured: Capture) -> Capture:
     if captured.problems or request.calibration is None:
         return captured
     clips = getattr(request.arguments["int8_calib_algorithm"], "name", None) != "MINMAX_CALIBRATION"
-    cache = CalibrationCache(request.arguments["int8_calib_cache"], _engine_cache.graph_digest(captured.graph))
+    cache = _calibration_cache(request, partial(_engine_cache.graph_digest, captured.graph))
     graph = with_ranges(folded(captured.graph), captured, request.ports, request.calibration, cache, clips)
     return replace(captured, graph=graph)
+
+
+def _calibration_cache(request: Request, owner: Callable[[], str]) -> CalibrationCache:
+    """Finding the owner hashes every weight, so that is done only for a file."""
+    path = request.arguments["int8_calib_cache"]
+    return CalibrationCache(path, "" if path is None else owner())
 
 
 def _parsed(request: Request, captured: Capture, builder: Any, config: Any) -> Definition:

@@ -9,6 +9,7 @@ from typing import Any, Mapping, Sequence
 import torch
 
 from . import _tensorrt
+from ._capture.locations import submodule_names
 from ._errors import ConversionError
 from ._signature import Input
 
@@ -31,7 +32,7 @@ class Placement:
             return None
         if _is_dla(default) and any(port.dynamic_axes for port in ports):
             raise ValueError("A DLA takes only fixed shapes. Leave out min_shapes, max_shapes and max_batch_size.")
-        names = {id(module): name for name, module in (model.named_modules() if _is_module(model) else ())}
+        names = submodule_names(model)
         if strangers := [type(module).__name__ for module in given if id(module) not in names]:
             raise ValueError(f"The keys of device_types must be submodules of the model, unlike {strangers}.")
         if not (arguments["fp16_mode"] or arguments["int8_mode"] or any(p.dtype == torch.float16 for p in ports)):
@@ -65,7 +66,3 @@ class Placement:
 
 def _is_dla(device_type: Any) -> bool:
     return getattr(device_type, "name", None) == "DLA"
-
-
-def _is_module(model: Any) -> bool:
-    return isinstance(model, torch.nn.Module)

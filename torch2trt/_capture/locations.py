@@ -26,10 +26,15 @@ def call_model(model: Callable[..., Any], arguments: Any) -> Any:
     return model(**arguments) if isinstance(arguments, dict) else model(*arguments)
 
 
+def submodule_names(model: object) -> dict[int, str]:
+    """By each module's id. A function has none."""
+    modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
+    return {id(module): name for name, module in modules}
+
+
 class Locator:
     def __init__(self, model: object) -> None:
-        modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
-        self._names = {id(module): name for name, module in modules}
+        self._names = submodule_names(model)
 
     def here(self) -> Location:
         frames = []

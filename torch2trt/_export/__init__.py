@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .._plugins import library
-from .._plugins.settings import KINDS
 from . import files, manifest, triton_model
 
 if TYPE_CHECKING:
@@ -25,7 +24,7 @@ def export(module: TRTModule, folder: str | os.PathLike[str], triton: str | None
     contents = {engine_file: bytes(module.engine.serialize())}
     if triton is not None:
         contents[files.TRITON_CONFIG] = triton_model.config(triton, description).encode()
-    has_plugins = any(name.encode() in contents[engine_file] for name in KINDS)
+    has_plugins = bool(library.named_in(contents[engine_file]))
     if has_plugins:
         contents[files.PLUGINS] = _plugin_library(module._built_with)
     files.write(

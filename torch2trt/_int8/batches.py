@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Iterator, Sequence
 
 import torch
@@ -29,14 +30,14 @@ class Batches:
             raise ValueError("int8_calib_dataset is empty.")
 
     def __len__(self) -> int:
-        return -(-len(self.dataset) // self._items_per_batch(self._item(0)))
+        return -(-len(self.dataset) // self._items_per_batch)
 
     def __iter__(self) -> Iterator[list[torch.Tensor]]:
         return (self[number] for number in range(len(self)))
 
     def __getitem__(self, number: int) -> list[torch.Tensor]:
         """Where the engine needs a larger batch, items are joined, and the last batch wraps around."""
-        count = self._items_per_batch(self._item(0))
+        count = self._items_per_batch
         items = [self._item(place % len(self.dataset)) for place in range(number * count, (number + 1) * count)]
         batch = []
         for port, parts in zip(self.ports, zip(*items)):
@@ -65,6 +66,8 @@ class Batches:
                 raise TypeError(f"Item {number} of the calibration data has {x.dtype} for {port.name}, {port}.")
         return [x[None] if x.ndim == len(port.min_shape) - 1 else x for port, x in zip(self.ports, tensors)]
 
-    def _items_per_batch(self, item: Sequence[torch.Tensor]) -> int:
+    @cached_property
+    def _items_per_batch(self) -> int:
+        item = self._item(0)
         pairs = [(port.min_shape[0], len(x)) for port, x in zip(self.ports, item) if x.ndim and port.min_shape]
         return max((-(-wanted // given) for wanted, given in pairs if given), default=1) or 1

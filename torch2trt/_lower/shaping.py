@@ -44,7 +44,7 @@ class Shaping(Layers):
 
         Call it before adding the layer that takes it: it asks TensorRT for shapes, which a half-made layer upsets.
         """
-        if _is_fixed(shape):
+        if is_fixed(shape):
             return None
         layer = self.network.add_concatenation([self.size_handle(length) for length in shape])
         layer.axis = 0
@@ -88,7 +88,7 @@ class Shaping(Layers):
     def reshape(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
         if tuple(shape) == x.shape:
             return x
-        if x.constant is not None and _is_fixed(shape):
+        if x.constant is not None and is_fixed(shape):
             return self.constant(x.constant.reshape(_ints(shape)))
         dynamic_shape = self.dynamic_shape(shape)
         layer = self.network.add_shuffle(self.handle(x))
@@ -173,7 +173,7 @@ class Shaping(Layers):
         return size.axes <= self.ranges.bounds.keys()
 
     def _slice(self, x: Tensor, starts: Sequence[Dim], shape: Sequence[Dim], steps: Sequence[int]) -> Tensor:
-        fixed = [tuple(part) if _is_fixed(part) else (0,) * x.ndim for part in (starts, shape)]
+        fixed = [tuple(part) if is_fixed(part) else (0,) * x.ndim for part in (starts, shape)]
         dynamic = [self.dynamic_shape(part) for part in (starts, shape)]
         layer = self.network.add_slice(self.handle(x), *fixed, tuple(steps))
         for index, part in enumerate(dynamic, 1):
@@ -207,7 +207,7 @@ def with_item(items: Sequence[Any], index: int, item: Any) -> list[Any]:
     return [*items[:index], item, *items[index + 1 :]]
 
 
-def _is_fixed(shape: Sequence[Dim]) -> bool:
+def is_fixed(shape: Sequence[Dim]) -> bool:
     return not any(isinstance(length, Size) for length in shape)
 
 

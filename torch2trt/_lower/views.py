@@ -8,6 +8,7 @@ from .. import _tensorrt
 from .._sizes import Dim, Size
 from .indices import Indices
 from .layers import Tensor
+from .shaping import is_fixed
 
 
 class Views(Indices):
@@ -30,4 +31,4 @@ class Views(Indices):
 
 
 def _is_at_risk(lengths: Sequence[Dim]) -> bool:
-    return _tensorrt.mislays_dynamic_views() and any(isinstance(length, Size) for length in lengths)
+    return _tensorrt.mislays_dynamic_views() and not is_fixed(lengths)

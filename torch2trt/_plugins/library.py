@@ -86,11 +86,16 @@ def create(settings: Settings) -> Any:
     return creator(settings.name).create_plugin(settings.name, trt.PluginFieldCollection(fields))
 
 
+def named_in(plan: Any) -> list[str]:
+    """Those of our plugins that a serialised engine uses."""
+    return sorted({name.decode() for name in _NAMES.findall(plan)})
+
+
 def load_for(plan: Any) -> None:
     """Readies the plugins that a serialised engine names. The program may have loaded a library itself."""
     if re.search(_NVIDIAS_PLUGIN.encode(), plan):
         _load_nvidias()
-    names = sorted({name.decode() for name in _NAMES.findall(plan)})
+    names = named_in(plan)
     try:
         if not all(map(creator, names)):
             load()
