@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -124,6 +124,8 @@ def _built(request: Request, captured: Capture, target: str | None, messages: li
         warnings.warn(f"torch2trt tries again without its plugins, because {error}", stacklevel=1)
         messages.clear()
         return _built(request.without_plugins(), captured, target, messages)
+    precision = "int8" if request.calibration is not None else "half" if made.uses_half else "float32"
+    made = replace(made, signature=replace(made.signature, precision=precision))
     is_rounded = made.uses_half or request.calibration is not None
     parts = made.network, made.borrowed, made.routes, is_rounded, made.has_plugins
     return Built(plan, made.signature, target, request.device, *parts)

@@ -77,6 +77,7 @@ class Signature:
     parameters: list[str] = field(default_factory=list)  # the names of the first arguments
     keyword_only: int = 0  # how many of the last arguments the model would not take by position
     dla_core: int = 0
+    precision: str | None = None  # the least that it computes in: "float32", "half" or "int8". None where not recorded
 
     def bind(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         """A call's arguments, in order."""
@@ -205,6 +206,7 @@ class Signature:
             "parameters": self.parameters,
             "keyword_only": self.keyword_only,
             "dla_core": self.dla_core,
+            "precision": self.precision,
         }
 
     @staticmethod
@@ -223,6 +225,7 @@ class Signature:
             list(saved.get("parameters", ())),
             saved.get("keyword_only", 0),
             saved.get("dla_core", 0),  # format 4
+            saved.get("precision"),  # optional in format 4
         )
 
 
