@@ -31,6 +31,7 @@ PACKAGES = {
 }
 # tritonclient.grpc imports the last two.
 DEPLOYMENT = {"onnx": "onnx", "graphviz": "graphviz", "grpc": "grpcio", "rapidjson": "python-rapidjson"}
+DOCUMENTS = {"nbclient": "nbclient", "ipykernel": "ipykernel", "markdown_it": "markdown-it-py"}
 FLOOR_PYTHON, FLOOR_TORCH = "3.8", "2.1.2"
 
 
@@ -171,11 +172,12 @@ def add_model_libraries(environment):
         environment.complete({"timm": "timm", "transformers": "transformers"})
 
 
-def add_deployment_libraries(environment):
+def add_optional_libraries(environment):
     """Their tests skip without them, so a machine for which they have no wheels can still run the others."""
-    absent = environment.missing(*DEPLOYMENT)
-    if absent and not environment.install(*(DEPLOYMENT[module] for module in absent)):
-        say(f"pip could not install {', '.join(absent)}, so the tests that need them will skip.")
+    for packages in (DEPLOYMENT, DOCUMENTS):
+        absent = environment.missing(*packages)
+        if absent and not environment.install(*(packages[module] for module in absent)):
+            say(f"pip could not install {', '.join(absent)}, so the tests that need them will skip.")
     # The tests need only its schema of config.pbtxt. Its pins would hold back the protobuf and ml_dtypes of onnx.
     if environment.missing("tritonclient") and not environment.install("--no-deps", "tritonclient"):
         say("pip could not install tritonclient, so the tests that need it will skip.")
@@ -197,7 +199,7 @@ def main():
     environment.complete({"numpy": "numpy", **PACKAGES[purpose]})
     if purpose == "test":
         add_model_libraries(environment)
-        add_deployment_libraries(environment)
+        add_optional_libraries(environment)
     if purpose == "floor":  # a real installation, so that packaging is tested too
         environment.require("--no-deps", str(ROOT))
     else:
