@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,7 @@ from torch import nn
 
 from scorer import UPSTREAM_04_KEYS, UPSTREAM_05_KEYS, arguments, built, loaded, model, saved_and_read
 from support import DEVICE, assert_same, convert, floats
-from torch2trt import TRTModule, _tensorrt
+from torch2trt import TRTModule, _checkpoint, _tensorrt
 from torch2trt._plugins import library
 from torch2trt._runtime import plan
 
@@ -120,6 +121,14 @@ def test_format_3_is_read():
     results = {"output_0": y, "x_after": y, "output_lengths": torch.tensor([1])}
     assert_same(signature.assemble(results, signature.bind((), {"x": x})), y[:1], 0)
     assert_same(x, y, 0)
+
+
+def test_format_4_is_read_without_its_optional_entries(converted):
+    state = converted.state_dict()
+    del state["signature"]["precision"], state["signature"]["output_shapes"]
+    module = loaded({**state, "checksum": _checkpoint._checksum(state)})
+    assert module._signature == replace(converted._signature, precision=None, output_shapes=[])
+    assert "output scores: float32\n  precision: not recorded" in repr(module)
 
 
 def test_routes_and_index_checks_are_saved():

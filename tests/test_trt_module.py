@@ -2,14 +2,16 @@
 
 import copy
 import pickle
+import re
 
 import pytest
 import torch
 from torch import nn
 
 import torch2trt
-from scorer import arguments, built, loaded, model
-from support import DEVICE, assert_matches_eager, assert_same, convert, floats, on_device, runner
+from scorer import UPSTREAM_04_KEYS, arguments, built, loaded, model
+from support import DEVICE, HAS_GPU, assert_matches_eager, assert_same, convert, floats, on_device, runner
+from test_foreign_engines import Reshaper
 from torch2trt import TRTModule
 
 pytestmark = pytest.mark.filterwarnings("ignore:This engine is for TensorRT-RTX")
@@ -63,6 +65,71 @@ def test_what_is_not_an_engine_is_refused(engine):
         TRTModule(engine)
 
 
+def without_size(module):
+    """A loaded engine may serialise to another length."""
+    return re.sub(r"engine: [\d.]+ .B", "engine: SIZE", repr(module))
+
+
+class TestRepr:
+    def test_of_a_converted_module_and_its_checkpoint(self, converted):
+        state = converted.state_dict()
+        for module in (converted, loaded(state)):
+            assert without_size(module).startswith(
+                "TRTModule(\n"
+                "  input x: float32[1..4, 5]\n"
+                "  input offset: float32[1..4, 5]\n"
+                "  output label: int64[x.shape[0]]\n"
+                "  output scores: float32[x.shape[0], 5]\n"
+                "  precision: float32\n"
+                "  engine: SIZE, for TensorRT"
+            )
+        assert f"engine: {len(state['engine']) / 1000:.1f} kB" in repr(module)
+
+    @pytest.mark.rtx
+    def test_written_inputs_and_lengths_that_depend_on_values(self):
+        converted = convert(lambda x: (x.relu_().nonzero(), x > 1), floats(3), input_names=["x"])
+        assert repr(converted).splitlines()[1:5] == [
+            "  input x: float32[3], written in place",
+            "  output output_0: int64[?, 1]",
+            "  output output_1: bool[3]",
+            "  precision: float32",
+        ]
+
+    @pytest.mark.rtx
+    @pytest.mark.parametrize(("option", "precision"), [("fp16_mode", "half"), ("int8_mode", "int8")])
+    def test_the_precision_is_saved(self, option, precision):
+        converted = convert(nn.Conv2d(4, 4, 1), floats(1, 4, 4, 4), **{option: True})
+        assert f"precision: {precision}\n" in repr(loaded(converted.state_dict()))
+
+    def test_of_upstreams_checkpoint(self, converted):
+        state = converted.state_dict()
+        lines = repr(loaded({key: state[key] for key in UPSTREAM_04_KEYS})).splitlines()
+        assert lines[1] == ("  input x: float32[1..4, 5]" if HAS_GPU else "  input x")
+        assert lines[4] == ("  output scores: float32[?, 5]" if HAS_GPU else "  output scores")
+        assert lines[5:] == ["  precision: not recorded", f"  engine: {len(state['engine']) / 1000:.1f} kB", ")"]
+
+    def test_an_engine_from_elsewhere_is_serialised_once_even_if_it_cannot_be_called(self):
+        engine, calls = Reshaper(), []
+        engine.layout, engine.serialize = "CHW4", lambda: calls.append(1) or bytes(2_500_000)
+        engine.get_tensor_shape = {"x": (-1,), "size": (2,), "y": (-1, 3)}.get
+        module = TRTModule(engine)
+        assert (
+            str(module)
+            == repr(module)
+            == (
+                "TRTModule(\n  input x: float32[1..36]\n  input size: int32[2]\n  output y: float32[?, 3]\n"
+                "  precision: not recorded\n  engine: 2.5 MB\n)"
+            )
+        )
+        assert len(calls) == 1
+        engine.serialize = lambda: None
+        module.engine = engine
+        assert "engine: of unknown size" in repr(module)
+
+    def test_of_an_empty_module(self):
+        assert repr(TRTModule()) == "TRTModule(no engine)"
+
+
 def pickled(module):
     return pickle.loads(pickle.dumps(module))
 
@@ -77,7 +144,8 @@ class TestCopies:
         twins = duplicate(parent).to(DEVICE).eval()
         twin = twins["head"]
         assert twin is twins["same"] is not converted
-        assert (twin._signature, repr(twin), twin.check_int64) == (converted._signature, repr(converted), False)
+        assert (twin._signature, twin.check_int64) == (converted._signature, False)
+        assert without_size(twin) == without_size(converted)
         assert twin.state_dict()["output_flattener"] == converted.state_dict()["output_flattener"]
         twin.input_names.append("other")
         assert converted.input_names == ["x", "offset"]

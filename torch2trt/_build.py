@@ -8,7 +8,7 @@ from typing import Any, Sequence
 
 import torch
 
-from . import _interrupts, _tensorrt, _timing_cache, _weak_typing
+from . import _interrupts, _layer_names, _progress, _tensorrt, _timing_cache, _weak_typing
 from ._errors import BuildError
 from ._signature import Input
 
@@ -51,8 +51,10 @@ def build(
     messages: list[str],
     caches_timings: bool = False,
 ) -> Any:
+    _layer_names.keep_in_metadata(network, config)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_interrupts.deferred())
+        is_interrupted = stack.enter_context(_interrupts.deferred())
+        stack.enter_context(_progress.watched(config, model_name, is_interrupted))
         if is_pinned:
             stack.enter_context(_weak_typing.allowing_half(config, network, model_name))
         # A custom converter may have set a cache of its own.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -18,29 +18,30 @@ from ._definition import Definition, define
 from ._errors import BuildError, ConversionError, report
 from ._request import Request
 from ._rewrite import simplified
-from ._routes import Route
 from ._runtime.executor import Executor
-from ._signature import Signature
+from ._signature import shown_shape
 from ._verify import Engine, first_mismatch
 from .trt_module import TRTModule
 
 _MISMATCH_ADVICE = (
     "The fault may lie in an earlier line, in a custom converter or in TensorRT, whose builder errs most with "
-    "dynamic shapes. verify=False skips this check."
+    "dynamic shapes. torch2trt.diagnose(model, inputs, ...), with the same options, finds the first operation that "
+    "goes wrong. verify=False skips this check."
 )
+_HALF_ADVICE = 'Half precision may overflow in this model, and keep_float32=["submodule.name"] keeps a part out of it.'
 
 
-@dataclass(frozen=True)
-class Built:
-    plan: Any
-    signature: Signature
-    target: str | None
-    device: torch.device
-    network: Any
-    borrowed: object  # what the network points into, and must not outlive
-    routes: list[Route]
-    is_rounded: bool  # some of it is computed in less than float32
-    has_plugins: bool
+@dataclass
+class Built(Definition):
+    """A definition, and the engine that came of it."""
+
+    plan: Any = None
+    target: str | None = None
+    device: torch.device = field(default_factory=partial(torch.device, "cpu"))
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.signature.precision != "float32"
 
 
 def convert(model: Any, inputs: Any, arguments: dict[str, Any]) -> TRTModule:
@@ -92,8 +93,8 @@ def _verified(request: Request, captured: Capture, target: str | None, messages:
                 return cured
     if not built.is_rounded:
         raise ConversionError(f"{text}\n{_MISMATCH_ADVICE}")
-    cause = "INT8 may be too coarse for" if request.calibration else "Half precision may overflow in"
-    warnings.warn(f"{text}\n{cause} this model. {_MISMATCH_ADVICE}", stacklevel=4)
+    cause = "INT8 may be too coarse for this model." if request.calibration else _HALF_ADVICE
+    warnings.warn(f"{text}\n{cause} {_MISMATCH_ADVICE}", stacklevel=4)
     return module
 
 
@@ -125,10 +126,9 @@ def _built(request: Request, captured: Capture, target: str | None, messages: li
         messages.clear()
         return _built(request.without_plugins(), captured, target, messages)
     precision = "int8" if request.calibration is not None else "half" if made.uses_half else "float32"
-    made = replace(made, signature=replace(made.signature, precision=precision))
-    is_rounded = made.uses_half or request.calibration is not None
-    parts = made.network, made.borrowed, made.routes, is_rounded, made.has_plugins
-    return Built(plan, made.signature, target, request.device, *parts)
+    shapes = [shown_shape(y.shape, request.ports) for y in captured.graph.outputs]
+    made.signature = replace(made.signature, precision=precision, output_shapes=shapes)
+    return Built(**vars(made), plan=plan, target=target, device=request.device)
 
 
 def _plan(request: Request, made: Definition, messages: list[str]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, Mapping, Sequence
 
 import torch
 
-from ._errors import dtype_name
+from ._errors import dtype_name, tensor_text
 from ._sizes import Condition, Lengths, Shape, Size, axis_name, evaluate, from_lists, to_lists
 from ._structure import Structure
 
@@ -46,8 +46,7 @@ class Input:
         return len(shape) == len(self.min_shape) and all(low <= length <= high for low, length, high in bounds)
 
     def __str__(self) -> str:
-        lengths = [str(low) if low == high else f"{low}..{high}" for low, high in zip(self.min_shape, self.max_shape)]
-        return f"{dtype_name(self.dtype)}[{', '.join(lengths)}]"
+        return range_text(self.dtype, self.min_shape, self.max_shape)
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,16 @@ class Output:
     dtype: torch.dtype
     on_host: bool = False  # the model itself moves this result to the CPU
     trims: Sequence[Sequence[int]] = ()  # each padded axis, and the place of its length in LENGTHS_OUTPUT
+
+
+def range_text(dtype: object, min_shape: Sequence[int], max_shape: Sequence[int]) -> str:
+    return tensor_text(dtype, [low if low == high else f"{low}..{high}" for low, high in zip(min_shape, max_shape)])
+
+
+def shown_shape(shape: Shape, inputs: Sequence[Input]) -> list[int | str]:
+    """A dynamic length is the name of the input's axis that it equals, or else "?"."""
+    names = {Size.axis(name): name for port in inputs for name in port.dynamic_axes.values()}
+    return [names.get(length, "?") if isinstance(length, Size) else int(length) for length in shape]
 
 
 def axis_lengths(inputs: Sequence[Input], shapes: Sequence[Sequence[int]]) -> Lengths:
@@ -78,6 +87,7 @@ class Signature:
     keyword_only: int = 0  # how many of the last arguments the model would not take by position
     dla_core: int = 0
     precision: str | None = None  # the least that it computes in: "float32", "half" or "int8". None where not recorded
+    output_shapes: list[list[int | str]] = field(default_factory=list)  # to be shown. Empty where not recorded
 
     def bind(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         """A call's arguments, in order."""
@@ -207,6 +217,7 @@ class Signature:
             "keyword_only": self.keyword_only,
             "dla_core": self.dla_core,
             "precision": self.precision,
+            "output_shapes": self.output_shapes,
         }
 
     @staticmethod
@@ -225,7 +236,8 @@ class Signature:
             list(saved.get("parameters", ())),
             saved.get("keyword_only", 0),
             saved.get("dla_core", 0),  # format 4
-            saved.get("precision"),  # optional in format 4
+            saved.get("precision"),  # these are optional in format 4
+            list(saved.get("output_shapes", ())),
         )
 
 

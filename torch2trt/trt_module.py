@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
 import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Sequence
 
 import torch
 
 from . import _checkpoint, _tensorrt
-from ._errors import dtype_name
 from ._routes import Route
 from ._runtime.executor import Executor
 from ._runtime.foreign import signature_of
@@ -22,6 +23,7 @@ from .flattener import Flattener
 
 if TYPE_CHECKING:
     from ._pipeline import Built
+    from ._profile import Profile
 
 # What belongs to an engine, with its value for a bare one.
 _DESCRIPTION: dict[str, Any] = {"_signature": None, "_built_with": "", "_target": None, "routes": ()}
@@ -47,6 +49,7 @@ class TRTModule(torch.nn.Module):
     network: Any
     routes: tuple[Route, ...]
     _engine: Any
+    _engine_size: int | None = None
     _device: torch.device | None = None
     _signature: Signature | None
     _built_with: str
@@ -91,6 +94,19 @@ class TRTModule(torch.nn.Module):
         executor = self._executor or self._prepared()
         return executor(executor.signature.bind(inputs, named), self.cuda_graphs, self.check_int64)
 
+    def profile(self, /, *inputs: Any, **named: Any) -> Profile:
+        """Times each TensorRT layer on the GPU, and names its submodules. The inputs are a call's, and are not changed.
+
+        It runs in a context of its own, so calls of this module are not affected.
+        """
+        from ._profile import measure
+
+        if self._engine is not None and not _tensorrt.has_gpu():
+            raise RuntimeError("A GPU is needed to time an engine's layers, and PyTorch finds none.")
+        with _LOADING:
+            executor = self._new_executor(writes_inputs=False)
+        return measure(executor, executor.signature.bind(inputs, named), self.check_int64)
+
     def enable_profiling(self) -> None:
         """Has TensorRT print each layer's time after each call, unless `context.profiler` is set already."""
         context = self._prepared().share_context()
@@ -121,13 +137,9 @@ class TRTModule(torch.nn.Module):
         return export(self, folder, triton)
 
     def extra_repr(self) -> str:
-        lines = []
-        if self._signature:
-            lines += [f"{port.name}: {port}" for port in self._signature.inputs]
-            lines += [f"{port.name}: {dtype_name(port.dtype)}" for port in self._signature.outputs]
-        if self._built_with:
-            lines.append(f"for {self._built_with}{', not for a Jetson' if self._target else ''}")
-        return "\n".join(lines)
+        from ._description import describe
+
+        return describe(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """The engine goes as a checkpoint. The network cannot be pickled, and is left out."""
@@ -164,7 +176,8 @@ class TRTModule(torch.nn.Module):
         built_with = f"{_tensorrt.version()} on {built.target or torch.cuda.get_device_name(built.device)}"
         plan = Plan(built.plan, built_with, built.target, signature.dla_core)
         if built.target:
-            module._engine = plan  # it may be for another GPU than this machine's, so it is loaded only if called
+            # It may be for another GPU than this machine's, so it is loaded only if called.
+            module._engine, module._engine_size = plan, plan.size
         else:
             with torch.cuda.device(built.device):
                 module.engine = plan
@@ -180,7 +193,7 @@ class TRTModule(torch.nn.Module):
             engine = Path(engine).read_bytes()
         if engine is not None and not hasattr(engine, "serialize"):
             engine = Plan(engine)
-        device = None
+        device, attributes["_engine_size"] = None, engine.size if isinstance(engine, Plan) else None
         if engine is not None and _tensorrt.has_gpu():
             # An ICudaEngine does not say which GPU it is on, so that is taken to be the current one.
             device = torch.device("cuda", torch.cuda.current_device())
@@ -190,20 +203,31 @@ class TRTModule(torch.nn.Module):
         with _LOADING:
             vars(self).update({**_DESCRIPTION, **_NETWORK, **_RUNNING, **attributes}, _engine=engine, _device=device)
 
+    def _engine_bytes(self) -> int | None:
+        """An `ICudaEngine` does not know its size, so one that came as such is serialised, once."""
+        if self._engine_size is None:
+            with contextlib.suppress(TypeError, MemoryError):  # TensorRT gives None if it fails
+                self._engine_size = memoryview(self._engine.serialize()).nbytes
+        return self._engine_size
+
     def _prepared(self) -> Executor:
         with _LOADING:
-            if self._engine is None:
-                raise RuntimeError("This TRTModule has no engine. Call load_state_dict() first, or pass one in.")
-            if isinstance(self._engine, Plan):
-                self._engine = self._engine.load()
-            if self._executor is None:
-                self._device = self._device or torch.device("cuda", torch.cuda.current_device())
-                signature = self._signature or signature_of(
-                    self._engine, self.input_names, self.output_names, self.input_flattener, self.output_flattener
-                )
-                kind = HostExecutor if self._signature is None and host_names(self._engine) else Executor
-                self._executor = kind(self._engine, signature, self._device, self._given_context)
+            self._executor = self._executor or self._new_executor(self._given_context)
             return self._executor
+
+    def _new_executor(self, context: Any = None, writes_inputs: bool = True) -> Executor:
+        """The caller holds `_LOADING`."""
+        if self._engine is None:
+            raise RuntimeError("This TRTModule has no engine. Call load_state_dict() first, or pass one in.")
+        if isinstance(self._engine, Plan):
+            self._engine = self._engine.load()
+        self._device = self._device or torch.device("cuda", torch.cuda.current_device())
+        signature = self._signature or signature_of(
+            self._engine, self.input_names, self.output_names, self.input_flattener, self.output_flattener
+        )
+        signature = signature if writes_inputs else replace(signature, written_inputs=[])
+        kind = HostExecutor if self._signature is None and host_names(self._engine) else Executor
+        return kind(self._engine, signature, self._device, context)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if self._engine is not None:

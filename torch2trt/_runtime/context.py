@@ -19,6 +19,7 @@ class Context:
 
     def __init__(self, engine: Any, signature: Signature, device: torch.device, handle: Any = None) -> None:
         is_dynamic = any(port.dynamic_axes for port in signature.inputs)
+        is_ours = handle is None and signature.precision is not None
         with torch.cuda.device(device), _tensorrt.listening() as messages:
             handle = engine.create_execution_context() if handle is None else handle
             if is_dynamic and handle is not None and handle.active_optimization_profile < 0:
@@ -27,6 +28,9 @@ class Context:
         self.engine, self.handle = engine, handle
         if self.handle is None:
             raise RuntimeError(f"TensorRT could not set up the engine on {device}:{_tensorrt.quoted(messages)}")
+        verbosity = _tensorrt.library().ProfilingVerbosity
+        if is_ours and engine.profiling_verbosity == verbosity.DETAILED:
+            handle.nvtx_verbosity = verbosity.LAYER_NAMES_ONLY  # the details are for profile(), and slow each launch
         self.dtypes = {name: _tensorrt.from_trt_dtype(engine.get_tensor_dtype(name)) for name in io_names(engine)}
         self.output_names = io_names(engine, "OUTPUT")
         self._input_names = [port.name for port in signature.inputs if port.name in self.dtypes]

@@ -31,6 +31,11 @@ class Executor:
         self._stream: torch.cuda.Stream | None = None
         self._raw_stream: int | None = None
 
+    @property
+    def engine(self) -> Any:
+        """The one that the context belongs to, which may be a copy."""
+        return self._context.engine
+
     def share_context(self) -> Any:
         """Its holder may attach a profiler or change its state, which a graph would not see."""
         with self._lock:

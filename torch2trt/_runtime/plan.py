@@ -34,6 +34,7 @@ class Plan:
         if not start:
             raise RuntimeError(f"This engine is truncated: it has no bytes. {RECOVERY}")
         self._data, self._built_with, self._target, self._dla_core = data, built_with, target, dla_core
+        self.size = memoryview(data).nbytes
 
     def serialize(self) -> bytes:
         if self._target:
