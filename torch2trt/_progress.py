@@ -65,8 +65,9 @@ def _monitor_class() -> Any:
             self._phases.pop(name, None)
 
         def steps(self) -> list[str]:
-            """From the outermost phase inwards."""
-            return [f"{name} {done}/{count}" for name, (done, count) in self._phases.copy().items()]
+            """Of the outermost phase and the innermost. All of them would not fit on a line."""
+            phases = [f"{name} {done}/{count}" for name, (done, count) in self._phases.copy().items()]
+            return phases[:1] + phases[1:][-1:]
 
     return Monitor
 
