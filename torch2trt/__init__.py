@@ -8,12 +8,14 @@ from pathlib import Path as _Path
 from torch import nn as nn
 
 from ._aten_api import aten_converter as aten_converter
+from ._diagnose import diagnose as diagnose
 from ._drop_in import *  # noqa: F403
 from ._errors import BuildError as BuildError
 from ._errors import ConversionError as ConversionError
 from ._errors import UnsupportedOpError as UnsupportedOpError
 from ._reference import reference as reference
 from ._verdict import check as check
+from ._verify_api import verify as verify
 from .torch2trt import __getattr__ as _needing_tensorrt
 from .torch2trt import torch2trt as torch2trt
 
@@ -24,6 +26,8 @@ if not (_Path(__file__).parent / "converters").is_dir():
 __version__ = "1.0.0"
 if not _typing.TYPE_CHECKING:  # a type checker cannot read a computed list, and follows the imports instead
     __all__ = ["BuildError", "ConversionError", "UnsupportedOpError", "aten_converter", "check", "reference"]
+    __all__ += ["verify"]
+    __all__ += ["diagnose"]
     __all__ += [*_importlib.import_module(".torch2trt", __name__).__all__, "math", "nn"]
 
 

@@ -1,0 +1,93 @@
+"""Runs the model in eager as the oracle, and leaves it, its inputs and torch as they were."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Iterator
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .._capture.locations import call_model
+from .._capture.state import Snapshot, writes_undone
+from .._schemas import acceptable, by_name
+from .._trees import leaves, map_leaves
+from .subject import Call
+
+_INDEX_PARAMETERS = ("index", "indices", "offsets", "repeats", "target")
+
+
+def run(
+    model: Any, call: Call, device: torch.device, mode: Any, given: Any = lambda x: x
+) -> tuple[Any, list[torch.Tensor]]:
+    """The model's result under a dispatch mode, and its inputs afterwards. `given` may change each input first."""
+    snapshot = Snapshot(model)
+    torch.clear_autocast_cache()  # or a second run would skip the first's casts
+    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        inputs = [given(x.detach().to(device, copy=True)) for x in call.tensors]
+        arguments = call.structure.unflatten(inputs)
+        count = len(arguments) - len(call.keywords)
+        named = dict(zip(call.keywords, arguments[count:]))
+        try:
+            with writes_undone(), _Unfused(), IndexGuard(), mode:
+                return call_model(lambda: model(*arguments[:count], **named), []), inputs
+        finally:
+            snapshot.restore()
+
+
+def refuse_training(model: Any) -> None:
+    for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
+        drops = isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
+        learns = isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats
+        if module.training and (drops or learns):
+            raise ValueError(f"{name or type(module).__name__} is in training mode. Call model.eval() first.")
+
+
+class _Unfused(TorchFunctionMode):
+    """Under any such mode, torch's transformer layers run op by op and not as one kernel."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*args, **(kwargs or {}))
+
+
+class IndexGuard(TorchDispatchMode):
+    """Raises for an index that is out of range. In a CUDA kernel it would end the process's use of the GPU."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = by_name(op, args, kwargs)
+        if isinstance(regions := given.get("rois"), torch.Tensor):  # torchvision checks these on no device
+            if not ((regions[:, 0] > -1) & (regions[:, 0] < len(args[0]))).all():
+                raise IndexError("A region names an image that is not in the batch.")
+        elif any(map(_is_unchecked, leaves(torch.Tensor, [given.get(name) for name in _INDEX_PARAMETERS]))):
+            on_cpu, named = map_leaves(torch.Tensor, _stand_in, (args, kwargs))
+            op(*on_cpu, **named)
+        return op(*acceptable(op, args), **kwargs)
+
+
+def _is_unchecked(indices: torch.Tensor) -> bool:
+    return indices.device.type != "cpu" and indices.dtype in (torch.int32, torch.int64)
+
+
+def _stand_in(x: torch.Tensor) -> torch.Tensor:
+    return torch.empty(x.shape, dtype=torch.float32, device="cpu") if x.is_floating_point() else x.to("cpu", copy=True)
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[bool]:
+    """Gives whether TF32 may still take part: in an engine built under the present settings, or in eager."""
+    with contextlib.ExitStack() as undo:
+        try:
+            convolutions, products = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
+            if convolutions:
+                torch.backends.cudnn.allow_tf32 = False
+                undo.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
+            if products != "highest":
+                torch.set_float32_matmul_precision("highest")
+                undo.callback(torch.set_float32_matmul_precision, products)
+            remains = convolutions and products != "highest"
+        except RuntimeError:  # the flags are frozen, or have been set through both of torch's APIs
+            remains = True
+        yield remains

@@ -1,0 +1,110 @@
+"""Seeded inputs across an engine's range, for a model of which no sample is known."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+import numpy as np
+import torch
+
+from .._signature import Input, Signature, axis_lengths
+from .._sizes import Lengths, Size, evaluate
+from .oracle import Oracle
+
+Shapes = Sequence[Sequence[int]]
+FLOATS = ("normal", "0 to 1", "0 to 255")
+_INTEGERS = ((0, 256), (0, 16), (1, 16), (0, 4), (0, 2), (1, 2), (0, 1))
+_BETWEEN = 3
+
+
+def shapes_across(signature: Signature, is_foreign: bool) -> dict[str, Shapes]:
+    """By their labels: the three named shapes, and a few between. A fixed shape comes twice."""
+    ports = signature.inputs
+    named = {f"{end}_shapes": [getattr(port, f"{end}_shape") for port in ports] for end in ("opt", "min", "max")}
+    low, high = (axis_lengths(ports, named[end]) for end in ("min_shapes", "max_shapes"))
+    if not low:
+        return {"random values": named["opt_shapes"], "other random values": named["opt_shapes"]}
+    tests, random = [condition.test for condition in signature.conditions], np.random.default_rng(0)
+    groups = _shared_axes(low, high, tests, is_foreign)
+    # All axes growing together meets most conditions. From there, each moves alone as far as they allow.
+    line = {name: np.rint(np.linspace(low[name], high[name], 4097)).astype(np.int64) for name in low}
+    allowed = np.flatnonzero(_hold(tests, line, 4097))
+    for count in range(_BETWEEN if len(allowed) else 0):
+        start = random.choice(allowed)
+        lengths = {name: int(line[name][start]) for name in line}
+        for group in groups:
+            span = np.arange(max(low[name] for name in group), min(high[name] for name in group) + 1)
+            span = span[_hold(tests, {**lengths, **dict.fromkeys(group, span)}, len(span))]
+            lengths.update(dict.fromkeys(group, int(random.choice(span))) if len(span) else {})
+        named[f"between {count + 1}"] = [tuple(evaluate(size, lengths) for size in port.shape) for port in ports]
+    distinct: dict[str, Shapes] = {}
+    for label, shapes in named.items():
+        if shapes not in distinct.values() and _hold(tests, axis_lengths(ports, shapes), 1).all():
+            distinct[label] = shapes
+    return distinct
+
+
+def _shared_axes(low: Lengths, high: Lengths, tests: Sequence[Size], is_foreign: bool) -> list[list[str]]:
+    """An engine built elsewhere does not say which are equal, so there all with one range are."""
+    keys: dict[str, Any] = {name: (low[name], high[name]) if is_foreign else name for name in low}
+    for test in tests:
+        if test.op == "==" and all(isinstance(side, Size) and side.op == "axis" for side in test.args):
+            kept, dropped = (keys[side.args[0]] for side in test.args)
+            keys = {name: kept if key == dropped else key for name, key in keys.items()}
+    return [[name for name in keys if keys[name] == key] for key in dict.fromkeys(keys.values())]
+
+
+def _hold(tests: Sequence[Size], lengths: dict[str, Any], count: int) -> Any:
+    with np.errstate(all="ignore"):
+        return np.all([np.broadcast_to(evaluate(test, lengths), count) for test in (True, *tests)], axis=0)
+
+
+def accepted(
+    ask: Callable[[list[torch.Tensor]], Oracle],
+    ports: Sequence[Input],
+    shapes: Shapes,
+    seed: int,
+    floats: Sequence[str],
+) -> Oracle:
+    """The oracle for the widest values that eager takes, if possible with no NaN. Raises eager's error for none."""
+    integers = [n for n, port in enumerate(ports) if not port.dtype.is_floating_point and port.dtype != torch.bool]
+    errors: list[Exception] = []
+    with_nan: list[Oracle] = []
+
+    def attempt(kind: str, bounds: dict[int, tuple[int, int]]) -> Oracle | None:
+        generator = torch.Generator().manual_seed(seed)
+        values = [_drawn(port.dtype, shapes[n], kind, bounds.get(n), generator) for n, port in enumerate(ports)]
+        try:
+            oracle = ask(values)
+        except Exception as error:  # a model may reject values with any kind
+            errors.append(error)
+            return None
+        if not oracle.decisions.has_nan:
+            return oracle
+        with_nan[:] = with_nan or [oracle]
+        return None
+
+    for kind in floats:
+        for place, common in enumerate(_INTEGERS if integers else _INTEGERS[:1]):
+            bounds = dict.fromkeys(integers, common)
+            if oracle := attempt(kind, bounds):
+                for number in integers if len(integers) > 1 else ():  # a mask of 0 and 1 must not narrow the tokens
+                    for wider in _INTEGERS[:place]:
+                        if better := attempt(kind, {**bounds, number: wider}):
+                            oracle, bounds[number] = better, wider
+                            break
+                return oracle
+    if with_nan:
+        return with_nan[0]
+    raise errors[-1]
+
+
+def _drawn(
+    dtype: torch.dtype, shape: Sequence[int], kind: str, bounds: tuple[int, int] | None, generator: torch.Generator
+) -> torch.Tensor:
+    options: dict[str, Any] = {"size": tuple(shape), "generator": generator, "device": "cpu"}
+    if not dtype.is_floating_point:
+        return torch.randint(*(bounds or (0, 2)), **options).to(dtype)
+    if kind == "normal":
+        return torch.randn(**options).to(dtype)
+    return (torch.rand(**options) * (255 if kind == "0 to 255" else 1)).to(dtype)
