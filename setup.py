@@ -72,6 +72,7 @@ setup(
             "wrappers/*.h",
         ],
     },
+    entry_points={"console_scripts": ["torch2trt = torch2trt._cli:run"]},
     zip_safe=False,
     distclass=Torch2trt,
     cmdclass={"build_py": BuildAfresh},

@@ -153,6 +153,9 @@ def test_an_installed_package_converts_and_loads(source, environment, package_fi
     assert environment.files() == package_files
     assert environment.python("-c", CONVERT).stdout.strip() == str(environment.packages / "torch2trt" / "__init__.py")
     assert environment.python("-c", LOAD).stdout.strip() == "['output_0'] []"
+    if source == "wheel":
+        command = environment.folder / "bin" / "torch2trt"
+        assert "float32[1, 3, 4, 4]" in run(command, "inspect", "model.pth", cwd=environment.folder).stdout
 
 
 def test_leftovers_stay_out_of_the_distributions(sdist, wheel):

@@ -60,9 +60,18 @@ def first_doubt(conversion: Conversion, assumptions: Iterable[Assumption]) -> st
 
 def witness(conversion: Conversion) -> str:
     """What the probes run on. An engine for another GPU cannot run here, so the evaluator stands in."""
-    if conversion.is_for_this_gpu:
-        return f"{_tensorrt.version()} on {torch.cuda.get_device_name()}"
-    return "the reference evaluator"
+    return _this_gpu() if conversion.is_for_this_gpu else "the reference evaluator"
+
+
+def _this_gpu() -> str:
+    return f"{_tensorrt.version()} on {torch.cuda.get_device_name()}"
+
+
+def renew(assumption: Assumption) -> bool:
+    """Runs the probe on this GPU whatever is known of it. Later conversions go by the new verdict."""
+    key = _this_gpu(), assumption.claim
+    _verdicts[key] = _new_verdict(assumption, key)
+    return _verdicts[key]
 
 
 def holds(assumption: Assumption, on_gpu: bool) -> bool:
@@ -102,17 +111,24 @@ def _cache_folder() -> Path:
     return _cache.folder() / "probes"
 
 
+def _path_for(key: tuple[str, str]) -> Path:
+    return _cache_folder() / f"{_cache.name_for((_REVISION, key))}.json"
+
+
 def _saved_verdict(assumption: Assumption, key: tuple[str, str]) -> bool:
     """The cache only saves time, so one that is damaged or cannot be written is no error."""
-    path = _cache_folder() / f"{_cache.name_for((_REVISION, key))}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        if isinstance(verdict := json.loads(path.read_text())["holds"], bool):
+        if isinstance(verdict := json.loads(_path_for(key).read_text())["holds"], bool):
             return verdict
     try:
-        verdict = holds(assumption, on_gpu=True)
+        return _new_verdict(assumption, key)
     except (RuntimeError, ValueError, Refused) as error:  # it may be a passing lack of memory, so it is not saved
         warnings.warn(f"torch2trt could not run a probe: {error}", stacklevel=1)
         return False
+
+
+def _new_verdict(assumption: Assumption, key: tuple[str, str]) -> bool:
+    verdict = holds(assumption, on_gpu=True)
     with contextlib.suppress(OSError):
-        _cache.write(path, json.dumps({"on": key[0], "claim": key[1], "holds": verdict}).encode())
+        _cache.write(_path_for(key), json.dumps({"on": key[0], "claim": key[1], "holds": verdict}).encode())
     return verdict

@@ -1,0 +1,102 @@
+"""`torch2trt convert`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+from .. import _cache, _tensorrt
+from .._errors import ConversionError
+from .._export import files
+from .._plugins import library
+from .._signature import LENGTHS_OUTPUT
+from ..torch2trt import torch2trt
+from ..trt_module import TRTModule
+from . import inspect, machine, models, samples, saved
+from .outcome import Exit, Failure, Outcome
+
+
+def run(options: argparse.Namespace) -> Outcome:
+    if not options.output:  # as from an unset variable
+        raise Failure("--output is empty.")
+    path = Path(options.output).expanduser()
+    is_folder = options.output.endswith(("/", os.sep)) or os.path.isdir(path)
+    kind = "export" if is_folder else "engine" if path.suffix in saved.ENGINE_SUFFIXES else "checkpoint"
+    _check_output(path, is_folder)
+    if options.keep_float32 and not options.fp16:
+        raise Failure("--keep-float32 has no effect without --fp16.")
+    arguments = samples.for_conversion(options)
+    need_builder(options.target)
+    module = converted(
+        models.load(options),
+        **arguments,
+        fp16_mode=options.fp16,
+        **{name: getattr(options, name) for name in ("keep_float32", "resize", "plugins", "target", "verify")},
+    )
+    data = bytes(module.engine.serialize())
+    facts = inspect.facts_of(saved.Saved(path, kind, None, data, module))
+    if kind == "export":
+        module.export(path)
+    elif kind == "checkpoint":
+        module.save(path)
+    else:
+        _cache.write(path.resolve(), data)
+        if facts["checks"] or facts["conditions"] or any(y["name"] == LENGTHS_OUTPUT for y in facts["outputs"]):
+            warnings.warn("This engine's caller has checks to make. An export, -o folder/, lists them.", stacklevel=1)
+    del facts["format_version"]
+    is_compared = options.verify and not module._target
+    ending = "It was compared with eager on this GPU." if is_compared else "The engine was built, but not run."
+    return Outcome(f"{inspect.text_of(facts)}\n\n{ending}", {**facts, "compared_with_eager": is_compared})
+
+
+def need_builder(target: str | None) -> None:
+    machine.need_tensorrt()
+    try:
+        _tensorrt.resolve_target(target)
+    except (ConversionError, ValueError) as error:
+        raise Failure(str(error), Exit.USAGE if _tensorrt.can_define_networks() else Exit.UNAVAILABLE) from error
+
+
+def converted(model: Any, **arguments: Any) -> TRTModule:
+    """`torch2trt()`, with an exit code for each of its errors."""
+    try:
+        return torch2trt(model, **arguments)
+    except ConversionError as error:
+        raise Failure(str(error), _exit_for(error)) from error
+    except (TypeError, ValueError) as error:
+        raise Failure(str(error)) from error
+    except ImportError as error:
+        raise Failure(str(error), Exit.UNAVAILABLE) from error
+
+
+def _exit_for(error: ConversionError) -> Exit:
+    if isinstance(error.__cause__, (library.Unavailable, *machine.OUT_OF_MEMORY)):
+        return Exit.UNAVAILABLE
+    if str(error).startswith("The model fails in eager PyTorch"):
+        return Exit.USAGE
+    return Exit.MISMATCH if str(error).startswith("The engine that") else Exit.REFUSED
+
+
+def _check_output(path: Path, is_folder: bool) -> None:
+    """A build may take an hour, so whatever would stop its result from being saved is found first."""
+    real = Path(os.path.realpath(path))
+    if os.path.lexists(real) and not (real.is_dir() if is_folder else real.is_file()):
+        raise Failure(f"{path} is not a {'folder' if is_folder else 'plain file'}.")
+    replaced = [real / name for name in (files.MANIFEST, files.ENGINE, files.PLUGINS)] if is_folder else [real]
+    if any(os.path.exists(file) and (is_folder or file.stat().st_size) for file in replaced):
+        try:
+            saved.read(real)
+        except Failure as failure:  # it may be the model's weights
+            raise Failure(
+                f"{path} holds something other than an intact engine, which this would replace. "
+                "Delete it, or choose another --output."
+            ) from failure
+    try:
+        with tempfile.TemporaryDirectory(dir=real if os.path.isdir(real) else real.parent) as scratch:
+            Path(scratch, real.name or "probe").touch()
+    except OSError as error:
+        raise Failure(f"{path} cannot be written: {error.strerror}.") from error

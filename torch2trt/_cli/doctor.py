@@ -1,0 +1,86 @@
+"""`torch2trt doctor`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import getpass
+import os
+import re
+import sys
+import textwrap
+import warnings
+from typing import Any
+
+from .._trees import map_leaves
+from . import isolation, machine
+from .outcome import Exit, Outcome, table
+
+_LABELS = {
+    "torch2trt": "torch2trt",
+    "python": "Python",
+    "system": "System",
+    "jetson": "Jetson",
+    "torch": "torch",
+    "cuda": "torch's CUDA",
+    "numpy": "numpy",
+    "gpu": "GPU",
+    "tensorrt": "TensorRT",
+    "plugins": "Plugins",
+}
+
+
+def run(options: argparse.Namespace) -> Outcome:
+    with warnings.catch_warnings(record=True) as cautions:  # torch warns of a driver that is too old
+        parts, advice = machine.described()
+    facts: dict[str, Any] = {"machine": parts, "advice": advice + [str(caution.message) for caution in cautions]}
+    can_run = parts["gpu"] and parts["tensorrt"]
+    facts.update(_tried() if can_run else {"failures": [], "probes": []})
+    facts = map_leaves(str, anonymous, facts)
+    if not can_run:
+        return Outcome(_text(facts), facts, Exit.UNAVAILABLE)
+    is_right = all(result["status"] == "ok" for result in facts["failures"])
+    return Outcome(_text(facts), facts, Exit.OK if is_right else Exit.MISMATCH)
+
+
+def _tried() -> dict[str, list[dict[str, str]]]:
+    from . import trials  # the converters need TensorRT
+
+    probes, failures = trials.of_probes(), trials.of_failures()
+    results = []
+    # The probes come first, so that the conversions go by their new verdicts.
+    for result in isolation.results(probes + failures):
+        results.append(result)
+        if sys.stderr.isatty():
+            end = "\n" if len(results) == len(probes + failures) else ""
+            print(f"\rTried {len(results)} of {len(probes + failures)}", end=end, file=sys.stderr, flush=True)
+    return {"failures": results[len(probes) :], "probes": results[: len(probes)]}
+
+
+def anonymous(text: str) -> str:
+    """The user's name is replaced only in paths: on a Jetson it is often "nvidia"."""
+    home = os.path.expanduser("~").rstrip("/")
+    homes = [re.escape(home)] * bool(home) + [r"/home/[^/\s]+"]
+    text = re.sub(rf"(?:{'|'.join(homes)})(?![\w-])", "~", text)
+    with contextlib.suppress(KeyError, OSError):  # in a container, the user may have no name
+        name = re.compile(rf"(?<![^\W_]){re.escape(getpass.getuser())}(?![^\W_])")
+        text = re.sub(r"/\S+", lambda path: name.sub("USER", path[0]), text)
+    return text
+
+
+def _text(facts: dict[str, Any]) -> str:
+    parts = facts["machine"]
+    sections = [table([(_LABELS[key], value or "none") for key, value in parts.items() if value or key != "jetson"])]
+    if facts["advice"]:
+        sections.append("\n".join(["To do", *("  - " + line.replace("\n", "\n    ") for line in facts["advice"])]))
+    if not facts["failures"]:
+        return "\n\n".join([*sections, "The five failures and the probes were not run: they need a GPU and TensorRT."])
+    for title, results in (("The five failures", facts["failures"]), ("Probes", facts["probes"])):
+        lines = [f"{title}: {sum(result['status'] == 'ok' for result in results)} of {len(results)} ok"]
+        for result in results:
+            lines.append(f"  {'ok' if result['status'] == 'ok' else result['status'].upper():<7}{result['name']}")
+            lines.append(textwrap.indent(result["details"], " " * 11))
+        sections.append("\n".join(filter(None, lines)))
+    if any(result["status"] != "ok" for result in facts["probes"]):
+        sections.append("Where a probe is not ok, conversion takes a slower, exact route.")
+    return "\n\n".join(sections)

@@ -1,0 +1,86 @@
+"""`torch2trt inspect`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from .._errors import tensor_text
+from .._export import manifest, tensors
+from .._plugins import library
+from .._routes import Route
+from . import machine, saved
+from .outcome import Failure, Outcome, table
+
+
+def run(options: argparse.Namespace) -> Outcome:
+    file = saved.read(options.file)
+    try:
+        machine.need_gpu("Loading the engine")
+        file.load()
+        obstacle = None
+    except Failure as failure:
+        obstacle = None if tensors.is_loaded(file.module.engine) else str(failure)
+    facts = {**facts_of(file), "not_loaded_because": obstacle}
+    return Outcome(text_of(facts) + (f"\n\nThe engine itself was not read. {obstacle}" if obstacle else ""), facts)
+
+
+def facts_of(file: saved.Saved) -> dict[str, Any]:
+    """Tensors are described as in an export's manifest, with None for what cannot be known."""
+    module = file.module
+    entry = manifest.describe(module)
+    if file.manifest and (file.manifest["checks"] is not None or entry["inputs"] is None):
+        entry = file.manifest
+    if signature := module._signature:
+        for output, shape in zip(entry["outputs"], signature.output_shapes):
+            output["shape"] = output["shape"] or [length if isinstance(length, int) else -1 for length in shape]
+    names = {"inputs": module.input_names, "outputs": module.output_names}
+    return {
+        "path": str(file.path),
+        "kind": file.kind,
+        "format_version": file.format_version,
+        "engine_bytes": len(file.data),
+        "built_with": module._built_with or None,
+        "precision": signature and signature.precision,
+        **{side: entry[side] or [{"name": name} for name in names[side] or ()] or None for side in names},
+        "conditions": entry["conditions"],
+        "checks": entry["checks"],
+        "plugins": library.named_in(file.data),
+        "routes": [route._asdict() for route in module.routes],
+    }
+
+
+def text_of(facts: dict[str, Any]) -> str:
+    kind, version = facts["kind"], facts.get("format_version")
+    is_nvidias = kind == "checkpoint" and "format_version" in facts and not version
+    origin = " of NVIDIA's torch2trt" if is_nvidias else f", format {version}" if version else ""
+    lists = {
+        "Inputs": [_tensor(tensor) for tensor in facts["inputs"] or ()] or ["unknown"],
+        "Outputs": [_tensor(tensor) for tensor in facts["outputs"] or ()] or ["unknown"],
+        "Plugins": facts["plugins"],
+        "Conditions": [condition["message"] for condition in facts["conditions"] or ()],
+        "Routes": [str(Route(**route)) for route in facts["routes"]],
+    }
+    return table(
+        [
+            ("File", f"{facts['path']} ({kind}{origin})"),
+            ("Engine", f"{facts['engine_bytes']:,} bytes"),
+            ("Built with", facts["built_with"] or "unknown"),
+            ("Precision", facts["precision"] or "unknown"),
+            *((label, "\n".join(lines)) for label, lines in lists.items() if lines),
+        ]
+    )
+
+
+def _tensor(tensor: manifest.Entry) -> str:
+    inner, shape = tensor.get("engine_dtype"), tensor.get("shape")
+    dtype = tensor.get("torch_dtype") or inner or ""
+    if "min_shape" in tensor:
+        shape = [
+            low if low == high else f"{low}..{high}" for low, high in zip(tensor["min_shape"], tensor["max_shape"])
+        ]
+    form = dtype if shape is None else tensor_text(dtype, ["?" if length == -1 else length for length in shape])
+    notes = [f"{inner} in the engine"] if inner and inner != dtype else []
+    notes += [tensor["role"].replace("_", " ")] if tensor.get("role") not in (None, "result") else []
+    notes += ["padded"] if tensor.get("padded") else []
+    return ": ".join(filter(None, [tensor["name"], form])) + "".join(f" ({note})" for note in notes)

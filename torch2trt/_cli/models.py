@@ -1,0 +1,178 @@
+"""Makes the model that a command names."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import difflib
+import functools
+import importlib
+import inspect
+import os
+import re
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+
+from .._capture.locations import Locator
+from .._errors import Location
+from . import machine, weights
+from .outcome import Exit, Failure
+
+_ZOOS = ("torchvision", "timm")
+
+
+def load(options: argparse.Namespace) -> Any:
+    """In eval mode, with its weights, and on the GPU if there is one."""
+    name, arguments = options.model, dict(options.model_arg)
+    if options.weights and options.pretrained:
+        raise Failure("Give --weights or --pretrained, not both.")
+    if os.getcwd() not in sys.path:  # as under `python -m`
+        sys.path.insert(0, os.getcwd())
+    untouched = torch.manual_seed(0).get_state()  # so that verify gets the random weights that convert got
+    prefixed = re.fullmatch(rf"({'|'.join(_ZOOS)})[:/](.+)", name)
+    is_from_a_zoo = bool(prefixed) or ":" not in name
+    if is_from_a_zoo:
+        zoos, bare = ([prefixed[1]], prefixed[2]) if prefixed else (list(_ZOOS), name)
+        factory = _in_a_zoo(zoos, bare, options.pretrained)
+    elif options.pretrained:
+        raise Failure("--pretrained is for a torchvision or timm name. Give --weights.")
+    else:
+        factory = _imported(name)
+    model = _made(factory, name, arguments)
+    if not isinstance(model, torch.nn.Module):
+        if options.weights:
+            raise Failure(f"{name} gives a function, which has no place for --weights.")
+        return model
+    if options.weights:
+        weights.load_into(model, options.weights, options.allow_pickle)
+    elif is_from_a_zoo and not (options.pretrained or arguments.get("weights") or arguments.get("pretrained")):
+        warnings.warn(f"{name} has RANDOM WEIGHTS. Give --weights FILE, or --pretrained to download.", stacklevel=1)
+    elif not is_from_a_zoo and not torch.equal(untouched, torch.get_rng_state()):
+        warnings.warn(f"{name} has RANDOM WEIGHTS, unless its own code loads some. Give --weights FILE.", stacklevel=1)
+    with users_code(f"Moving {name} to {machine.device()}"):
+        model.to(machine.device()).eval()
+    return model
+
+
+@contextlib.contextmanager
+def users_code(action: str, and_ours: bool = False) -> Iterator[None]:
+    """An error in the block is the user's to mend, so it shows their line and no traceback.
+
+    If torch2trt runs there too, its own errors pass, unless they are about the arguments.
+    """
+    try:
+        yield
+    except (Failure, *machine.OUT_OF_MEMORY):
+        raise
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SyntaxError) and error.filename:
+            place, text = Location(error.filename, error.lineno or 0), error.msg
+        else:
+            place, text = _line_of(error), str(error)
+        if and_ours and not place.file and not isinstance(error, (TypeError, ValueError)):
+            raise
+        where = f" {place.with_source()}" if place.file else "."
+        raise Failure(f"{action} failed{where}\n{type(error).__name__}: {text}") from error
+
+
+def _line_of(error: BaseException) -> Location:
+    """The innermost line outside Python's library and installed packages, and failing that outside torch."""
+    ours, python = (str(Path(file).parent) + os.sep for file in (Path(__file__).parent, os.__file__))
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith((ours, python, "<")) and not re.search(
+            r"(site|dist)-packages", frame.filename
+        ):
+            return Location(frame.filename, frame.lineno or 0)
+    place = Locator(None).of_error(error)
+    return Location() if place.file.startswith((python, "<")) and "-packages" not in place.file else place
+
+
+def _imported(name: str) -> Any:
+    source, _, attribute = name.rpartition(":")
+    if is_file := source.endswith(".py"):
+        if not (path := Path(source).expanduser().resolve()).is_file():
+            raise Failure(f"{source} does not exist.")
+        sys.path.insert(0, str(path.parent))
+        source = path.stem
+    if not source or source.startswith(".") or not attribute:
+        raise Failure(f"{name} is not like package.module:name or file.py:name.")
+    with users_code(f"Importing {source}"):
+        try:
+            found = importlib.import_module(source)
+        except ModuleNotFoundError as error:
+            if not f"{source}.".startswith(f"{error.name}."):
+                raise
+            raise Failure(f"There is no module {error.name} in this folder or among the installed ones.") from error
+    if is_file and Path(getattr(found, "__file__", "")).resolve() != path:
+        raise Failure(f"Python already has another module named {source}. Rename {path.name}.")
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            raise Failure(f"{source} has no {attribute}.{_guess(part, dir(found))}")
+        found = getattr(found, part)
+    return found
+
+
+def _in_a_zoo(zoos: Sequence[str], name: str, pretrained: bool) -> Callable[..., Any]:
+    known, absent = [], []
+    for zoo in zoos:
+        try:
+            library = machine.imported(zoo, f"Looking up {name}")
+        except Failure as failure:
+            absent.append(str(failure))
+            continue
+        names = library.list_models() if zoo == "timm" else library.models.list_models()
+        if zoo == "timm" and name.partition(".")[0] in names:  # a tag may follow
+            return functools.partial(library.create_model, name, pretrained=pretrained)
+        if name in names:
+            builder: Callable[..., Any] = library.models.get_model_builder(name)
+            return functools.partial(builder, weights="DEFAULT") if pretrained else builder
+        known += names
+    advice = "Name a model of your own as package.module:name or file.py:name."
+    if not known:
+        raise Failure("\n".join([*absent, advice]), Exit.UNAVAILABLE)
+    raise Failure(
+        "\n".join([f"There is no model {name} in {' or '.join(zoos)}.{_guess(name, known)}", *absent, advice])
+    )
+
+
+def _made(factory: Any, name: str, arguments: dict[str, Any]) -> Any:
+    if not callable(factory):
+        raise Failure(f"{name} is a {type(factory).__name__}, not a model, a class or a function.")
+    if isinstance(factory, torch.nn.Module):
+        if arguments:
+            raise Failure(f"{name} is made already, so it takes no --model-arg.")
+        return factory
+    try:
+        parameters = inspect.signature(factory).parameters
+    except ValueError:  # a built-in function
+        return factory
+    needed = [
+        key
+        for key, each in parameters.items()
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    if needed and not arguments and not inspect.isclass(factory):
+        warnings.warn(
+            f"{name} takes ({', '.join(needed)}), so it is taken for the model itself. "
+            f"If it makes the model, give --model-arg {needed[0]}=VALUE.",
+            stacklevel=1,
+        )
+        return factory
+    if absent := [key for key in needed if key not in arguments]:
+        raise Failure(f"{name} needs {' '.join(f'--model-arg {key}=VALUE' for key in absent)}.")
+    if "weights_backbone" in parameters and getattr(factory, "__module__", "").startswith("torchvision."):
+        arguments = {"weights_backbone": None, **arguments}  # by default they are downloaded
+    with users_code(f"Making {name}"):
+        model = factory(**arguments)
+    if not callable(model):
+        raise Failure(f"{name} gave a {type(model).__name__}, not a model.")
+    return model
+
+
+def _guess(name: str, known: list[str]) -> str:
+    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, n=1))

@@ -1,0 +1,36 @@
+"""How a command ends."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, NamedTuple
+
+
+class Exit(enum.IntEnum):
+    OK = 0
+    MISMATCH = 1
+    USAGE = 2  # in the arguments, the files that they name, or the user's code
+    REFUSED = 3
+    UNAVAILABLE = 4  # this machine lacks a GPU, TensorRT, a package or memory
+    FAULT = 5
+    INTERRUPTED = 130
+
+
+class Outcome(NamedTuple):
+    text: str
+    facts: dict[str, Any]  # for --json
+    code: Exit = Exit.OK
+
+
+class Failure(Exception):
+    """Shown with no traceback."""
+
+    def __init__(self, text: str, code: Exit = Exit.USAGE) -> None:
+        super().__init__(text)
+        self.code = code
+
+
+def table(rows: list[tuple[str, str]]) -> str:
+    """Labels, and beside each its text."""
+    width = max(len(label) for label, _ in rows) + 2
+    return "\n".join(label.ljust(width) + text.replace("\n", "\n" + " " * width) for label, text in rows)

@@ -1,0 +1,117 @@
+"""The inputs that a command gives to a model."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import replace
+from typing import Any, Sequence
+
+import torch
+
+from .._arguments import read_samples
+from .._signature import Input, Signature
+from .._structure import Structure
+from . import machine, weights
+from .outcome import Failure
+
+
+def random(ports: Sequence[Input]) -> list[torch.Tensor]:
+    """Of the usual shapes. Integers may be indices or masks, for which 0 and 1 are the safest values."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(port: Input) -> torch.Tensor:
+        if port.dtype.is_floating_point:
+            return torch.randn(port.opt_shape, generator=generator)
+        return torch.randint(256 if port.dtype == torch.uint8 else 2, port.opt_shape, generator=generator)
+
+    try:
+        return [draw(port).to(machine.device(), port.dtype) for port in ports]
+    except RuntimeError as error:
+        raise Failure(f"Inputs of {', '.join(map(str, ports))} cannot be made: {error}") from error
+
+
+def for_conversion(options: argparse.Namespace) -> dict[str, Any]:
+    """`inputs` and the shape ranges, as arguments of `torch2trt()`."""
+    ports = options.shape
+    if options.inputs:
+        structure, tensors = _read(options)
+        if not ports:
+            return {"inputs": structure.unflatten(tensors)}
+        _check_count(ports, len(tensors), f"{options.inputs} holds")
+        return with_ranges(structure, tensors, ports)
+    if not ports:
+        raise Failure("Give the shape of each input, as in --shape 1x3x224x224, or a file of them with --inputs.")
+    names = [port.name for port in ports]
+    if any(names) and (not all(names) or len(set(names)) < len(names)):
+        raise Failure("Give each --shape a keyword of its own, as in --shape mask=1x128, or give none of them one.")
+    places = range(len(ports))
+    schema = dict(zip(names, places)) if any(names) else list(places)
+    return with_ranges(Structure.from_schema(schema), random(ports), ports)
+
+
+def with_ranges(structure: Structure, tensors: Sequence[torch.Tensor], ports: Sequence[Input]) -> dict[str, Any]:
+    ranges = {
+        f"{bound}s": structure.unflatten([getattr(port, bound) for port in ports])
+        for bound in ("min_shape", "opt_shape", "max_shape")
+    }
+    return {"inputs": structure.unflatten(tensors), **ranges}
+
+
+def structure_of(signature: Signature) -> Structure:
+    """Of the arguments as the model takes them: by name, if any of them must be."""
+    if not signature.keyword_only:
+        return signature.input_structure
+    return Structure(["dict", signature.input_structure.tree[1], signature.parameters])
+
+
+def asked_for(options: argparse.Namespace, signature: Signature) -> Any:
+    """A call's arguments from --inputs or --shape. None if neither is given."""
+    if options.inputs and options.shape:
+        raise Failure("Give --inputs or --shape, not both.")
+    if options.inputs:
+        structure, tensors = _read(options)
+        return structure.unflatten(tensors)
+    if options.shape:
+        return structure_of(signature).unflatten(random(_reshaped(signature.inputs, options.shape)))
+    return None
+
+
+def for_engine(options: argparse.Namespace, signature: Signature) -> Any:
+    """The same, which the engine must accept as they are."""
+    if (inputs := asked_for(options, signature)) is not None:
+        try:
+            signature.check_shapes([x.shape for x in tensors_of(inputs, signature)])
+        except (TypeError, ValueError) as error:
+            raise Failure(str(error)) from error
+    return inputs
+
+
+def tensors_of(inputs: Any, signature: Signature) -> list[torch.Tensor]:
+    return signature.flatten(signature.bind((), inputs) if isinstance(inputs, dict) else signature.bind(inputs, {}))
+
+
+def _reshaped(ports: Sequence[Input], given: Sequence[Input]) -> list[Input]:
+    """The dtypes stay the engine's."""
+    _check_count(given, len(ports), "the engine takes")
+    if any(port.dynamic_axes for port in given):
+        raise Failure("Only convert takes a range. Give one shape for each input.")
+    if any(port.name for port in given):
+        named = {port.name: port for port in given}
+        if named.keys() != {port.name for port in ports}:
+            raise Failure(f"The engine's inputs are named {', '.join(port.name for port in ports)}.")
+        given = [named[port.name] for port in ports]
+    return [replace(other, dtype=port.dtype) for port, other in zip(ports, given)]
+
+
+def _check_count(given: Sequence[Input], count: int, subject: str) -> None:
+    if len(given) != count:
+        raise Failure(f"--shape gives {len(given)} shape(s), but {subject} {count} tensor(s).")
+
+
+def _read(options: argparse.Namespace) -> tuple[Structure, list[torch.Tensor]]:
+    saved = weights.read(options.inputs, options.allow_pickle)
+    try:
+        structure, tensors = read_samples([saved] if isinstance(saved, torch.Tensor) else saved)
+    except (TypeError, ValueError) as error:
+        raise Failure(f"{options.inputs} must hold a tensor, or a list or dict of arguments. {error}") from error
+    return structure, [x.detach().to(machine.device()) for x in tensors]

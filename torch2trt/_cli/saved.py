@@ -1,0 +1,107 @@
+"""Reads a checkpoint, an export or a plain engine."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Mapping
+
+import torch
+
+from .. import _checkpoint
+from .._export.files import MANIFEST
+from .._export.manifest import Entry
+from .._runtime.context import io_names
+from .._runtime.foreign import signature_of
+from .._runtime.plan import RECOVERY, ZIP_MAGIC, Plan
+from .._signature import INDEX_OUTPUT, OVERFLOW_OUTPUT, Signature
+from ..trt_module import TRTModule
+from .outcome import Exit, Failure
+
+ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
+_PICKLE_MAGIC = b"\x80"
+
+
+@dataclass
+class Saved:
+    path: Path
+    kind: str  # "checkpoint", "export" or "engine"
+    format_version: int | None
+    data: Any  # the serialised engine
+    module: TRTModule  # whose engine is not loaded until `load` is called
+    manifest: Entry | None = None
+
+    def load(self) -> Signature:
+        """Puts the engine on the GPU."""
+        module = self.module
+        try:
+            module._engine = module._engine.load()
+        except RuntimeError as error:
+            raise Failure(f"{self.path}: {error}", Exit.UNAVAILABLE) from error
+        module._device = torch.device("cuda", torch.cuda.current_device())
+        if module._signature:
+            return module._signature
+        if not module.output_names:
+            checks = INDEX_OUTPUT, OVERFLOW_OUTPUT
+            module.output_names = [name for name in io_names(module.engine, "OUTPUT") if name not in checks]
+        try:
+            parts = module.input_names, module.output_names, module.input_flattener, module.output_flattener
+            return signature_of(module.engine, *parts)
+        except (TypeError, ValueError) as error:
+            raise Failure(f"{self.path}: {error}") from error
+
+
+def read(path: Path) -> Saved:
+    """Needs neither a GPU nor TensorRT."""
+    if path.is_dir() or path.name == MANIFEST:
+        return _export(path if path.is_dir() else path.parent)
+    with open(path, "rb") as file:
+        start = file.read(len(ZIP_MAGIC))
+    try:
+        if start == ZIP_MAGIC or start.startswith(_PICKLE_MAGIC):
+            return _from_checkpoint(path)
+        if start[1:] != b"trt" and path.suffix not in ENGINE_SUFFIXES:  # the first letter varies with the version
+            raise Failure(f"{path} is not a checkpoint of torch2trt, an export or a TensorRT engine.")
+        data = path.read_bytes()
+        return Saved(path, "engine", None, data, _module(Plan(data)))
+    except RuntimeError as error:
+        raise Failure(str(error)) from error
+
+
+def _module(plan: Plan, **attributes: Any) -> TRTModule:
+    module = TRTModule()
+    vars(module).update(attributes, _engine=plan)
+    return module
+
+
+def _from_checkpoint(path: Path) -> Saved:
+    state = _checkpoint.read_file(path)
+    keys = [str(key) for key in state] if isinstance(state, Mapping) else []
+    if "engine" not in keys:
+        if inner := [key[: -len(".engine")] for key in keys if key.endswith(".engine")]:
+            raise Failure(f"{path} is of a larger module. Save its {' or '.join(inner)} alone, with .save(path).")
+        raise Failure(f"{path} holds no engine. If these are PyTorch's weights, give them to convert as --weights.")
+    _checkpoint.check_version(state, str(path))
+    plan, attributes = _checkpoint.read(state, str(path))
+    return Saved(path, "checkpoint", state.get("format_version"), state["engine"], _module(plan, **attributes))
+
+
+def _export(folder: Path) -> Saved:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if (manifest["format"], manifest["format_version"]) != ("torch2trt-export", 1):
+            raise Failure(f"{folder / MANIFEST} is not a manifest that this torch2trt reads.")
+        contents = {name: (folder / name).read_bytes() for name in (manifest["engine"], manifest["plugins"]) if name}
+        for name, content in contents.items():
+            if hashlib.sha256(content).hexdigest() != manifest["sha256"][name]:
+                raise Failure(f"{folder / name} does not match its checksum. {RECOVERY}")
+        data = contents[manifest["engine"]]
+        built_with = " on ".join((manifest["built_with"] or {}).values())
+        inputs = [tensor["name"] for tensor in manifest["inputs"] or ()]
+        outputs = [tensor["name"] for tensor in manifest["outputs"] or () if tensor["role"] != "check"]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise Failure(f"{folder} is not a whole export. {type(error).__name__}: {error}") from error
+    module = _module(Plan(data, built_with), _built_with=built_with, input_names=inputs, output_names=outputs)
+    return Saved(folder, "export", manifest["format_version"], data, module, manifest)

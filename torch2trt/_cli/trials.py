@@ -1,0 +1,72 @@
+"""What `doctor` tries on a GPU: every probe, and the five failures."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+from functools import partial
+from typing import Callable, NamedTuple
+
+import torch
+
+from .. import _probes, verify
+from .._plugins import library
+from .._plugins.settings import KINDS
+from ..torch2trt import torch2trt
+from . import machine
+from .failures import five_failures
+
+# A type checker knows these only by their place in the checkout.
+assumptions = importlib.import_module("torch2trt.converters.assumptions")
+plugin_routes = importlib.import_module("torch2trt.converters.plugin_routes")
+Kind = importlib.import_module("torch2trt.converters.resize_layer").Kind
+
+_RESIZES = [
+    *itertools.product(map(Kind, ("nearest", "nearest-exact", "linear")), (1, 2, 3)),
+    *((kind, 2) for kind in (Kind("cubic"), Kind("linear", antialias=True), Kind("cubic", antialias=True))),
+]
+
+
+class Trial(NamedTuple):
+    name: str
+    run: Callable[[], tuple[bool, str]]  # whether it passed, and details. It is pickled for another process
+
+
+def of_probes() -> list[Trial]:
+    claims = []
+    for dtype in (torch.float32, torch.float16):
+        claims += [each for kind, rank in _RESIZES for each in assumptions.of_the_resize_layer(kind, rank, dtype)]
+        claims += [each for is_stable in (False, True) for each in assumptions.of_the_topk_layer(dtype, is_stable)]
+    trials = [Trial(each.claim, partial(_probe, each)) for each in claims + assumptions.of_global_pooling_in_half()]
+    try:
+        digest = library.load().digest
+    except library.Unavailable:
+        return trials
+    claims = [plugin_routes.assumption(kind, digest) for kind in KINDS.values()]
+    return trials + [Trial(each.claim, partial(_plugin_probe, each)) for each in claims]
+
+
+def of_failures() -> list[Trial]:
+    return [Trial(name, partial(_failure, name)) for name in five_failures()]
+
+
+def _probe(assumption: _probes.Assumption) -> tuple[bool, str]:
+    return _probes.renew(assumption), ""
+
+
+def _plugin_probe(assumption: _probes.Assumption) -> tuple[bool, str]:
+    library.load()
+    return _probe(assumption)
+
+
+def _failure(name: str) -> tuple[bool, str]:
+    model, x = five_failures()[name]
+    model, x = model.to(machine.device()).eval(), x.to(machine.device())
+    try:
+        plugins = bool(library.load())
+    except library.Unavailable:  # the report says so once already
+        plugins = False
+    converted = torch2trt(model, [x], plugins=None if plugins else False, build_cache=False)
+    report = verify(model, converted, [x])
+    routes = ", ".join(dict.fromkeys(route.route for route in converted.routes))
+    return bool(report), f"by way of: {routes}" + ("" if report else f"\n{report}")

@@ -1,0 +1,73 @@
+"""`torch2trt verify`."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .. import _tensorrt, verify
+from .._signature import LENGTHS_OUTPUT
+from ..trt_module import TRTModule
+from . import convert, machine, models, samples, saved
+from .outcome import Exit, Failure, Outcome
+
+_NOT_RUN = (
+    "There is no GPU, so THE SAVED ENGINE WAS NOT RUN. This does not show that {} is right, or has these weights.\n"
+    "The model was converted afresh, with default options but for the precision and shapes, and evaluated."
+)
+
+
+def run(options: argparse.Namespace) -> Outcome:
+    file = saved.read(options.file)
+    machine.need_tensorrt()
+    is_run = _tensorrt.has_gpu()
+    model, module, inputs = (_on_the_gpu if is_run else _afresh)(file, options)
+    with models.users_code(f"Verifying {options.model}", and_ours=True):
+        report = verify(model, module, inputs)
+    found = report.to_dict()
+    if all(call["skipped"] for call in found["calls"]):
+        raise Failure(f"{report}\nIf this is the engine's model, give it real values with --inputs.")
+    text = str(report) if is_run else f"{report}\n\n{_NOT_RUN.format(file.path)}"
+    facts = {"agrees": bool(report), "saved_engine_was_run": is_run, "report": found}
+    return Outcome(text, facts, Exit.OK if report else Exit.MISMATCH)
+
+
+def _on_the_gpu(file: saved.Saved, options: argparse.Namespace) -> tuple[Any, TRTModule, Any]:
+    signature = file.load()
+    if file.module._signature is None:
+        if any(port.name == LENGTHS_OUTPUT for port in signature.outputs):
+            raise Failure(f"{file.path} gives padded results, which only a checkpoint cuts to length. Verify that.")
+        # TensorRT 8 takes int32 where the model takes int64, and only a checkpoint records that.
+        ports = [replace(x, dtype=torch.int64) if x.dtype == torch.int32 else x for x in signature.inputs]
+        inputs = samples.asked_for(options, replace(signature, inputs=ports))
+    else:
+        inputs = samples.for_engine(options, signature)
+    return models.load(options), file.module, inputs
+
+
+def _afresh(file: saved.Saved, options: argparse.Namespace) -> tuple[Any, TRTModule, Any]:
+    """With the shapes and precision that the file records."""
+    signature = file.module._signature
+    convert.need_builder(None)
+    if signature is None:
+        if not (options.shape or options.inputs):
+            raise Failure(
+                f"There is no GPU to run {file.path}. To convert the model afresh and evaluate that instead, "
+                "give --shape or --inputs.",
+                Exit.UNAVAILABLE,
+            )
+        arguments = samples.for_conversion(options)
+        inputs = arguments["inputs"] if options.inputs else None
+    elif signature.precision == "int8":
+        raise Failure("Verifying an INT8 engine needs a GPU: its calibration cannot be repeated.", Exit.UNAVAILABLE)
+    else:
+        inputs = samples.for_engine(options, signature)
+        # The model may not accept random values.
+        tensors = samples.tensors_of(inputs, signature) if options.inputs else samples.random(signature.inputs)
+        arguments = samples.with_ranges(samples.structure_of(signature), tensors, signature.inputs)
+        arguments.update(input_names=[port.name for port in signature.inputs], fp16_mode=signature.precision == "half")
+    model = models.load(options)
+    return model, convert.converted(model, **arguments), inputs
