@@ -9,7 +9,18 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch2trt
-from support import HAS_GPU, Net, assert_points_at, assert_same, convert, floats, layer_types, on_device, runner
+from support import (
+    HAS_GPU,
+    Net,
+    assert_points_at,
+    assert_same,
+    convert,
+    floats,
+    layer_types,
+    needs_half,
+    on_device,
+    runner,
+)
 from torch2trt import _pipeline, _registry
 from torch2trt._lower.net import Net as Layers
 
@@ -122,3 +133,22 @@ def test_a_deep_model_passes_in_half():
     layers = [layer for _ in range(8) for layer in (nn.Conv2d(8, 8, 3, padding=1), nn.ReLU())]
     model = Net(lambda x, body: (body(x), body(x).argmax(1)), body=nn.Sequential(*layers))
     assert convert(model, floats(1, 8, 12, 12), fp16_mode=True).engine
+
+
+@pytest.mark.parametrize("fp16_mode", [False, pytest.param(True, marks=needs_half)])
+def test_the_onnx_route_is_checked_too(fp16_mode):
+    pytest.importorskip("onnx")
+
+    class Misexported(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.relu())
+        symbolic = staticmethod(lambda graph, x: graph.op("Neg", x))
+
+    x, options = on_device(floats(3, 4)), {"use_onnx": True, "fp16_mode": fp16_mode}
+    linear = nn.Linear(4, 4)
+    assert convert(nn.Sequential(linear, nn.ReLU()), x, **options).engine
+    faulty = Net(lambda x, linear: Misexported.apply(linear(x)), linear=linear)
+    expectation = pytest.warns(UserWarning) if fp16_mode else pytest.raises(torch2trt.ConversionError)
+    with expectation as caught:
+        convert(faulty, x, **options)
+    assert "differs from eager" in str([w.message for w in caught] if fp16_mode else caught.value)
+    assert not torch2trt.verify(faulty, convert(faulty, x, verify=False, **options))

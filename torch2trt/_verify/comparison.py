@@ -100,10 +100,8 @@ class _Comparison:
 
     def _judged(self, oracle: Oracle) -> tuple[Outcome, list[Judged]]:
         outcome = Outcome(oracle.call.label, [tuple(x.shape) for x in oracle.call.tensors])
-        try:
-            oracle.results  # noqa: B018 (it checks their nesting)
-        except ValueError as error:
-            return replace(outcome, problem=str(error)), []
+        if oracle.problem:
+            return replace(outcome, problem=oracle.problem), []
         try:
             results = self._subject.results(oracle.call)
         except (OverflowError, ValueError, IndexError) as error:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import re
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Callable
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,6 +16,7 @@ from .._schemas import acceptable, by_name, written_tensors
 from .._trees import leaves
 
 _RANKINGS = ("argmax", "argmin", "max", "min", "topk", "sort", "argsort")
+_MOVES = re.compile(r"to_copy|clone|flip|roll|repeat|upsample_nearest(_exact)?\dd|pixel_(un)?shuffle")
 _JUMPS = (
     *("floor", "ceil", "round", "trunc", "sign", "sgn", "frac", "remainder", "fmod", "floor_divide"),
     *("heaviside", "threshold", "hardshrink", "histc", "gt", "ge", "lt", "le", "eq", "ne"),
@@ -64,9 +67,10 @@ class Ranking:
 
 @dataclass(frozen=True)
 class Origin:
-    location: Location = Location()  # noqa: RUF009 (it is frozen)
+    location: Location | None = None
     follows_a_choice: bool = False
-    ranking: Ranking | None = None  # if these are its indices
+    ranking: Ranking | None = None  # if these are its indices, perhaps moved or cast
+    sources: Callable[[], torch.Tensor] | None = None  # then gives each value's place among them, flattened
 
 
 class Decisions(TorchDispatchMode):
@@ -76,33 +80,58 @@ class Decisions(TorchDispatchMode):
         self.choices: dict[tuple[int, int], torch.Tensor] = {}  # by step, and place among its results
         self.has_nan = False
         self._locator = Locator(model)
-        self._origins: dict[int, Origin] = {}
+        self._origins: dict[int, Origin] = {}  # by storage, with `sources` in the order of memory
         self._has_branched = False
 
     def origin_of(self, x: torch.Tensor) -> Origin:
-        return self._origins.get(storage_of(x), Origin())
+        origin = self._origins.get(storage_of(x), Origin())
+        if (in_memory := origin.sources) is None:
+            return origin
+        view = x.shape, x.stride(), x.storage_offset()
+        return replace(origin, sources=lambda: in_memory().as_strided(*view))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, step = kwargs or {}, len(self.ops)
+        kwargs, step, name = kwargs or {}, len(self.ops), name_of(op)
         self.ops.append(op)
         result = op(*acceptable(op, args), **kwargs)
         given = by_name(op, args, kwargs)
-        follows = self._has_branched or any(self.origin_of(x).follows_a_choice for x in leaves(torch.Tensor, given))
-        if name_of(op) == "local_scalar_dense":  # Python has the value now, and may do anything with it
+        origins = list(map(self.origin_of, leaves(torch.Tensor, given)))
+        follows = self._has_branched or any(origin.follows_a_choice for origin in origins)
+        if name == "local_scalar_dense":  # Python has the value now, and may do anything with it
             self._has_branched = follows
         for place, y in enumerate(made_by(op, args, kwargs, result)):
-            ranking = self.origin_of(args[0]).ranking if name_of(op) in ("to_copy", "clone") else None
+            ranking, sources = None, None
             if chooses := is_choice(op, given, y):
                 self.choices[step, place] = y.clone()
-                if name_of(op) in _RANKINGS and _is_index(y, result) and given.get("sorted", True):
-                    axis = given.get("dim", None if name_of(op) in ("argmax", "argmin") else -1)
-                    ties = may_reorder_ties(op, given)
-                    ranking = Ranking(step, args[0].clone(), self.choices[step, place], axis, ties, follows)
-            elif y.is_floating_point() and place == 0 and "empty" not in name_of(op):
+            elif y.is_floating_point() and place == 0 and "empty" not in name:
                 self.has_nan = self.has_nan or bool(y.isnan().any())
-            self._origins[storage_of(y)] = Origin(self._locator.here(), follows or chooses, ranking)
+            if (
+                chooses
+                and name in _RANKINGS
+                and _is_index(y, result)
+                and not op._schema.is_mutable
+                and given.get("sorted", True)
+            ):
+                axis = given.get("dim", None if name in ("argmax", "argmin") else -1)
+                ties = may_reorder_ties(op, given)
+                ranking = Ranking(step, args[0].clone(), self.choices[step, place], axis, ties, follows)
+                sources = _in_memory(y, partial(torch.arange, y.numel(), device="cpu"))
+            elif _MOVES.fullmatch(name) and len(origins) == 1 and origins[0].sources:
+                ranking = origins[0].ranking
+                sources = _in_memory(y, partial(_moved, op, origins[0].sources, args[1:], kwargs))
+            self._origins[storage_of(y)] = Origin(self._locator.here(), follows or chooses, ranking, sources)
         return result
 
 
 def _is_index(y: torch.Tensor, result: Any) -> bool:
     return y is leaves(torch.Tensor, result)[-1] and y.dtype == torch.int64
+
+
+def _moved(op: Any, sources: Callable[[], torch.Tensor], args: Any, kwargs: Any) -> torch.Tensor:
+    return sources() if name_of(op) in ("to_copy", "clone") else op(sources().double(), *args, **kwargs).long()
+
+
+def _in_memory(y: torch.Tensor, sources: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    """Laid out like `y`, so that a view of `y` can be taken of them too."""
+    shape, strides = y.shape, y.stride()
+    return lambda: torch.empty_strided(shape, strides, dtype=torch.int64, device="cpu").copy_(sources().reshape(shape))

@@ -19,10 +19,14 @@ from .subject import Call
 _INDEX_PARAMETERS = ("index", "indices", "offsets", "repeats", "target")
 
 
-def run(
+@contextlib.contextmanager
+def running(
     model: Any, call: Call, device: torch.device, mode: Any, given: Any = lambda x: x
-) -> tuple[Any, list[torch.Tensor]]:
-    """The model's result under a dispatch mode, and its inputs afterwards. `given` may change each input first."""
+) -> Iterator[tuple[Any, list[torch.Tensor]]]:
+    """Gives the model's result under a dispatch mode, and its inputs afterwards. Its writes last until the block ends.
+
+    `given` may change each input first.
+    """
     snapshot = Snapshot(model)
     torch.clear_autocast_cache()  # or a second run would skip the first's casts
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -31,8 +35,10 @@ def run(
         count = len(arguments) - len(call.keywords)
         named = dict(zip(call.keywords, arguments[count:]))
         try:
-            with writes_undone(), _Unfused(), IndexGuard(), mode:
-                return call_model(lambda: model(*arguments[:count], **named), []), inputs
+            with writes_undone():
+                with _Unfused(), IndexGuard(), mode:
+                    result = call_model(lambda: model(*arguments[:count], **named), [])
+                yield result, inputs
         finally:
             snapshot.restore()
 

@@ -15,7 +15,7 @@ from .oracle import Oracle
 from .report import Figures
 from .subject import Subject
 
-_MARGIN = 3
+_MARGIN, _ENOUGH_FOR_A_SCALE = 3, 64
 _EXACT_WHOLES = 2.0**23  # from here on, every float32 is a whole number
 
 
@@ -46,12 +46,12 @@ def _alike_but_for(axis: int, got: torch.Tensor, want: torch.Tensor) -> bool:
 
 def _described(subject: Subject, oracle: Oracle, number: int) -> Figures:
     want, location = oracle.results[number], oracle.origins[number].location
-    name, where = subject.signature.outputs[number].name, str(location) if location.file else ""
+    name, where = subject.signature.outputs[number].name, str(location) if location and location.file else ""
     return Figures(name, dtype_name(want.dtype), tuple(want.shape), where)
 
 
 def _by_place(subject: Subject, oracle: Oracle, number: int, got: torch.Tensor) -> Judged:
-    want, origin, figures = oracle.results[number], oracle.origins[number], _described(subject, oracle, number)
+    want, figures = oracle.results[number], _described(subject, oracle, number)
     if got.shape != want.shape or (got.dtype != want.dtype and not subject.is_foreign):
         problem = f"is {tensor_text(got.dtype, got.shape)}, where eager gives {tensor_text(want.dtype, want.shape)}"
         return Judged(replace(figures, problem=problem), got, want)
@@ -64,17 +64,29 @@ def _by_place(subject: Subject, oracle: Oracle, number: int, got: torch.Tensor) 
         is_huge = want.float().abs() >= _EXACT_WHOLES  # noise passes these over, and so does the tolerance
         is_other = is_broken | ((errors > tolerance) & ~(is_huge & (errors <= oracle.rounding.least * want.abs())))
         figures = _with_errors(figures, errors, tolerance, want)
-    wrong, ranking = is_other & ~is_broken, origin.ranking
-    if ranking and not torch.equal(ranking.indices.cpu().flatten(), want.flatten().long()):
-        ranking = None  # they have been sliced or transposed since
-    if ranking and wrong.any():
-        least = 0.0 if oracle.rounding.precision == "float32" else oracle.rounding.least
-        wrong &= ~ties.ranked_alike(got, ranking, oracle.spread(ranking.step), least)
-    if (ranking or origin).follows_a_choice and wrong.any():
-        wrong &= ~ties.witnessed(got, want, wrong, (other[number] for other in oracle.alternatives()), tolerance)
+    wrong = is_other & ~is_broken
+    if wrong.any():
+        wrong = _beyond_near_ties(oracle, number, got, wrong, tolerance)
     wrong |= is_broken
     counts = int((~want.isnan()).sum()), int(is_other.sum()), int((is_other & ~wrong).sum()), int(is_broken.sum())
     return Judged(figures.counted(*counts), got, want, wrong)
+
+
+def _beyond_near_ties(
+    oracle: Oracle, number: int, got: torch.Tensor, doubted: torch.Tensor, tolerance: float
+) -> torch.Tensor:
+    want, origin = oracle.results[number], oracle.origins[number]
+    follows_a_choice, ranking = origin.follows_a_choice, origin.ranking
+    if ranking and origin.sources:
+        sources = origin.sources()
+        if (ranking.indices.cpu().flatten()[sources] == want).all():  # a cast may have changed them
+            least = 0.0 if oracle.rounding.precision == "float32" else oracle.rounding.least
+            doubted = doubted & ~ties.ranked_alike(got, sources, ranking, oracle.spread(ranking.step), least)
+            follows_a_choice = ranking.follows_a_choice
+    if follows_a_choice and doubted.any():
+        alternatives = (other[number] for other in oracle.alternatives())
+        doubted = doubted & ~ties.witnessed(got, want, doubted, alternatives, tolerance)
+    return doubted
 
 
 def _by_rows(
@@ -142,4 +154,7 @@ def _least_tolerance(oracle: Oracle, want: torch.Tensor) -> float:
 
 
 def _tolerance(oracle: Oracle, number: int) -> float:
-    return max(_least_tolerance(oracle, oracle.results[number]), _MARGIN * oracle.drift(number))
+    want, measured = oracle.results[number], _MARGIN * oracle.drift(number)
+    if oracle.rounding.precision != "float32" and want.numel() >= _ENOUGH_FOR_A_SCALE:
+        measured = min(measured, _magnitude(want) / 2)  # beyond this the precision is too coarse for the model
+    return max(_least_tolerance(oracle, want), measured)

@@ -8,7 +8,7 @@ from typing import Any, Iterator
 import torch
 
 from . import eager
-from .decisions import Decisions, Origin
+from .decisions import Decisions
 from .rounding import Noisy, Rounding
 from .subject import Call, Subject
 
@@ -20,17 +20,15 @@ class Oracle:
         self.call, self.rounding = call, rounding
         self._model, self._subject, self._device = model, subject, device
         self.decisions = Decisions(model)
-        self._outcome = eager.run(model, call, device, self.decisions)
         self._alternatives: list[list[torch.Tensor] | None] = []
-
-    @functools.cached_property
-    def results(self) -> list[torch.Tensor]:
-        """On the CPU. Raises ValueError if they are not nested like the engine's."""
-        return [y.detach().cpu() for y in self._subject.arranged(*self._outcome)]
-
-    @functools.cached_property
-    def origins(self) -> list[Origin]:
-        return [self.decisions.origin_of(y) for y in self._subject.arranged(*self._outcome)]
+        self.problem = ""  # how the results are nested unlike the engine's
+        with eager.running(model, call, device, self.decisions) as outcome:
+            try:
+                tensors = subject.arranged(*outcome)
+            except ValueError as error:
+                tensors, self.problem = [], str(error)
+            self.results = _copied(tensors)
+            self.origins = list(map(self.decisions.origin_of, tensors))
 
     def drift(self, number: int) -> float:
         """The furthest that rounding moved a float output, with every choice held as it was."""
@@ -67,10 +65,14 @@ class Oracle:
 
     def _under(self, mode: Noisy) -> list[torch.Tensor] | None:
         try:
-            outcome = eager.run(self._model, self.call, self._device, mode, mode.given)
-            return [y.detach().cpu() for y in self._subject.arranged(*outcome)]
+            with eager.running(self._model, self.call, self._device, mode, mode.given) as outcome:
+                return _copied(self._subject.arranged(*outcome))
         except (RuntimeError, IndexError, ValueError, AssertionError):
             return None  # the model is at the edge of failing, and this draw excuses nothing
+
+
+def _copied(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [y.detach().to("cpu", copy=True) for y in tensors]
 
 
 def _moved(y: torch.Tensor, want: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _HEADINGS = ("call", "output", "", "max error", "mean error", "tolerance", "differ", "near-ties", "")
 _FIGURES = range(3, 8)  # the columns that are set to the right
 _MOST_CALLS, _MOST_FAULTS = 8, 8
-_LOOSE = 0.25  # of an output's magnitude
+_LOOSE, _FEW = 0.25, 16  # a share of an output's magnitude or of its values, and a count
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ class Figures:
 
     @property
     def is_loose(self) -> bool:
-        return bool(self.tolerance and self.magnitude and self.tolerance > _LOOSE * self.magnitude)
+        is_wide = bool(self.tolerance and self.magnitude and self.tolerance > _LOOSE * self.magnitude)
+        return is_wide or self.near_ties > max(_LOOSE * self.compared, _FEW)
 
     @property
     def fault(self) -> str:
@@ -112,7 +113,7 @@ class Report:
         self._model, self._ran, self._place, self._precision = model, ran, place, precision
         self._outcomes, self._illustrations, self._notes = outcomes, illustrations, list(notes)
         if loose := dict.fromkeys(y.name for call in outcomes for y in call.outputs if y.is_loose):
-            self._notes.append(f"Rounding alone moves {', '.join(loose)} so far that only a gross fault would show.")
+            self._notes.append(f"Rounding or ties leave so much of {', '.join(loose)} open that a fault could hide.")
         if ran == "evaluator":
             self._notes.append("The evaluator shows what the network means. Only a GPU shows what the engine does.")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any, Collection
@@ -14,8 +15,8 @@ from .._trees import leaves, replace_leaves
 from .decisions import Decisions, made_by, may_reorder_ties, name_of, storage_of
 from .findings import FINE_NOISE
 
-# About four times one rounding. Half's is a share of each value, and INT8's of its tensor's largest.
-HALF_NOISE, INT8_STEP = 2.0**-10, 2.0**-7
+# Two or three times one rounding. Half's is a share of each value, and INT8's of its tensor's largest.
+HALF_NOISE, INT8_STEP = 2.0**-11, 2.0**-7
 _WEIGHTED = re.compile(r"conv|^(add)?m[mv]$")
 _PRODUCTS = re.compile(r"conv|mm$|mv$|^dot$|attention|rnn|lstm|gru|trilinear")
 # These only move or pick values. Noise here would break equalities that hold in any precision, as in x == x.max().
@@ -34,7 +35,7 @@ class Rounding:
     @property
     def least(self) -> float:
         """The share of a result's magnitude that passes with no measuring."""
-        return 1e-4 if self.precision == "float32" else 2 * HALF_NOISE
+        return 1e-4 if self.precision == "float32" else 4 * HALF_NOISE
 
 
 class Noisy(TorchDispatchMode):
@@ -80,7 +81,8 @@ class Noisy(TorchDispatchMode):
                         torch.Tensor, [choice.clone() if x is y else x for x in leaves(torch.Tensor, result)], result
                     )
             elif y.is_floating_point() and not _EXACT.search(name) and not _is_move(name, args, y):
-                y.copy_(self._rounded(y, HALF_NOISE if is_coarse or y.element_size() == 2 else FINE_NOISE))
+                amount = HALF_NOISE if is_coarse or y.element_size() == 2 else FINE_NOISE
+                y.copy_(self._rounded(y, amount * _growth(given) if is_product else amount))
         return result
 
     def _follows_a_product(self, args: Any) -> bool:
@@ -123,6 +125,13 @@ class Noisy(TorchDispatchMode):
         indices = leaves(torch.Tensor, result)[-1]
         indices.copy_(order[indices])
         return result
+
+
+def _growth(given: dict[str, Any]) -> float:
+    """TensorRT 8's kernels may also add in half precision, so a long sum rounds many times."""
+    weight, right = given.get("weight"), given.get("mat2")
+    terms = weight[0].numel() if isinstance(weight, torch.Tensor) else 1 if right is None else right.shape[-2]
+    return max(math.sqrt(terms) / 16, 1.0)
 
 
 def _is_move(name: str, args: Any, y: torch.Tensor) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Iterable
 
+import numpy as np
 import torch
 
 from .decisions import Ranking
@@ -13,28 +14,42 @@ _TOO_MANY_TO_LIST = 6
 _GROSS = 32  # values that stay put in the first draws
 
 
-def ranked_alike(got: torch.Tensor, ranking: Ranking, spread: torch.Tensor | None, least: float) -> torch.Tensor:
-    """Where the engine's index has a score that rounding cannot tell from that of eager's. `least` is relative."""
+def ranked_alike(
+    got: torch.Tensor, sources: torch.Tensor, ranking: Ranking, spread: torch.Tensor | None, least: float
+) -> torch.Tensor:
+    """Where the engine's index has a score that rounding cannot tell from that of eager's.
+
+    `sources` has the place of each of `got` among the ranking's indices. `least` is a share of the score.
+    """
     scores, axis = ranking.scores.cpu(), ranking.axis
     spread = torch.zeros_like(scores, dtype=torch.float32) if spread is None else spread
     if axis is None or not scores.ndim:
         scores, spread, axis = scores.flatten(), spread.flatten(), 0
     shape = list(scores.shape)
     shape[axis] = -1
-    given, wanted = got.long().reshape(shape), ranking.indices.cpu().reshape(shape)
-    chosen = given.clamp(0, scores.shape[axis] - 1)
-    a, b = (scores.gather(axis, indices) for indices in (chosen, wanted))
+    indices = ranking.indices.cpu().reshape(shape)
+    places = np.unravel_index(sources.numpy(), indices.shape)
+    given = got.long()
+    chosen, wanted = given.clamp(0, scores.shape[axis] - 1), indices.flatten()[sources]
+
+    def at(x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return x[
+            tuple(labels if n == axis % x.ndim else torch.as_tensor(p, device="cpu") for n, p in enumerate(places))
+        ]
+
+    a, b, own = at(scores, chosen), at(scores, wanted), [at(spread, chosen), at(spread, wanted)]
     is_tie = (a == b) | (a.isnan() & b.isnan())
-    own = [spread.gather(axis, indices) for indices in (chosen, wanted)]
     # The first of equal scores must win, unless their equality is itself an accident of rounding.
     is_alike = is_tie & ((own[0] + own[1] > 0) | ranking.may_reorder_ties)
     if scores.is_floating_point():
         # A few draws may understate one score's deviation, so none counts for less than the usual one.
-        slack = _DEVIATIONS * sum(x.clamp(min=spread.median()) for x in own) + least * b.float().abs().nan_to_num(0, 0)
+        usual = spread.median()
+        slack = _DEVIATIONS * sum(x.clamp(min=usual) for x in own) + least * b.float().abs().nan_to_num(0, 0)
         is_alike |= ~is_tie & ((a.float() - b.float()).abs() <= slack)
-    return (is_alike & (given == chosen) & ~_is_repeated(given, axis) & (given == got.reshape(shape))).reshape(
-        got.shape
-    )
+    if indices.shape[axis] > 1:
+        unseen = -1 - torch.arange(indices.numel(), device="cpu")
+        is_alike &= ~_is_repeated(unseen.put(sources, given).view(indices.shape), axis).flatten()[sources]
+    return is_alike & (chosen == got)
 
 
 def _is_repeated(indices: torch.Tensor, axis: int) -> torch.Tensor:
