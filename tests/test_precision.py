@@ -1,5 +1,7 @@
 """Half precision goes only where it was chosen. TensorRT 8's builder would take it further wherever that is faster."""
 
+from collections import OrderedDict
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -8,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from cases import HALF_TOLERANCE
-from support import Net, assert_matches_eager, convert, floats, layer_types, needs_half, on_device, runner
-from torch2trt import BuildError, _tensorrt, _weak_typing, tensorrt_converter, trt
+from support import Net, assert_matches_eager, assert_same, convert, floats, layer_types, needs_half, on_device, runner
+from torch2trt import BuildError, ConversionError, _pipeline, _tensorrt, _weak_typing, tensorrt_converter, trt
 
 LARGE = floats(1, 64, 2048) * 1e6
 
@@ -154,3 +156,71 @@ def test_layers_of_attention_share_the_work_on_their_mask():
     one, three = (layer_types(assert_matches_eager(forward, *inputs, depth, tolerance=1e-4)) for depth in (1, 3))
     assert three.count("REDUCE") == one.count("REDUCE")
     assert three.count("SELECT") <= one.count("SELECT") + 2 * 3  # each layer zeroes its own masked rows
+
+
+def stages():
+    body = nn.Sequential(nn.Conv2d(8, 8, 1), nn.ReLU(), nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))
+    return nn.Sequential(OrderedDict(body=body, body2=nn.Conv2d(8, 8, 1), again=body[0]))
+
+
+def convolutions(converted):
+    layers = map(converted.network.get_layer, range(converted.network.num_layers))
+    return [layer for layer in layers if _tensorrt.layer_type(layer) == "CONVOLUTION"]
+
+
+@pytest.mark.parametrize(
+    ("choose", "kept"),
+    [
+        (lambda model: ["body"], [True, True, False, True]),
+        (lambda model: [model.body2], [False, False, True, False]),
+        (lambda model: "again", [True, False, False, True]),
+        (lambda model: ["body.3"], [False, True, False, False]),
+    ],
+    ids=["with children", "a module", "a second name", "a folded norm"],
+)
+def test_keep_float32(choose, kept):
+    model = stages()
+    options = {"fp16_mode": True, "keep_float32": choose(model), "tolerance": HALF_TOLERANCE}
+    converted = assert_matches_eager(model, floats(1, 8, 4, 4), **options)
+    assert [layer.get_output(0).dtype == trt.float32 for layer in convolutions(converted)] == kept
+
+
+def test_keep_float32_holds_against_int8():
+    model, x = stages()[:2], on_device(floats(1, 8, 4, 4))
+    converted = convert(
+        Net(lambda x, model: (model.body(x), model.body2(x)), model=model),
+        x,
+        int8_mode=True,
+        keep_float32=["model.body"],
+    )
+    assert_same(runner(converted)(x)[0], model.body(x).detach(), 1e-5)
+    assert _tensorrt.has_calibrator() or "QUANTIZE" in layer_types(converted)
+
+
+@pytest.mark.rtx
+def test_the_engine_cache_tells_what_is_kept(monkeypatch):
+    digests, model, x, plan = [], stages(), floats(1, 8, 4, 4), _pipeline._plan
+
+    def noting_the_digest(request, made, messages):
+        digests.append(made.digest)
+        return plan(request.changed(build_cache=False), replace(made, digest=None), messages)
+
+    monkeypatch.setattr(_tensorrt, "times_kernels", lambda: True)
+    monkeypatch.setattr(_pipeline, "_plan", noting_the_digest)
+    for kept in (["body"], [model.body], ["body2"]):
+        convert(model, x, fp16_mode=True, keep_float32=kept)
+    assert digests[0] == digests[1] != digests[2]
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"keep_float32": ["bodyy.2"]}, ValueError, "'bodyy.2', which is not a submodule.*Did you mean 'body.2'"),
+        ({"keep_float32": [nn.ReLU()]}, ValueError, "a ReLU, which is not a submodule"),
+        ({"keep_float32": True}, TypeError, "a list of submodules or of their names, not True"),
+        ({"keep_float32": ["body"], "use_onnx": True}, ConversionError, "Convert without use_onnx"),
+    ],
+)
+def test_mistakes_in_keep_float32(options, error, words):
+    with pytest.raises(error, match=words):
+        convert(stages(), floats(1, 8, 4, 4), fp16_mode=True, **options)

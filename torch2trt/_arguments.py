@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
 import operator
 import re
 from itertools import takewhile
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterable, Mapping, Sequence
 
 import torch
 
 from . import _tensorrt
+from ._capture.locations import submodule_names
 from ._errors import ConversionError, dtype_name
 from ._plugins import library
 from ._signature import DTYPES, INDEX_OUTPUT, MOST_AXES, OVERFLOW_OUTPUT, Input
@@ -78,6 +80,28 @@ def check_routes(resize: Any, plugins: Any) -> None:
         except library.Unavailable as reason:
             argument = "plugins=True" if plugins else 'resize="plugin"'
             raise ConversionError(f"{argument} was passed, but {reason}.") from reason
+
+
+def kept_submodules(model: Any, given: Any, use_onnx: bool) -> frozenset[str]:
+    """The names that locations have for the submodules in `keep_float32` and their children. "" is the model."""
+    is_one = isinstance(given, (str, torch.nn.Module)) or not isinstance(given, Iterable)
+    items = [] if given is None else [given] if is_one else list(given)
+    if items and use_onnx:
+        raise ConversionError("An ONNX model has no submodules for keep_float32. Convert without use_onnx.")
+    root = model if isinstance(model, torch.nn.Module) else torch.nn.Module()
+    by_name, names = dict(root.named_modules(remove_duplicate=False)), submodule_names(root)
+    kept: set[str] = set()
+    for item in items:
+        if not isinstance(item, (str, torch.nn.Module)):
+            raise TypeError(f"keep_float32 takes a list of submodules or of their names, not {item!r}.")
+        module = by_name.get(item) if isinstance(item, str) else item
+        if module is None or id(module) not in names:
+            nearest = difflib.get_close_matches(item, filter(None, by_name), 1, 0) if isinstance(item, str) else []
+            shown = repr(item) if isinstance(item, str) else f"a {type(item).__name__}"
+            advice = f" Did you mean {nearest[0]!r}?" if nearest else "" if root is model else " A function has none."
+            raise ValueError(f"keep_float32 has {shown}, which is not a submodule of the model.{advice}")
+        kept.update(names[id(child)] for child in module.modules())
+    return frozenset(kept)
 
 
 def check_devices(model: Any, inputs: Sequence[Input], samples: Sequence[torch.Tensor], target: str | None) -> None:

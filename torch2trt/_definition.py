@@ -68,7 +68,7 @@ def _lowered(
 ) -> Definition:
     marked = _with_ranges(request, captured) if request.calibration and not request.calibrates else captured
     # With a calibrator, the builder chooses the precision of all that may be quantised.
-    rewritten = rewrite(marked, conversion, request.arguments["fp16_mode"] and not request.calibrates)
+    rewritten = rewrite(marked, conversion, request.arguments["fp16_mode"] and not request.calibrates, request.kept)
     graph, trims = rewritten.graph, rewritten.trims
     is_beyond_a_digest = conversion.calls or has_users_ops(graph) or request.calibration or request.placement
     digest = _engine_cache.graph_digest(graph) if request.caches_timings and not is_beyond_a_digest else None
@@ -77,6 +77,8 @@ def _lowered(
     net.conversion = conversion
     lowering = Lowering(net, left_to_the_builder=quantizable(graph) if request.calibrates else set())
     lowering.add_nodes(graph, [port.name for port in request.ports], skipped=check(graph))
+    if request.on_lowered:
+        request.on_lowered(lowering)
     problems = [*lowering.problems, *rewritten.problems, *captured.problems]
     if problems or captured.output_structure is None:
         raise report(request.model_name, problems)
@@ -88,8 +90,9 @@ def _lowered(
     if lowering.problems:
         raise report(request.model_name, lowering.problems)
     if request.placement:
-        for index, submodule in lowering.submodules.items():
-            request.placement.place(conversion.builder_config, net.network.get_layer(index), submodule)
+        for step in lowering.steps:
+            for layer in map(net.network.get_layer, step.layers):
+                request.placement.place(conversion.builder_config, layer, step.location.submodule)
 
     # A loop's test and a user's plugin may do work on the host, which a graph would leave out.
     is_plain = _tensorrt.count_layers(net.network, "PLUGIN") == net.own_plugin_layers and not net.has_loops
@@ -119,7 +122,9 @@ def _with_ranges(request: Request, captured: Capture) -> Capture:
         return captured
     clips = getattr(request.arguments["int8_calib_algorithm"], "name", None) != "MINMAX_CALIBRATION"
     cache = _calibration_cache(request, partial(_engine_cache.graph_digest, captured.graph))
-    graph = with_ranges(folded(captured.graph), captured, request.ports, request.calibration, cache, clips)
+    graph = with_ranges(
+        folded(captured.graph), captured, request.ports, request.calibration, cache, clips, request.kept
+    )
     return replace(captured, graph=graph)
 
 

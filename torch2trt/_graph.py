@@ -40,6 +40,7 @@ class Node:
     outputs: list[Value]
     location: Location
     precision: torch.dtype | None = None  # the float type to compute in, where rewriting chose one
+    is_kept: bool = False  # by keep_float32, from half precision and INT8
 
     @property
     def inputs(self) -> list[Value]:

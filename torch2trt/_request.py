@@ -6,7 +6,7 @@ import contextlib
 import os
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any, ContextManager
+from typing import Any, Callable, ContextManager
 
 import torch
 
@@ -15,6 +15,7 @@ from ._capture import Capture, capture
 from ._capture.rehearsal import is_varied
 from ._dla import Placement
 from ._int8.batches import Batches
+from ._lower import Lowering
 from ._signature import Input
 from ._structure import Structure
 from .dataset import Dataset
@@ -29,6 +30,8 @@ class Request:
     arguments: dict[str, Any]
     calibration: Batches | None  # with int8_mode
     placement: Placement | None  # with a DLA
+    kept: frozenset[str] = frozenset()  # the submodules that stay in float32
+    on_lowered: Callable[[Lowering], None] | None = None  # also where some node was refused
 
     @staticmethod
     def of(model: Any, inputs: Any, arguments: dict[str, Any]) -> Request:
@@ -46,7 +49,9 @@ class Request:
             shapes = {name: own or default() for (name, own), default in zip(shapes.items(), defaults)}
         ports = _arguments.describe_inputs(structure, samples, names, shapes, arguments["max_batch_size"])
         calibration = _calibration(arguments, dataset, samples, ports) if arguments["int8_mode"] else None
-        return Request(model, structure, samples, ports, arguments, calibration, Placement.of(model, ports, arguments))
+        placement = Placement.of(model, ports, arguments)
+        kept = _arguments.kept_submodules(model, arguments["keep_float32"], arguments["use_onnx"])
+        return Request(model, structure, samples, ports, arguments, calibration, placement, kept)
 
     @property
     def model_name(self) -> str:

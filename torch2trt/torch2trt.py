@@ -56,6 +56,7 @@ def torch2trt(
     build_cache: bool = True,
     verify: bool = True,
     int8_calib_cache: Any = None,
+    keep_float32: Any = None,
     **kwargs: Any,
 ) -> TRTModule:
     """Converts `module`, as called by `module(*inputs)`, to a module that runs a TensorRT engine.
@@ -84,6 +85,7 @@ def torch2trt(
         verify: On a GPU, compares the new engine with eager on a few inputs. A difference that rounding does not
             explain is an error, or in half precision and INT8 a warning.
         int8_calib_cache: The path of a file that keeps the calibration.
+        keep_float32: Submodules, or their names, that fp16_mode and int8_mode leave alone, with their children.
         **kwargs: Shown to custom converters as `ctx.torch2trt_kwargs`.
 
     Precisions are always obeyed, whatever `strict_type_constraints` says.

@@ -22,7 +22,7 @@ def quantizable(graph: Graph) -> set[Node]:
     after_one: set[Value] = set()
     candidates = []
     for node in graph.nodes:
-        if weighted_operand(node) or _only_carries(node, after_one):
+        if not node.is_kept and (weighted_operand(node) or _only_carries(node, after_one)):
             candidates.append(node)
             after_one.update(node.outputs)
     before_one: set[Value] = set()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Sequence
+from typing import Any, Collection, Iterable, Sequence
 
 import torch
 
 from .._capture import Capture
+from .._capture.norms import BATCH_NORM
 from .._capture.own_ops import define
 from .._capture.replay import run_graph
 from .._graph import Graph, Node, Value
@@ -26,15 +27,19 @@ def with_ranges(
     batches: Iterable[Sequence[torch.Tensor]],
     cache: CalibrationCache,
     clips: bool,
+    kept: Collection[str] = (),
 ) -> Graph:
-    """`graph` is the captured one with its constants folded. Without `clips`, each range takes in every value."""
+    """`graph` is the captured one with its constants folded. Without `clips`, each range takes in every value.
+
+    The `kept` submodules are measured too, so that one cache serves whichever those are.
+    """
     operands = dict.fromkeys(filter(None, map(weighted_operand, graph.nodes)))
     values = [x for x in operands if not any(map(captured.symbols.is_counted, x.shape))]
     limits = cache.read()
     if limits is None:
         limits = [_limit(counts, clips) for counts in _histograms(graph, captured, ports, batches, values)]
         cache.write(limits)
-    return _marked(graph, {x: limit for x, limit in zip(values, limits) if limit})
+    return _marked(graph, {x: limit for x, limit in zip(values, limits) if limit}, kept)
 
 
 def _histograms(
@@ -76,12 +81,14 @@ def _limit(counts: torch.Tensor, clips: bool) -> float:
     return float(sizes[errors.argmin() if clips else -1])
 
 
-def _marked(graph: Graph, limits: dict[Value, float]) -> Graph:
+def _marked(graph: Graph, limits: dict[Value, float], kept: Collection[str]) -> Graph:
+    # A batch norm is folded into the convolution before it.
+    normed = {node.args[0] for node in graph.nodes if node.op is BATCH_NORM and node.location.submodule in kept}
     twins: dict[Value, Value] = {}
 
     def mark(node: Node) -> tuple[list[Node], list[Value]]:
         x, added = weighted_operand(node), []
-        if x is None or x not in limits:
+        if x is None or x not in limits or node.location.submodule in kept or node.outputs[0] in normed:
             return [node], node.outputs
         if x not in twins:
             twins[x] = Value(x.shape, x.dtype, x.device)

@@ -22,13 +22,31 @@ _POINTWISE = ("ELEMENTWISE", "ACTIVATION")
 _WINDOWED = ("CONVOLUTION", "DECONVOLUTION", "POOLING", "ACTIVATION", "CONCATENATION")
 
 
+class Misshapen(Refused):
+    """A converter's result does not have eager's shape or dtype."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one node became. Rewrites hand a location on, so the same object leads back to the captured node."""
+
+    op: Any
+    location: Location
+    operands: list[Value]  # those that are computed, and that take the node's precision
+    outputs: list[Value]
+    layers: range
+    is_rounded: bool  # in half precision, or as the builder sees fit
+    problem: Problem | None
+    is_misshapen: bool
+
+
 @dataclass
 class Lowering:
     """After a node is refused it goes on with stand-ins, so that one error can list every problem."""
 
     net: Net
     left_to_the_builder: set[Node] = field(default_factory=set)  # a calibrator may quantise these
-    submodules: dict[int, str] = field(default_factory=dict)  # by the number of the layer
+    steps: list[Step] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     overflow_sites: list[str] = field(default_factory=list)
     index_sites: list[str] = field(default_factory=list)
@@ -49,10 +67,9 @@ class Lowering:
         for node in graph.nodes:
             self.net.unconfirmed = []
             first_layer = self.net.network.num_layers
-            problem = skipped.get(node) or self._add_node(node)
-            self.submodules.update(
-                dict.fromkeys(range(first_layer, self.net.network.num_layers), node.location.submodule)
-            )
+            refusal = None if node in skipped else self._add_node(node)
+            problem = Problem(f"{node}: {refusal}.", node.location, refusal.advice) if refusal else skipped.get(node)
+            self._note(node, range(first_layer, self.net.network.num_layers), problem, isinstance(refusal, Misshapen))
             if problem:
                 self.problems.append(problem)
                 for value in self.net.used.intersection(node.outputs):
@@ -61,6 +78,15 @@ class Lowering:
                 made.append((str(node), node.location, self.net.unconfirmed))
             node.args, node.kwargs = (), {}
         self._confirm(made)
+
+    def _note(self, node: Node, layers: range, problem: Problem | None, is_misshapen: bool) -> None:
+        converter = find_converter(node.op)
+        uncast = [node.args[place] for place in converter.uncast] if converter else []
+        operands = [x for x in node.inputs if x.constant is None and x not in uncast]
+        is_rounded = node.precision == torch.float16 or node in self.left_to_the_builder
+        self.steps.append(
+            Step(node.op, node.location, operands, node.outputs, layers, is_rounded, problem, is_misshapen)
+        )
 
     def _confirm(self, made: Sequence[tuple[str, Location, list[Tensor]]]) -> None:
         """Only the first rejection tells, since every later layer that reads its result is rejected too."""
@@ -99,7 +125,7 @@ class Lowering:
         handle = handle and net.convert(handle, storage_dtype(dtype))
         return net.with_shape(Tensor(dtype, (), handle), value.shape)
 
-    def _add_node(self, node: Node) -> Problem | None:
+    def _add_node(self, node: Node) -> Refused | None:
         net = self.net
         net.node, net.label = node, f"{node.location.submodule} {node.op}".strip()
         if node in self.left_to_the_builder:
@@ -115,7 +141,7 @@ class Lowering:
                         raise Refused(f"its result {index} is not supported")
                     self._tensors[value] = self._as_declared(result, value)
         except Refused as refusal:
-            return Problem(f"{node}: {refusal}.", node.location, refusal.advice)
+            return refusal
         finally:
             net.unpinned = ()
         for sites, checks in ((self.overflow_sites, net.magnitudes), (self.index_sites, net.index_faults)):
@@ -154,7 +180,7 @@ class Lowering:
         is_other_float = {value.dtype, result.dtype} == {torch.float32, torch.float16}
         if not may_be_equal(result.shape, value.shape) or (result.dtype != value.dtype and not is_other_float):
             made = Value(result.shape, result.dtype, value.device)
-            raise Refused(f"its converter made {made}, where eager gives {value}")
+            raise Misshapen(f"its converter made {made}, where eager gives {value}")
         return self.net.with_shape(result, value.shape) if result.constant is None else result
 
     def mark(self, tensor: Tensor, name: str) -> None:

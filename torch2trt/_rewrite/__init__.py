@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Collection
 
 from .._capture import Capture
 from .._lower.context import Conversion
@@ -22,9 +23,14 @@ def simplified(captured: Capture) -> Padded:
     )
 
 
-def rewrite(captured: Capture, conversion: Conversion, in_half: bool) -> Padded:
+def rewrite(captured: Capture, conversion: Conversion, in_half: bool, kept: Collection[str] = ()) -> Padded:
+    """`kept` are the submodules that stay in float32."""
     result = simplified(captured)
+    kept_values = {y for node in result.graph.nodes if node.location.submodule in kept for y in node.outputs}
     for fuse in fusions():
         result.graph = fuse(result.graph, conversion).pruned()
+    for node in result.graph.nodes:
+        # A fused node has the location of one of its parts, and the results of the last.
+        node.is_kept = node.location.submodule in kept or not kept_values.isdisjoint(node.outputs)
     assign_precisions(result.graph, in_half)
     return result

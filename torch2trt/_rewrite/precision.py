@@ -17,7 +17,7 @@ _HALF = torch.finfo(torch.float16)
 def assign_precisions(graph: Graph, fp16_mode: bool) -> None:
     in_half: set[Value] = set()  # float32 in eager, half in the engine
     for node in graph.nodes:
-        node.precision = _choose(node, in_half, fp16_mode)
+        node.precision = _choose(node, in_half, fp16_mode and not node.is_kept)
         if node.precision == torch.float16:
             in_half.update(node.outputs)
 
