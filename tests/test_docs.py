@@ -20,9 +20,9 @@ from torch2trt import TRTModule, _custom, _pipeline, _tensorrt
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NOTEBOOKS = [ROOT / "notebooks" / "README.md", *sorted(ROOT.glob("notebooks/*.ipynb"))]
 OPTIONAL = "torchvision", "timm", "matplotlib", "safetensors", "onnx"
 QUOTING = {"architecture.md": "converters/activation.py"}  # its sample is the product's own code
-PLANTING_FAULTS = {"diagnosing.md"}
 
 
 def samples_of(page):
@@ -94,7 +94,7 @@ def test_the_samples_run_and_their_engines_agree_with_eager(page, conversions, t
     for number, code in enumerate(samples, 1):
         with refusal_of(code):
             run(on_this_machine(code), tmp_path / f"sample_{number}.py", names)
-        for model, inputs, converted in [] if page.name in PLANTING_FAULTS else conversions[checked:]:
+        for model, inputs, converted in conversions[checked:]:
             report = torch2trt.verify(model, converted, inputs)
             assert report, f"sample {number}:\n{report}"
         checked = len(conversions)
@@ -139,7 +139,7 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *NOTEBOOKS], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     links = links_of(page)
     assert [str(path) for path, _ in links if not path.exists()] == []

@@ -63,6 +63,8 @@ def test_a_notebook_runs_draws_and_says_what_ran(path, environment, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     (tmp_path / "notebooks").mkdir()
     notebook = nbformat.read(path, as_version=4)
+    for cell in notebook.cells:
+        cell.get("outputs", []).clear()  # or a failed run would keep the later cells' old ones
     try:
         execute(notebook, tmp_path / "notebooks", environment)
     finally:
