@@ -109,6 +109,7 @@ def test_nanosam_and_nanoowl():
     """The engine is built with no help from torch2trt, and its tensors are named in an order of the caller's."""
     builder = trt.Builder(_tensorrt.logger())
     network, config = _tensorrt.create_network(builder), builder.create_builder_config()
+    _tensorrt.leave_out_vendor_libraries(config)
     profile, names = builder.create_optimization_profile(), ["a", "b", "c", "d", "e"]
     tensors = {name: network.add_input(name, trt.float32, (-1, 2)) for name in names}
     for name in names:

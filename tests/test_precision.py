@@ -52,6 +52,34 @@ def test_a_region_with_many_edges_is_exact_or_refused():
         assert "only in half precision" in str(error)
 
 
+def test_a_model_that_would_be_rounded_is_built_in_float32(monkeypatch):
+    def build(builder, network, *rest):
+        if trt.float16 in [network.get_layer(index).get_output(0).dtype for index in range(network.num_layers)]:
+            raise _weak_typing.OnlyInHalf("it can build these layers only in half precision")
+        return true_build(builder, network, *rest)
+
+    true_build = _pipeline.build
+    monkeypatch.setattr(_pipeline, "build", build)
+    with pytest.warns(UserWarning, match="tries again without fp16_mode, because it can build these layers only"):
+        converted = assert_matches_eager(nn.Conv2d(8, 8, 1), floats(1, 8, 4, 4), fp16_mode=True, tolerance=1e-5)
+    assert "precision: float32" in repr(converted)
+
+
+@pytest.mark.rtx
+@pytest.mark.parametrize("form", ["plain", "causal", "masked", "module"])
+def test_attention_becomes_tensorrts_fused_kernel(form):
+    def forward(x, attention):
+        if form == "module":
+            return attention(x, x, x, need_weights=False)[0]
+        heads = attention.out_proj(x).unflatten(2, (2, 64)).transpose(1, 2)
+        is_seen = x[:, None, None, :, 0] > -1 if form == "masked" else None
+        return F.scaled_dot_product_attention(heads, heads * 2, -heads, is_seen, is_causal=form == "causal")
+
+    model = Net(forward, attention=nn.MultiheadAttention(128, 2, batch_first=True))
+    converted = convert(model, floats(2, 32, 128), fp16_mode=True, max_batch_size=4)
+    assert b"_gemm_mha" in bytes(converted.engine.serialize())
+
+
 def test_an_input_that_a_convolution_reads_stays_exact_for_its_other_readers():
     model = Net(lambda x, first, second: (first(x), second(x), -x), first=nn.Conv2d(8, 8, 1), second=nn.Conv2d(8, 8, 3))
     x = on_device(floats(1, 8, 64, 64))

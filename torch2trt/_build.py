@@ -8,7 +8,7 @@ from typing import Any, Sequence
 
 import torch
 
-from . import _interrupts, _layer_names, _progress, _tensorrt, _timing_cache, _weak_typing
+from . import _interrupts, _layer_names, _progress, _selector, _tensorrt, _timing_cache, _weak_typing
 from ._errors import BuildError
 from ._signature import Input
 
@@ -60,6 +60,8 @@ def build(
         # A custom converter may have set a cache of its own.
         if caches_timings and config.get_timing_cache() is None:
             stack.enter_context(_timing_cache.attached(config))
+        if _selector.can_stop(config):  # after the cache is chosen by the flags, since this changes no choice
+            stack.enter_context(_selector.stopping(config, is_interrupted))
         plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise BuildError(f"{_tensorrt.version()} could not build {model_name}:{_tensorrt.quoted(messages)}")

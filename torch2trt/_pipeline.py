@@ -21,6 +21,7 @@ from ._rewrite import simplified
 from ._runtime.executor import Executor
 from ._signature import shown_shape
 from ._verify import Engine, first_mismatch
+from ._weak_typing import OnlyInHalf
 from .trt_module import TRTModule
 
 _MISMATCH_ADVICE = (
@@ -119,12 +120,15 @@ def _built(request: Request, captured: Capture, target: str | None, messages: li
     try:
         plan = _plan(request, made, messages)
     except BuildError as error:
-        if not made.has_plugins or request.demands_plugins:
+        if isinstance(error, OnlyInHalf) and request.arguments["fp16_mode"]:
+            left_out, request = "fp16_mode", request.changed(fp16_mode=False)
+        elif made.has_plugins and not request.demands_plugins:  # the library must never stop a model from converting
+            left_out, request = "its plugins", request.without_plugins()
+        else:
             raise
-        # Building the library must never stop a model from converting.
-        warnings.warn(f"torch2trt tries again without its plugins, because {error}", stacklevel=1)
+        warnings.warn(f"torch2trt tries again without {left_out}, because {error}", stacklevel=1)
         messages.clear()
-        return _built(request.without_plugins(), captured, target, messages)
+        return _built(request, captured, target, messages)
     precision = "int8" if request.calibration is not None else "half" if made.uses_half else "float32"
     shapes = [shown_shape(y.shape, request.ports) for y in captured.graph.outputs]
     made.signature = replace(made.signature, precision=precision, output_shapes=shapes)

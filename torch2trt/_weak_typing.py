@@ -8,15 +8,20 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
+from functools import partial
 from typing import Any, Iterator
 
-from . import _tensorrt
+from . import _selector, _tensorrt
 from ._errors import BuildError
 
 # The graph compiler takes none of these, so each ends a region of it.
 _NEVER_COMPILED = ("CONVOLUTION", "POOLING", "RESIZE", "SHAPE", "PLUGIN_V2")
 _WITH_COORDINATES = ("ELEMENTWISE", "UNARY", "REDUCE", "RESIZE", "GRID_SAMPLE", "GATHER", "SLICE", "SELECT")
 _WITH_SHAPE_OPERANDS = ("SHUFFLE", "SLICE")
+
+
+class OnlyInHalf(BuildError):
+    """The builder offers a group of layers only with half precision at its edges."""
 
 
 def pin(layer: Any) -> None:
@@ -60,24 +65,14 @@ def allowing_half(config: Any, network: Any, model_name: str) -> Iterator[None]:
     config.set_flag(trt.BuilderFlag.FP16)
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
     only_in_half: list[str] = []
-
-    class Selector(trt.IAlgorithmSelector):  # type: ignore[misc,name-defined]
-        def select_algorithms(self, context: Any, choices: list[Any]) -> list[int]:
-            return select_float32_edges(context, choices, only_in_half)
-
-        def report_algorithms(self, contexts: list[Any], choices: list[Any]) -> None:
-            """TensorRT requires this method."""
-
-    selector = Selector()  # the builder only borrows it
     if may_compile_float32(network):
-        config.set_flag(trt.BuilderFlag.REJECT_EMPTY_ALGORITHMS)
-        config.algorithm_selector = selector
+        _borrowed = _selector.install(config, partial(select_float32_edges, only_in_half=only_in_half))
     yield
     if only_in_half:
-        raise BuildError(
+        raise OnlyInHalf(
             f"{_tensorrt.version()} can build these layers of {model_name} only in half precision, which would round "
             f"the float32 values among them:{_tensorrt.quoted(only_in_half)}\n"
-            "Convert a float32 model without fp16_mode, or leave that part of it to PyTorch."
+            "Only a float32 engine, of a float32 model, avoids that."
         )
 
 
