@@ -203,6 +203,14 @@ def test_an_overflow_in_the_models_own_line_is_cured_by_its_source():
     assert diagnose(model, x, fp16_mode=True, keep_float32=found.keep_float32)
 
 
+@pytest.mark.rtx
+def test_the_cure_covers_each_quantised_reader():
+    members = {"first": nn.Sequential(Block(1e3), Block(1e3)), "left": Block(1e-3), "right": Block(1e-3)}
+    model = Net(lambda x, first, left, right: (lambda y: left(y) + right(y))(first(x)), **members)
+    found = diagnose(model, fp16_mode=True, int8_mode=True)
+    assert (found.kind, found.keep_float32) == ("overflow", ["first.1.conv", "left.conv", "right.conv"])
+
+
 def test_an_overflow_that_does_no_harm_is_only_noted():
     found = diagnose(nn.Sequential(Block(5e4), nn.Hardtanh(-1e-3, 1e-3)), floats(*SHAPE).abs() + 2, fp16_mode=True)
     assert found

@@ -7,6 +7,7 @@ from typing import Collection, Mapping, Sequence
 import torch
 
 from .._graph import Graph, Value
+from .._int8.ranges import QUANTIZED
 from .._lower import Step
 from .._registry import Precision, find_converter
 from .._verify.findings import Finding
@@ -32,6 +33,8 @@ def cure(
 
     def is_large(x: Value) -> bool:
         """A value that a rewrite made is taken to be as large as the result of the op that it is part of."""
+        if x not in peaks and makers[x].op is QUANTIZED:  # several products may share it
+            return any(map(is_large, makers[x].operands))
         return (peaks[x] if x in peaks else by_location.get(id(makers[x].location), 0.0)) > _LIMIT
 
     def holds_a_large_value(step: Step) -> bool:

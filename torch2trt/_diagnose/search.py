@@ -226,7 +226,7 @@ class _Search:
         evidence = f"An engine that ends here is the shortest that is wrong, on {_described(symptom.run)}."
         if unmarked:
             evidence = (
-                f"An engine that ends here is right, on {_described(symptom.run)}. One is wrong that goes on to "
+                f"An engine that ends here is right, on {_described(symptom.run)}.\nIt is wrong once it goes on to "
                 f"{self._name(reader[-1])} {reader[-1].location.with_source()}"
             )
         note = "Marking intermediate outputs hid this fault, so look to how TensorRT fuses these layers." * is_hidden
@@ -266,7 +266,7 @@ class _Search:
 
     def _earlier(self, node: Node, runs: Sequence[Run], symptom: str) -> Diagnosis | None:
         mismatch = next(self._inspection.mismatches(self._marks.before(node), runs), None)
-        return mismatch and self._blamed(mismatch, symptom)
+        return self._blamed(mismatch, symptom) if mismatch else None
 
     def _first_end(self, is_bad: Callable[[list[Value]], bool]) -> int:
         """The place of the first mark at which an engine is bad. The whole model is known to be."""
