@@ -19,6 +19,10 @@ def pytest_configure(config):
         torch.set_num_threads(1)
 
 
+def pytest_collectstart():
+    torch.manual_seed(0)  # a file's constants must not depend on which files were imported before it
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU to run an engine")
