@@ -318,6 +318,14 @@ def test_the_tolerance_fits_the_precision_and_the_values(against):
     assert against(lambda x: (x * 0.1 + 100.5) - 100.5, lambda x: x * 0.1, x / 100)
 
 
+def test_rounding_is_measured_through_new_tensors_and_choices(against):
+    def model(x):
+        y = (x * 0.1 + 100.5) - 100.5
+        return y[torch.arange(len(x), device=x.device)][x > 0].topk(5).values
+
+    assert against(model, lambda x: (x * 0.1).topk(5).values, floats(20) / 100)
+
+
 def test_no_precision_excuses_a_result_that_is_lost(against):
     def amplified(x):
         return (x @ x * 1e4).sin()

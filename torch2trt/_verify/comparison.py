@@ -34,7 +34,8 @@ def compared(model: Any, converted: TRTModule, inputs: Any) -> Report:
         allowance = "tf32" if precision == "float32" and allows_tf32 and has_tf32 else precision or "unknown"
         rounding = Rounding("half", is_everywhere=True) if allowance == "unknown" else Rounding(allowance)
         comparison = _Comparison(model, subject, rounding)
-        outcomes, worst = [], {}
+        outcomes = []
+        worst: dict[int, tuple[str, Judged]] = {}
         for outcome, judged in comparison.on_fresh_inputs() if inputs is None else comparison.on(inputs):
             outcomes.append(outcome)
             for number, one in enumerate(judged):

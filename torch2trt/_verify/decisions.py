@@ -28,6 +28,11 @@ def name_of(op: Any) -> str:
     return str(op.overloadpacket.__name__).strip("_")
 
 
+def is_step(op: Any) -> bool:
+    """torch adds a detach wherever something else still refers to a new tensor, so runs differ in those."""
+    return op is not torch.ops.aten.detach.default
+
+
 def storage_of(x: torch.Tensor) -> int:
     return x.untyped_storage()._cdata if x.layout == torch.strided else 0
 
@@ -92,6 +97,8 @@ class Decisions(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, step, name = kwargs or {}, len(self.ops), name_of(op)
+        if not is_step(op):
+            return op(*args, **kwargs)
         self.ops.append(op)
         result = op(*acceptable(op, args), **kwargs)
         given = by_name(op, args, kwargs)

@@ -36,7 +36,7 @@ def running(
         named = dict(zip(call.keywords, arguments[count:]))
         try:
             with writes_undone():
-                with _Unfused(), IndexGuard(), mode:
+                with _Unfused(), IndexGuard(), mode:  # type: ignore[no-untyped-call]
                     result = call_model(lambda: model(*arguments[:count], **named), [])
                 yield result, inputs
         finally:
@@ -67,14 +67,20 @@ class IndexGuard(TorchDispatchMode):
         if isinstance(regions := given.get("rois"), torch.Tensor):  # torchvision checks these on no device
             if not ((regions[:, 0] > -1) & (regions[:, 0] < len(args[0]))).all():
                 raise IndexError("A region names an image that is not in the batch.")
-        elif any(map(_is_unchecked, leaves(torch.Tensor, [given.get(name) for name in _INDEX_PARAMETERS]))):
+        elif _takes_indices(given) and any(map(_is_unchecked, leaves(torch.Tensor, given))):
             on_cpu, named = map_leaves(torch.Tensor, _stand_in, (args, kwargs))
-            op(*on_cpu, **named)
+            with contextlib.suppress(NotImplementedError):  # an extension's op may have no CPU kernel
+                op(*on_cpu, **named)
         return op(*acceptable(op, args), **kwargs)
 
 
-def _is_unchecked(indices: torch.Tensor) -> bool:
-    return indices.device.type != "cpu" and indices.dtype in (torch.int32, torch.int64)
+def _takes_indices(given: dict[str, Any]) -> bool:
+    indices = leaves(torch.Tensor, [given.get(name) for name in _INDEX_PARAMETERS])
+    return any(x.dtype in (torch.int32, torch.int64) for x in indices)
+
+
+def _is_unchecked(x: torch.Tensor) -> bool:
+    return x.device.type != "cpu"
 
 
 def _stand_in(x: torch.Tensor) -> torch.Tensor:

@@ -6,15 +6,17 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from .._signature import Input, Signature, axis_lengths
 from .._sizes import Lengths, Size, evaluate
 from .oracle import Oracle
 
 Shapes = Sequence[Sequence[int]]
-FLOATS = ("normal", "0 to 1", "0 to 255")
+FLOATS = ("normal", "0 to 1", "smooth", "0 to 255")
 _INTEGERS = ((0, 256), (0, 16), (1, 16), (0, 4), (0, 2), (1, 2), (0, 1))
 _BETWEEN = 3
+_FIRST_SEED = 7919  # not one that the sample is likely to have come from
 
 
 def shapes_across(signature: Signature, is_foreign: bool) -> dict[str, Shapes]:
@@ -72,12 +74,12 @@ def accepted(
     with_nan: list[Oracle] = []
 
     def attempt(kind: str, bounds: dict[int, tuple[int, int]]) -> Oracle | None:
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator().manual_seed(_FIRST_SEED + seed)
         values = [_drawn(port.dtype, shapes[n], kind, bounds.get(n), generator) for n, port in enumerate(ports)]
         try:
             oracle = ask(values)
         except Exception as error:  # a model may reject values with any kind
-            errors.append(error)
+            errors[:] = [error]  # each keeps its run's tensors alive
             return None
         if not oracle.decisions.has_nan:
             return oracle
@@ -105,6 +107,9 @@ def _drawn(
     options: dict[str, Any] = {"size": tuple(shape), "generator": generator, "device": "cpu"}
     if not dtype.is_floating_point:
         return torch.randint(*(bounds or (0, 2)), **options).to(dtype)
-    if kind == "normal":
+    if kind == "smooth" and len(shape) == 4 and all(shape):  # more like a photograph
+        regions = torch.randn(**{**options, "size": (*shape[:2], 5, 5)})
+        return (F.interpolate(regions, tuple(shape[2:]), mode="bilinear") + torch.randn(**options) / 4).to(dtype)
+    if kind in ("normal", "smooth"):
         return torch.randn(**options).to(dtype)
     return (torch.rand(**options) * (255 if kind == "0 to 255" else 1)).to(dtype)

@@ -51,7 +51,8 @@ class Oracle:
     def _smooth(self) -> tuple[list[float], dict[int, torch.Tensor]]:
         rankings = [origin.ranking for origin in self.origins if origin.ranking]
         scores = {ranking.step: ranking.scores for ranking in rankings if ranking.scores.is_floating_point()}
-        drifts, squares = [0.0] * len(self.results), {}
+        drifts = [0.0] * len(self.results)
+        squares: dict[int, torch.Tensor] = {}
         for seed in range(_SMOOTH_DRAWS):
             mode = Noisy(self.rounding, seed, 1, self.decisions, scores)
             if (results := self._under(mode)) is None:

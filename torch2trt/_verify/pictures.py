@@ -19,7 +19,7 @@ _SIDE = 256  # pixels, at most
 _SMALLEST_IMAGE, _MOST_LISTED = 8, 8
 _RED, _AMBER, _PALE, _MAGENTA = (214, 39, 40), (255, 176, 0), (240, 240, 240), (255, 0, 255)
 _SHADES = np.array([(20, 15, 70), (45, 100, 150), (40, 170, 130), (250, 235, 70)])
-_ERRORS = np.array([_PALE, (70, 110, 180)])
+_ERRORS, _REDS = np.array([_PALE, (70, 110, 180)]), np.array([(255, 170, 160), _RED, (100, 0, 10)])
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,8 @@ def illustrated(
     else:
         shown, titles = list(map(_coloured, (a, b))), ["eager", "engine", "difference: red is wrong, amber a near-tie"]
         difference = np.where(_fitted(errors, np.maximum)[..., None] > 0, _AMBER, _PALE)
-    difference = np.where(_fitted(is_wrong, np.maximum)[..., None], _RED, difference)
+    reds = _shaded(_fitted(errors, np.maximum), 0.0, errors.max(), _REDS) if errors.any() and is_float else _RED
+    difference = np.where(_fitted(is_wrong, np.maximum)[..., None], reds, difference)
     index = ", ".join(":" if isinstance(part, slice) else str(part) for part in plane)
     pictures = map(_png, (*map(_fitted, shown), difference))
     return Illustration(f"{figures.name}[{index}] on {label}", list(zip(titles, pictures)))

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any, Collection
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from .._schemas import acceptable, by_name
 from .._trees import leaves, replace_leaves
-from .decisions import Decisions, made_by, may_reorder_ties, name_of, storage_of
+from .decisions import Decisions, is_step, made_by, may_reorder_ties, name_of, storage_of
 from .findings import FINE_NOISE
 
 # Two or three times one rounding. Half's is a share of each value, and INT8's of its tensor's largest.
@@ -56,6 +56,8 @@ class Noisy(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(op)
+        if not is_step(op):
+            return op(*args, **kwargs)
         self._step += 1
         if self._held and self._held.ops[self._step : self._step + 1] != [op]:
             raise RuntimeError("The model takes another path.")
@@ -64,9 +66,11 @@ class Noisy(TorchDispatchMode):
         is_product = self._rounding.precision != "float32" and bool(_PRODUCTS.search(name))
         is_coarse = is_product or self._follows_a_product(args)
         if is_product and not op._schema.is_mutable:
-            args = (*(self._operand(x, name) for x in args[:3]), *args[3:])
+            is_quantised = self._rounding.precision == "int8" and _WEIGHTED.search(name)
+            roles = [parameter.name if is_quantised else "" for parameter in op._schema.arguments]
+            args = (*map(self._operand, args[:3], roles), *args[3:])
         elif is_coarse and "batch_norm" in name and not op._schema.is_mutable:  # it is folded into rounded weights
-            args = (args[0], *(self._operand(x, name) for x in args[1:]))
+            args = (args[0], *map(self._operand, args[1:]))
         given = by_name(op, args, kwargs)
         if not self._held and may_reorder_ties(op, given) and args[0].ndim and not op._schema.is_mutable:
             return self._with_ties_shuffled(op, given)
@@ -83,6 +87,8 @@ class Noisy(TorchDispatchMode):
             elif y.is_floating_point() and not _EXACT.search(name) and not _is_move(name, args, y):
                 amount = HALF_NOISE if is_coarse or y.element_size() == 2 else FINE_NOISE
                 y.copy_(self._rounded(y, amount * _growth(given) if is_product else amount))
+        if self._held and name in ("topk", "sort"):  # each value stays with its index
+            result[0].copy_(args[0].gather(given.get("dim", -1), result[1]))
         return result
 
     def _follows_a_product(self, args: Any) -> bool:
@@ -91,21 +97,25 @@ class Noisy(TorchDispatchMode):
         computed = [x for x in floats if x.ndim > 1 and not isinstance(x, torch.nn.Parameter)] or floats[:1]
         return self._rounding.is_everywhere or (bool(computed) and self._coarse.issuperset(map(storage_of, computed)))
 
-    def _operand(self, x: Any, name: str) -> Any:
+    def _operand(self, x: Any, quantised_as: str = "") -> Any:
+        """`quantised_as` is the parameter's name, in a product with weights."""
         if not isinstance(x, torch.Tensor) or not x.is_floating_point() or not x.numel():
             return x
         moved = self._rounded(x, HALF_NOISE)
-        if self._rounding.precision == "int8" and x.ndim > 1 and _WEIGHTED.search(name):
+        if quantised_as and x.ndim > 1:
             sizes = x.abs().nan_to_num(0.0, 0.0)
-            is_filter = isinstance(x, torch.nn.Parameter) and x.ndim > 2  # these have a scale for each channel
-            largest = sizes.amax(tuple(range(1, x.ndim)), keepdim=True) if is_filter else sizes.max()
-            moved = moved + self._noise(x) * (INT8_STEP * largest) * (x != 0)
+            largest = sizes.amax(tuple(range(1, x.ndim)), keepdim=True) if quantised_as == "weight" else sizes.max()
+            deviation = INT8_STEP * largest * (x != 0)
+            if quantised_as not in ("weight", "mat2"):  # calibration may clip the largest activations
+                deviation = deviation + (sizes - largest / 2).clamp(min=0) / 4
+            moved = moved + self._noise(x) * deviation
         return torch.empty_like(x).copy_(moved)
 
     def _rounded(self, x: torch.Tensor, amount: float) -> torch.Tensor:
-        wide = x.float() if x.element_size() == 2 else x
-        moved = self._noise(x).mul_(amount).add_(1) * wide
-        return torch.where(wide == wide.round(), x, moved.to(x.dtype))  # whole numbers are counts, indices and masks
+        with _disable_current_modes():  # for speed
+            wide = x.float() if x.element_size() == 2 else x
+            moved = self._noise(x).mul_(amount).add_(1) * wide
+            return torch.where(wide == wide.round(), x, moved.to(x.dtype))  # whole numbers are counts and masks
 
     def _noise(self, x: torch.Tensor) -> torch.Tensor:
         """Uniform, with the gain as its deviation."""
