@@ -29,17 +29,12 @@ class Illustration:
     listed: Sequence[Sequence[str]] = ()  # a table, for what is no image
 
     def html(self) -> str:
-        parts = [f"<p>{escape(self.caption)}</p>"]
-        for title, png in self.pictures:
-            parts.append(
-                f'<figure style="display:inline-block;vertical-align:top;margin:0 8px 8px 0;max-width:{_SIDE}px">'
-                f'<img alt="{escape(title)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
-                f"<figcaption>{escape(title)}</figcaption></figure>"
-            )
-        if self.listed:
-            rows = ("".join(f"<td>{escape(cell)}</td>" for cell in row) for row in self.listed)
-            parts.append(f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>")
-        return f"<div>{''.join(parts)}</div>"
+        source = 'src="data:image/png;base64,{}"'.format
+        images = [f'<img alt="{escape(name)}" {source(base64.b64encode(png).decode())}>' for name, png in self.pictures]
+        titles = [escape(name) for name, _ in self.pictures]
+        rows = [images, titles] if images else [list(map(escape, row)) for row in self.listed]
+        cells = ("".join(f'<td style="text-align:left">{cell}</td>' for cell in row) for row in rows)
+        return f"<p>{escape(self.caption)}</p><table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
 
 
 def illustrated(
