@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 
@@ -58,6 +60,14 @@ def isolated(monkeypatch):
 @pytest.fixture(params=[pytest.param(False, id="layers"), pytest.param(True, id="plugins", marks=pytest.mark.plugins)])
 def plugins(request):
     return request.param
+
+
+@pytest.fixture
+def ctrl_c():
+    """Python's own handler, which a background job starts without."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture

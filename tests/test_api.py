@@ -16,7 +16,7 @@ from support import as_module, convert, floats, on_device
 from torch2trt._profile import LayerTime, Profile
 
 ROOT = Path(__file__).resolve().parents[1]
-SECTIONS = dict(re.findall(r"(?ms)^## (.*?)\n(.*?)(?=^## |\Z)", (ROOT / "docs" / "api.md").read_text()))
+SECTIONS = dict(re.findall(r"(?ms)^## (.*?)\n(.*?)(?=^## |\Z)", (ROOT / "docs" / "api.md").read_text("utf-8")))
 
 
 def rows(section):
@@ -107,6 +107,6 @@ def test_the_signatures_are_the_functions_own(section, owner):
 
 
 def test_each_argument_of_a_conversion_is_documented():
-    pages = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    pages = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
     arguments = set(inspect.signature(torch2trt.torch2trt).parameters) - {"module", "kwargs"}
     assert {name for name in arguments if not re.search(rf"`{name}[`=]", pages)} == set()

@@ -17,9 +17,11 @@ import scorer
 import torch2trt
 from support import HAS_GPU, assert_same, floats
 from torch2trt import TRTModule, _pipeline, _probes, _tensorrt
+from torch2trt._capture.locations import call_model
 from torch2trt._cli import bench, convert, doctor, machine, main, models, saved, shapes, trials, verify
 from torch2trt._cli.outcome import Exit, Failure
 from torch2trt._cli.parser import parse
+from torch2trt._errors import Location
 from torch2trt.converters import assumptions
 
 pytestmark = pytest.mark.filterwarnings("ignore:This engine is for TensorRT-RTX")
@@ -385,6 +387,17 @@ def test_verify_finds_a_wrong_converter(command):
 @pytest.mark.parametrize("inputs", ["", "--shape 2x3"])
 def test_verify_with_a_model_that_fails(inputs, command):
     assert "NotImplementedError" in command(f"verify net.pth torch.nn:Module {inputs}", Exit.USAGE)
+
+
+def test_an_error_in_a_model_with_no_line_of_the_users_is_still_the_users(monkeypatch):
+    monkeypatch.setattr(models, "_line_of", lambda error: Location())
+    with pytest.raises(Failure, match="NotImplementedError"), models.users_code("Verifying", and_ours=True):
+        call_model(torch.nn.Module(), [])
+
+
+def test_a_plain_engines_outputs_are_put_in_the_models_order():
+    names = ["x_after", "output_10", "output_2", "output_0"]
+    assert sorted(names, key=saved._place_of) == ["output_0", "output_2", "output_10", "x_after"]
 
 
 @pytest.mark.parametrize("line", ["net.pth mine:Net", "net.pth mine:Net --shape 3x3"])

@@ -24,6 +24,7 @@ from support import (
 from torch2trt import _custom, _pipeline, _registry, aten_converter, tensorrt_converter, trt
 from torch2trt._diagnose import inspection
 from torch2trt._lower import Lowering
+from torch2trt._weak_typing import OnlyInHalf
 
 aten = torch.ops.aten
 SHAPE = (1, 8, 8, 8)
@@ -299,14 +300,39 @@ def test_near_ties_are_no_fault(plant):
     assert diagnose(Net(forward, table=floats(2)), floats(30))
 
 
+@pytest.mark.rtx
+@pytest.mark.parametrize("is_plain_refused", [False, True])
+def test_marked_engines_have_the_plain_ones_precision(is_plain_refused, monkeypatch, recwarn):
+    """TensorRT 8 offers a group of layers with many results only in half precision."""
+
+    def build(builder, network, *rest):
+        layers = map(network.get_layer, range(network.num_layers))
+        has_half = trt.float16 in [layer.get_output(0).dtype for layer in layers]
+        if has_half and (is_plain_refused or network.num_outputs > 3):
+            raise OnlyInHalf("only in half precision")
+        halves.append(has_half)
+        return true_build(builder, network, *rest)
+
+    true_build, halves = _pipeline.build, []
+    monkeypatch.setattr(_pipeline, "build", build)
+    found = diagnose(nn.Sequential(Block(1e3), Block(1e3)), fp16_mode=True)
+    assert found.kind == (None if is_plain_refused else "overflow"), found
+    assert set(halves) == {not is_plain_refused}
+    assert sum("without fp16_mode" in str(caution.message) for caution in recwarn) == is_plain_refused
+
+
 @needs_half
+def test_a_half_scalar_can_be_marked():
+    assert diagnose(lambda x: x.max().half().float(), floats(5, 3))
+
+
 def test_values_of_every_kind_can_be_marked():
     def forward(pair, *, limit):
         x, labels = pair["x"], pair["labels"]
         chosen = x[x[:, 0] > limit].relu()
         places = torch.arange(x.shape[0], device=x.device) + labels
         labels.add_(1)
-        return {"x": x, "same": x.clone(), "chosen": chosen, "rest": (places > 2, x.max().half(), places.byte())}
+        return {"x": x, "same": x.clone(), "chosen": chosen, "rest": (places > 2, x.max(), places.byte())}
 
     inputs = on_device({"pair": {"x": floats(5, 3), "labels": torch.arange(5)}, "limit": torch.tensor(-1.0)})
     shapes = {"pair": {"x": (8, 3), "labels": (8,)}, "limit": ()}

@@ -27,7 +27,8 @@ QUOTING = {"architecture.md": "converters/activation.py"}  # its sample is the p
 
 def samples_of(page):
     return [
-        textwrap.dedent(code) for code in re.findall(r"(?ms)^ *```(?:python3?|py|pycon)\n(.*?)^ *```", page.read_text())
+        textwrap.dedent(code)
+        for code in re.findall(r"(?ms)^ *```(?:python3?|py|pycon)\n(.*?)^ *```", page.read_text("utf-8"))
     ]
 
 
@@ -77,7 +78,7 @@ def run(code, path, names):
         session = doctest.DocTestParser().get_doctest(code, names, path.name, str(path), 0)
         assert not doctest.DocTestRunner(verbose=False).run(session).failed
     else:
-        path.write_text(code)  # errors and diagnoses quote the model's lines
+        path.write_text(code, "utf-8")  # errors and diagnoses quote the model's lines
         exec(compile(code, str(path), "exec"), names)
 
 
@@ -103,7 +104,7 @@ def test_the_samples_run_and_their_engines_agree_with_eager(page, conversions, t
 @pytest.mark.parametrize("page, source", QUOTING.items())
 def test_quoted_code_is_the_products(page, source):
     (sample,) = samples_of(ROOT / "docs" / page)
-    assert sample in (ROOT / source).read_text()
+    assert sample in (ROOT / source).read_text("utf-8")
 
 
 def test_the_readmes_example_has_five_lines():
@@ -111,7 +112,7 @@ def test_the_readmes_example_has_five_lines():
 
 
 def tokens_of(page):
-    text = page.read_text()
+    text = page.read_text("utf-8")
     if page.suffix == ".ipynb":
         cells = json.loads(text)["cells"]
         text = "\n\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import locale
 import os
 import signal
 import threading
@@ -171,7 +172,22 @@ def test_a_conversion_cut_short_leaves_the_model_and_torch_as_they_were(monkeypa
     assert_matches_eager(nn.ReLU(), x)
 
 
-def test_ctrl_c_in_a_build_is_not_lost(monkeypatch):
+def test_a_build_leaves_the_locale_as_it_was(monkeypatch):
+    def resetting(*arguments):
+        locale.setlocale(locale.LC_ALL, "C")  # as TensorRT 8.5 does
+        return build(*arguments)
+
+    build, original = trt.Builder.build_serialized_network, locale.setlocale(locale.LC_CTYPE)
+    monkeypatch.setattr(trt.Builder, "build_serialized_network", resetting)
+    try:
+        locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
+        convert(nn.ReLU(), floats(2))
+        assert locale.setlocale(locale.LC_CTYPE) == "C.UTF-8"
+    finally:
+        locale.setlocale(locale.LC_CTYPE, original)
+
+
+def test_ctrl_c_in_a_build_is_not_lost(monkeypatch, ctrl_c):
     def interrupted(builder, *arguments):
         with monkeypatch.context() as patch:
             patch.setattr(type(_tensorrt.logger()), "log", lambda *_: signal.raise_signal(signal.SIGINT))

@@ -57,7 +57,7 @@ def keep(notebook, name, folder):
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_draws_and_says_what_ran(path, environment, tmp_path):
-    if "resnet_segmenter" in path.read_text():
+    if "resnet_segmenter" in path.read_text("utf-8"):
         for package in ("skimage", "huggingface_hub", "safetensors"):
             pytest.importorskip(package)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

@@ -16,10 +16,10 @@ import pytest
 from torch import nn
 
 from support import convert, floats
-from torch2trt import _interrupts, _progress, _selector, trt
+from torch2trt import _interrupts, _progress, trt
 
 termios = pytest.importorskip("termios")
-HAS_MONITOR, HAS_SELECTOR = hasattr(trt, "IProgressMonitor"), hasattr(trt, "IAlgorithmSelector")
+HAS_MONITOR = hasattr(trt, "IProgressMonitor")
 PATIENCE = 120  # seconds, and only a failing test waits for them
 
 
@@ -148,16 +148,7 @@ def test_a_handler_that_does_not_raise_lets_the_build_finish(monkeypatch):
     assert received == [signal.SIGINT]
 
 
-def test_with_no_monitor_a_selector_keeps_the_earlier_ones_choice_until_it_must_stop_the_build(monkeypatch):
-    monkeypatch.setattr(_selector, "install", lambda config, select: setattr(config, "select", select))
-    config = SimpleNamespace(algorithm_selector=SimpleNamespace(select_algorithms=lambda context, choices: [1]))
-    interruptions, layer = iter([False, True]), SimpleNamespace(name="a layer")
-    with pytest.raises(KeyboardInterrupt), _selector.stopping(config, lambda: next(interruptions)):
-        allowed = [config.select(layer, ["fast", "exact"]) for _ in range(2)]
-    assert allowed == [[1], []]
-
-
-def test_an_event_loop_keeps_its_signals():
+def test_an_event_loop_keeps_its_signals(ctrl_c):
     reader, writer = os.pipe2(os.O_NONBLOCK)
     previous = signal.set_wakeup_fd(writer)
     try:
@@ -214,8 +205,7 @@ convert()
 
 def test_ctrl_c_is_acknowledged_at_once_and_stops_the_build_where_tensorrt_can(terminal):
     stages = [(r"Building ReLU: \d+ s, [^\r]+ 0/\d+, [^\r]+ 0/\d+", "Stopping after this step")] * HAS_MONITOR
-    last = "Stopping after this step" if HAS_SELECTOR else "TensorRT must finish the build first"
-    stages.append((r"Building ReLU: \d+ s\r", last))
+    stages.append((r"Building ReLU: \d+ s\r", "TensorRT must finish the build first"))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": terminal.device}
     with subprocess.Popen([sys.executable, "-c", PROGRAM], bufsize=0, **pipes) as process:
         try:
@@ -226,7 +216,6 @@ def test_ctrl_c_is_acknowledged_at_once_and_stops_the_build_where_tensorrt_can(t
                 process.stdin.write(b"\n")
                 terminal.wait_for(r"\r +\rraised")
                 terminal.text = terminal.text.partition("raised")[2]
-            endings = [b"cancelled"] * HAS_MONITOR + [b"cancelled" if HAS_SELECTOR else b"finished"]
-            assert process.communicate(timeout=PATIENCE)[0].split() == endings
+            assert process.communicate(timeout=PATIENCE)[0].split() == [b"cancelled"] * HAS_MONITOR + [b"finished"]
         finally:
             process.kill()

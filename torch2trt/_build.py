@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import locale
 from dataclasses import dataclass
 from typing import Any, Sequence
 
 import torch
 
-from . import _interrupts, _layer_names, _progress, _selector, _tensorrt, _timing_cache, _weak_typing
+from . import _interrupts, _layer_names, _progress, _tensorrt, _timing_cache, _weak_typing
 from ._errors import BuildError
 from ._signature import Input
 
@@ -53,6 +54,8 @@ def build(
 ) -> Any:
     _layer_names.keep_in_metadata(network, config)
     with contextlib.ExitStack() as stack:
+        # Compiling kernels can reset the locale to "C", and open() would then take text for ASCII.
+        stack.callback(locale.setlocale, locale.LC_ALL, locale.setlocale(locale.LC_ALL))
         is_interrupted = stack.enter_context(_interrupts.deferred())
         stack.enter_context(_progress.watched(config, model_name, is_interrupted))
         if is_pinned:
@@ -60,8 +63,6 @@ def build(
         # A custom converter may have set a cache of its own.
         if caches_timings and config.get_timing_cache() is None:
             stack.enter_context(_timing_cache.attached(config))
-        if _selector.can_stop(config):  # after the cache is chosen by the flags, since this changes no choice
-            stack.enter_context(_selector.stopping(config, is_interrupted))
         plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise BuildError(f"{_tensorrt.version()} could not build {model_name}:{_tensorrt.quoted(messages)}")

@@ -37,7 +37,7 @@ def deferred() -> Iterator[Callable[[], bool]]:
         if signal.getsignal(signal.SIGINT) is handle:  # a handler may put another in its place
             signal.signal(signal.SIGINT, handler)
         if raised:
-            raise raised.pop(0) from None
+            raise raised.pop(0)
 
 
 @contextlib.contextmanager

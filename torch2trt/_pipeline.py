@@ -115,12 +115,14 @@ def _cures(request: Request, built: Built) -> dict[str, Any]:
     return {**({"resize": "exact-layers"} if may_resize else {}), **({"plugins": False} if may_unplug else {})}
 
 
-def _built(request: Request, captured: Capture, target: str | None, messages: list[str]) -> Built:
+def _built(
+    request: Request, captured: Capture, target: str | None, messages: list[str], may_leave_half: bool = True
+) -> Built:
     made = define(request, captured, target, messages, is_for_this_gpu=target is None)
     try:
         plan = _plan(request, made, messages)
     except BuildError as error:
-        if isinstance(error, OnlyInHalf) and request.arguments["fp16_mode"]:
+        if isinstance(error, OnlyInHalf) and request.arguments["fp16_mode"] and may_leave_half:
             left_out, request = "fp16_mode", request.changed(fp16_mode=False)
         elif made.has_plugins and not request.demands_plugins:  # the library must never stop a model from converting
             left_out, request = "its plugins", request.without_plugins()
@@ -128,7 +130,7 @@ def _built(request: Request, captured: Capture, target: str | None, messages: li
             raise
         warnings.warn(f"torch2trt tries again without {left_out}, because {error}", stacklevel=1)
         messages.clear()
-        return _built(request, captured, target, messages)
+        return _built(request, captured, target, messages, may_leave_half)
     precision = "int8" if request.calibration is not None else "half" if made.uses_half else "float32"
     shapes = [shown_shape(y.shape, request.ports) for y in captured.graph.outputs]
     made.signature = replace(made.signature, precision=precision, output_shapes=shapes)

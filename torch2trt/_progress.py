@@ -10,7 +10,7 @@ import threading
 import time
 from typing import Any, Callable, Iterator, TextIO
 
-from . import _selector, _tensorrt
+from . import _tensorrt
 
 _DELAY, _INTERVAL = 1.5, 0.25  # seconds
 _USUAL_WIDTH = 100
@@ -23,12 +23,11 @@ def watched(config: Any, model_name: str, is_interrupted: Callable[[], bool]) ->
     start = time.monotonic()
     # A custom converter may have set a monitor of its own.
     monitor = _monitor_class()(is_interrupted) if getattr(config, "progress_monitor", "absent") is None else None
-    can_stop = monitor is not None or _selector.can_stop(config)
 
     def status() -> str:
         seconds = time.monotonic() - start
         if is_interrupted():
-            wait = "Stopping after this step" if can_stop else "TensorRT must finish the build first"
+            wait = "Stopping after this step" if monitor else "TensorRT must finish the build first"
             return f"Interrupted. {wait}: {seconds:.0f} s"
         if seconds < _DELAY:
             return ""

@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from functools import partial
 from typing import Any, Iterator
 
-from . import _selector, _tensorrt
+from . import _tensorrt
 from ._errors import BuildError
 
 # The graph compiler takes none of these, so each ends a region of it.
@@ -65,9 +64,25 @@ def allowing_half(config: Any, network: Any, model_name: str) -> Iterator[None]:
     config.set_flag(trt.BuilderFlag.FP16)
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
     only_in_half: list[str] = []
+
+    class Selector(trt.IAlgorithmSelector):  # type: ignore[misc,name-defined]
+        def select_algorithms(self, context: Any, choices: list[Any]) -> list[int]:
+            allowed = select_float32_edges(context, choices, only_in_half)
+            if only_in_half:  # not sooner, because with this flag 8.5 cannot build the loop of NMS
+                config.set_flag(trt.BuilderFlag.REJECT_EMPTY_ALGORITHMS)
+            return allowed
+
+        def report_algorithms(self, contexts: list[Any], choices: list[Any]) -> None:
+            for context, choice in zip(contexts, choices):
+                select_float32_edges(context, [choice], only_in_half)
+
+    selector = Selector()  # the builder only borrows it
     if may_compile_float32(network):
-        _borrowed = _selector.install(config, partial(select_float32_edges, only_in_half=only_in_half))
-    yield
+        config.algorithm_selector = selector
+    try:
+        yield
+    finally:
+        config = None  # a config that keeps its selector alive could otherwise never be freed
     if only_in_half:
         raise OnlyInHalf(
             f"{_tensorrt.version()} can build these layers of {model_name} only in half precision, which would round "
@@ -86,7 +101,7 @@ def select_float32_edges(context: Any, choices: list[Any], only_in_half: list[st
         for index, choice in enumerate(choices)
         if all(choice.get_algorithm_io_info(edge).dtype != half for edge in edges)
     ]
-    if is_compiled and not allowed:
+    if is_compiled and choices and not allowed:
         only_in_half.append(context.name)
     return allowed
 

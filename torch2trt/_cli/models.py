@@ -18,7 +18,7 @@ from typing import Any, Callable, Iterator, Sequence
 
 import torch
 
-from .._capture.locations import Locator
+from .._capture.locations import Locator, call_model
 from .._errors import Location
 from . import machine, weights
 from .outcome import Exit, Failure
@@ -74,10 +74,15 @@ def users_code(action: str, and_ours: bool = False) -> Iterator[None]:
             place, text = Location(error.filename, error.lineno or 0), error.msg
         else:
             place, text = _line_of(error), str(error)
-        if and_ours and not place.file and not isinstance(error, (TypeError, ValueError)):
+        if and_ours and not (place.file or isinstance(error, (TypeError, ValueError)) or _is_in_a_call(error)):
             raise
         where = f" {place.with_source()}" if place.file else "."
         raise Failure(f"{action} failed{where}\n{type(error).__name__}: {text}") from error
+
+
+def _is_in_a_call(error: BaseException) -> bool:
+    """A model of torch's own classes has no line of the user's."""
+    return any(frame.f_code is call_model.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _line_of(error: BaseException) -> Location:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping
@@ -46,6 +48,7 @@ class Saved:
         if not module.output_names:
             checks = INDEX_OUTPUT, OVERFLOW_OUTPUT
             module.output_names = [name for name in io_names(module.engine, "OUTPUT") if name not in checks]
+            module.output_names.sort(key=_place_of)
         try:
             parts = module.input_names, module.output_names, module.input_flattener, module.output_flattener
             return signature_of(module.engine, *parts)
@@ -68,6 +71,12 @@ def read(path: Path) -> Saved:
         return Saved(path, "engine", None, data, _module(Plan(data)))
     except RuntimeError as error:
         raise Failure(str(error)) from error
+
+
+def _place_of(output_name: str) -> float:
+    """TensorRT 8 lists outputs in an order of its own, but the default names tell the model's."""
+    numbered = re.fullmatch(r"output_(\d+)", output_name)
+    return int(numbered[1]) if numbered else math.inf
 
 
 def _module(plan: Plan, **attributes: Any) -> TRTModule:

@@ -74,7 +74,10 @@ class Engines:
         self._layers: list[tuple[str, str]] = []
 
     def plain(self) -> Engine:
-        return self._engine(replace(self.request, on_lowered=self._note), self.captured)
+        built = self._built(replace(self.request, on_lowered=self._note), self.captured, may_leave_half=True)
+        if built.signature.precision == "float32":  # so that the marked engines are like it
+            self.request = self.request.changed(fp16_mode=False)
+        return Engine(built)
 
     def marking(self, values: Sequence[Value]) -> Engine:
         """As much of the model as computes these values, which are its outputs."""
@@ -88,7 +91,8 @@ class Engines:
         )
         names = [f"marked_{number}" for number in range(len(values))]
         # A calibration file is for one set of tensors, and must not be overwritten.
-        return self._engine(self.request.changed(output_names=names, int8_calib_cache=None), part)
+        request = self.request.changed(output_names=names, int8_calib_cache=None)
+        return Engine(self._built(request, part, may_leave_half=False))
 
     def steps_of(self, nodes: Sequence[Node]) -> list[Step]:
         locations = {id(node.location) for node in nodes}
@@ -108,15 +112,15 @@ class Engines:
         has_half = any(step.is_rounded or any(y.dtype == torch.float16 for y in step.outputs) for step in self.steps)
         return COARSE_NOISE if has_half or _may_use_tf32(self.request.device) else FINE_NOISE
 
-    def _engine(self, request: Request, captured: Capture) -> Engine:
+    def _built(self, request: Request, captured: Capture, may_leave_half: bool) -> _pipeline.Built:
         self._messages.clear()
         try:
-            built = _pipeline._built(request, captured, self.target, self._messages)
+            built = _pipeline._built(request, captured, self.target, self._messages, may_leave_half)
         except BuildError:
             self.builds += 1
             raise
         self.builds += 1
-        return Engine(built)
+        return built
 
     def _note(self, lowering: Lowering) -> None:
         network = lowering.net.network
