@@ -1,14 +1,18 @@
 """Compares converted modules with eager PyTorch: the engine where there is a GPU, and the evaluator everywhere."""
 
+import contextlib
 import inspect
 import linecache
 import re
+import warnings
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import torch2trt
+from torch2trt import _pipeline
 from torch2trt._trees import leaves, map_leaves
 
 HAS_GPU = torch.cuda.is_available()
@@ -110,3 +114,18 @@ def assert_ranks_like_eager(x, dim, indices, values):
     assert indices.dtype == torch.int64
     assert_same(x.gather(dim, indices), values, 0)
     assert indices.ndim == 0 or indices.sort(dim).values.diff(dim=dim).all()
+
+
+@contextlib.contextmanager
+def checked_conversions():
+    """A conversion's own comparison with eager runs on the evaluator too, and its warning is an error."""
+
+    def evaluated(built, module):
+        names = built.signature.parameters[len(built.signature.parameters) - built.signature.keyword_only :]
+        run = torch2trt.reference(module)
+        return lambda given: run(*given[: len(given) - len(names)], **dict(zip(names[::-1], given[::-1])))
+
+    stand_in = contextlib.nullcontext() if HAS_GPU else mock.patch.object(_pipeline, "_engine_to_verify", evaluated)
+    with stand_in, warnings.catch_warnings():
+        warnings.filterwarnings("error", "(?s).*differs from eager")
+        yield

@@ -1,7 +1,6 @@
 """The check of each new engine against eager. With no GPU, the evaluator stands in for the engine."""
 
 import dataclasses
-import warnings
 
 import pytest
 import torch
@@ -10,10 +9,10 @@ from torch import nn
 
 import torch2trt
 from support import (
-    HAS_GPU,
     Net,
     assert_points_at,
     assert_same,
+    checked_conversions,
     convert,
     floats,
     layer_types,
@@ -21,18 +20,15 @@ from support import (
     on_device,
     runner,
 )
-from torch2trt import _pipeline, _registry
+from torch2trt import _registry
 from torch2trt._lower.net import Net as Layers
 
 aten = torch.ops.aten
 
 
 @pytest.fixture(autouse=True)
-def verifying(monkeypatch):
-    if not HAS_GPU:
-        monkeypatch.setattr(_pipeline, "_engine_to_verify", lambda _, m: lambda given: torch2trt.reference(m)(*given))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "(?s).*differs from eager")
+def verifying():
+    with checked_conversions():
         yield
 
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 import torch2trt
-from support import HAS_GPU, runner
+from support import HAS_GPU, checked_conversions, runner
 from torch2trt._capture.locations import call_model
 from torch2trt._trees import leaves, map_leaves
 from zoo_models import FAMILIES, MODELS
@@ -78,6 +78,7 @@ def half_errors(trial, want):
     return error(results(runner(converted), trial), want), error(eagers, want)
 
 
+@checked_conversions()
 def cell_for(trial, want, precision):
     """One beyond its bound is bold."""
     try:
@@ -87,7 +88,7 @@ def cell_for(trial, want, precision):
         else:
             ours, eagers = half_errors(trial, want)
             text, is_within = f"{ours:.1e} / {eagers:.1e}", ours <= HALF_BOUND * eagers
-    except torch2trt.ConversionError as refusal:
+    except (torch2trt.ConversionError, UserWarning) as refusal:
         print(refusal)
         text, is_within = "refused", False
     return text if is_within else f"**{text}**"

@@ -67,6 +67,10 @@ Engine::Engine(const std::filesystem::path& file) {
   }
   context_.reset(engine_->createExecutionContext());
   if (!context_) throw std::runtime_error("TensorRT cannot set up the engine");
+  // From TensorRT 8.6 the engine keeps details of its layers for profiling, which would slow each launch.
+  if (engine_->getProfilingVerbosity() == nvinfer1::ProfilingVerbosity::kDETAILED) {
+    context_->setNvtxVerbosity(nvinfer1::ProfilingVerbosity::kLAYER_NAMES_ONLY);
+  }
 }
 
 Tensors Engine::inputs() const {

@@ -34,11 +34,14 @@ inline Dims dims_of(const nlohmann::json& shape) {
   return dims;
 }
 
+enum class ProfilingVerbosity { kLAYER_NAMES_ONLY, kDETAILED };
+
 struct IExecutionContext {
   const nlohmann::json& tensors;
   std::map<std::string, void*> addresses;
 
   Dims getTensorShape(const char* name) const { return dims_of(tensors.at(name).at("called_with")); }
+  bool setNvtxVerbosity(ProfilingVerbosity) const { return true; }
   bool setTensorAddress(const char* name, void* address) { return (addresses[name] = address); }
   bool setInputShape(const char* name, const Dims& dims) const {
     const Dims low = dims_of(tensors.at(name).at("min_shape")), high = dims_of(tensors.at(name).at("max_shape"));
@@ -73,6 +76,7 @@ struct ICudaEngine {
   Dims getProfileShape(const char* name, int, OptProfileSelector which) const {
     return dims_of(tensors.at(name).at(which == OptProfileSelector::kMIN ? "min_shape" : "max_shape"));
   }
+  ProfilingVerbosity getProfilingVerbosity() const { return ProfilingVerbosity::kDETAILED; }
   IExecutionContext* createExecutionContext() const { return new IExecutionContext{tensors, {}}; }
 };
 
