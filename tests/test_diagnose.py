@@ -24,7 +24,7 @@ from support import (
 from torch2trt import _custom, _pipeline, _registry, aten_converter, tensorrt_converter, trt
 from torch2trt._diagnose import inspection
 from torch2trt._lower import Lowering
-from torch2trt._weak_typing import OnlyInHalf
+from torch2trt._weak_typing import UnsafeInHalf
 
 aten = torch.ops.aten
 SHAPE = (1, 8, 8, 8)
@@ -309,7 +309,7 @@ def test_marked_engines_have_the_plain_ones_precision(is_plain_refused, monkeypa
         layers = map(network.get_layer, range(network.num_layers))
         has_half = trt.float16 in [layer.get_output(0).dtype for layer in layers]
         if has_half and (is_plain_refused or network.num_outputs > 3):
-            raise OnlyInHalf("only in half precision")
+            raise UnsafeInHalf("only in half precision")
         halves.append(has_half)
         return true_build(builder, network, *rest)
 

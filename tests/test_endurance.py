@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from scorer import arguments, built, loaded, model
 from support import HAS_GPU, Net, as_module, assert_matches_eager, assert_same, convert, floats, on_device
 from torch2trt import ConversionError, _tensorrt, trt
+from torch2trt._evaluator import Evaluator
 from torch2trt._runtime import executor
 from torch2trt._signature import Input, Output, Signature
 from torch2trt._structure import Structure
@@ -138,6 +139,36 @@ def test_conversions_leave_memory_flat(count):
     dropped = [reference for _ in range(count) for reference in convert_and_drop()]
     assert_flat(before, 24 * MIB)  # one copy of each model's weights would be 50
     assert not any(reference() for reference in dropped)
+
+
+@pytest.mark.parametrize("keep_network", [False, True])
+def test_weights_are_freed_even_if_the_network_never_is(keep_network, monkeypatch):
+    """In TensorRT 8's bindings a network and its layers keep each other alive."""
+
+    def create_network(builder):
+        networks.append(true_create(builder))
+        return networks[-1]
+
+    def borrowed_weights(array):
+        arrays.append(weakref.ref(array))
+        return true_borrow(array)
+
+    networks, arrays, true_create, true_borrow = [], [], _tensorrt.create_network, _tensorrt.borrowed_weights
+    monkeypatch.setattr(_tensorrt, "create_network", create_network)
+    monkeypatch.setattr(_tensorrt, "borrowed_weights", borrowed_weights)
+    converted = convert(Net(lambda x, table: (x, table), table=floats(99)), floats(2), keep_network=keep_network)
+    gc.collect()
+    assert {array() is not None for array in arrays} == {keep_network}
+    del converted
+    gc.collect()
+    assert networks and not any(array() is not None for array in arrays)
+
+
+def test_a_network_that_a_user_takes_keeps_its_weights():
+    table = floats(1 << 20)
+    network = convert(Net(lambda x, table: (x, table), table=table), floats(2)).network
+    memory()  # which gives freed memory back to the system
+    assert torch.equal(Evaluator(network)({"input_0": floats(2)})["output_1"], table)
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])

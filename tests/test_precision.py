@@ -55,7 +55,7 @@ def test_a_region_with_many_edges_is_exact_or_refused():
 def test_a_model_that_would_be_rounded_is_built_in_float32(monkeypatch):
     def build(builder, network, *rest):
         if trt.float16 in [network.get_layer(index).get_output(0).dtype for index in range(network.num_layers)]:
-            raise _weak_typing.OnlyInHalf("it can build these layers only in half precision")
+            raise _weak_typing.UnsafeInHalf("it can build these layers only in half precision")
         return true_build(builder, network, *rest)
 
     true_build = _pipeline.build
@@ -65,7 +65,15 @@ def test_a_model_that_would_be_rounded_is_built_in_float32(monkeypatch):
     assert "precision: float32" in repr(converted)
 
 
+def test_half_precision_is_not_allowed_beside_the_loop_of_nms():
+    ops, config = pytest.importorskip("torchvision.ops"), Mock()
+    network = convert(lambda boxes, scores: ops.nms(boxes, scores, 0.5), floats(9, 4), floats(9)).network
+    with pytest.raises(_weak_typing.UnsafeInHalf, match="Convert NMS by itself"):
+        _weak_typing.allowing_half(config, network, "Detector").__enter__()
+
+
 @pytest.mark.rtx
+@pytest.mark.filterwarnings("ignore:This engine is for")
 @pytest.mark.parametrize("form", ["plain", "causal", "masked", "module"])
 def test_attention_becomes_tensorrts_fused_kernel(form):
     def forward(x, attention):

@@ -21,7 +21,7 @@ from ._rewrite import simplified
 from ._runtime.executor import Executor
 from ._signature import shown_shape
 from ._verify import Engine, first_mismatch
-from ._weak_typing import OnlyInHalf
+from ._weak_typing import UnsafeInHalf
 from .trt_module import TRTModule
 
 _MISMATCH_ADVICE = (
@@ -122,7 +122,7 @@ def _built(
     try:
         plan = _plan(request, made, messages)
     except BuildError as error:
-        if isinstance(error, OnlyInHalf) and request.arguments["fp16_mode"] and may_leave_half:
+        if isinstance(error, UnsafeInHalf) and request.arguments["fp16_mode"] and may_leave_half:
             left_out, request = "fp16_mode", request.changed(fp16_mode=False)
         elif made.has_plugins and not request.demands_plugins:  # the library must never stop a model from converting
             left_out, request = "its plugins", request.without_plugins()

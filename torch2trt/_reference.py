@@ -16,7 +16,7 @@ def reference(converted: TRTModule) -> Callable[..., Any]:
     if not isinstance(converted, TRTModule):
         raise TypeError(f"reference() takes the TRTModule that torch2trt() returned, not a {type(converted).__name__}.")
     signature, borrowed = converted._signature, converted._borrowed
-    if converted.network is None or signature is None:
+    if converted._network is None or signature is None:
         raise ValueError(
             "This module has no network to evaluate. A checkpoint holds only the engine: "
             "convert the model again, with keep_network=True."
@@ -24,7 +24,7 @@ def reference(converted: TRTModule) -> Callable[..., Any]:
 
     from ._evaluator import Evaluator
 
-    evaluator = Evaluator(converted.network, borrowed)
+    evaluator = Evaluator(converted._network, borrowed)
 
     def evaluate(*inputs: Any, **named: Any) -> Any:
         tensors = signature.flatten(signature.bind(inputs, named))

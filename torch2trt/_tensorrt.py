@@ -8,6 +8,7 @@ import importlib
 import sys
 import threading
 from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import Any, Iterator
 
 import numpy as np
@@ -159,6 +160,11 @@ def create_network(builder: Any) -> Any:
 def layer_type(layer: Any) -> str:
     """Activation and pooling layers use `type` for something else, so ask the base class."""
     return str(library().ILayer.type.__get__(layer).name)
+
+
+def borrowed_weights(array: Any) -> Any:
+    """They do not keep `array` alive. TensorRT 8's bindings never free a network, nor what it keeps alive."""
+    return library().Weights(np.asarray(SimpleNamespace(__array_interface__=array.__array_interface__)))
 
 
 def read_weights(weights: Any) -> Any:

@@ -40,12 +40,11 @@ def _path(config: Any) -> Path:
 
 
 def setting(config: Any) -> object:
-    """What decides the kernels on offer. The flags tell apart TF32."""
+    """What decides the kernels on offer. The flags tell apart TF32, and builds with an algorithm selector."""
     workspace = config.get_memory_pool_limit(_tensorrt.library().MemoryPoolType.WORKSPACE)
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
     options = config.flags, config.get_tactic_sources(), config.avg_timing_iterations, workspace
-    narrowed = ["by a selector"] if getattr(config, "algorithm_selector", None) else []
-    return _tensorrt.version(), gpu.name, gpu.multi_processor_count, options, *narrowed
+    return _tensorrt.version(), gpu.name, gpu.multi_processor_count, options
 
 
 @contextlib.contextmanager

@@ -19,8 +19,8 @@ _WITH_COORDINATES = ("ELEMENTWISE", "UNARY", "REDUCE", "RESIZE", "GRID_SAMPLE", 
 _WITH_SHAPE_OPERANDS = ("SHUFFLE", "SLICE")
 
 
-class OnlyInHalf(BuildError):
-    """The builder offers a group of layers only with half precision at its edges."""
+class UnsafeInHalf(BuildError):
+    """With half precision allowed, the builder cannot be kept from rounding float32 values."""
 
 
 def pin(layer: Any) -> None:
@@ -59,32 +59,32 @@ def hold_parsed(config: Any, network: Any, allows_half: bool, calibrates: bool) 
 
 @contextlib.contextmanager
 def allowing_half(config: Any, network: Any, model_name: str) -> Iterator[None]:
-    """Goes around the build, and raises after it if float32 values had to pass through half precision."""
-    trt = _tensorrt.library()
+    """Goes around the build, and raises if float32 values would have to pass through half precision."""
+    trt, needs_selector = _tensorrt.library(), may_compile_float32(network)
+    if needs_selector and _tensorrt.count_layers(network, "LOOP_OUTPUT"):  # with one, 8.5 can build no loop
+        raise UnsafeInHalf(
+            f"{_tensorrt.version()} cannot keep float32 values from being rounded in a network that has both half "
+            f"precision and a loop, as {model_name} has for NMS.\nConvert NMS by itself, in float32, to let the "
+            "layers before it use half precision."
+        )
     config.set_flag(trt.BuilderFlag.FP16)
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
     only_in_half: list[str] = []
 
     class Selector(trt.IAlgorithmSelector):  # type: ignore[misc,name-defined]
         def select_algorithms(self, context: Any, choices: list[Any]) -> list[int]:
-            allowed = select_float32_edges(context, choices, only_in_half)
-            if only_in_half:  # not sooner, because with this flag 8.5 cannot build the loop of NMS
-                config.set_flag(trt.BuilderFlag.REJECT_EMPTY_ALGORITHMS)
-            return allowed
+            return select_float32_edges(context, choices, only_in_half)
 
         def report_algorithms(self, contexts: list[Any], choices: list[Any]) -> None:
-            for context, choice in zip(contexts, choices):
-                select_float32_edges(context, [choice], only_in_half)
+            """TensorRT requires this method."""
 
     selector = Selector()  # the builder only borrows it
-    if may_compile_float32(network):
+    if needs_selector:
+        config.set_flag(trt.BuilderFlag.REJECT_EMPTY_ALGORITHMS)
         config.algorithm_selector = selector
-    try:
-        yield
-    finally:
-        config = None  # a config that keeps its selector alive could otherwise never be freed
+    yield
     if only_in_half:
-        raise OnlyInHalf(
+        raise UnsafeInHalf(
             f"{_tensorrt.version()} can build these layers of {model_name} only in half precision, which would round "
             f"the float32 values among them:{_tensorrt.quoted(only_in_half)}\n"
             "Only a float32 engine, of a float32 model, avoids that."
@@ -101,7 +101,7 @@ def select_float32_edges(context: Any, choices: list[Any], only_in_half: list[st
         for index, choice in enumerate(choices)
         if all(choice.get_algorithm_io_info(edge).dtype != half for edge in edges)
     ]
-    if is_compiled and choices and not allowed:
+    if is_compiled and not allowed:
         only_in_half.append(context.name)
     return allowed
 

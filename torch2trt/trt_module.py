@@ -6,9 +6,10 @@ import contextlib
 import copy
 import os
 import threading
+import weakref
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import TYPE_CHECKING, Any, MutableMapping, Sequence
 
 import torch
 
@@ -27,8 +28,9 @@ if TYPE_CHECKING:
 
 # What belongs to an engine, with its value for a bare one.
 _DESCRIPTION: dict[str, Any] = {"_signature": None, "_built_with": "", "_target": None, "routes": ()}
-_NETWORK = {"network": None, "_borrowed": None}
+_NETWORK = {"_network": None, "_borrowed": None}
 _RUNNING = {"_executor": None, "_given_context": None}
+_LENT: MutableMapping[Any, object] = weakref.WeakKeyDictionary()  # what each network that a user has taken points into
 _LOADING = threading.Lock()
 
 
@@ -46,7 +48,6 @@ class TRTModule(torch.nn.Module):
 
     cuda_graphs: bool | None = None
     check_int64: bool = True
-    network: Any
     routes: tuple[Route, ...]
     _engine: Any
     _engine_size: int | None = None
@@ -54,6 +55,7 @@ class TRTModule(torch.nn.Module):
     _signature: Signature | None
     _built_with: str
     _target: str | None
+    _network: Any = None
     _borrowed: object
     _executor: Executor | None
     _given_context: Any = None
@@ -79,6 +81,17 @@ class TRTModule(torch.nn.Module):
     @engine.setter
     def engine(self, engine: Any) -> None:
         self._adopt(engine)
+
+    @property
+    def network(self) -> Any:
+        """The `INetworkDefinition`, if it was kept. It may outlive this module."""
+        if self._network is not None and self._borrowed is not None:
+            _LENT.setdefault(self._network, self._borrowed)
+        return self._network
+
+    @network.setter
+    def network(self, network: Any) -> None:
+        self._network, self._borrowed = network, None
 
     @property
     def context(self) -> Any:
@@ -184,7 +197,7 @@ class TRTModule(torch.nn.Module):
         module._signature, module._built_with, module._target = signature, built_with, built.target
         module.routes = tuple(built.routes)
         if keep_network:
-            module.network, module._borrowed = built.network, built.borrowed
+            module._network, module._borrowed = built.network, built.borrowed
         return module
 
     def _adopt(self, engine: Any, **attributes: Any) -> None:

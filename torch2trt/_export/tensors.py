@@ -30,7 +30,7 @@ def is_loaded(engine: Any) -> bool:
 
 def read(module: TRTModule) -> Tensors | None:
     """From the engine, or with no GPU from the network that it was built from. None if it is only bytes."""
-    engine, network = module.engine, module.network
+    engine, network = module.engine, module._network
     if is_loaded(engine):
         return Tensors(*(_of_engine(engine, mode) for mode in ("INPUT", "OUTPUT")))
     if network is None or module._signature is None:  # a network does not have the shape ranges

@@ -79,7 +79,7 @@ class Layers:
             return self.trt.Weights(_tensorrt.to_trt_dtype(dtype))
         array = np.ascontiguousarray(value.detach().to("cpu", dtype, copy=True).numpy())
         self.arrays.append(array)
-        return self.trt.Weights(array)
+        return _tensorrt.borrowed_weights(array)
 
     def handle(self, x: Tensor) -> Any:
         """The ITensor, for passing to TensorRT."""

@@ -37,7 +37,7 @@ class Subject:
     def of(converted: TRTModule) -> Subject:
         if converted.engine is None:
             raise ValueError("This TRTModule has no engine. Call load_state_dict() first, or pass one in.")
-        own, can_evaluate = converted._signature, converted.network is not None
+        own, can_evaluate = converted._signature, converted._network is not None
         if _tensorrt.has_gpu():
             try:
                 signature = converted._prepared().signature
