@@ -5,6 +5,7 @@ If EXECUTED_NOTEBOOKS names a folder, the executed copies are kept there, with t
 
 import base64
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -50,7 +51,11 @@ def pictures_of(notebook):
 
 def keep(notebook, name, folder):
     folder.mkdir(parents=True, exist_ok=True)
-    nbformat.write(notebook, folder / name)
+    for cell in notebook.cells:
+        if "outputs" in cell:  # a build's progress erases itself on a screen
+            cell.outputs = [output for output in cell.outputs if not output.get("text", "").startswith("\r")]
+    text = re.sub(r"[\w/-]*/ipykernel_\d+/\d+\.py", "the cell", nbformat.writes(notebook))
+    (folder / name).write_text(f"{text}\n", "utf-8")
     if name == NOTEBOOKS[0].name and pictures_of(notebook):
         (folder / "masks.png").write_bytes(pictures_of(notebook)[0])
 
