@@ -1,9 +1,10 @@
+import dataclasses
 import signal
 
 import pytest
 import torch
 
-from torch2trt import _custom, _engine_cache, _probes, _tensorrt, _timing_cache
+from torch2trt import _custom, _engine_cache, _probes, _registry, _tensorrt, _timing_cache
 from torch2trt._plugins import library
 
 
@@ -80,3 +81,15 @@ def wary_of_views(monkeypatch):
 def without_int64(monkeypatch):
     """Converts as on TensorRT 8, whichever TensorRT is installed."""
     monkeypatch.setattr(_tensorrt, "has_int64", lambda: False)
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Puts `fault(net, the true result)` in the place of an op's result."""
+
+    def plant(op, fault):
+        true = _registry.find_converter(op)
+        faulty = dataclasses.replace(true, function=lambda net, *a, **k: fault(net, true.function(net, *a, **k)))
+        monkeypatch.setitem(_registry._CONVERTERS, op, faulty)
+
+    return plant

@@ -1,6 +1,5 @@
 """Faults are planted in a deep model, and `diagnose` must find each: in engines on a GPU, or else in the evaluator."""
 
-import dataclasses
 import linecache
 
 import pytest
@@ -21,7 +20,7 @@ from support import (
     on_device,
     runner,
 )
-from torch2trt import _custom, _pipeline, _registry, aten_converter, tensorrt_converter, trt
+from torch2trt import _custom, _pipeline, aten_converter, tensorrt_converter, trt
 from torch2trt._diagnose import inspection
 from torch2trt._lower import Lowering
 from torch2trt._weak_typing import UnsafeInHalf
@@ -60,18 +59,6 @@ def assert_blames(found, kind, submodule, source):
 @pytest.fixture(autouse=True)
 def own_converters(monkeypatch):
     monkeypatch.setattr(_custom, "ATEN_CONVERTERS", {})
-
-
-@pytest.fixture
-def plant(monkeypatch):
-    """Puts `fault(net, the true result)` in the place of an op's result."""
-
-    def plant(op, fault):
-        true = _registry.find_converter(op)
-        faulty = dataclasses.replace(true, function=lambda net, *a, **k: fault(net, true.function(net, *a, **k)))
-        monkeypatch.setitem(_registry._CONVERTERS, op, faulty)
-
-    return plant
 
 
 def negated_in(submodule):

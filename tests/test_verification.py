@@ -1,7 +1,5 @@
 """The check of each new engine against eager. With no GPU, the evaluator stands in for the engine."""
 
-import dataclasses
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,7 +18,6 @@ from support import (
     on_device,
     runner,
 )
-from torch2trt import _registry
 from torch2trt._lower.net import Net as Layers
 
 aten = torch.ops.aten
@@ -30,18 +27,6 @@ aten = torch.ops.aten
 def verifying():
     with checked_conversions():
         yield
-
-
-@pytest.fixture
-def plant(monkeypatch):
-    """Puts `fault(net, the true result)` in the place of an op's result."""
-
-    def plant(op, fault):
-        true = _registry.find_converter(op)
-        faulty = dataclasses.replace(true, function=lambda net, *a, **k: fault(net, true.function(net, *a, **k)))
-        monkeypatch.setitem(_registry._CONVERTERS, op, faulty)
-
-    return plant
 
 
 def reversed_along(axis):

@@ -25,9 +25,8 @@ if not (_Path(__file__).parent / "converters").is_dir():
 
 __version__ = "1.0.0"
 if not _typing.TYPE_CHECKING:  # a type checker cannot read a computed list, and follows the imports instead
-    __all__ = ["BuildError", "ConversionError", "UnsupportedOpError", "aten_converter", "check", "reference"]
-    __all__ += ["verify"]
-    __all__ += ["diagnose"]
+    __all__ = ["BuildError", "ConversionError", "UnsupportedOpError", "aten_converter"]
+    __all__ += ["check", "diagnose", "reference", "verify"]
     __all__ += [*_importlib.import_module(".torch2trt", __name__).__all__, "math", "nn"]
 
 

@@ -19,7 +19,7 @@ from .._reference import reference
 from .._request import Request
 from .._runtime.executor import Executor
 from .._structure import Structure
-from .._verify import _may_use_tf32
+from .._verify import may_use_tf32
 from .._verify.findings import COARSE_NOISE, FINE_NOISE
 from ..trt_module import TRTModule
 
@@ -110,7 +110,7 @@ class Engines:
     def float_noise(self) -> float:
         """Of the plain engine's layers that are not in INT8."""
         has_half = any(step.is_rounded or any(y.dtype == torch.float16 for y in step.outputs) for step in self.steps)
-        return COARSE_NOISE if has_half or _may_use_tf32(self.request.device) else FINE_NOISE
+        return COARSE_NOISE if has_half or may_use_tf32(self.request.device) else FINE_NOISE
 
     def _built(self, request: Request, captured: Capture, may_leave_half: bool) -> _pipeline.Built:
         self._messages.clear()

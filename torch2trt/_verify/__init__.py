@@ -24,7 +24,7 @@ def first_mismatch(
     if calibration:  # random values may lie outside the calibrated ranges
         runs, noise = [_calibration_run(captured, calibration)], INT8_NOISE
     else:
-        is_coarse = is_rounded or _may_use_tf32(captured.runs[0].inputs[0].device)
+        is_coarse = is_rounded or may_use_tf32(captured.runs[0].inputs[0].device)
         runs, noise = captured.runs, COARSE_NOISE if is_coarse else FINE_NOISE
     names = [port.name for port in signature.outputs]
     for run in runs:
@@ -59,7 +59,7 @@ def _results(engine: Engine, signature: Signature, run: Run) -> list[torch.Tenso
     return [*results, *(inputs[number] for number in signature.written_inputs)]
 
 
-def _may_use_tf32(device: torch.device) -> bool:
+def may_use_tf32(device: torch.device) -> bool:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
         return False
     try:
