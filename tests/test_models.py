@@ -1,5 +1,6 @@
 """Whole models, unedited, on other inputs than the conversion's sample."""
 
+import contextlib
 import copy
 
 import pytest
@@ -56,7 +57,9 @@ def test_masks_in_half_precision(name):
     converted = runner(torch2trt.torch2trt(model, [torch.zeros_like(batches[0])], fp16_mode=True))
     halved = copy.deepcopy(model).half()
     want, got = (torch.cat([call(x) for x in batches]) for call in (model, converted))
-    ours, eagers = int((got != want).sum()), int((torch.cat([halved(x.half()) for x in batches]) != want).sum())
+    with contextlib.nullcontext() if HAS_GPU else zoo.FastHalfProducts():
+        in_half = torch.cat([halved(x.half()) for x in batches])
+    ours, eagers = int((got != want).sum()), int((in_half != want).sum())
     print(f"{ours} of {want.numel()} labels differ, and {eagers} in eager half; {len(got.unique())} classes")
     assert got.dtype == torch.int64
     assert len(got.unique()) >= 4
