@@ -14,6 +14,7 @@ from torch import nn
 import torch2trt
 from torch2trt import _pipeline
 from torch2trt._trees import leaves, map_leaves
+from torch2trt._verify.subject import called
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -121,9 +122,8 @@ def checked_conversions():
     """A conversion's own comparison with eager runs on the evaluator too, and its warning is an error."""
 
     def evaluated(built, module):
-        names = built.signature.parameters[len(built.signature.parameters) - built.signature.keyword_only :]
         run = torch2trt.reference(module)
-        return lambda given: run(*given[: len(given) - len(names)], **dict(zip(names[::-1], given[::-1])))
+        return lambda given: called(run, given, built.signature.keywords)
 
     stand_in = contextlib.nullcontext() if HAS_GPU else mock.patch.object(_pipeline, "_engine_to_verify", evaluated)
     with stand_in, warnings.catch_warnings():

@@ -89,6 +89,20 @@ class Signature:
     precision: str | None = None  # the least that it computes in: "float32", "half" or "int8". None where not recorded
     output_shapes: list[list[int | str]] = field(default_factory=list)  # to be shown. Empty where not recorded
 
+    @property
+    def keywords(self) -> list[str]:
+        """The names of the last arguments, which are not taken by position."""
+        return self.parameters[len(self.parameters) - self.keyword_only :]
+
+    def tensors_of(self, inputs: Any) -> list[torch.Tensor]:
+        """`inputs` is a list of arguments, or a dict of them by name."""
+        return self.flatten(self.bind((), inputs) if isinstance(inputs, dict) else self.bind(inputs, {}))
+
+    def outputs_of(self, result: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """A call's tensors in the order of `outputs`: its result's, and then those of `inputs` that it wrote to."""
+        results = self.output_structure.flatten(result, "result", check_constants=False)
+        return [*results, *(inputs[number] for number in self.written_inputs)]
+
     def bind(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         """A call's arguments, in order."""
         if not named and not self.keyword_only:

@@ -9,6 +9,7 @@ from .._errors import tensor_text
 from .._export import manifest, tensors
 from .._plugins import library
 from .._routes import Route
+from .._signature import range_text
 from . import machine, saved
 from .outcome import Failure, Outcome, table
 
@@ -76,10 +77,9 @@ def _tensor(tensor: manifest.Entry) -> str:
     inner, shape = tensor.get("engine_dtype"), tensor.get("shape")
     dtype = tensor.get("torch_dtype") or inner or ""
     if "min_shape" in tensor:
-        shape = [
-            low if low == high else f"{low}..{high}" for low, high in zip(tensor["min_shape"], tensor["max_shape"])
-        ]
-    form = dtype if shape is None else tensor_text(dtype, ["?" if length == -1 else length for length in shape])
+        form = range_text(dtype, tensor["min_shape"], tensor["max_shape"])
+    else:
+        form = dtype if shape is None else tensor_text(dtype, ["?" if length == -1 else length for length in shape])
     notes = [f"{inner} in the engine"] if inner and inner != dtype else []
     notes += [tensor["role"].replace("_", " ")] if tensor.get("role") not in (None, "result") else []
     notes += ["padded"] if tensor.get("padded") else []

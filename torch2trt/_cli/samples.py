@@ -80,14 +80,10 @@ def for_engine(options: argparse.Namespace, signature: Signature) -> Any:
     """The same, which the engine must accept as they are."""
     if (inputs := asked_for(options, signature)) is not None:
         try:
-            signature.check_shapes([x.shape for x in tensors_of(inputs, signature)])
+            signature.check_shapes([x.shape for x in signature.tensors_of(inputs)])
         except (TypeError, ValueError) as error:
             raise Failure(str(error)) from error
     return inputs
-
-
-def tensors_of(inputs: Any, signature: Signature) -> list[torch.Tensor]:
-    return signature.flatten(signature.bind((), inputs) if isinstance(inputs, dict) else signature.bind(inputs, {}))
 
 
 def _reshaped(ports: Sequence[Input], given: Sequence[Input]) -> list[Input]:

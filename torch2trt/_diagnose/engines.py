@@ -61,8 +61,7 @@ class Engine:
             raise
         except (RuntimeError, ValueError, IndexError, OverflowError) as error:
             return Outcome(None, str(error))
-        results = signature.output_structure.flatten(result, "result", check_constants=False)
-        return Outcome([*results, *(inputs[number] for number in signature.written_inputs)])
+        return Outcome(signature.outputs_of(result, inputs))
 
 
 class Engines:

@@ -10,9 +10,9 @@ import torch
 from .._capture.rehearsal import Run
 from .._errors import ConversionError
 from .._graph import Graph, Node, Value
-from .._verify.findings import Finding
+from .._verify.findings import SMALLEST_ERROR, Finding, peak
 from .engines import Engine, Engines
-from .judge import GROSS_SHARE, SMALLEST_ERROR, Departure, Judge, Survey, is_uninitialised, peak
+from .judge import GROSS_SHARE, Departure, Judge, Survey, is_uninitialised
 from .marks import Marks, windows
 
 MOST_BYTES = 1 << 30  # of marked values at once, with no GPU

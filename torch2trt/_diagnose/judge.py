@@ -13,10 +13,10 @@ from .._capture.rehearsal import Run
 from .._capture.replay import run_graph
 from .._graph import Graph, Node, Value
 from .._sizes import Size
-from .._verify.findings import Finding, compare, difference
+from .._verify.findings import ALWAYS_ALLOWED, SMALLEST_ERROR, Finding, compare, difference, peak
 from .rankings import Rankings
 
-_EXACT_SHARE, GROSS_SHARE, SMALLEST_ERROR = 1e-3, 0.25, 1e-6
+GROSS_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,6 @@ class Survey:
     peaks: dict[Value, float] = field(default_factory=dict)
 
 
-def peak(x: torch.Tensor) -> float:
-    """The largest finite magnitude of floats."""
-    return float(x.nan_to_num(0.0, 0.0, 0.0).abs().max()) if x.is_floating_point() and x.numel() else 0.0
-
-
 def is_uninitialised(node: Node) -> bool:
     return "empty" in node.op.name()
 
@@ -53,7 +48,7 @@ class Judge:
     @property
     def large_share(self) -> float:
         """An error beyond this share of the largest value is worth a word, even if rounding explains it."""
-        return min(max(_EXACT_SHARE, 16 * self.noise), GROSS_SHARE)
+        return min(max(ALWAYS_ALLOWED, 16 * self.noise), GROSS_SHARE)
 
     def is_large(self, error: float, want: torch.Tensor) -> bool:
         return want.is_floating_point() and error > max(self.large_share * peak(want), SMALLEST_ERROR)
@@ -110,7 +105,7 @@ class Judge:
             return self._compared(segment, fed, ["Its result"], [got])[0]
         own, true = (ranking.picked(result, are_indices) for result in (got, want))
         assert true is not None
-        share = _EXACT_SHARE if len(segment.nodes) == 1 else self.large_share
+        share = ALWAYS_ALLOWED if len(segment.nodes) == 1 else self.large_share
         name = "Its result"
         if are_indices:
             name = "The score at its indices" if own is not None else "One of its indices is out of range, so its score"

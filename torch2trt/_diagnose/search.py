@@ -17,11 +17,11 @@ from .._graph import Node, Value
 from .._lower import Step
 from .._request import Request
 from .._signature import axis_lengths
-from .._verify.findings import INT8_NOISE, Finding
+from .._verify.findings import INT8_NOISE, Finding, peak
 from .diagnosis import BUILT_UP, FAULTY_LAYER, OVERFLOW, Diagnosis
 from .engines import Engines, Outcome
 from .inspection import Inspection, Mismatch
-from .judge import Judge, peak
+from .judge import Judge
 from .marks import Marks
 from .overflow import HALF_MAX, HALF_TINY, cure, has_overflowed
 

@@ -55,12 +55,15 @@ def _results(engine: Engine, signature: Signature, run: Run) -> list[torch.Tenso
     with torch.no_grad():
         inputs = [x.clone() for x in run.inputs]
         result = engine(signature.input_structure.unflatten(inputs))
-    results = signature.output_structure.flatten(result, "result", check_constants=False)
-    return [*results, *(inputs[number] for number in signature.written_inputs)]
+    return signature.outputs_of(result, inputs)
+
+
+def has_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def may_use_tf32(device: torch.device) -> bool:
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+    if not has_tf32(device):
         return False
     try:
         return bool(torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32)

@@ -10,7 +10,7 @@ import torch
 
 from ..dataset import Dataset
 from ..trt_module import TRTModule
-from . import eager, fresh
+from . import eager, fresh, has_tf32
 from .judging import Judged, judge
 from .oracle import Oracle
 from .pictures import illustrated
@@ -30,8 +30,8 @@ def compared(model: Any, converted: TRTModule, inputs: Any) -> Report:
     subject = Subject.of(converted)
     precision = subject.signature.precision
     with torch.no_grad(), eager.without_tf32() as allows_tf32:
-        has_tf32 = subject.device.type == "cuda" and torch.cuda.get_device_capability(subject.device) >= (8, 0)
-        allowance = "tf32" if precision == "float32" and allows_tf32 and has_tf32 else precision or "unknown"
+        uses_tf32 = precision == "float32" and allows_tf32 and has_tf32(subject.device)
+        allowance = "tf32" if uses_tf32 else precision or "unknown"
         rounding = Rounding("half", is_everywhere=True) if allowance == "unknown" else Rounding(allowance)
         comparison = _Comparison(model, subject, rounding)
         outcomes = []

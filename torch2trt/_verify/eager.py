@@ -14,7 +14,7 @@ from .._capture.locations import call_model
 from .._capture.state import Snapshot, writes_undone
 from .._schemas import acceptable, by_name
 from .._trees import leaves, map_leaves
-from .subject import Call
+from .subject import Call, called
 
 _INDEX_PARAMETERS = ("index", "indices", "offsets", "repeats", "target")
 
@@ -32,12 +32,10 @@ def running(
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         inputs = [given(x.detach().to(device, copy=True)) for x in call.tensors]
         arguments = call.structure.unflatten(inputs)
-        count = len(arguments) - len(call.keywords)
-        named = dict(zip(call.keywords, arguments[count:]))
         try:
             with writes_undone():
                 with _Unfused(), IndexGuard(), mode:  # type: ignore[no-untyped-call]
-                    result = call_model(lambda: model(*arguments[:count], **named), [])
+                    result = call_model(called, [model, arguments, call.keywords])
                 yield result, inputs
         finally:
             snapshot.restore()

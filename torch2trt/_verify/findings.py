@@ -18,7 +18,7 @@ from .noise import Perturbed
 FINE_NOISE, COARSE_NOISE, INT8_NOISE = 2.0**-18, 2.0**-9, 2.0**-4
 _MARGIN = 4
 # This much passes with no measuring: a share of the largest value, or of the labels.
-_ALWAYS_ALLOWED, _SMALLEST_ERROR = 1e-3, 1e-6
+ALWAYS_ALLOWED, SMALLEST_ERROR = 1e-3, 1e-6
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,19 @@ def compare(
     return findings
 
 
+def peak(x: torch.Tensor) -> float:
+    """The largest finite magnitude of floats."""
+    return float(x.float().nan_to_num(0.0, 0.0, 0.0).abs().max()) if x.is_floating_point() and x.numel() else 0.0
+
+
+def differs(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
+    return (got != want) & ~(got.isnan() & want.isnan())
+
+
 def difference(got: torch.Tensor, want: torch.Tensor) -> float:
     if got.shape != want.shape:
         return math.inf
-    is_other = (got != want) & ~(got.isnan() & want.isnan())
+    is_other = differs(got, want)
     if not want.is_floating_point() or not is_other.any():
         return float(is_other.sum())
     return float(torch.where(is_other, got.float() - want.float(), 0).abs().nan_to_num(math.inf, math.inf).max())
@@ -76,5 +85,5 @@ def difference(got: torch.Tensor, want: torch.Tensor) -> float:
 
 def _always_allowed(want: torch.Tensor) -> float:
     if not want.is_floating_point() or not want.numel():
-        return math.floor(_ALWAYS_ALLOWED * want.numel())
-    return max(_ALWAYS_ALLOWED * float(want.float().nan_to_num(0.0, 0.0, 0.0).abs().max()), _SMALLEST_ERROR)
+        return math.floor(ALWAYS_ALLOWED * want.numel())
+    return max(ALWAYS_ALLOWED * peak(want), SMALLEST_ERROR)

@@ -11,6 +11,7 @@ import torch
 
 from .._errors import dtype_name, tensor_text
 from . import rows, ties
+from .findings import differs
 from .oracle import Oracle
 from .report import Figures
 from .subject import Subject
@@ -55,7 +56,7 @@ def _by_place(subject: Subject, oracle: Oracle, number: int, got: torch.Tensor) 
     if got.shape != want.shape or (got.dtype != want.dtype and not subject.is_foreign):
         problem = f"is {tensor_text(got.dtype, got.shape)}, where eager gives {tensor_text(want.dtype, want.shape)}"
         return Judged(replace(figures, problem=problem), got, want)
-    is_other, tolerance = _is_other(got, want), 0.0
+    is_other, tolerance = differs(got, want), 0.0
     is_broken = is_other & ~(got.isfinite() & want.isfinite())
     if want.is_floating_point():
         errors, tolerance = _errors(got, want), _least_tolerance(oracle, want)
@@ -124,10 +125,6 @@ def _by_rows(
         figures = figures.counted(count, pairing.differing, pairing.near_ties, broken)
         judged[number] = Judged(replace(figures, unit="rows"), got, want)
     return judged
-
-
-def _is_other(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
-    return (got != want) & ~(got.isnan() & want.isnan())
 
 
 def _errors(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:

@@ -58,16 +58,17 @@ def illustrated(
     worst = np.unravel_index(badness.argmax(), a.shape)
     plane = tuple(slice(None) if axis in axes else int(place) for axis, place in enumerate(worst))
     a, b, errors, is_wrong = a[plane], b[plane], errors[plane], wrong.numpy()[plane]
+    fitted_errors = _fitted(errors, np.maximum)
     if is_float:
         finite = a[np.isfinite(a)]
         low, high = (finite.min(), finite.max()) if finite.size else (0.0, 0.0)
         shown = [_shaded(x, low, high, _SHADES) for x in (a, b)]
         titles = [f"eager, {low:.3g} to {high:.3g}", "engine", f"difference, up to {errors.max():.2g}; red is wrong"]
-        difference = _shaded(_fitted(errors, np.maximum), 0.0, figures.tolerance or 0.0, _ERRORS)
+        difference = _shaded(fitted_errors, 0.0, figures.tolerance or 0.0, _ERRORS)
     else:
         shown, titles = list(map(_coloured, (a, b))), ["eager", "engine", "difference: red is wrong, amber a near-tie"]
-        difference = np.where(_fitted(errors, np.maximum)[..., None] > 0, _AMBER, _PALE)
-    reds = _shaded(_fitted(errors, np.maximum), 0.0, errors.max(), _REDS) if errors.any() and is_float else _RED
+        difference = np.where(fitted_errors[..., None] > 0, _AMBER, _PALE)
+    reds = _shaded(fitted_errors, 0.0, errors.max(), _REDS) if errors.any() and is_float else _RED
     difference = np.where(_fitted(is_wrong, np.maximum)[..., None], reds, difference)
     index = ", ".join(":" if isinstance(part, slice) else str(part) for part in plane)
     pictures = map(_png, (*map(_fitted, shown), difference))

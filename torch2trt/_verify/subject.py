@@ -16,6 +16,12 @@ from .._trees import leaves
 from ..trt_module import TRTModule
 
 
+def called(function: Callable[..., Any], arguments: Sequence[Any], keywords: Sequence[str]) -> Any:
+    """The last of `arguments` go by name."""
+    count = len(arguments) - len(keywords)
+    return function(*arguments[:count], **dict(zip(keywords, arguments[count:])))
+
+
 @dataclass(frozen=True)
 class Call:
     label: str
@@ -57,20 +63,17 @@ class Subject:
         return Subject("evaluator", "the CPU", reference(converted), own, torch.device("cpu"), False)
 
     def call_with(self, label: str, tensors: Sequence[torch.Tensor]) -> Call:
-        names, count = self.signature.parameters, self.signature.keyword_only
-        return Call(label, self.signature.input_structure, names[len(names) - count :], tensors)
+        return Call(label, self.signature.input_structure, self.signature.keywords, tensors)
 
     def read(self, label: str, model: Any, inputs: Any) -> Call:
         """Raises if the engine does not take these arguments."""
         if isinstance(inputs, torch.Tensor):
             raise TypeError(f"{label} must be a list of the model's arguments, not a tensor. Write [x] for one input.")
         structure, tensors = read_samples(inputs)
-        given = structure.unflatten(tensors)
         if self.is_foreign:
             call = self._matched(label, model, structure, tensors)
         else:
-            arguments = self.signature.bind((), given) if isinstance(given, dict) else self.signature.bind(given, {})
-            call = self.call_with(label, self.signature.flatten(arguments))
+            call = self.call_with(label, self.signature.tensors_of(structure.unflatten(tensors)))
         self.signature.check_shapes([x.shape for x in call.tensors])
         return call
 
@@ -90,11 +93,8 @@ class Subject:
         """On the CPU, with the new values of the inputs that it writes to."""
         signature = self.signature
         inputs = [x.detach().to(self.device, port.dtype, copy=True) for x, port in zip(call.tensors, signature.inputs)]
-        arguments = signature.input_structure.unflatten(inputs)
-        count = len(arguments) - signature.keyword_only
-        result = self.function(*arguments[:count], **dict(zip(signature.parameters[count:], arguments[count:])))
-        results = signature.output_structure.flatten(result, "result", check_constants=False)
-        return [y.cpu() for y in (*results, *(inputs[number] for number in signature.written_inputs))]
+        result = called(self.function, signature.input_structure.unflatten(inputs), signature.keywords)
+        return [y.cpu() for y in signature.outputs_of(result, inputs)]
 
     def arranged(self, result: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Eager's tensors in the order of `results`. Raises ValueError if the engine gives something else."""
