@@ -2,12 +2,14 @@
 
 from torch2trt._registry import fusion
 
+from .non_finite import trace_non_finite
 from .normalization import fold_batch_norms
 from .phases import undilate_depthwise_convolutions
 from .resize_argmax import fuse_resize_with_argmax
 from .resize_rewrites import spare_resizes
 
 fusion(fold_batch_norms)  # while they still follow a convolution
+fusion(trace_non_finite)
 fusion(spare_resizes)  # it may bring a resize up to an argmax
 fusion(fuse_resize_with_argmax)
 fusion(undilate_depthwise_convolutions)

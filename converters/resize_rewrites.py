@@ -1,6 +1,6 @@
 """Saves work around a resize: a single pixel is broadcast, and a pointwise convolution is done before enlarging.
 
-A blend's weights add up to 1, so only the rounding changes.
+A blend's weights add up to 1, so for finite values only the rounding changes.
 """
 
 from __future__ import annotations
@@ -30,7 +30,8 @@ def spare_resizes(graph: Graph, conversion: Conversion) -> Graph:
             nodes = (_beside_a_broadcast(node, maker, makers) if is_join else _swapped(node, maker)) or nodes
         elif node.op in ARITHMETIC:
             nodes = [_with_a_broadcast(node, makers)]
-        makers.update((value, nodes[-1]) for value in node.outputs if uses[value] == 1)
+        if not (form_of(node) and node.outputs[0] in conversion.non_finite):
+            makers.update((value, nodes[-1]) for value in node.outputs if uses[value] == 1)
         return nodes, node.outputs
 
     return graph.replaced(rewrite)

@@ -15,6 +15,7 @@ SPECIAL = torch.tensor([nan, inf, -inf, 0.0, -0.0, 1.0, -1.0, FLOAT_MAX, -FLOAT_
 DTYPES = [torch.float32, pytest.param(torch.float16, marks=needs_half), torch.int64]
 SEEDS = range(1 if HAS_GPU else 3)
 DRAWS = 8
+BLENDS = ["linear", "trilinear", *["bilinear", "bicubic", "area"] * 3] * 2
 
 
 def awkward(shape, dtype, share, pool=SPECIAL):
@@ -24,7 +25,7 @@ def awkward(shape, dtype, share, pool=SPECIAL):
     return torch.where(torch.rand(shape) < share, pool[torch.randint(len(pool), shape)], ordinary).to(dtype)
 
 
-def outcomes(draws, data, **options):
+def outcomes(draws, data, sample_share=0, **options):
     """`draws` are functions with the shapes of their inputs. Gives each one's inputs, our results and eager's."""
 
     def forward(*inputs):
@@ -33,7 +34,7 @@ def outcomes(draws, data, **options):
     def inputs(share):
         return on_device([[data(shape, share=share) for shape in shapes] for _, *shapes in draws])
 
-    converted = runner(convert(forward, *inputs(0), **options))
+    converted = runner(convert(forward, *inputs(sample_share), **options))
     for share in (0, 0.02, 0.3, 1):
         tensors = inputs(share)
         yield from zip(draws, tensors, converted(*tensors), forward(*tensors))
@@ -130,14 +131,22 @@ def test_nearest_resizes(resize, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("resize", ROUTES)
 def test_blended_resizes(resize, seed):
-    """The layer's own treatment of NaN and infinities is a documented difference, so it gets only the zeros."""
+    """By default the route follows the sample, so that has NaN and infinities too."""
     rng = random.Random(seed)
-    modes = ["linear", "trilinear", *["bilinear", "bicubic", "area"] * 3] * 2
     # The CPU rounds the ends of an antialiasing window otherwise, which shows where a NaN has a weight of 0.
-    draws = [resize_draw(rng, mode, may_antialias=HAS_GPU or resize == "auto") for mode in modes]
-    pool = SPECIAL[3:7] if resize == "auto" else SPECIAL[:7]
-    for _, _, got, want in outcomes(draws, partial(awkward, dtype=torch.float32, pool=pool), resize=resize):
+    draws = [resize_draw(rng, mode, may_antialias=HAS_GPU) for mode in BLENDS]
+    data = partial(awkward, dtype=torch.float32, pool=SPECIAL[:7])
+    for _, _, got, want in outcomes(draws, data, sample_share=int(resize == "auto"), resize=resize):
         assert_same(got, want, 2e-5, relative=False)  # of values that range over 4 and more
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_blended_resizes_of_finite_values(seed):
+    """These reach the resize layer."""
+    rng = random.Random(seed)
+    draws = [resize_draw(rng, mode) for mode in BLENDS]
+    for _, _, got, want in outcomes(draws, partial(awkward, dtype=torch.float32, pool=SPECIAL[3:7])):
+        assert_same(got, want, 2e-5, relative=False)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -181,13 +181,3 @@ def test_no_tensor_of_a_4k_resize_is_a_dense_matrix():
     network = convert(forward, torch.ones(1, 1, 4, 3840), resize="exact-layers").network
     shapes = [network.get_layer(index).get_output(0).shape for index in range(network.num_layers)]
     assert max(math.prod(shape) for shape in map(tuple, shapes)) <= 8 * 4 * 4096
-
-
-def test_the_layer_and_eager_differ_beside_an_infinity_and_exact_layers_do_not():
-    def forward(x):
-        return F.interpolate(x, 6, mode="linear")
-
-    x = on_device(torch.tensor([[[0.0, -math.inf, -math.inf, 0.0]]]))
-    assert forward(x)[0, 0, 2] == -math.inf
-    assert runner(convert(forward, x))(x)[0, 0, 2].isnan()  # a documented difference
-    assert runner(convert(forward, x, resize="exact-layers"))(x)[0, 0, 2] == -math.inf

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Sequence
 
 from .._capture.custom_calls import CustomCall
+from .._graph import Value
 from .._routes import Route
 
 
@@ -18,3 +19,4 @@ class Conversion:
     builder_config: Any
     is_for_this_gpu: bool
     routes: list[Route] = field(default_factory=list)
+    non_finite: dict[Value, str] = field(default_factory=dict)  # may hold NaN or infinities, and from where
