@@ -68,8 +68,8 @@ def _obstacle_to_the_layer(net: Net, x: Tensor, axes: Sequence[Axis], kind: Kind
         return "the resize layer has no area mode"
     if kind.antialias and any(a.is_aligned or not net.is_at_most(a.source, a.target) for a in axes):
         return "the resize layer has no antialiasing"
-    if not kind.is_nearest and (source := net.conversion.non_finite.get(net.node.outputs[0])):
-        return f"the resize layer blends NaN and infinities unlike torch, and they may come from {source}"
+    if not kind.is_nearest and (origin := net.conversion.non_finite.get(net.node.outputs[0])):
+        return f"the resize layer blends NaN and infinities unlike torch, and they may come from {origin}"
     for axis in axes:
         if axis.factor or kind.family == "nearest-exact":
             pairs = _pairs_of_lengths(net, axis)
