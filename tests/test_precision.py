@@ -1,6 +1,5 @@
 """Half precision goes only where it was chosen. TensorRT 8's builder would take it further wherever that is faster."""
 
-import contextlib
 from collections import OrderedDict
 from dataclasses import replace
 from unittest.mock import Mock
@@ -66,8 +65,14 @@ def test_a_model_that_would_be_rounded_is_built_in_float32(monkeypatch):
     assert "precision: float32" in repr(converted)
 
 
-@pytest.mark.parametrize("dynamic", [{}, {"max_batch_size": 2}], ids=["fixed", "dynamic"])
-def test_boxes_stay_exact_through_nms_behind_half_precision(dynamic):
+def test_half_precision_is_not_allowed_beside_the_loop_of_nms():
+    ops, config = pytest.importorskip("torchvision.ops"), Mock()
+    network = convert(lambda boxes, scores: ops.nms(boxes, scores, 0.5), floats(9, 4), floats(9)).network
+    with pytest.raises(_weak_typing.UnsafeInHalf, match="Convert NMS by itself"):
+        _weak_typing.allowing_half(config, network, "Detector").__enter__()
+
+
+def test_boxes_stay_exact_through_nms_under_fp16_mode():
     ops = pytest.importorskip("torchvision.ops")
 
     def forward(images, conv, boxes):
@@ -79,25 +84,7 @@ def test_boxes_stay_exact_through_nms_behind_half_precision(dynamic):
     model = Net(forward, conv=nn.Conv2d(8, 1, 1, bias=False), boxes=torch.cat([corners, corners + 30], 1))
     nn.init.ones_(model.conv.weight)
     images = torch.randperm(64).view(1, 1, 8, 8).repeat(1, 8, 1, 1) / 8  # their sums are exact
-    converted = assert_matches_eager(model, images, fp16_mode=True, tolerance=0, **dynamic)
-    assert "precision: half" in repr(converted)
-
-
-@pytest.mark.parametrize(
-    ("edge", "is_safe"),
-    [
-        ({"Format/Datatype": "Row major linear FP32"}, True),
-        ({"Format/Datatype": "Row major linear FP16 format"}, False),
-        ({"Format/Datatype": "Half"}, False),
-        ({}, False),
-    ],
-    ids=["float32", "half", "half in later words", "not told"],
-)
-def test_an_engine_with_a_loop_must_show_its_edges(edge, is_safe):
-    convolution = {"Name": "conv #1", "Outputs": [{"Format/Datatype": "Row major linear FP16 format"}]}
-    refusal = pytest.raises(_weak_typing.UnsafeInHalf, match="Convert NMS by itself")
-    with contextlib.nullcontext() if is_safe else refusal:
-        _weak_typing.check_edges([convolution, {"Name": "{ForeignNode[a...b]}", "Inputs": [edge]}], "Detector")
+    assert_matches_eager(model, images, fp16_mode=True, tolerance=0)
 
 
 @pytest.mark.rtx

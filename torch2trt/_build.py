@@ -11,7 +11,6 @@ import torch
 
 from . import _interrupts, _layer_names, _progress, _tensorrt, _timing_cache, _weak_typing
 from ._errors import BuildError
-from ._runtime.plan import Plan
 from ._signature import Input
 
 
@@ -59,16 +58,14 @@ def build(
         stack.callback(locale.setlocale, locale.LC_ALL, locale.setlocale(locale.LC_ALL))
         is_interrupted = stack.enter_context(_interrupts.deferred())
         stack.enter_context(_progress.watched(config, model_name, is_interrupted))
-        is_unguarded = is_pinned and stack.enter_context(_weak_typing.allowing_half(config, network, model_name))
+        if is_pinned:
+            stack.enter_context(_weak_typing.allowing_half(config, network, model_name))
         # A custom converter may have set a cache of its own.
         if caches_timings and config.get_timing_cache() is None:
             stack.enter_context(_timing_cache.attached(config))
         plan = builder.build_serialized_network(network, config)
     if plan is None:
-        failure = _weak_typing.UnsafeInHalf if is_unguarded else BuildError  # float32 needs no selector, and may build
-        raise failure(f"{_tensorrt.version()} could not build {model_name}:{_tensorrt.quoted(messages)}")
-    if is_unguarded:
-        _weak_typing.check_edges(_tensorrt.described_layers(Plan(plan).load()), model_name)
+        raise BuildError(f"{_tensorrt.version()} could not build {model_name}:{_tensorrt.quoted(messages)}")
     return plan
 
 

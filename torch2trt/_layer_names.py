@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from typing import Any, NamedTuple
 
@@ -48,4 +49,13 @@ def keep_in_metadata(network: Any, config: Any) -> None:
 
 def read_metadata(engine: Any, context: Any) -> dict[str, str]:
     """By the names of the engine's layers. It is empty for an engine that has none."""
-    return {layer.get("Name", ""): layer.get("Metadata", "") for layer in _tensorrt.described_layers(engine, context)}
+    trt = _tensorrt.library()
+    if engine.profiling_verbosity != trt.ProfilingVerbosity.DETAILED:
+        return {}
+    inspector = engine.create_engine_inspector()
+    inspector.execution_context = context
+    try:
+        layers = json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON), strict=False)["Layers"]
+    except (KeyError, TypeError, ValueError):
+        return {}
+    return {layer.get("Name", ""): layer.get("Metadata", "") for layer in layers if isinstance(layer, dict)}

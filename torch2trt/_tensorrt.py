@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import json
 import sys
 import threading
 from contextvars import ContextVar
@@ -91,21 +90,6 @@ def find_plugin_creator(name: str, version: str) -> Any:
 
 def count_layers(network: Any, kind: str) -> int:
     return sum(layer_type(network.get_layer(index)).startswith(kind) for index in range(network.num_layers))
-
-
-def described_layers(engine: Any, context: Any = None) -> list[dict[str, Any]]:
-    """The inspector's account. It is empty unless the engine was built with details."""
-    trt = library()
-    if engine.profiling_verbosity != trt.ProfilingVerbosity.DETAILED:
-        return []
-    inspector = engine.create_engine_inspector()
-    if context is not None:
-        inspector.execution_context = context
-    try:
-        layers = json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON), strict=False)["Layers"]
-    except (KeyError, TypeError, ValueError):
-        return []
-    return [layer for layer in layers if isinstance(layer, dict)]
 
 
 def has_int64() -> bool:

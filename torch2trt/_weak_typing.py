@@ -13,7 +13,6 @@ from typing import Any, Iterator
 from . import _tensorrt
 from ._errors import BuildError
 
-_COMPILED = "{ForeignNode"  # starts the name of each of the graph compiler's regions
 # The graph compiler takes none of these, so each ends a region of it.
 _NEVER_COMPILED = ("CONVOLUTION", "POOLING", "RESIZE", "SHAPE", "PLUGIN_V2")
 _WITH_COORDINATES = ("ELEMENTWISE", "UNARY", "REDUCE", "RESIZE", "GRID_SAMPLE", "GATHER", "SLICE", "SELECT")
@@ -59,13 +58,15 @@ def hold_parsed(config: Any, network: Any, allows_half: bool, calibrates: bool) 
 
 
 @contextlib.contextmanager
-def allowing_half(config: Any, network: Any, model_name: str) -> Iterator[bool]:
-    """Goes around the build, and raises if float32 values would have to pass through half precision.
-
-    A region with a loop is never offered to the selector. So this gives whether the engine needs `check_edges`.
-    """
+def allowing_half(config: Any, network: Any, model_name: str) -> Iterator[None]:
+    """Goes around the build, and raises if float32 values would have to pass through half precision."""
     trt, needs_selector = _tensorrt.library(), may_compile_float32(network)
-    escapes_selector = needs_selector and _tensorrt.count_layers(network, "LOOP_OUTPUT") > 0
+    if needs_selector and _tensorrt.count_layers(network, "LOOP_OUTPUT"):  # 8.5 offers it no kernel for a loop
+        raise UnsafeInHalf(
+            f"{_tensorrt.version()} cannot keep float32 values from being rounded in a network that has both half "
+            f"precision and a loop, as {model_name} has for NMS.\nConvert NMS by itself, in float32, to let the "
+            "layers before it use half precision."
+        )
     config.set_flag(trt.BuilderFlag.FP16)
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
     only_in_half: list[str] = []
@@ -79,12 +80,9 @@ def allowing_half(config: Any, network: Any, model_name: str) -> Iterator[bool]:
 
     selector = Selector()  # the builder only borrows it
     if needs_selector:
+        config.set_flag(trt.BuilderFlag.REJECT_EMPTY_ALGORITHMS)
         config.algorithm_selector = selector
-    if escapes_selector:
-        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-    elif needs_selector:
-        config.set_flag(trt.BuilderFlag.REJECT_EMPTY_ALGORITHMS)  # with this, 8.5 can build no loop
-    yield escapes_selector
+    yield
     if only_in_half:
         raise UnsafeInHalf(
             f"{_tensorrt.version()} can build these layers of {model_name} only in half precision, which would round "
@@ -93,25 +91,10 @@ def allowing_half(config: Any, network: Any, model_name: str) -> Iterator[bool]:
         )
 
 
-def check_edges(layers: list[dict[str, Any]], model_name: str) -> None:
-    """Raises unless a built engine's layers show that no compiled region has an edge in half precision."""
-    edges = [
-        tensor.get("Format/Datatype", "")
-        for layer in layers
-        if layer.get("Name", "").startswith(_COMPILED)
-        for tensor in (*layer.get("Inputs", ()), *layer.get("Outputs", ()))
-    ]
-    if not any(edges) or any("FP16" in edge or "Half" in edge for edge in edges):
-        raise UnsafeInHalf(
-            f"{_tensorrt.version()} could not be kept from rounding float32 values around the loop that {model_name} "
-            "has for NMS.\nConvert NMS by itself, in float32, to let the layers before it use half precision."
-        )
-
-
 def select_float32_edges(context: Any, choices: list[Any], only_in_half: list[str]) -> list[int]:
     """A compiled region ignores pins at its edges: the builder makes them all half or all float32, as is faster."""
     half = _tensorrt.library().float16
-    is_compiled = context.name.startswith(_COMPILED)
+    is_compiled = context.name.startswith("{ForeignNode")
     edges = range(context.num_inputs + context.num_outputs if is_compiled else 0)
     allowed = [
         index
