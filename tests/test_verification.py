@@ -18,7 +18,9 @@ from support import (
     on_device,
     runner,
 )
+from torch2trt import _pipeline, trt
 from torch2trt._lower.net import Net as Layers
+from torch2trt._weak_typing import UnsafeInHalf
 
 aten = torch.ops.aten
 
@@ -87,6 +89,25 @@ def test_a_faulty_resize_layer_is_replaced(monkeypatch):
     with pytest.warns(UserWarning, match="With resize='exact-layers' it agrees"):
         converted = convert(forward, x)
     assert_same(runner(converted)(x), forward(x), 1e-5)
+
+
+def test_a_cure_does_not_go_back_to_a_half_precision_that_failed(monkeypatch):
+    def build(builder, network, *rest):
+        outputs = [network.get_layer(index).get_output(0) for index in range(network.num_layers)]
+        in_half.append(any(y.dtype == trt.float16 for y in outputs))
+        if in_half[-1]:
+            raise UnsafeInHalf("it can build these layers only in half precision")
+        return true_build(builder, network, *rest)
+
+    model, x = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Upsample(scale_factor=2)), floats(1, 2, 5, 6)
+    for fp16_mode in (True, False):  # the probes pass
+        convert(model, x, fp16_mode=fp16_mode)
+    in_half, true_build, true_resize = [], _pipeline.build, Layers.resize
+    monkeypatch.setattr(_pipeline, "build", build)
+    monkeypatch.setattr(Layers, "resize", lambda net, *given: reversed_along(3)(net, true_resize(net, *given)))
+    with pytest.warns(UserWarning, match="without fp16_mode|it agrees"):
+        convert(model, x, fp16_mode=True)
+    assert in_half == [True, False, False]
 
 
 def slightly_off(net, y):

@@ -86,8 +86,9 @@ def _verified(request: Request, captured: Capture, target: str | None, messages:
         return module
     text = f"The engine that {_tensorrt.version()} built for {request.model_name} differs from eager {mismatch}"
     if cures := _cures(request, built):
+        keeps_half = request.arguments["fp16_mode"] and built.is_rounded  # or a failed build would be repeated
         with contextlib.suppress(ConversionError):
-            _, cured, mismatch = attempt(request.changed(**cures))
+            _, cured, mismatch = attempt(request.changed(**cures, fp16_mode=keeps_half))
             if mismatch is None:
                 spelled = " and ".join(f"{name}={value!r}" for name, value in cures.items())
                 warnings.warn(f"{text}\nWith {spelled} it agrees, so that engine is returned.", stacklevel=4)

@@ -33,6 +33,7 @@ def replay(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
     """The first way in which the graph differs from one eager run."""
 
     undefined: set[Value] = set()  # results on which eager may differ from itself
+    used = set(graph.used_values())
 
     def call(node: Node, args: Any, kwargs: Any) -> Sequence[torch.Tensor]:
         what = f"{node} was captured in a form that does not hold on {run.label}"
@@ -44,7 +45,9 @@ def replay(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
             undefined.update(node.outputs)
         predicted = [tensor_text(v.dtype, [evaluate(length, run.lengths) for length in v.shape]) for v in node.outputs]
         actual = [tensor_text(tensor.dtype, tensor.shape) for tensor in results]
-        if predicted[:1] != actual[:1] or len(predicted) != len(actual):
+        # A last result that only training needs, such as an LSTM's workspace, may be missing.
+        is_complete = len(actual) <= len(predicted) and used.isdisjoint(node.outputs[len(actual) :])
+        if predicted[:1] != actual[:1] or not is_complete:
             raise _Mismatch(Problem(f"{what}: it gives {actual}, not {predicted}.", node.location, _RANGE_ADVICE))
         return results
 
