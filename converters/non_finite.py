@@ -27,7 +27,7 @@ def trace_non_finite(graph: Graph, conversion: Conversion) -> Graph:
         return graph
     for node in graph.nodes:
         converter = find_converter(node.op)
-        # No model means a convolution or a product to get them. Otherwise one division would mark all that follows.
+        # They are not passed to a convolution or a product on purpose, and one division must not mark the whole model.
         if converter and converter.precision is Precision.HALF:
             continue
         if floats := [y for y in node.outputs if y.dtype.is_floating_point]:
