@@ -10,6 +10,7 @@ from torch2trt._registry import Precision, find_converter
 from torch2trt._schemas import scalar_operands
 
 from ._vocabulary import aten
+from .resize_forms import READERS
 
 # Each has a pole, a limited domain or a quick overflow.
 _UNBOUNDED = (
@@ -20,12 +21,13 @@ _DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
 
 
 def trace_non_finite(graph: Graph, conversion: Conversion) -> Graph:
-    """Adds to `conversion.non_finite`, which starts with the inputs whose samples have such values."""
+    """Adds those that lead to a resize to `conversion.non_finite`, which starts with what the samples show."""
     found = conversion.non_finite
     if conversion.arguments["int8_mode"]:  # a saved calibration cache is tied to the layers that it was made with
         found.clear()
         return graph
-    for node in graph.nodes:
+    resized = [node.outputs[0] for node in graph.nodes if node.op in READERS]
+    for node in graph.pruned(resized).nodes:
         converter = find_converter(node.op)
         # They are not passed to a convolution or a product on purpose, and one division must not mark the whole model.
         if converter and converter.precision is Precision.HALF:

@@ -97,6 +97,11 @@ def layer_types(converted):
     return [torch2trt._tensorrt.layer_type(network.get_layer(index)) for index in range(network.num_layers)]
 
 
+def computes_in_half(network):
+    layers = map(network.get_layer, range(network.num_layers))
+    return torch2trt.trt.float16 in [layer.get_output(0).dtype for layer in layers]
+
+
 def refusal(model, *inputs, **options):
     with pytest.raises(torch2trt.ConversionError) as caught:
         convert(model, *inputs, **options)

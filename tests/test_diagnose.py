@@ -14,6 +14,7 @@ from support import (
     as_module,
     assert_points_at,
     assert_same,
+    computes_in_half,
     convert,
     floats,
     needs_half,
@@ -293,8 +294,7 @@ def test_marked_engines_have_the_plain_ones_precision(is_plain_refused, monkeypa
     """TensorRT 8 offers a group of layers with many results only in half precision."""
 
     def build(builder, network, *rest):
-        layers = map(network.get_layer, range(network.num_layers))
-        has_half = trt.float16 in [layer.get_output(0).dtype for layer in layers]
+        has_half = computes_in_half(network)
         if has_half and (is_plain_refused or network.num_outputs > 3):
             raise UnsafeInHalf("only in half precision")
         halves.append(has_half)

@@ -89,6 +89,11 @@ def test_no_rewrite_moves_such_a_resize():
 @pytest.mark.parametrize(("resize", "between"), [("auto", nan), ("exact-layers", -inf)])
 def test_only_the_argument_helps_where_nothing_shows_that_they_will_come(resize, between):
     """The layer's NaN is a documented difference."""
+
+    def forward(x):
+        return F.interpolate(x, 6, mode="linear")
+
     x = on_device(torch.tensor([[[0.0, -inf, -inf, 0.0]]]))
-    converted = convert(lambda x: F.interpolate(x, 6, mode="linear"), torch.ones_like(x), resize=resize)
+    assert forward(x)[0, 0, 2] == -inf
+    converted = convert(forward, torch.ones_like(x), resize=resize)
     assert_same(runner(converted)(x)[0, 0, 2].cpu(), torch.tensor(between), 0)

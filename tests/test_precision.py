@@ -10,7 +10,18 @@ import torch.nn.functional as F
 from torch import nn
 
 from cases import HALF_TOLERANCE
-from support import Net, assert_matches_eager, assert_same, convert, floats, layer_types, needs_half, on_device, runner
+from support import (
+    Net,
+    assert_matches_eager,
+    assert_same,
+    computes_in_half,
+    convert,
+    floats,
+    layer_types,
+    needs_half,
+    on_device,
+    runner,
+)
 from torch2trt import BuildError, ConversionError, _pipeline, _tensorrt, _weak_typing, tensorrt_converter, trt
 
 LARGE = floats(1, 64, 2048) * 1e6
@@ -54,7 +65,7 @@ def test_a_region_with_many_edges_is_exact_or_refused():
 
 def test_a_model_that_would_be_rounded_is_built_in_float32(monkeypatch):
     def build(builder, network, *rest):
-        if trt.float16 in [network.get_layer(index).get_output(0).dtype for index in range(network.num_layers)]:
+        if computes_in_half(network):
             raise _weak_typing.UnsafeInHalf("it can build these layers only in half precision")
         return true_build(builder, network, *rest)
 

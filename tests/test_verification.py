@@ -11,6 +11,7 @@ from support import (
     assert_points_at,
     assert_same,
     checked_conversions,
+    computes_in_half,
     convert,
     floats,
     layer_types,
@@ -18,7 +19,7 @@ from support import (
     on_device,
     runner,
 )
-from torch2trt import _pipeline, trt
+from torch2trt import _pipeline
 from torch2trt._lower.net import Net as Layers
 from torch2trt._weak_typing import UnsafeInHalf
 
@@ -93,8 +94,7 @@ def test_a_faulty_resize_layer_is_replaced(monkeypatch):
 
 def test_a_cure_does_not_go_back_to_a_half_precision_that_failed(monkeypatch):
     def build(builder, network, *rest):
-        outputs = [network.get_layer(index).get_output(0) for index in range(network.num_layers)]
-        in_half.append(any(y.dtype == trt.float16 for y in outputs))
+        in_half.append(computes_in_half(network))
         if in_half[-1]:
             raise UnsafeInHalf("it can build these layers only in half precision")
         return true_build(builder, network, *rest)

@@ -44,6 +44,10 @@ class Built(Definition):
     def is_rounded(self) -> bool:
         return self.signature.precision != "float32"
 
+    def at_its_precision(self, request: Request) -> Request:
+        """For a further build, which must not go back to a half precision that this one had to leave."""
+        return request if self.is_rounded else request.changed(fp16_mode=False)
+
 
 def convert(model: Any, inputs: Any, arguments: dict[str, Any]) -> TRTModule:
     """`arguments` are those of `torch2trt()`, by name."""
@@ -86,9 +90,8 @@ def _verified(request: Request, captured: Capture, target: str | None, messages:
         return module
     text = f"The engine that {_tensorrt.version()} built for {request.model_name} differs from eager {mismatch}"
     if cures := _cures(request, built):
-        keeps_half = request.arguments["fp16_mode"] and built.is_rounded  # or a failed build would be repeated
         with contextlib.suppress(ConversionError):
-            _, cured, mismatch = attempt(request.changed(**cures, fp16_mode=keeps_half))
+            _, cured, mismatch = attempt(built.at_its_precision(request).changed(**cures))
             if mismatch is None:
                 spelled = " and ".join(f"{name}={value!r}" for name, value in cures.items())
                 warnings.warn(f"{text}\nWith {spelled} it agrees, so that engine is returned.", stacklevel=4)

@@ -74,8 +74,7 @@ class Engines:
 
     def plain(self) -> Engine:
         built = self._built(replace(self.request, on_lowered=self._note), self.captured, may_leave_half=True)
-        if built.signature.precision == "float32":  # so that the marked engines are like it
-            self.request = self.request.changed(fp16_mode=False)
+        self.request = built.at_its_precision(self.request)  # so that the marked engines are like it
         return Engine(built)
 
     def marking(self, values: Sequence[Value]) -> Engine:
