@@ -6,6 +6,7 @@ import difflib
 import inspect
 import operator
 import re
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any, Iterable, Mapping, Sequence
 
@@ -159,10 +160,27 @@ def describe_inputs(
                     f"For {name}, {what} has the shape {shape}, which is not between {low} and {high}. "
                     "Check min_shapes, max_shapes and max_batch_size."
                 )
-        if any(low[axis] < 1 for axis in port.dynamic_axes):
-            raise ValueError(f"For {name}, min_shapes is {low}, but a dynamic axis must have a length of at least 1.")
+            if any(shape[axis] == 0 for axis in port.dynamic_axes):
+                raise ValueError(f"For {name}, {what} has the shape {shape}, but needs at least 1 on a dynamic axis.")
+        if any(low[axis] < 0 or high[axis] < 2 for axis in port.dynamic_axes):
+            raise ValueError(
+                f"For {name}, the shapes go from {low} to {high}, but a dynamic axis must start at 0 or more, and end "
+                "at 2 or more."
+            )
         inputs.append(port)
     return inputs
+
+
+def starting_at_one(inputs: Sequence[Input]) -> tuple[list[Input], list[str]]:
+    """The inputs as the engine is built for them, and the names of the dynamic axes that started at 0."""
+    raised: list[Input] = []
+    names: list[str] = []
+    for port in inputs:
+        zeros = {axis: name for axis, name in port.dynamic_axes.items() if port.min_shape[axis] == 0}
+        least = tuple(1 if axis in zeros else length for axis, length in enumerate(port.min_shape))
+        raised.append(replace(port, min_shape=least))
+        names += zeros.values()
+    return raised, names
 
 
 def _flat_shapes(

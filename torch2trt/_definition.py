@@ -175,4 +175,5 @@ def _signature(request: Request, captured: Capture, graph: Graph, trims: Sequenc
         parameters=parameters,
         keyword_only=keyword_only,
         dla_core=request.placement.core if request.placement else 0,
+        empty_calls=captured.empty_calls,
     )

@@ -25,10 +25,11 @@ def describe(module: TRTModule) -> str:
 
 
 def _of_signature(signature: Signature) -> list[str]:
-    lines = [
-        f"input {port.name}: {port}{', written in place' if number in signature.written_inputs else ''}"
-        for number, port in enumerate(signature.inputs)
-    ]
+    lines, may_be_zero = [], signature.empty_calls.axes if signature.empty_calls else frozenset()
+    for number, given in enumerate(signature.inputs):
+        empty = "" if may_be_zero.isdisjoint(given.dynamic_axes.values()) else " or empty"
+        written = ", written in place" if number in signature.written_inputs else ""
+        lines.append(f"input {given.name}: {given}{empty}{written}")
     results = list(zip_longest(signature.outputs, signature.output_shapes))
     for port, shape in results[: len(results) - len(signature.written_inputs)]:
         form = dtype_name(port.dtype) if shape is None else tensor_text(port.dtype, shape)

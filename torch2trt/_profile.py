@@ -60,6 +60,10 @@ class Profile:
 
 def measure(executor: Executor, arguments: Sequence[Any], check_int64: bool) -> Profile:
     """TensorRT 8 cannot take a profiler off a context, so `executor` must serve nothing else."""
+    shapes = [x.shape for x in executor.signature.flatten(arguments)]
+    executor.signature.check_shapes(shapes)
+    if not executor.signature.needs_engine(shapes):
+        raise ValueError("An empty call runs no layers. Profile one with at least one row.")
     runs: list[dict[str, float]] = []
 
     class Profiler(_tensorrt.library().IProfiler):  # type: ignore[misc]

@@ -28,7 +28,10 @@ def reference(converted: TRTModule) -> Callable[..., Any]:
 
     def evaluate(*inputs: Any, **named: Any) -> Any:
         tensors = signature.flatten(signature.bind(inputs, named))
-        signature.check_shapes([tensor.shape for tensor in tensors])
+        shapes = [tensor.shape for tensor in tensors]
+        signature.check_shapes(shapes)
+        if not signature.needs_engine(shapes):
+            return signature.empty_result(tensors)
         results = evaluator(signature.narrow(tensors, evaluator.input_dtypes, converted.check_int64))
         results = {name: tensor.to(tensors[0].device) for name, tensor in results.items()}
         return signature.assemble(results, tensors, converted.check_int64)

@@ -6,7 +6,7 @@ import contextlib
 import os
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any, Callable, ContextManager
+from typing import Any, Callable, ContextManager, Sequence
 
 import torch
 
@@ -31,6 +31,7 @@ class Request:
     calibration: Batches | None  # with int8_mode
     placement: Placement | None  # with a DLA
     kept: frozenset[str] = frozenset()  # the submodules that stay in float32
+    may_be_zero: Sequence[str] = ()  # the dynamic axes that start at 0 in min_shapes, and at 1 in `ports`
     on_lowered: Callable[[Lowering], None] | None = None  # also where some node was refused
 
     @staticmethod
@@ -47,11 +48,12 @@ class Request:
         if dataset is not None:
             defaults = dataset.min_shapes, dataset.median_numel_shapes, dataset.max_shapes
             shapes = {name: own or default() for (name, own), default in zip(shapes.items(), defaults)}
-        ports = _arguments.describe_inputs(structure, samples, names, shapes, arguments["max_batch_size"])
+        given = _arguments.describe_inputs(structure, samples, names, shapes, arguments["max_batch_size"])
+        ports, may_be_zero = _arguments.starting_at_one(given)
         calibration = _calibration(arguments, dataset, samples, ports) if arguments["int8_mode"] else None
         placement = Placement.of(model, ports, arguments)
         kept = _arguments.kept_submodules(model, arguments["keep_float32"], arguments["use_onnx"])
-        return Request(model, structure, samples, ports, arguments, calibration, placement, kept)
+        return Request(model, structure, samples, ports, arguments, calibration, placement, kept, may_be_zero)
 
     @property
     def model_name(self) -> str:
@@ -83,7 +85,7 @@ class Request:
         return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
 
     def captured(self) -> Capture:
-        return capture(self.model, self.structure, self.samples, self.ports)
+        return capture(self.model, self.structure, self.samples, self.ports, self.may_be_zero)
 
     def changed(self, **arguments: Any) -> Request:
         return replace(self, arguments={**self.arguments, **arguments})

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, Mapping, Sequence
 
+import numpy as np
 import torch
 
+from ._empty_calls import EmptyCalls
 from ._errors import dtype_name, tensor_text
 from ._sizes import Condition, Lengths, Shape, Size, axis_name, evaluate, from_lists, to_lists
 from ._structure import Structure
@@ -88,6 +90,7 @@ class Signature:
     dla_core: int = 0
     precision: str | None = None  # the least that it computes in: "float32", "half" or "int8". None where not recorded
     output_shapes: list[list[int | str]] = field(default_factory=list)  # to be shown. Empty where not recorded
+    empty_calls: EmptyCalls | None = None  # where min_shapes had a 0
 
     @property
     def keywords(self) -> list[str]:
@@ -143,20 +146,40 @@ class Signature:
         return f"The engine takes {', '.join(f'{port.name}: {port}' for port in self.inputs)}."
 
     def check_shapes(self, shapes: Sequence[Sequence[int]]) -> None:
+        may_be_zero = self.empty_calls.axes if self.empty_calls else frozenset()
         for port, shape in zip(self.inputs, shapes):
-            if not port.accepts(shape):
+            if not port.accepts([n or int(axis_name(port.name, axis) in may_be_zero) for axis, n in enumerate(shape)]):
                 raise ValueError(
                     f"{port.name} has the shape {tuple(shape)}, but the engine takes {port}. "
                     "To accept other shapes, convert with min_shapes and max_shapes, or max_batch_size."
                 )
         lengths = axis_lengths(self.inputs, shapes)
         for condition in self.conditions:
-            if not evaluate(condition.test, lengths):
+            with np.errstate(all="ignore"):  # a length of 0 may divide
+                holds = evaluate(condition.test, lengths)
+            if not holds:
                 given = ", ".join(f"{name} is {lengths[name]}" for name in sorted(condition.test.axes))
                 raise ValueError(
                     f"The engine is valid only where {condition.test}, but {given}.\n"
                     f"The model relies on that {condition.where}"
                 )
+        if self.empty_calls and not all(lengths.values()):
+            self.empty_calls.check(lengths)
+
+    def needs_engine(self, shapes: Sequence[Sequence[int]]) -> bool:
+        """For shapes that have been checked."""
+        return not self.empty_calls or all(axis_lengths(self.inputs, shapes).values())
+
+    def empty_result(self, inputs: Sequence[torch.Tensor]) -> Any:
+        """What the model returns from a call that does not need the engine."""
+        assert self.empty_calls
+        shapes = self.empty_calls.shapes_at(axis_lengths(self.inputs, [x.shape for x in inputs]))
+        return self.output_structure.unflatten(
+            [
+                torch.empty(shape, dtype=port.dtype, device="cpu" if port.on_host else inputs[0].device)
+                for port, shape in zip(self.outputs, shapes)
+            ]
+        )
 
     def narrow(
         self, tensors: Sequence[torch.Tensor], dtypes: Mapping[str, torch.dtype], check_int64: bool = True
@@ -232,6 +255,7 @@ class Signature:
             "dla_core": self.dla_core,
             "precision": self.precision,
             "output_shapes": self.output_shapes,
+            "empty_calls": self.empty_calls and self.empty_calls.to_dict(),
         }
 
     @staticmethod
@@ -252,6 +276,7 @@ class Signature:
             saved.get("dla_core", 0),  # format 4
             saved.get("precision"),  # these are optional in format 4
             list(saved.get("output_shapes", ())),
+            EmptyCalls.from_dict(saved["empty_calls"]) if saved.get("empty_calls") else None,
         )
 
 

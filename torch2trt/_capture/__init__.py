@@ -7,12 +7,14 @@ from typing import Any, Sequence
 
 import torch
 
+from .._empty_calls import EmptyCalls
 from .._errors import Location, Problem
 from .._graph import Graph
 from .._signature import Input, axis_lengths
 from .._sizes import Condition, Size
 from .._structure import Structure
 from .custom_calls import CustomCall, Interceptor
+from .empties import EmptySearch
 from .functional import without_writes
 from .guards import settle, settle_counts
 from .locations import Locator
@@ -36,13 +38,21 @@ class Capture:
     written_inputs: list[int]  # their new values are the graph's last outputs
     count_conditions: list[tuple[Size, Location]]
     runs: list[Run]
+    empty_calls: EmptyCalls | None = None
 
 
-def capture(model: Any, structure: Structure, samples: Sequence[torch.Tensor], inputs: Sequence[Input]) -> Capture:
+def capture(
+    model: Any,
+    structure: Structure,
+    samples: Sequence[torch.Tensor],
+    inputs: Sequence[Input],
+    may_be_zero: Sequence[str] = (),
+) -> Capture:
     devices = {sample.device.index for sample in samples if sample.is_cuda}
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices):
         locator, interceptor = Locator(model), Interceptor(model)
-        runs = _rehearse(Rehearsal(model, structure, locator, interceptor), samples, inputs)
+        rehearsal = Rehearsal(model, structure, locator, interceptor)
+        runs = _rehearse(rehearsal, samples, inputs)
         tracer = Tracer(locator, runs)
         tracer.trace(model, structure, inputs, interceptor)
         if tracer.hashed_a_size and hasattr(torch.compiler, "_is_compiling_flag"):
@@ -58,8 +68,11 @@ def capture(model: Any, structure: Structure, samples: Sequence[torch.Tensor], i
         if not problems and not any(node.is_random for node in graph.nodes):
             mismatch = next(filter(None, (replay(graph, tracer, run) for run in runs)), None)
             problems = [mismatch] if mismatch else []
+        outputs, empty_calls = tracer.output_structure, None
+        if may_be_zero and not problems:
+            empty_calls, problems = EmptySearch(rehearsal, graph, outputs, conditions, inputs, samples).run(may_be_zero)
     return Capture(
-        graph, tracer.output_structure, tracer.symbols, tracer.calls, conditions, problems, written, on_counts, runs
+        graph, outputs, tracer.symbols, tracer.calls, conditions, problems, written, on_counts, runs, empty_calls
     )
 
 

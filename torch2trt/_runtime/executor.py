@@ -54,7 +54,8 @@ class Executor:
             raise
         with self._lock:
             if described != self._accepted:
-                self._accept(arguments)
+                if not self._accept(arguments):
+                    return self.signature.empty_result(given)
                 self._accepted = described
             if not self._binds_inputs_as_given:
                 tensors = list(self.signature.narrow(tensors, self._context.dtypes, check_int64).values())
@@ -98,15 +99,20 @@ class Executor:
         with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
             self._enqueue(inputs, buffers, stream)
 
-    def _accept(self, arguments: Sequence[Any]) -> None:
+    def _accept(self, arguments: Sequence[Any]) -> bool:
+        """Checks a call, and sets the engine up for it if it needs the engine."""
         tensors = self.signature.flatten(arguments)
         self._check_devices({port.name: tensor for port, tensor in zip(self.signature.inputs, tensors)})
-        self.signature.check_shapes([tensor.shape for tensor in tensors])
+        given = [tensor.shape for tensor in tensors]
+        self.signature.check_shapes(given)
+        if not self.signature.needs_engine(given):
+            return False
         self._accepted = self._ready = None
         self._graphs.forget()
         shapes = {port.name: tuple(tensor.shape) for port, tensor in zip(self.signature.inputs, tensors)}
         forms = dict(zip(self._context.output_names, self._context.set_shapes(shapes)))
         self._outputs = Outputs(forms, self.signature.outputs, self._device)
+        return True
 
     def _check_devices(self, tensors: dict[str, torch.Tensor]) -> None:
         for name, tensor in tensors.items():
