@@ -40,7 +40,7 @@ def plugins_of(monkeypatch):
         monkeypatch.setattr(plugin_routes, "obstacle", obstacle)
         monkeypatch.setattr(Net, "plugin", stand_in)
         kinds = options.pop("kinds", KINDS.values())
-        return added, convert(model, x, plugins=None, verify=False, **options)
+        return added, convert(model, x, plugins=None, **{"verify": False, **options})
 
     return record
 
@@ -89,7 +89,8 @@ def test_what_keeps_to_layers(plugins_of):
     assert plugins_of(FUSED["argmax"], SCORES, resize="exact-layers", kinds=[Resize, ResizeArgmax])[0] == []
 
 
-def test_a_build_that_fails_with_the_plugins_is_tried_without(plugins_of, monkeypatch):
+@pytest.fixture
+def first_build_fails(monkeypatch):
     def build(builder, network, *arguments):
         if not failed:
             failed.append(network)
@@ -98,11 +99,27 @@ def test_a_build_that_fails_with_the_plugins_is_tried_without(plugins_of, monkey
 
     failed, true_build = [], _pipeline.build
     monkeypatch.setattr(_pipeline, "build", build)
+
+
+def test_a_build_that_fails_with_the_plugins_is_tried_without(plugins_of, first_build_fails):
     with pytest.warns(UserWarning, match="tries again without its plugins, because the builder gave up"):
         _, converted = plugins_of(FUSED["argmax"], SCORES)
     assert [route.route for route in converted.routes] == ["layer"]
     (other,) = on_device([floats(*SCORES.shape)])
     assert_same(torch2trt.reference(converted)(other), FUSED["argmax"](other), 0)
+
+
+def test_a_cure_does_not_go_back_to_plugins_that_failed_to_build(plugins_of, first_build_fails, monkeypatch):
+    def forward(x):
+        return upsampled(x), x.topk(4)
+
+    mismatches = ["on the sample", None]
+    monkeypatch.setattr(_pipeline, "_engine_to_verify", lambda *_: "an engine")
+    monkeypatch.setattr(_pipeline, "first_mismatch", lambda *_: mismatches.pop(0))
+    with pytest.warns(UserWarning, match="tries again without its plugins|With resize='exact-layers' it agrees"):
+        added, converted = plugins_of(forward, SCORES, kinds=[TopK], verify=True)
+    assert len(added) == 1
+    assert converted.routes[0].route == "exact-layers"
 
 
 def test_python_and_the_wrappers_agree_on_the_settings():

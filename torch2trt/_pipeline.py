@@ -39,14 +39,11 @@ class Built(Definition):
     plan: Any = None
     target: str | None = None
     device: torch.device = field(default_factory=partial(torch.device, "cpu"))
+    arguments: dict[str, Any] = field(default_factory=dict)  # after any fallback, which a further build must not undo
 
     @property
     def is_rounded(self) -> bool:
         return self.signature.precision != "float32"
-
-    def at_its_precision(self, request: Request) -> Request:
-        """For a further build, which must not go back to a half precision that this one had to leave."""
-        return request if self.is_rounded else request.changed(fp16_mode=False)
 
 
 def convert(model: Any, inputs: Any, arguments: dict[str, Any]) -> TRTModule:
@@ -91,7 +88,7 @@ def _verified(request: Request, captured: Capture, target: str | None, messages:
     text = f"The engine that {_tensorrt.version()} built for {request.model_name} differs from eager {mismatch}"
     if cures := _cures(request, built):
         with contextlib.suppress(ConversionError):
-            _, cured, mismatch = attempt(built.at_its_precision(request).changed(**cures))
+            _, cured, mismatch = attempt(request.changed(**{**built.arguments, **cures}))
             if mismatch is None:
                 spelled = " and ".join(f"{name}={value!r}" for name, value in cures.items())
                 warnings.warn(f"{text}\nWith {spelled} it agrees, so that engine is returned.", stacklevel=4)
@@ -138,7 +135,7 @@ def _built(
     precision = "int8" if request.calibration is not None else "half" if made.uses_half else "float32"
     shapes = [shown_shape(y.shape, request.ports) for y in captured.graph.outputs]
     made.signature = replace(made.signature, precision=precision, output_shapes=shapes)
-    return Built(**vars(made), plan=plan, target=target, device=request.device)
+    return Built(**vars(made), plan=plan, target=target, device=request.device, arguments=request.arguments)
 
 
 def _plan(request: Request, made: Definition, messages: list[str]) -> Any:

@@ -74,7 +74,7 @@ class Engines:
 
     def plain(self) -> Engine:
         built = self._built(replace(self.request, on_lowered=self._note), self.captured, may_leave_half=True)
-        self.request = built.at_its_precision(self.request)  # so that the marked engines are like it
+        self.request = self.request.changed(**built.arguments)  # so that the marked engines are like it
         return Engine(built)
 
     def marking(self, values: Sequence[Value]) -> Engine:
