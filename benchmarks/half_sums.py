@@ -4,8 +4,6 @@ The sums are simulated, which needs no GPU. With one, the engines with and witho
 """
 
 import argparse
-import contextlib
-import copy
 import math
 import statistics
 import sys
@@ -87,11 +85,6 @@ def simulated(trial, is_half):
     return zoo.results(model, trial), mode.products
 
 
-def eager_half(trial):
-    with contextlib.nullcontext() if zoo.HAS_GPU else zoo.FastHalfProducts():
-        return zoo.results(copy.deepcopy(trial.model).half(), trial, torch.float16)
-
-
 def variance(got, want):
     pairs = zip(leaves(torch.Tensor, got), leaves(torch.Tensor, want))
     return sum(float(((a - b) / (b.max() - b.min())).square().mean()) for a, b in pairs if b.is_floating_point())
@@ -101,7 +94,7 @@ def submodules_to_keep(trial):
     """Errors from different layers add as variances. So those go first that remove the most for their products."""
     want, products = simulated(trial, lambda _: False)
     parts = {name: variance(simulated(trial, name.__eq__)[0], want) for name in products}
-    switch, allowed = SWITCH_COST * sum(products.values()), GOAL**2 * variance(eager_half(trial), want)
+    switch, allowed = SWITCH_COST * sum(products.values()), GOAL**2 * variance(zoo.eager_half(trial), want)
     kept = []
     while math.fsum(parts.values()) > allowed:
         kept.append(max(parts, key=lambda name: parts[name] / (products[name] + switch)))
@@ -131,7 +124,7 @@ def main():
         kept, share = submodules_to_keep(replace(trial, inputs=trial.inputs[:1]))
         print(f"{name}: keep_float32={kept}, which has {share:.0%} of the multiplications")
         want = zoo.results(trial.model, trial)
-        eagers = zoo.error(eager_half(trial), want)
+        eagers = zoo.error(zoo.eager_half(trial), want)
         for label, chosen in (("fp16_mode", []), ("with those kept", kept)):
             results, _ = simulated(trial, lambda submodule, chosen=chosen: submodule not in chosen)
             line = f"  {label}: {zoo.error(results, want) / eagers:.1f} times eager half's error when simulated"

@@ -21,12 +21,15 @@ _DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
 
 
 def trace_non_finite(graph: Graph, conversion: Conversion) -> Graph:
-    """Adds those that lead to a resize to `conversion.non_finite`, which starts with what the samples show."""
-    found = conversion.non_finite
-    if conversion.arguments["int8_mode"]:  # a saved calibration cache is tied to the layers that it was made with
-        found.clear()
-        return graph
+    """Puts those that lead to a resize in `conversion.non_finite`."""
     resized = [node.outputs[0] for node in graph.nodes if node.op in READERS]
+    # A saved calibration cache is tied to the layers that it was made with.
+    if not resized or conversion.arguments["int8_mode"]:
+        return graph
+    found = conversion.non_finite
+    for value, (name, sample) in zip(graph.inputs, conversion.samples.items()):
+        if not sample.isfinite().all():
+            found[value] = f"{name}, whose sample has them"
     for node in graph.pruned(resized).nodes:
         converter = find_converter(node.op)
         # They are not passed to a convolution or a product on purpose, and one division must not mark the whole model.

@@ -70,11 +70,15 @@ def float32_error(trial, want):
     return error(results(runner(converted), trial), want)
 
 
+def eager_half(trial):
+    with contextlib.nullcontext() if HAS_GPU else FastHalfProducts():
+        return results(copy.deepcopy(trial.model).half(), trial, torch.float16)
+
+
 def half_errors(trial, want):
     """Ours under `fp16_mode`, and that of eager in half."""
     converted = torch2trt.torch2trt(trial.model, trial.sample, fp16_mode=True, **trial.shapes)
-    with contextlib.nullcontext() if HAS_GPU else FastHalfProducts():
-        eagers = results(copy.deepcopy(trial.model).half(), trial, torch.float16)
+    eagers = eager_half(trial)
     return error(results(runner(converted), trial), want), error(eagers, want)
 
 

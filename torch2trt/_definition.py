@@ -54,10 +54,8 @@ def define(
     if arguments["use_onnx"]:
         definition = _parsed(request, captured, builder, config)
     else:
-        conversion = Conversion(captured.custom_calls, arguments, config, is_for_this_gpu)
-        for value, port, sample in zip(captured.graph.inputs, request.ports, request.samples):
-            if not sample.isfinite().all():
-                conversion.non_finite[value] = f"{port.name}, whose sample has them"
+        samples = {port.name: sample for port, sample in zip(request.ports, request.samples)}
+        conversion = Conversion(captured.custom_calls, arguments, config, is_for_this_gpu, samples=samples)
         definition = _lowered(request, captured, builder, conversion, messages)
     if request.calibration and request.calibrates:
         owner = partial(_engine_cache.fingerprint_of_tensors, captured.graph, definition.network, _tensorrt.version())

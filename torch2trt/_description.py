@@ -25,9 +25,9 @@ def describe(module: TRTModule) -> str:
 
 
 def _of_signature(signature: Signature) -> list[str]:
-    lines, may_be_zero = [], signature.empty_calls.axes if signature.empty_calls else frozenset()
+    lines = []
     for number, given in enumerate(signature.inputs):
-        empty = "" if may_be_zero.isdisjoint(given.dynamic_axes.values()) else " or empty"
+        empty = "" if signature.may_be_zero.isdisjoint(given.dynamic_axes.values()) else " or empty"
         written = ", written in place" if number in signature.written_inputs else ""
         lines.append(f"input {given.name}: {given}{empty}{written}")
     results = list(zip_longest(signature.outputs, signature.output_shapes))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -13,22 +13,16 @@ from ._sizes import Lengths, Shape, evaluate, from_lists, to_lists
 
 @dataclass(frozen=True)
 class EmptyCalls:
-    cases: Sequence[frozenset[str]] = ()  # the axes that are 0 together, where eager was seen to give `shapes`
-    shapes: Sequence[Shape] = field(default_factory=list)  # of the outputs
+    cases: Sequence[frozenset[str]]  # the axes that are 0 together, where eager was seen to give `shapes`
+    shapes: Sequence[Shape]  # of the outputs
 
     @property
     def axes(self) -> frozenset[str]:
         return frozenset().union(*self.cases)
 
-    def shapes_at(self, lengths: Lengths) -> list[tuple[int, ...]]:
-        """A length that depends on values, as the number of detections does, is taken to be 0."""
-        known = defaultdict(int, lengths)
-        with np.errstate(all="ignore"):
-            return [tuple(int(evaluate(length, known)) for length in shape) for shape in self.shapes]
-
     def check(self, lengths: Lengths) -> None:
         zeros = frozenset(name for name, length in lengths.items() if not length)
-        if zeros not in self.cases or not all(map(is_empty, self.shapes_at(lengths))):
+        if zeros not in self.cases or not all(map(is_empty, shapes_at(self.shapes, lengths))):
             taken = "; or ".join(map(zeros_text, self.cases))
             raise ValueError(
                 f"In this call {zeros_text(zeros)}. An empty call works only if all of eager's results are empty, "
@@ -41,6 +35,13 @@ class EmptyCalls:
     @staticmethod
     def from_dict(saved: Mapping[str, Any]) -> EmptyCalls:
         return EmptyCalls(list(map(frozenset, saved["cases"])), [tuple(map(from_lists, s)) for s in saved["shapes"]])
+
+
+def shapes_at(shapes: Sequence[Shape], lengths: Lengths) -> list[tuple[int, ...]]:
+    """A length that depends on values, as the number of detections does, is taken to be 0."""
+    known = defaultdict(int, lengths)
+    with np.errstate(all="ignore"):
+        return [tuple(int(evaluate(length, known)) for length in shape) for shape in shapes]
 
 
 def is_empty(shape: Sequence[int]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 import torch
 
-from ._empty_calls import EmptyCalls
+from ._empty_calls import EmptyCalls, shapes_at
 from ._errors import dtype_name, tensor_text
 from ._sizes import Condition, Lengths, Shape, Size, axis_name, evaluate, from_lists, to_lists
 from ._structure import Structure
@@ -97,6 +97,11 @@ class Signature:
         """The names of the last arguments, which are not taken by position."""
         return self.parameters[len(self.parameters) - self.keyword_only :]
 
+    @property
+    def may_be_zero(self) -> frozenset[str]:
+        """The dynamic axes that a call may leave empty."""
+        return self.empty_calls.axes if self.empty_calls else frozenset()
+
     def tensors_of(self, inputs: Any) -> list[torch.Tensor]:
         """`inputs` is a list of arguments, or a dict of them by name."""
         return self.flatten(self.bind((), inputs) if isinstance(inputs, dict) else self.bind(inputs, {}))
@@ -146,7 +151,7 @@ class Signature:
         return f"The engine takes {', '.join(f'{port.name}: {port}' for port in self.inputs)}."
 
     def check_shapes(self, shapes: Sequence[Sequence[int]]) -> None:
-        may_be_zero = self.empty_calls.axes if self.empty_calls else frozenset()
+        may_be_zero = self.may_be_zero
         for port, shape in zip(self.inputs, shapes):
             if not port.accepts([n or int(axis_name(port.name, axis) in may_be_zero) for axis, n in enumerate(shape)]):
                 raise ValueError(
@@ -173,7 +178,7 @@ class Signature:
     def empty_result(self, inputs: Sequence[torch.Tensor]) -> Any:
         """What the model returns from a call that does not need the engine."""
         assert self.empty_calls
-        shapes = self.empty_calls.shapes_at(axis_lengths(self.inputs, [x.shape for x in inputs]))
+        shapes = shapes_at(self.empty_calls.shapes, axis_lengths(self.inputs, [x.shape for x in inputs]))
         return self.output_structure.unflatten(
             [
                 torch.empty(shape, dtype=port.dtype, device="cpu" if port.on_host else inputs[0].device)

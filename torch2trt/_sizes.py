@@ -117,6 +117,12 @@ def evaluate(size: Any, lengths: Mapping[str, Any]) -> Any:
     return value if value.ndim else value.item()
 
 
+def all_hold(tests: Sequence[Size], lengths: Mapping[str, Any], count: int) -> Any:
+    """Whether every test is true, at each of `count` points. A length is one number for all of them, or an array."""
+    with np.errstate(all="ignore"):
+        return np.all([np.broadcast_to(evaluate(test, lengths), count) for test in (True, *tests)], axis=0)
+
+
 def is_float(size: Any) -> bool:
     if not isinstance(size, Size):
         return isinstance(size, float)

@@ -9,14 +9,13 @@ import itertools
 from dataclasses import dataclass
 from typing import Sequence
 
-import numpy as np
 import torch
 
-from .._empty_calls import EmptyCalls, is_empty, zeros_text
+from .._empty_calls import EmptyCalls, is_empty, shapes_at, zeros_text
 from .._errors import ConversionError, Location, Problem, tensor_text
 from .._graph import Graph
 from .._signature import Input, axis_lengths
-from .._sizes import Condition, Lengths, evaluate
+from .._sizes import Condition, Lengths, Shape, all_hold, evaluate
 from .._structure import Structure
 from .rehearsal import Rehearsal, Run, fresh_values
 
@@ -38,15 +37,16 @@ class EmptySearch:
         counts = range(1, len(axes) + 1) if len(axes) <= _MOST_AXES_TO_COMBINE else (1, len(axes))
         cases = [frozenset(case) for count in counts for case in itertools.combinations(axes, count)]
         outcomes = {case: self._problem_with(case, points) for case in cases if (points := self._points(case))}
-        found = self._calls([case for case, problem in outcomes.items() if problem is None])
+        found = EmptyCalls([case for case, problem in outcomes.items() if problem is None], self._shapes)
         problems = []
         for axis in [axis for axis in axes if axis not in found.axes]:
             untried = Problem(f"The model's conditions on shapes rule out that only {axis} is 0.", Location(), _ADVICE)
             problems.append(next((p for case, p in outcomes.items() if p and axis in case), untried))
         return found, list(dict.fromkeys(problems))
 
-    def _calls(self, cases: Sequence[frozenset[str]]) -> EmptyCalls:
-        return EmptyCalls(cases, [value.shape for value in self.graph.outputs])
+    @property
+    def _shapes(self) -> list[Shape]:
+        return [value.shape for value in self.graph.outputs]
 
     def _points(self, case: frozenset[str]) -> list[Lengths]:
         """The other axes vary, so that a fixed shape which the model returns for no rows cannot pass by luck."""
@@ -55,16 +55,15 @@ class EmptySearch:
         for shapes in ends:
             lengths = {**axis_lengths(self.ports, shapes), **dict.fromkeys(case, 0)}
             tests = [condition.test for condition in self.conditions if condition.test.axes <= lengths.keys()]
-            with np.errstate(all="ignore"):
-                if lengths not in points and all(evaluate(test, lengths) for test in tests):
-                    points.append(lengths)
+            if lengths not in points and all_hold(tests, lengths, 1).all():
+                points.append(lengths)
         return points
 
     def _problem_with(self, case: frozenset[str], points: Sequence[Lengths]) -> Problem | None:
         return next(filter(None, (self._problem_at(f"Where {zeros_text(case)}", lengths) for lengths in points)), None)
 
     def _problem_at(self, where: str, lengths: Lengths) -> Problem | None:
-        predicted = list(zip(self.graph.outputs, self._calls(()).shapes_at(lengths)))
+        predicted = list(zip(self.graph.outputs, shapes_at(self._shapes, lengths)))
         for value, shape in predicted:  # before eager runs, which may read out of bounds to fill such a result
             if not is_empty(shape):
                 what = f"{where}, this result is not empty. It needs the engine, whose dynamic axes start at 1."

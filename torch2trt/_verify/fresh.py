@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from .._signature import Input, Signature, axis_lengths
-from .._sizes import Lengths, Size, evaluate
+from .._sizes import Lengths, Size, all_hold, evaluate
 from .oracle import Oracle
 
 Shapes = Sequence[Sequence[int]]
@@ -30,18 +30,18 @@ def shapes_across(signature: Signature, is_foreign: bool) -> dict[str, Shapes]:
     groups = _shared_axes(low, high, tests, is_foreign)
     # All axes growing together meets most conditions. From there, each moves alone as far as they allow.
     line = {name: np.rint(np.linspace(low[name], high[name], 4097)).astype(np.int64) for name in low}
-    allowed = np.flatnonzero(_hold(tests, line, 4097))
+    allowed = np.flatnonzero(all_hold(tests, line, 4097))
     for count in range(_BETWEEN if len(allowed) else 0):
         start = random.choice(allowed)
         lengths = {name: int(line[name][start]) for name in line}
         for group in groups:
             span = np.arange(max(low[name] for name in group), min(high[name] for name in group) + 1)
-            span = span[_hold(tests, {**lengths, **dict.fromkeys(group, span)}, len(span))]
+            span = span[all_hold(tests, {**lengths, **dict.fromkeys(group, span)}, len(span))]
             lengths.update(dict.fromkeys(group, int(random.choice(span))) if len(span) else {})
         named[f"between {count + 1}"] = [tuple(evaluate(size, lengths) for size in port.shape) for port in ports]
     distinct: dict[str, Shapes] = {}
     for label, shapes in named.items():
-        if shapes not in distinct.values() and _hold(tests, axis_lengths(ports, shapes), 1).all():
+        if shapes not in distinct.values() and all_hold(tests, axis_lengths(ports, shapes), 1).all():
             distinct[label] = shapes
     return distinct
 
@@ -54,11 +54,6 @@ def _shared_axes(low: Lengths, high: Lengths, tests: Sequence[Size], is_foreign:
             kept, dropped = (keys[side.args[0]] for side in test.args)
             keys = {name: kept if key == dropped else key for name, key in keys.items()}
     return [[name for name in keys if keys[name] == key] for key in dict.fromkeys(keys.values())]
-
-
-def _hold(tests: Sequence[Size], lengths: dict[str, Any], count: int) -> Any:
-    with np.errstate(all="ignore"):
-        return np.all([np.broadcast_to(evaluate(test, lengths), count) for test in (True, *tests)], axis=0)
 
 
 def accepted(
