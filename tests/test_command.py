@@ -333,9 +333,9 @@ def test_ctrl_c(command, monkeypatch):
 
 def test_the_options_reach_the_conversion(command, built_already, tmp_path):
     line = f"{CONVERT} -o {tmp_path}/a.pth --fp16 --keep-float32 a,b --keep-float32 c --resize exact-layers --no-verify"
-    facts = command(f"{line} --json")
+    facts = command(f"{line} --no-widen-sums --json")
     wanted = {"fp16_mode": True, "keep_float32": ["a", "b", "c"], "resize": "exact-layers", "plugins": False}
-    wanted.update(verify=False, min_shapes=[(1, 3)], opt_shapes=[(2, 3)], max_shapes=[(4, 3)])
+    wanted.update(verify=False, widen_sums=False, min_shapes=[(1, 3)], opt_shapes=[(2, 3)], max_shapes=[(4, 3)])
     assert {name: built_already[name] for name in wanted} == wanted
     assert not facts["compared_with_eager"] and "RANDOM WEIGHTS" in facts["warnings"][0]
 

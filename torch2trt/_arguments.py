@@ -83,6 +83,15 @@ def check_routes(resize: Any, plugins: Any) -> None:
             raise ConversionError(f"{argument} was passed, but {reason}.") from reason
 
 
+def check_widening(arguments: Mapping[str, Any]) -> None:
+    widens = arguments["widen_sums"]
+    if widens is not None and not isinstance(widens, bool):
+        raise ValueError(f"widen_sums must be True, False or None, not {widens!r}.")
+    for name in ("int8_mode", "use_onnx") if widens else ():
+        if arguments[name]:
+            raise ValueError(f"widen_sums=True cannot be had with {name}. Leave one of them out.")
+
+
 def kept_submodules(model: Any, given: Any, use_onnx: bool) -> frozenset[str]:
     """The names that locations have for the submodules in `keep_float32` and their children. "" is the model."""
     is_one = isinstance(given, (str, torch.nn.Module)) or not isinstance(given, Iterable)

@@ -11,7 +11,10 @@ import torch
 
 from . import _interrupts, _layer_names, _progress, _tensorrt, _timing_cache, _weak_typing
 from ._errors import BuildError
+from ._lower import Step
 from ._signature import Input
+
+_PRODUCT_LAYERS = ("CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY", "EINSUM", "FULLY_CONNECTED", "RNN_V2")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,16 @@ def configure(builder: Any, inputs: Sequence[Input], options: BuildOptions) -> A
                 profile.set_shape(port.name, port.min_shape, port.opt_shape, port.max_shape)
         config.add_optimization_profile(profile)
     return config
+
+
+def allow_tf32_if_harmless(config: Any, network: Any, steps: Sequence[Step]) -> None:
+    """It has half's mantissa and adds in float32. Its one switch would also round a product that must be exact."""
+    trt = _tensorrt.library()
+    widened = {index for step in steps if step.is_widened for index in step.layers}
+    others = (network.get_layer(index) for index in range(network.num_layers) if index not in widened)
+    products = (layer for layer in others if _tensorrt.layer_type(layer) in _PRODUCT_LAYERS)
+    if widened and all(layer.get_input(0).dtype == trt.float16 for layer in products):
+        config.set_flag(trt.BuilderFlag.TF32)
 
 
 def build(

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Callable, ContextManager, Sequence
 
 from . import _arguments, _engine_cache, _onnx, _tensorrt, _weak_typing
-from ._build import BuildOptions, configure
+from ._build import BuildOptions, allow_tf32_if_harmless, configure
 from ._capture import Capture
 from ._check import check
 from ._errors import ConversionError, report
@@ -69,7 +69,8 @@ def _lowered(
 ) -> Definition:
     marked = _with_ranges(request, captured) if request.calibration and not request.calibrates else captured
     # With a calibrator, the builder chooses the precision of all that may be quantised.
-    rewritten = rewrite(marked, conversion, request.arguments["fp16_mode"] and not request.calibrates, request.kept)
+    in_half = request.arguments["fp16_mode"] and not request.calibrates
+    rewritten = rewrite(marked, conversion, in_half, request.kept, request.to_widen)
     graph, trims = rewritten.graph, rewritten.trims
     is_beyond_a_digest = conversion.calls or has_users_ops(graph) or request.calibration or request.placement
     digest = _engine_cache.graph_digest(graph) if request.caches_timings and not is_beyond_a_digest else None
@@ -90,6 +91,7 @@ def _lowered(
     lowering.mark_outputs(graph, [*(port.name for port in signature.outputs), *[LENGTHS_OUTPUT] * any(trims)])
     if lowering.problems:
         raise report(request.model_name, lowering.problems)
+    allow_tf32_if_harmless(conversion.builder_config, net.network, lowering.steps)
     if request.placement:
         for step in lowering.steps:
             for layer in map(net.network.get_layer, step.layers):

@@ -52,7 +52,8 @@ def convert(model: Any, inputs: Any, arguments: dict[str, Any]) -> TRTModule:
     target = _tensorrt.resolve_target(arguments["target"])
     _arguments.check_devices(model, request.ports, request.samples, target)
     with request.on_its_device(), request.typing(), _tensorrt.listening(arguments["log_level"]) as messages:
-        return _verified(request, request.captured(), target, messages)
+        captured = request.captured()
+        return _verified(request.with_sums_chosen(captured), captured, target, messages)
 
 
 def rehearse_conversion(model: Any, inputs: Any, arguments: dict[str, Any]) -> str:

@@ -14,10 +14,13 @@ from . import _arguments, _tensorrt
 from ._capture import Capture, capture
 from ._capture.rehearsal import is_varied
 from ._dla import Placement
+from ._errors import Location
 from ._int8.batches import Batches
 from ._lower import Lowering
 from ._signature import Input
 from ._structure import Structure
+from ._sums import products_to_widen
+from ._verify import has_tf32
 from .dataset import Dataset
 
 
@@ -32,6 +35,7 @@ class Request:
     placement: Placement | None  # with a DLA
     kept: frozenset[str] = frozenset()  # the submodules that stay in float32
     may_be_zero: Sequence[str] = ()  # the dynamic axes that start at 0 in min_shapes, and at 1 in `ports`
+    to_widen: Sequence[Location] = ()  # of the products that must add in float32
     on_lowered: Callable[[Lowering], None] | None = None  # also where some node was refused
 
     @staticmethod
@@ -39,6 +43,7 @@ class Request:
         if not callable(model):
             raise TypeError(f"module must be a torch.nn.Module or a function, not a {type(model).__name__}.")
         _arguments.check_routes(arguments["resize"], arguments["plugins"])
+        _arguments.check_widening(arguments)
         dataset = inputs if isinstance(inputs, Dataset) else None
         if dataset is not None and not len(dataset):
             raise ValueError("inputs is an empty dataset. Insert at least one call's arguments.")
@@ -86,6 +91,21 @@ class Request:
 
     def captured(self) -> Capture:
         return capture(self.model, self.structure, self.samples, self.ports, self.may_be_zero)
+
+    def with_sums_chosen(self, captured: Capture) -> Request:
+        """Without TF32, as on Xavier, a widened product would leave the tensor cores. So there it must be asked for."""
+        arguments, widens = self.arguments, self.arguments["widen_sums"]
+        if widens is None:
+            is_ours_to_type = not (self.calibration or self.placement or arguments["use_onnx"])
+            widens = (
+                arguments["fp16_mode"]
+                and is_ours_to_type
+                and _tensorrt.is_known_to_add_in_half()
+                and has_tf32(self.device)
+            )
+        return (
+            replace(self, to_widen=products_to_widen(captured, arguments["fp16_mode"], self.kept)) if widens else self
+        )
 
     def changed(self, **arguments: Any) -> Request:
         return replace(self, arguments={**self.arguments, **arguments})

@@ -132,6 +132,11 @@ def is_known_to_dilate_slowly() -> bool:
     return not _has_strong_typing()
 
 
+def is_known_to_add_in_half() -> bool:
+    """TensorRT 8 has half kernels that add in float32 only for a first convolution, or one with a GELU."""
+    return not _has_strong_typing()
+
+
 def mislays_dynamic_views() -> bool:
     """Seen in 8.5's graph compiler. `_lower/views.py` says how."""
     return not _has_strong_typing()

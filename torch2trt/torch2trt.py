@@ -57,6 +57,7 @@ def torch2trt(
     verify: bool = True,
     int8_calib_cache: Any = None,
     keep_float32: Any = None,
+    widen_sums: bool | None = None,
     **kwargs: Any,
 ) -> TRTModule:
     """Converts `module`, as called by `module(*inputs)`, to a module that runs a TensorRT engine.
@@ -86,6 +87,8 @@ def torch2trt(
             explain is an error, or in half precision and INT8 a warning.
         int8_calib_cache: The path of a file that keeps the calibration.
         keep_float32: Submodules, or their names, that fp16_mode and int8_mode leave alone, with their children.
+        widen_sums: TensorRT's half kernels also add in half. This runs in float32 or TF32 those products that would
+            make the error much more than eager half's. It is the default under fp16_mode, on TensorRT 8 with TF32.
         **kwargs: Shown to custom converters as `ctx.torch2trt_kwargs`.
 
     Precisions are always obeyed, whatever `strict_type_constraints` says.

@@ -82,12 +82,17 @@ def run_graph(
     lengths: Lengths,
     custom_calls: Sequence[CustomCall],
     after: Callable[[Node, Any, Sequence[torch.Tensor]], Sequence[torch.Tensor]] = lambda node, args, results: results,
+    before: Callable[[Node, Any], Any] = lambda node, args: args,
 ) -> list[torch.Tensor]:
-    """The graph's outputs in PyTorch. `after` sees each node's arguments and results, and may change the results."""
+    """The graph's outputs in PyTorch. `before` may change each node's arguments, and `after` its results."""
     lengths = dict(lengths)
 
     def call(node: Node, args: Any, kwargs: Any) -> Sequence[torch.Tensor]:
-        return after(node, args, _results_of(node, args, kwargs, custom_calls, lengths))
+        args = before(node, args)
+        results = after(node, args, _results_of(node, args, kwargs, custom_calls, lengths))
+        if node.count_made:
+            lengths[node.count_made] = len(results[0])
+        return results
 
     with torch.no_grad(), without_autocast():
         return graph.run(_known(graph, inputs), call, lambda size: evaluate(size, lengths))

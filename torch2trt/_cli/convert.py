@@ -35,7 +35,10 @@ def run(options: argparse.Namespace) -> Outcome:
         models.load(options),
         **arguments,
         fp16_mode=options.fp16,
-        **{name: getattr(options, name) for name in ("keep_float32", "resize", "plugins", "target", "verify")},
+        **{
+            name: getattr(options, name)
+            for name in ("keep_float32", "widen_sums", "resize", "plugins", "target", "verify")
+        },
     )
     data = bytes(module.engine.serialize())
     facts = inspect.facts_of(saved.Saved(path, kind, None, data, module))

@@ -98,6 +98,14 @@ def _add_conversion(parser: argparse.ArgumentParser) -> None:
         metavar="NAME[,NAME]",
         help="submodules that --fp16 leaves alone",
     )
+    add("--widen-sums", action="store_true", default=None, help="make the sums that matter in float32, on any GPU")
+    add(
+        "--no-widen-sums",
+        action="store_false",
+        default=None,
+        dest="widen_sums",
+        help="leave all sums in half, for speed",
+    )
     add("--resize", choices=["auto", "exact-layers", "plugin"], default="auto", help="force a route for resizes")
     add("--plugins", action="store_true", default=None, help="fail if the plugin library is not built")
     add("--no-plugins", action="store_false", default=None, dest="plugins", help="make an engine that needs no library")

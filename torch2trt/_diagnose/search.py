@@ -33,7 +33,8 @@ def search(model: Any, inputs: Any, arguments: dict[str, Any]) -> Diagnosis:
     target = _tensorrt.resolve_target(arguments["target"])
     _arguments.check_devices(model, request.ports, request.samples, target)
     with request.on_its_device(), request.typing(), _tensorrt.listening(arguments["log_level"]) as messages:
-        engines = Engines(request, request.captured(), target, messages)
+        captured = request.captured()
+        engines = Engines(request.with_sums_chosen(captured), captured, target, messages)
         with torch.inference_mode(False), torch.no_grad():
             return _Search(engines).diagnosis()
 

@@ -35,7 +35,8 @@ class Step:
     operands: list[Value]  # those that are computed, and that take the node's precision
     outputs: list[Value]
     layers: range
-    is_rounded: bool  # in half precision, or as the builder sees fit
+    is_rounded: bool  # in half precision, widened from that, or as the builder sees fit
+    is_widened: bool
     problem: Problem | None
     is_misshapen: bool
 
@@ -83,9 +84,19 @@ class Lowering:
         converter = find_converter(node.op)
         uncast = [node.args[place] for place in converter.uncast] if converter else []
         operands = [x for x in node.inputs if x.constant is None and x not in uncast]
-        is_rounded = node.precision == torch.float16 or node in self.left_to_the_builder
+        is_rounded = node.precision == torch.float16 or node.is_widened or node in self.left_to_the_builder
         self.steps.append(
-            Step(node.op, node.location, operands, node.outputs, layers, is_rounded, problem, is_misshapen)
+            Step(
+                node.op,
+                node.location,
+                operands,
+                node.outputs,
+                layers,
+                is_rounded,
+                node.is_widened,
+                problem,
+                is_misshapen,
+            )
         )
 
     def _confirm(self, made: Sequence[tuple[str, Location, list[Tensor]]]) -> None:
@@ -200,4 +211,5 @@ def _boundary_dtype(dtype: torch.dtype, shape: Shape) -> torch.dtype:
 
 def uses_half(graph: Graph) -> bool:
     values: list[Any] = [*graph.inputs, *graph.used_values()]
-    return any(node.precision == torch.float16 for node in graph.nodes) or any(v.dtype == torch.float16 for v in values)
+    is_rounded = any(node.precision == torch.float16 or node.is_widened for node in graph.nodes)
+    return is_rounded or any(value.dtype == torch.float16 for value in values)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Collection
 
 from .._capture import Capture
+from .._errors import Location
 from .._lower.context import Conversion
 from .._registry import fusions
 from .decompose import decomposed
@@ -23,8 +24,14 @@ def simplified(captured: Capture) -> Padded:
     )
 
 
-def rewrite(captured: Capture, conversion: Conversion, in_half: bool, kept: Collection[str] = ()) -> Padded:
-    """`kept` are the submodules that stay in float32."""
+def rewrite(
+    captured: Capture,
+    conversion: Conversion,
+    in_half: bool,
+    kept: Collection[str] = (),
+    to_widen: Collection[Location] = (),
+) -> Padded:
+    """`kept` are the submodules that stay in float32, and `to_widen` the products that must add in it."""
     result = simplified(captured)
     kept_values = {y for node in result.graph.nodes if node.location.submodule in kept for y in node.outputs}
     for fuse in fusions():
@@ -32,5 +39,5 @@ def rewrite(captured: Capture, conversion: Conversion, in_half: bool, kept: Coll
     for node in result.graph.nodes:
         # A fused node has the location of one of its parts, and the results of the last.
         node.is_kept = node.location.submodule in kept or not kept_values.isdisjoint(node.outputs)
-    assign_precisions(result.graph, in_half)
+    assign_precisions(result.graph, in_half, to_widen)
     return result

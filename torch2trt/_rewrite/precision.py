@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from typing import Collection
 
 import torch
 
+from .._errors import Location
 from .._graph import Graph, Node, Value
 from .._registry import Precision, find_converter
 from .._schemas import scalar_operands
@@ -14,12 +16,29 @@ from .._sizes import Size
 _HALF = torch.finfo(torch.float16)
 
 
-def assign_precisions(graph: Graph, fp16_mode: bool) -> None:
-    in_half: set[Value] = set()  # float32 in eager, half in the engine
-    for node in graph.nodes:
+def assign_precisions(graph: Graph, fp16_mode: bool, to_widen: Collection[Location] = ()) -> None:
+    in_half: set[Value] = set()  # float32 in eager, and in the engine half or widened from that
+    makers: dict[Value, int] = {}
+    locations = set(map(id, to_widen))
+    for place, node in enumerate(graph.nodes):
         node.precision = _choose(node, in_half, fp16_mode and not node.is_kept)
         if node.precision == torch.float16:
             in_half.update(node.outputs)
+        if _has_precision(node, Precision.HALF):
+            computes_in = node.precision or node.outputs[0].dtype
+            node.is_widened = computes_in == torch.float16 and id(node.location) in locations
+        elif _has_precision(node, Precision.OPERANDS) and node.precision == torch.float16:
+            # An activation or a residual sum fuses into the last product before it, if the two have one precision.
+            earlier = [makers[x] for x in node.inputs if x in makers and x.dtype.is_floating_point]
+            node.is_widened = bool(earlier) and graph.nodes[max(earlier)].is_widened
+        if node.is_widened:
+            node.precision = torch.float32
+        makers.update(dict.fromkeys(node.outputs, place))
+
+
+def _has_precision(node: Node, precision: Precision) -> bool:
+    converter = find_converter(node.op)
+    return converter is not None and converter.precision is precision
 
 
 def _choose(node: Node, in_half: set[Value], fp16_mode: bool) -> torch.dtype | None:

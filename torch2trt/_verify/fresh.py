@@ -70,7 +70,7 @@ def accepted(
 
     def attempt(kind: str, bounds: dict[int, tuple[int, int]]) -> Oracle | None:
         generator = torch.Generator().manual_seed(_FIRST_SEED + seed)
-        values = [_drawn(port.dtype, shapes[n], kind, bounds.get(n), generator) for n, port in enumerate(ports)]
+        values = [drawn(port.dtype, shapes[n], kind, bounds.get(n), generator) for n, port in enumerate(ports)]
         try:
             oracle = ask(values)
         except Exception as error:  # a model may reject values with any kind
@@ -96,7 +96,7 @@ def accepted(
     raise errors[-1]
 
 
-def _drawn(
+def drawn(
     dtype: torch.dtype, shape: Sequence[int], kind: str, bounds: tuple[int, int] | None, generator: torch.Generator
 ) -> torch.Tensor:
     options: dict[str, Any] = {"size": tuple(shape), "generator": generator, "device": "cpu"}
