@@ -155,6 +155,13 @@ def test_what_can_fuse_with_a_product_takes_its_precision(builds):
     assert builds == [True]
 
 
+def test_a_product_that_is_in_float32_for_its_range_may_be_in_tf32(builds):
+    model = short_then_long()
+    nn.init.constant_(model.short.bias, 1e-7)
+    assert precisions(convert(model, torch.randn(1, 8, 6, 6), **WIDENING), "CONVOLUTION") == ["float32", "float32"]
+    assert builds == [True]
+
+
 def test_tf32_stays_off_beside_a_product_that_must_be_exact(builds):
     model = as_module(Net(lambda x, body, exact: (body(x), exact(x)), body=short_then_long(), exact=nn.Conv2d(8, 8, 3)))
     x = on_device(torch.randn(1, 8, 6, 6))

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 import torch2trt
+from few_kernels import few_kernels
 from support import HAS_GPU, checked_conversions, runner
 from torch2trt._capture.locations import call_model
 from torch2trt._trees import leaves, map_leaves
@@ -112,6 +113,9 @@ def main():
     parser.add_argument("names", nargs="*", help="only the models with one of these texts in the name")
     parser.add_argument("--smallest", action="store_true", help="only the smallest of each family")
     parser.add_argument("--precision", choices=PRECISIONS, help="only this one")
+    parser.add_argument(
+        "--few-kernels", action="store_true", help="build sooner on TensorRT 8, from a sample of kernels"
+    )
     options, has_failed = parser.parse_args(), False
     torch.backends.cudnn.allow_tf32 = False  # eager is the oracle
     torch.set_grad_enabled(False)
@@ -121,8 +125,9 @@ def main():
         trial = MODELS[name]()
         want = results(trial.model, trial)
         for precision in [options.precision] if options.precision else PRECISIONS:
-            start, cell = time.perf_counter(), cell_for(trial, want, precision)
-            record(name, precision, cell)
+            with few_kernels() if options.few_kernels else contextlib.nullcontext():
+                start, cell = time.perf_counter(), cell_for(trial, want, precision)
+            record(name, precision, cell + "†" * options.few_kernels)
             has_failed |= "**" in cell
             print(name, precision, cell, f"{time.perf_counter() - start:.0f} s", sep="  ", flush=True)
     sys.exit(has_failed)

@@ -49,10 +49,10 @@ def configure(builder: Any, inputs: Sequence[Input], options: BuildOptions) -> A
 def allow_tf32_if_harmless(config: Any, network: Any, steps: Sequence[Step]) -> None:
     """It has half's mantissa and adds in float32. Its one switch would also round a product that must be exact."""
     trt = _tensorrt.library()
-    widened = {index for step in steps if step.is_widened for index in step.layers}
-    others = (network.get_layer(index) for index in range(network.num_layers) if index not in widened)
+    tolerant = {index for step in steps if step.may_be_tf32 for index in step.layers}
+    others = (network.get_layer(index) for index in range(network.num_layers) if index not in tolerant)
     products = (layer for layer in others if _tensorrt.layer_type(layer) in _PRODUCT_LAYERS)
-    if widened and all(layer.get_input(0).dtype == trt.float16 for layer in products):
+    if all(layer.get_input(0).dtype == trt.float16 for layer in products):
         config.set_flag(trt.BuilderFlag.TF32)
 
 

@@ -91,7 +91,8 @@ def _lowered(
     lowering.mark_outputs(graph, [*(port.name for port in signature.outputs), *[LENGTHS_OUTPUT] * any(trims)])
     if lowering.problems:
         raise report(request.model_name, lowering.problems)
-    allow_tf32_if_harmless(conversion.builder_config, net.network, lowering.steps)
+    if any(node.is_widened for node in graph.nodes):
+        allow_tf32_if_harmless(conversion.builder_config, net.network, lowering.steps)
     if request.placement:
         for step in lowering.steps:
             for layer in map(net.network.get_layer, step.layers):

@@ -36,7 +36,7 @@ class Step:
     outputs: list[Value]
     layers: range
     is_rounded: bool  # in half precision, widened from that, or as the builder sees fit
-    is_widened: bool
+    may_be_tf32: bool
     problem: Problem | None
     is_misshapen: bool
 
@@ -93,7 +93,7 @@ class Lowering:
                 node.outputs,
                 layers,
                 is_rounded,
-                node.is_widened,
+                node.may_be_tf32,
                 problem,
                 is_misshapen,
             )

@@ -27,6 +27,7 @@ def assign_precisions(graph: Graph, fp16_mode: bool, to_widen: Collection[Locati
         if _has_precision(node, Precision.HALF):
             computes_in = node.precision or node.outputs[0].dtype
             node.is_widened = computes_in == torch.float16 and id(node.location) in locations
+            node.may_be_tf32 = node.is_widened or (fp16_mode and not node.is_kept)
         elif _has_precision(node, Precision.OPERANDS) and node.precision == torch.float16:
             # An activation or a residual sum fuses into the last product before it, if the two have one precision.
             earlier = [makers[x] for x in node.inputs if x in makers and x.dtype.is_floating_point]

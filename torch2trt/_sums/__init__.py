@@ -17,8 +17,8 @@ from .._verify.eager import without_tf32
 from .products import is_product
 from .simulation import Simulation, simulations
 
-# RMS errors, as multiples of eager half's. The largest error should stay within twice eager half's, and varies more.
-_TOLERATED, _GOAL = 1.7, 1.5
+# The RMS error, as a multiple of eager half's. The bound of 2 is on the largest error, which varies more.
+_GOAL = 1.6
 _MOST_GROUPS = 64  # each costs a run of the model, so that the time grows only in step with the graph
 
 
@@ -45,9 +45,9 @@ def _cheapest(trials: Sequence[Simulation], products: list[Node]) -> list[Node]:
     products = [node for node in products if node in sums]
     allowances = {}
     for trial in trials:
-        eagers = trial.error_of_eager_half()
-        if trial.error_of_half_sums(set(products)) > (_TOLERATED**2 - 1) * eagers > 0:
-            allowances[trial] = (_GOAL**2 - 1) * eagers
+        allowance = (_GOAL**2 - 1) * trial.error_of_eager_half()
+        if trial.error_of_half_sums(set(products)) > allowance > 0:
+            allowances[trial] = allowance
     if not allowances:
         return []
     size = math.ceil(len(products) / _MOST_GROUPS)
