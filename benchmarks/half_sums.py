@@ -1,4 +1,7 @@
-"""Measures the error and the time of `fp16_mode` engines, with their sums left in half and with some widened."""
+"""Measures the error and the time of `fp16_mode` engines, with their sums left in half and with some widened.
+
+With no GPU, the evaluator foresees the error by adding in half too.
+"""
 
 import argparse
 import statistics
@@ -10,6 +13,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import torch2trt
 import zoo
+from adding_in_half import adding_in_half
 from timing import on_the_gpu
 from zoo_models import MODELS
 
@@ -17,9 +21,13 @@ WITH_LONG_SUMS = ["alexnet", "resnet18", "vgg11", "vit_b_32", "Mask R-CNN's back
 
 
 def measured(trial, want, widen_sums):
-    """The error, and microseconds on the GPU for one image."""
+    """The error, and where it was found."""
     converted = torch2trt.torch2trt(trial.model, trial.sample, fp16_mode=True, widen_sums=widen_sums, **trial.shapes)
-    return zoo.error(zoo.results(converted, trial), want), statistics.median(on_the_gpu(converted, *trial.inputs[0]))
+    if not zoo.HAS_GPU:
+        with adding_in_half():
+            return zoo.error(zoo.results(torch2trt.reference(converted), trial), want), "the evaluator"
+    microseconds = statistics.median(on_the_gpu(converted, *trial.inputs[0]))
+    return zoo.error(zoo.results(converted, trial), want), f"an engine that takes {microseconds:.0f} us for one image"
 
 
 @torch.no_grad()
@@ -29,8 +37,6 @@ def main():
     names = parser.parse_args().names
     if unknown := [name for name in names if name not in MODELS]:
         parser.error(f"docs/models.md has no {unknown[0]!r}")
-    if not zoo.HAS_GPU:
-        parser.error("PyTorch finds no GPU to time the engines on")
     torch.backends.cudnn.allow_tf32 = False  # eager is the oracle
     for name in names:
         torch.manual_seed(0)
@@ -38,8 +44,8 @@ def main():
         want = zoo.results(trial.model, trial)
         eagers = zoo.error(zoo.eager_half(trial), want)
         for widen_sums in (False, True):
-            error, microseconds = measured(trial, want, widen_sums)
-            print(f"{name}, {widen_sums=}: {error / eagers:.1f} times eager half's error, {microseconds:.0f} us")
+            error, where = measured(trial, want, widen_sums)
+            print(f"{name}, {widen_sums=}: {error / eagers:.1f} times eager half's error, on {where}", flush=True)
 
 
 if __name__ == "__main__":

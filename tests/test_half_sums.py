@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch2trt
+from adding_in_half import adding_in_half, product_in_half
 from cases import HALF_TOLERANCE
 from support import HAS_GPU, Net, as_module, assert_matches_eager, convert, needs_half, on_device, runner
 from torch2trt import _pipeline, _request, _sums, _tensorrt, trt
@@ -54,16 +55,13 @@ def builds(monkeypatch):
     return flags
 
 
-@pytest.mark.parametrize("terms", [64, 576, 4608])
+@pytest.mark.parametrize("terms", [256, 576, 4608])
 @torch.no_grad()
 def test_the_simulated_error_is_that_of_sums_made_in_half(terms):
     linear, x = nn.Linear(terms, 64), torch.randn(64, terms).relu()
     linear.bias += 50  # it is added last
-    total, exact = torch.zeros(64, 64), linear(x)
-    *steps, last = zip(x.split(16, 1), linear.weight.t().split(16))
-    for rows, columns in steps:
-        total = torch.addmm(total, rows, columns).half().float()
-    want = rms(torch.addmm(total, *last) + linear.bias - exact) / float(exact.abs().max())
+    exact = linear(x)
+    want = rms(product_in_half(x, linear.weight.t()) + linear.bias - exact) / float(exact.abs().max())
     (trial,) = simulation.simulations(captured(linear, x))
     assert trial.error_of_half_sums(trial.sums) ** 0.5 == pytest.approx(want, rel=0.15)
 
@@ -201,7 +199,16 @@ def test_a_model_in_half_is_widened_on_request(options, want):
 def test_the_error_is_near_eager_halfs():
     model, x = as_module(short_then_long()), on_device(torch.randn(1, 8, 6, 6))
     converted = convert(model, x, fp16_mode=True, widen_sums=None if HAS_GPU else True)
-    assert rms(runner(converted)(x) - model(x)) < 1.5 * rms(copy.deepcopy(model).half()(x.half()) - model(x))
+    with adding_in_half():
+        assert rms(runner(converted)(x) - model(x)) < 1.5 * rms(copy.deepcopy(model).half()(x.half()) - model(x))
+
+
+@pytest.mark.parametrize(("channels", "on_the_h200"), [(64, 9.4e-4), (512, 2.4e-3)])
+def test_adding_in_half_gives_the_error_that_was_measured(channels, on_the_h200):
+    model, x = as_module(nn.Conv2d(channels, 64, 3, bias=False)), on_device(torch.randn(1, channels, 14, 14).relu())
+    evaluate = torch2trt.reference(convert(model, x, fp16_mode=True, widen_sums=False))
+    with adding_in_half():
+        assert rms(evaluate(x) - model(x)) / rms(model(x)) == pytest.approx(on_the_h200, rel=0.15)
 
 
 def test_diagnose_finds_no_fault_in_a_widened_product():

@@ -17,8 +17,9 @@ from .._verify.eager import without_tf32
 from .products import is_product
 from .simulation import Simulation, simulations
 
-# The RMS error, as a multiple of eager half's. The bound of 2 is on the largest error, which varies more.
-_GOAL = 1.6
+# RMS errors, as multiples of eager half's. The bound of 2 is on the largest error, which varies more. What is left in
+# half has been chosen for looking harmless, so a model that is widened at all gets more margin.
+_TOLERATED, _GOAL = 1.6, 1.5
 _MOST_GROUPS = 64  # each costs a run of the model, so that the time grows only in step with the graph
 
 
@@ -45,9 +46,9 @@ def _cheapest(trials: Sequence[Simulation], products: list[Node]) -> list[Node]:
     products = [node for node in products if node in sums]
     allowances = {}
     for trial in trials:
-        allowance = (_GOAL**2 - 1) * trial.error_of_eager_half()
-        if trial.error_of_half_sums(set(products)) > allowance > 0:
-            allowances[trial] = allowance
+        eagers = trial.error_of_eager_half()
+        if trial.error_of_half_sums(set(products)) > (_TOLERATED**2 - 1) * eagers > 0:
+            allowances[trial] = (_GOAL**2 - 1) * eagers
     if not allowances:
         return []
     size = math.ceil(len(products) / _MOST_GROUPS)
