@@ -19,14 +19,14 @@ def product_in_half(a, b):
 
 
 def convolution_in_half(layer, x):
-    """Each pixel's channels are added before the next pixel's, as channels-last kernels do."""
+    """Each pixel's channels are added before the next pixel's, in steps of their own unless the layer is a stem."""
     window, (kernel, bias) = tuple(layer.kernel_size_nd), windows._kernel_and_bias(layer)
-    x = windows._padded(layer, x, 0.0)
     dilation, stride = tuple(layer.dilation_nd), tuple(layer.stride_nd)
-    rows = F.unfold(x, window, dilation, 0, stride).unflatten(1, (x.shape[1], -1)).permute(0, 3, 2, 1).flatten(2)
-    total = product_in_half(
-        rows.flatten(0, 1), kernel.reshape(-1, x.shape[1], *window).permute(2, 3, 1, 0).flatten(0, 2)
-    )
+    is_stem = x.shape[1] <= 8 and stride == (2, 2) and max(window) <= 7
+    zeros = (0, 0, 0, 0, 0, 0 if is_stem else -x.shape[1] % TERMS_PER_STEP)
+    x, kernel = F.pad(windows._padded(layer, x, 0.0), zeros), F.pad(kernel.reshape(-1, x.shape[1], *window), zeros)
+    rows = F.unfold(x, window, dilation, 0, stride).unflatten(1, (x.shape[1], -1)).permute(0, 3, 2, 1)
+    total = product_in_half(rows.flatten(2).flatten(0, 1), kernel.permute(2, 3, 1, 0).flatten(0, 2))
     height = (x.shape[2] - dilation[0] * (window[0] - 1) - 1) // stride[0] + 1
     return (total + bias if len(bias) else total).reshape(len(x), height, -1, total.shape[1]).permute(0, 3, 1, 2)
 

@@ -67,18 +67,20 @@ def test_the_simulated_error_is_that_of_sums_made_in_half(terms):
 
 
 @pytest.mark.parametrize(
-    ("model", "shapes", "terms"),
+    ("model", "shapes", "steps"),
     [
-        (nn.Conv2d(12, 4, (3, 2), groups=2), [(1, 12, 5, 5)], 36),
-        (nn.ConvTranspose2d(12, 4, 4, 2, 1), [(1, 12, 5, 5)], 48),
-        (nn.Conv1d(12, 4, 5), [(1, 12, 9)], 60),
-        (torch.matmul, [(2, 3, 40), (2, 40, 5)], 40),
-        (lambda q, k: F.scaled_dot_product_attention(q, k, k), [(1, 2, 3, 8), (1, 2, 50, 8)], 50),
+        (nn.Conv2d(12, 4, (3, 2), groups=2), [(1, 12, 5, 5)], 3),
+        (nn.Conv2d(3, 4, 8, 8), [(1, 3, 8, 8)], 64),
+        (nn.Conv2d(3, 4, 7, 2), [(1, 3, 8, 8)], 10),
+        (nn.ConvTranspose2d(12, 4, 4, 2, 1), [(1, 12, 5, 5)], 3),
+        (nn.Conv1d(20, 4, 5), [(1, 20, 9)], 10),
+        (torch.matmul, [(2, 3, 40), (2, 40, 5)], 3),
+        (lambda q, k: F.scaled_dot_product_attention(q, k, k), [(1, 2, 3, 8), (1, 2, 50, 8)], 4),
     ],
 )
-def test_the_length_of_a_sum(model, shapes, terms):
+def test_how_often_a_sum_is_rounded(model, shapes, steps):
     (trial,) = simulation.simulations(captured(model, *map(torch.randn, shapes)))
-    assert [sums.terms for sums in trial.sums.values()] == [terms]
+    assert [sums.steps for sums in trial.sums.values()] == [steps]
 
 
 @pytest.mark.parametrize("make", [torch.randn, torch.zeros])

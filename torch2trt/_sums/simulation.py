@@ -16,7 +16,6 @@ from .._trees import map_leaves
 from .._verify.fresh import drawn
 from .products import Sums, is_product, without_bias
 
-_TERMS_PER_STEP = 16  # a tensor core adds these exactly, and then rounds its total
 _VARIANCE_PER_STEP = 2e-8  # as a share of the result's square. It fits TensorRT 8.5's sums of 576 and of 4,608 terms
 
 Change = Callable[[Node, Any, torch.Tensor], torch.Tensor]
@@ -73,7 +72,7 @@ class Simulation:
                 generators[y.device] = torch.Generator(y.device).manual_seed(0)
             noise = torch.randn(y.shape, generator=generators[y.device], dtype=y.dtype, device=y.device)
             # Eager half makes the last rounding too.
-            steps = max(math.ceil(self.sums[node].terms / _TERMS_PER_STEP) - 1, 0)
+            steps = max(self.sums[node].steps - 1, 0)
             noise.mul_(math.sqrt(steps * _VARIANCE_PER_STEP)).mul_(without_bias(node, args, y))
             return noise.nan_to_num_(0.0, 0.0, 0.0).add_(y)
 
