@@ -113,10 +113,10 @@ def main():
     parser.add_argument("names", nargs="*", help="only the models with one of these texts in the name")
     parser.add_argument("--smallest", action="store_true", help="only the smallest of each family")
     parser.add_argument("--precision", choices=PRECISIONS, help="only this one")
-    parser.add_argument(
-        "--few-kernels", action="store_true", help="build sooner on TensorRT 8, from a sample of kernels"
-    )
+    parser.add_argument("--few-kernels", action="store_true", help="build sooner, from a sample of the kernels")
     options, has_failed = parser.parse_args(), False
+    if options.few_kernels and not (HAS_GPU and torch2trt.trt.__version__.startswith("8.")):
+        parser.error("--few-kernels needs TensorRT 8 and a GPU")
     torch.backends.cudnn.allow_tf32 = False  # eager is the oracle
     torch.set_grad_enabled(False)
     names = [next(iter(members)) for members in FAMILIES.values()] if options.smallest else MODELS
@@ -127,7 +127,7 @@ def main():
         for precision in [options.precision] if options.precision else PRECISIONS:
             with few_kernels() if options.few_kernels else contextlib.nullcontext():
                 start, cell = time.perf_counter(), cell_for(trial, want, precision)
-            record(name, precision, cell + "†" * options.few_kernels)
+            record(name, precision, f"{cell} (few kernels)" if options.few_kernels else cell)
             has_failed |= "**" in cell
             print(name, precision, cell, f"{time.perf_counter() - start:.0f} s", sep="  ", flush=True)
     sys.exit(has_failed)
