@@ -165,6 +165,12 @@ class AxisRanges:
         sample = np.random.default_rng(0).integers(bounds[:, 0], bounds[:, 1] + 1, (4096, len(names)))
         return dict(zip(names, np.concatenate([corners, sample]).T)), False
 
+    def extremes(self, size: Dim) -> tuple[int, int]:
+        if not isinstance(size, Size):
+            return size, size
+        values = evaluate(size, self.grid(size)[0])
+        return np.min(values).item(), np.max(values).item()
+
     def values(self, size: Dim) -> Sequence[int]:
         """The values that `size` can take, in order."""
         if not isinstance(size, Size):

@@ -110,7 +110,7 @@ class Symbols:
         known, self.next_count = self.next_count, None
         if isinstance(known, Size):
             return known
-        name, greatest = f"count #{len(self.counts) + 1}", self.ranges.values(most)[-1]
+        name, greatest = f"count #{len(self.counts) + 1}", self.ranges.extremes(most)[1]
         self.counts.add(name)
         return self.new_axis(name, 0, greatest, max(greatest, 2))
 

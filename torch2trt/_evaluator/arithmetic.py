@@ -130,5 +130,14 @@ def topk(layer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     sign = 1 if layer.op.name == "MAX" else -1
     x = torch.where(x.abs() < torch.finfo(torch.float32).tiny, 0, x)
     scores = torch.where(x.isnan(), -math.inf, sign * x.double())
-    best, indices = (part.narrow(axis, 0, layer.k) for part in scores.sort(dim=axis, descending=True, stable=True))
+    best, indices = _highest(scores, axis, layer.k)
     return sign * best, torch.where(best == -math.inf, -1, indices)
+
+
+def _highest(scores: Tensor, axis: int, k: int) -> list[Tensor]:
+    """Of equal scores the earlier comes first."""
+    if k != 1:
+        return [part.narrow(axis, 0, k) for part in scores.sort(dim=axis, descending=True, stable=True)]
+    best, length = scores.amax(axis, keepdim=True), scores.shape[axis]  # sorting a mask's scores would take seconds
+    places = torch.arange(length, dtype=torch.int32).reshape(-1, *[1] * (scores.ndim - axis - 1))
+    return [best, torch.where(scores == best, places, length).amin(axis, keepdim=True).long()]

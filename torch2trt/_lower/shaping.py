@@ -61,8 +61,7 @@ class Shaping(Layers):
         """The least and greatest value over the shape range."""
         if isinstance(size, Size) and not self._has_range(size):
             return 0, INT32.max
-        values = self.ranges.values(size)
-        return values[0], values[-1]
+        return self.ranges.extremes(size)
 
     def is_at_most(self, a: Dim, b: Dim) -> bool:
         """Whether a <= b is known to hold over the whole shape range."""
