@@ -1,4 +1,4 @@
-"""Runs PyTorch's own samples of every operation, and writes docs/operators.md. It takes a quarter of an hour."""
+"""Runs PyTorch's own samples of every operation, and writes docs/operators.md. It takes five to ten minutes."""
 
 import argparse
 import functools
@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import torch2trt
@@ -43,9 +44,11 @@ def op_infos():
 
 
 def samples_of(op, dtypes=DTYPES):
-    torch.manual_seed(0)
+    """`op.sample_inputs` searches the stack and seeds again for each, which takes longer than converting them."""
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(0)
     dtypes = [dtype for dtype in dtypes if dtype in op.dtypesIfCUDA and dtype in op.supported_dtypes(DEVICE)]
-    return [(s.input, s.args, s.kwargs) for dtype in dtypes for s in op.sample_inputs(DEVICE, dtype)]
+    return [(s.input, s.args, s.kwargs) for dtype in dtypes for s in op.sample_inputs_func(op, DEVICE, dtype, False)]
 
 
 def assert_like_eager(name, sample, got, want, tolerance):
