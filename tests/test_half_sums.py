@@ -66,6 +66,17 @@ def test_the_simulated_error_is_that_of_sums_made_in_half(terms):
     assert trial.error_of_half_sums(trial.sums) ** 0.5 == pytest.approx(want, rel=0.15)
 
 
+@pytest.mark.parametrize("depth", [16, 64])
+def test_the_simulated_error_of_attention_is_that_of_scores_made_in_half(depth):
+    query, key, value = torch.randn(3, 8, 16, 16, depth)
+    query *= 30  # as large as a trained model's scores
+    exact = F.scaled_dot_product_attention(query, key, value)
+    in_half = product_in_half(query * depth**-0.5, key.mT).softmax(-1) @ value
+    (trial,) = simulation.simulations(captured(lambda *x: F.scaled_dot_product_attention(*x), query, key, value))
+    want = rms(in_half - exact) / float(exact.abs().max())
+    assert trial.error_of_half_sums(trial.sums) ** 0.5 == pytest.approx(want, rel=0.25)
+
+
 @pytest.mark.parametrize(
     ("model", "shapes", "steps"),
     [

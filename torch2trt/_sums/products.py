@@ -49,6 +49,11 @@ def without_bias(node: Node, args: Any, result: torch.Tensor) -> torch.Tensor:
     return result
 
 
+def steps_of_a_score(key: torch.Tensor) -> int:
+    """The last counts twice: it rounds the whole of a short sum, where an average step rounds half."""
+    return math.ceil(key.shape[-1] / _TERMS_PER_STEP) + 1
+
+
 def _steps_by_pixel(args: Any) -> int | None:
     """A plain convolution's step takes one pixel's channels, however few. A usual stem has a kernel of its own."""
     _, weight, _, stride, _, _, is_transposed, _, groups = args

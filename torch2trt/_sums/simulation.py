@@ -9,12 +9,13 @@ from typing import Any, Callable, Collection, Sequence
 import torch
 
 from .._capture import Capture
+from .._capture.attention import ATTENTION
 from .._capture.rehearsal import Run, is_varied
 from .._capture.replay import run_graph
 from .._graph import Graph, Node, Value
 from .._trees import map_leaves
 from .._verify.fresh import drawn
-from .products import Sums, is_product, without_bias
+from .products import Sums, is_product, steps_of_a_score, without_bias
 
 _VARIANCE_PER_STEP = 2e-8  # as a share of the result's square. It fits TensorRT 8.5's sums of 576 and of 4,608 terms
 
@@ -65,15 +66,21 @@ class Simulation:
     def error_of_half_sums(self, products: Collection[Node]) -> float:
         generators: dict[torch.device, torch.Generator] = {}
 
+        def relative_errors(like: torch.Tensor, steps: int) -> torch.Tensor:
+            if like.device not in generators:
+                generators[like.device] = torch.Generator(like.device).manual_seed(0)
+            noise = torch.randn(like.shape, generator=generators[like.device], dtype=like.dtype, device=like.device)
+            return noise.mul_(math.sqrt(steps * _VARIANCE_PER_STEP))
+
         def noisy(node: Node, args: Any, y: torch.Tensor) -> torch.Tensor:
             if node not in products:
                 return y
-            if y.device not in generators:
-                generators[y.device] = torch.Generator(y.device).manual_seed(0)
-            noise = torch.randn(y.shape, generator=generators[y.device], dtype=y.dtype, device=y.device)
+            if node.op is ATTENTION:
+                # Eager keeps the scores in float32. Scaling each key moves them as rounding does, in far less memory.
+                query, key, *others = args
+                y = ATTENTION(query, key * relative_errors(key[..., :1], steps_of_a_score(key)).add_(1), *others)
             # Eager half makes the last rounding too.
-            steps = max(self.sums[node].steps - 1, 0)
-            noise.mul_(math.sqrt(steps * _VARIANCE_PER_STEP)).mul_(without_bias(node, args, y))
+            noise = relative_errors(y, max(self.sums[node].steps - 1, 0)).mul_(without_bias(node, args, y))
             return noise.nan_to_num_(0.0, 0.0, 0.0).add_(y)
 
         return self._error(noisy)
