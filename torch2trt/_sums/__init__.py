@@ -19,7 +19,7 @@ from .simulation import Simulation, simulations
 
 # RMS errors, as multiples of eager half's. The bound of 2 is on the largest error, which varies more. What is left in
 # half has been chosen for looking harmless, so a model that is widened at all gets more margin.
-_TOLERATED, _GOAL = 1.6, 1.5
+_TOLERATED, _GOAL = 1.6, 1.35
 _MOST_GROUPS = 64  # each costs a run of the model, so that the time grows only in step with the graph
 
 
