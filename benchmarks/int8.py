@@ -40,7 +40,7 @@ def main():
         return scores.mean((2, 3)).argmax(1), F.interpolate(scores, SIZE // 4, mode="bilinear").argmax(1)
 
     answers = []
-    for options in ({}, {"int8_mode": True, "int8_calib_dataset": calibration}):
+    for options in ({"widen_sums": False}, {"int8_mode": True, "int8_calib_dataset": calibration}):
         converted = torch2trt.torch2trt(class_and_mask, calibration[:1], fp16_mode=True, **options)
         run = converted if DEVICE == "cuda" else torch2trt.reference(converted)
         answers.append([torch.cat(parts) for parts in zip(*map(run, compared))])
