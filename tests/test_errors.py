@@ -112,7 +112,7 @@ def test_a_missing_tensorrt_says_what_to_install():
 
 
 def test_a_model_that_fails_in_eager_says_so():
-    message = refusal(lambda x: x.view(2, 48), X, max_batch_size=4)
+    message = refusal(lambda x: x.view(2, 48), X, min_shapes=[(1, 3, 4, 4)])
     assert "fails in eager PyTorch on min_shapes, (1, 3, 4, 4)" in message
     assert_points_at(message, "x.view(2, 48)")
 

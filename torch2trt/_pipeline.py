@@ -52,7 +52,7 @@ def convert(model: Any, inputs: Any, arguments: dict[str, Any]) -> TRTModule:
     target = _tensorrt.resolve_target(arguments["target"])
     _arguments.check_devices(model, request.ports, request.samples, target)
     with request.on_its_device(), request.typing(), _tensorrt.listening(arguments["log_level"]) as messages:
-        captured = request.captured()
+        request, captured = request.with_capture()
         return _verified(request.with_sums_chosen(captured), captured, target, messages)
 
 
@@ -61,7 +61,7 @@ def rehearse_conversion(model: Any, inputs: Any, arguments: dict[str, Any]) -> s
     # The cache's key would hash every weight, and the plugins' probes would build engines.
     request = Request.of(model, inputs, {**arguments, "build_cache": False, "int8_calib_cache": None}).without_plugins()
     with request.on_its_device():
-        captured = request.captured()
+        request, captured = request.with_capture()
         if _tensorrt.can_define_networks():
             with request.typing(), _tensorrt.listening(arguments["log_level"]) as messages:
                 define(request, captured, None, messages, is_for_this_gpu=False)

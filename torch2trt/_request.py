@@ -12,9 +12,10 @@ import torch
 
 from . import _arguments, _tensorrt
 from ._capture import Capture, capture
+from ._capture.batch_trials import why_batch_is_fixed
 from ._capture.rehearsal import is_varied
 from ._dla import Placement
-from ._errors import Location
+from ._errors import ConversionError, Location
 from ._int8.batches import Batches
 from ._lower import Lowering
 from ._signature import Input
@@ -91,6 +92,29 @@ class Request:
 
     def captured(self) -> Capture:
         return capture(self.model, self.structure, self.samples, self.ports, self.may_be_zero)
+
+    def with_capture(self) -> tuple[Request, Capture]:
+        """NVIDIA's torch2trt lets max_batch_size pass for a model that takes one batch alone, so programs give it."""
+        try:
+            captured = self.captured()
+        except ConversionError:
+            if (narrowed := self._for_its_only_batch()) is None:
+                raise
+        else:
+            if not captured.problems or (narrowed := self._for_its_only_batch()) is None:
+                return self, captured
+        return narrowed, narrowed.captured()
+
+    def _for_its_only_batch(self) -> Request | None:
+        greatest = self.arguments["max_batch_size"]
+        reason = greatest and why_batch_is_fixed(self.model, self.structure, self.samples, greatest)
+        if not reason:
+            return None
+        warnings.warn(
+            f"max_batch_size={greatest} has no effect: the engine takes only the sample's batch. {reason}", stacklevel=5
+        )
+        ports = [port.with_batch_of(sample.shape) for port, sample in zip(self.ports, self.samples)]
+        return replace(self, ports=ports, calibration=self.calibration and replace(self.calibration, ports=ports))
 
     def with_sums_chosen(self, captured: Capture) -> Request:
         """Without TF32, as on Xavier, a widened product would leave the tensor cores. So there it must be asked for."""

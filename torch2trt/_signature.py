@@ -43,6 +43,10 @@ class Input:
         names = self.dynamic_axes
         return tuple(Size.axis(names[axis]) if axis in names else length for axis, length in enumerate(self.max_shape))
 
+    def with_batch_of(self, shape: Sequence[int]) -> Input:
+        low, usual, high = ((*shape[:1], *end[1:]) for end in (self.min_shape, self.opt_shape, self.max_shape))
+        return Input(self.name, self.dtype, low, usual, high)
+
     def accepts(self, shape: Sequence[int]) -> bool:
         bounds = zip(self.min_shape, shape, self.max_shape)
         return len(shape) == len(self.min_shape) and all(low <= length <= high for low, length, high in bounds)

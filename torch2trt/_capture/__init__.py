@@ -19,7 +19,7 @@ from .functional import without_writes
 from .guards import settle, settle_counts
 from .locations import Locator
 from .patching import patched
-from .rehearsal import Rehearsal, Run, fresh_values
+from .rehearsal import Rehearsal, Run, fresh_values, isolated
 from .replay import replay
 from .symbols import Symbols
 from .tracing import Tracer
@@ -48,8 +48,7 @@ def capture(
     inputs: Sequence[Input],
     may_be_zero: Sequence[str] = (),
 ) -> Capture:
-    devices = {sample.device.index for sample in samples if sample.is_cuda}
-    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices):
+    with isolated(samples):
         locator, interceptor = Locator(model), Interceptor(model)
         rehearsal = Rehearsal(model, structure, locator, interceptor)
         runs = _rehearse(rehearsal, samples, inputs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from dataclasses import dataclass, field
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -121,6 +121,14 @@ class Rehearsal:
         with contextlib.suppress(NotRepresentable):  # the trace reports it
             run.structure, tensors = Structure.of(result, "result")
             run.results = [tensor.clone() for tensor in tensors]
+
+
+@contextlib.contextmanager
+def isolated(samples: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Runs a model apart from the caller's autograd mode and random state."""
+    devices = {sample.device.index for sample in samples if sample.is_cuda}
+    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices):
+        yield
 
 
 def is_varied(inputs: Sequence[torch.Tensor]) -> bool:

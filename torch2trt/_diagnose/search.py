@@ -33,7 +33,7 @@ def search(model: Any, inputs: Any, arguments: dict[str, Any]) -> Diagnosis:
     target = _tensorrt.resolve_target(arguments["target"])
     _arguments.check_devices(model, request.ports, request.samples, target)
     with request.on_its_device(), request.typing(), _tensorrt.listening(arguments["log_level"]) as messages:
-        captured = request.captured()
+        request, captured = request.with_capture()
         engines = Engines(request.with_sums_chosen(captured), captured, target, messages)
         with torch.inference_mode(False), torch.no_grad():
             return _Search(engines).diagnosis()
