@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import torch
 
+from torch2trt._capture.bags import OFFSETS_ADVICE, OFFSETS_REFUSAL
 from torch2trt._capture.whole_ops import ONE_HOT
 
 from ._vocabulary import Dim, Net, Refused, Tensor, aten, axis_of, converter
@@ -41,6 +42,12 @@ def embedding(
 ) -> Tensor:
     """The options affect only gradients."""
     return index_select(net, weight, 0, indices)
+
+
+@converter(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def embedding_bag(net: Net, *args: Any, **kwargs: Any) -> Tensor:
+    """Capture takes apart the calls that have no offsets."""
+    raise Refused(OFFSETS_REFUSAL, OFFSETS_ADVICE)
 
 
 @converter(aten.take.default)

@@ -16,6 +16,7 @@ from .._errors import ConversionError, Location
 from .._sizes import Lengths
 from .._structure import NotRepresentable, Structure
 from .._trees import leaves
+from . import bags
 from .custom_calls import Interceptor, SeenCall, observe
 from .locations import Locator, call_model
 from .state import Snapshot, writes_undone
@@ -54,6 +55,9 @@ class _Watcher(TorchFunctionMode):
         if self._depth:
             return function(*args, **kwargs)
         self._refuse_training(function, args, kwargs)
+        if function is bags.embedding_bag and bags.has_invalid_offsets(*args, **kwargs):
+            where = self._locator.here().with_source()
+            raise ConversionError(f"embedding_bag: {bags.OFFSETS_REFUSAL} {where}\n{bags.OFFSETS_ADVICE}")
         self._depth += 1
         try:
             result = function(*args, **kwargs)

@@ -12,7 +12,7 @@ from typing import Any, Callable, Sequence
 import torch
 import torch.nn.functional as F
 
-from . import attention, norms
+from . import attention, bags, norms
 from .indexing import take_along_dim
 from .own_ops import define
 from .symbols import SYMBOLIC, Symbols
@@ -156,6 +156,7 @@ def replacements(symbols: Symbols) -> dict[Any, Callable[..., Any]]:
         **norms.REPLACEMENTS,
         attention.scaled_dot_product_attention: attention.attention,
         attention.multi_head_attention_forward: attention.multi_head_attention,
+        bags.embedding_bag: bags.traced_bags,
         _grid_sample: grid_sample,
         **dict.fromkeys((torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d), grid_sampler),
         **dict.fromkeys((_affine_grid, torch.affine_grid_generator), affine_grid),
