@@ -5,12 +5,14 @@ import os
 import re
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torchvision
 from torch import nn
 
 import torch2trt
+from torch2trt._request import Request
 
 
 class Block(nn.Module):
@@ -40,6 +42,7 @@ ROWS = {
     "ResNet-50, 224x224": (torchvision.models.resnet50, (1, 3, 224, 224), {}),
     "DeepLabV3-ResNet50, 224x224": (deeplab, (1, 3, 224, 224), {}),
     "The same under `fp16_mode`": (deeplab, (1, 3, 224, 224), {"fp16_mode": True}),
+    "The same, choosing sums to widen": (deeplab, (1, 3, 224, 224), {"fp16_mode": True, "widen_sums": True}),
 }
 
 
@@ -47,6 +50,13 @@ def megabytes(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
+def with_capture_and_sums(request, with_capture=Request.with_capture):
+    """`check` leaves out the choice of sums, which a conversion makes."""
+    request, captured = with_capture(request)
+    return request.with_sums_chosen(captured), captured
+
+
+@mock.patch.object(Request, "with_capture", with_capture_and_sums)
 def measure(name):
     make, shape, options = ROWS[name]
     torch.set_num_threads(1)
