@@ -14,7 +14,7 @@ from torch2trt._build import BuildOptions, build, configure
 from torch2trt._evaluator import Evaluator
 from torch2trt._evaluator.loops import BOUNDARIES
 from torch2trt._evaluator.table import LAYERS
-from torch2trt.converters import counted, quantization, resize_argmax
+from torch2trt.converters import counted, indexing, quantization, resize_argmax
 
 WEIGHTS = np.array([1, 2, 3, 4], np.float32)
 TEN = np.array([10], np.float32)
@@ -282,5 +282,6 @@ def test_the_table_of_cases_uses_every_converter(monkeypatch):
     ]
     used.add(resize_argmax.interpolate_argmax)  # it needs the plugins, so heads.py has its cases
     used.add(quantization.quantized)  # test_int8.py
+    used.add(indexing.embedding_bag)  # it only refuses, in test_embedding_bags.py
     used.add(counted.survivors)  # it needs torchvision, so test_counts.py has
     assert " ".join(str(op) for op in reachable if converters[op].function not in used) == ""
