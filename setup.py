@@ -23,7 +23,7 @@ from setuptools import Distribution, find_packages, setup
 from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parent
-LIBRARY = ROOT / "torch2trt" / "_plugins" / "libtorch2trt_ops.so"
+LIBRARY = ROOT / "torch2trt" / "_trt" / "plugins" / "libtorch2trt_ops.so"
 WITH_PLUGINS = "--plugins" in sys.argv
 
 if WITH_PLUGINS:
@@ -58,12 +58,13 @@ setup(
     long_description_content_type="text/markdown",
     license="MIT",
     python_requires=">=3.8",
-    packages=find_packages(include=["torch2trt", "torch2trt.*"]) + ["torch2trt.converters", "torch2trt.plugins"],
+    packages=find_packages(include=["torch2trt*"])
+    + ["torch2trt." + name for name in find_packages(include=["converters*", "plugins"])],
     package_dir={"torch2trt": "torch2trt", "torch2trt.converters": "converters", "torch2trt.plugins": "plugins"},
     package_data={
         "torch2trt": ["py.typed"],
         "torch2trt._runtime": ["screen.ptx"],
-        "torch2trt._plugins": [LIBRARY.name] if WITH_PLUGINS else [],
+        "torch2trt._trt.plugins": [LIBRARY.name] if WITH_PLUGINS else [],
         "torch2trt.plugins": [
             "CMakeLists.txt",
             "kernels/*.cu",

@@ -35,7 +35,7 @@ LOAD = """
 import sys, torch, torch2trt
 loaded = torch2trt.TRTModule()
 loaded.load_state_dict(torch.load("model.pth"))
-stages = "_pipeline", "_capture", "_rewrite", "_lower", "converters"
+stages = "_driver", "_capture", "_rewrite", "_lower", "converters"
 print(loaded.output_names, [stage for stage in stages if f"torch2trt.{stage}" in sys.modules])
 """
 

@@ -12,7 +12,7 @@ import torchvision
 from torch import nn
 
 import torch2trt
-from torch2trt._request import Request
+from torch2trt._driver.request import Request
 
 
 class Block(nn.Module):

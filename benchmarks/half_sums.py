@@ -13,7 +13,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import torch2trt
 import zoo
-from adding_in_half import adding_in_half
+from support.adding_in_half import adding_in_half
 from timing import on_the_gpu
 from zoo_models import MODELS
 

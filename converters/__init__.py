@@ -11,12 +11,10 @@ from . import (  # noqa: F401
     bitwise,
     comparison,
     convolution,
-    counted,
     creation,
     custom,
     division,
     functions,
-    fusions,
     indexing,
     layout,
     matmul,
@@ -27,17 +25,16 @@ from . import (  # noqa: F401
     pointwise,
     pooling,
     quantization,
-    ranking,
     rearranging,
     reduction,
-    resize,
-    resize_argmax,
+    rewrites,
     roi_align,
     sampling,
     scans,
     scattering,
-    selection,
 )
+from .resize import fused_argmax, interpolate  # noqa: F401
+from .selection import argmax, counted, ranking  # noqa: F401
 
 __all__ = list(vars(_package)["__all__"])  # NVIDIA's passes on all the names of its package
 

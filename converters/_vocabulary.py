@@ -6,13 +6,13 @@ from typing import Any, Sequence
 
 import torch
 
-from torch2trt._errors import Refused
+from torch2trt._base.errors import Refused
+from torch2trt._ir.registry import Precision, converter
+from torch2trt._ir.sizes import Dim, Size, ceil_div, larger, smaller
 from torch2trt._lower.arithmetic import Operand
 from torch2trt._lower.layers import Tensor
 from torch2trt._lower.net import Net
 from torch2trt._lower.shaping import with_item
-from torch2trt._registry import Precision, converter
-from torch2trt._sizes import Dim, Size, ceil_div, larger, smaller
 
 __all__ = [
     "Dim",

@@ -12,11 +12,11 @@ from typing import Sequence
 import torch
 import torch.nn.functional as F
 
-from torch2trt._errors import dtype_name
-from torch2trt._probes import Assumption, Probe
+from torch2trt._base.errors import dtype_name
+from torch2trt._build.probes import Assumption, Probe
 
 from ._vocabulary import Net, Tensor
-from .resize_layer import Kind, layer_form, picks_torchs_pixels, torchs_pixels
+from .resize.layer import Kind, layer_form, picks_torchs_pixels, torchs_pixels
 
 # Lengths of 1, ratios at which float32 and exact arithmetic pick different pixels, and lengths that half cannot count.
 _PAIRS = [(5, 8), (1, 4), (6, 1), (7, 7), (2, 82), (14, 46), (26, 22), (2, 41), (2, 47), (6, 3), (97, 128)]

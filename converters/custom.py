@@ -10,14 +10,16 @@ from typing import Any, Iterator, Sequence
 
 import torch
 
-from torch2trt import _custom, _tensorrt, _weak_typing
+from torch2trt import _trt
+from torch2trt._base.trees import leaves, map_leaves
 from torch2trt._capture.whole_ops import CUSTOM
-from torch2trt._context import new_context
-from torch2trt._graph import Value
+from torch2trt._compat.size_wrappers import Argument, dynamic_int
+from torch2trt._ir import user_converters
+from torch2trt._ir.converter_context import new_context
+from torch2trt._ir.graph import Value
+from torch2trt._ir.registry import USERS_OP
 from torch2trt._lower.public_net import PublicNet
-from torch2trt._registry import USERS_OP
-from torch2trt._size_wrappers import Argument, dynamic_int
-from torch2trt._trees import leaves, map_leaves
+from torch2trt._trt import weak_typing
 
 from ._vocabulary import Dim, Net, Precision, Refused, Size, Tensor, converter
 
@@ -36,7 +38,7 @@ def custom(net: Net, tensors: Sequence[Tensor], sizes: Sequence[Dim], number: in
         method_str=name,
         torch2trt_kwargs=net.conversion.options.keywords(),
         builder_config=net.conversion.builder_config,
-        logger=_tensorrt.logger(),
+        logger=_trt.logger(),
         _net=net,
         _submodule=net.node.location.submodule,
     )
@@ -53,7 +55,7 @@ def users_op(net: Net, /, *args: Any, **kwargs: Any) -> list[Tensor]:
     op, outputs = net.node.op, net.node.outputs
     public = PublicNet(net, partial(_adopt, net))
     with _users_code(net, str(op)):
-        made = _custom.ATEN_CONVERTERS[op](public, *args, **kwargs)
+        made = user_converters.ATEN_CONVERTERS[op](public, *args, **kwargs)
     results = list(made) if isinstance(made, (list, tuple)) else [made]
     if len(results) != len(outputs) or not all(isinstance(result, Tensor) for result in results):
         raise Refused(f"the converter for {op} must return {len(outputs)} tensor(s) made by net")
@@ -72,7 +74,7 @@ def _users_code(net: Net, name: str) -> Iterator[None]:
         trace = "".join(traceback.format_tb(error.__traceback__)[2:]).rstrip()
         raise Refused(f"the converter for {name} raised {error!r}", trace) from error
     for index in range(first_layer, net.network.num_layers) if net.pins_precisions else ():
-        _weak_typing.pin(net.network.get_layer(index))
+        weak_typing.pin(net.network.get_layer(index))
 
 
 def _sample_tensor(net: Net, sample: torch.Tensor, x: Tensor) -> torch.Tensor:
@@ -90,7 +92,7 @@ def _sample_size(net: Net, sample: int, size: Dim) -> int:
 
 
 def _adopt(net: Net, handle: Any) -> Tensor:
-    x = net.wrap(handle, _tensorrt.from_trt_dtype(handle.dtype))
+    x = net.wrap(handle, _trt.from_trt_dtype(handle.dtype))
     return replace(x, handle=net.convert(handle, torch.float32)) if x.dtype == torch.uint8 else x
 
 

@@ -13,7 +13,7 @@ from torch2trt._capture.whole_ops import ADAPTIVE_MAX_POOL
 from ._vocabulary import Dim, Net, Tensor, aten, converter, per_axis
 from .non_finite import max_pooled
 from .pooling import pool, require_floats
-from .selection import best_of
+from .selection.argmax import best_of
 from .windows import adaptive_windows, sliding_pixels
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any, Sequence
 
 from torch2trt._capture.norms import BATCH_NORM, CHANNEL_NORM
-from torch2trt._graph import Graph, Node, Value
+from torch2trt._ir.graph import Graph, Node, Value
 
 from ._vocabulary import Dim, Net, Precision, Refused, Tensor, aten, converter
 

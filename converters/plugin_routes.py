@@ -9,11 +9,11 @@ from typing import Iterator, Sequence
 
 import torch
 
-from torch2trt import _tensorrt
+from torch2trt import _trt
+from torch2trt._build.probes import Assumption, Probe, first_doubt, witness
 from torch2trt._lower.context import Conversion
-from torch2trt._plugins import library, specification
-from torch2trt._plugins.settings import FILTERS, SOFTMAX, Argmax, Resize, ResizeArgmax, Settings, TopK
-from torch2trt._probes import Assumption, Probe, first_doubt, witness
+from torch2trt._trt.plugins import library, specification
+from torch2trt._trt.plugins.settings import FILTERS, SOFTMAX, Argmax, Resize, ResizeArgmax, Settings, TopK
 
 from ._vocabulary import Net, Tensor
 
@@ -23,8 +23,8 @@ _SCORES = 1, 6, 5, 9  # the shape of the resizing probes' input
 def obstacle(conversion: Conversion, kind: type[Settings]) -> str | None:
     if conversion.options.plugins is False:
         return "plugins=False was passed"
-    if not (conversion.is_for_this_gpu and _tensorrt.has_plugins()):
-        return f"{_tensorrt.version()} has no plugins"
+    if not (conversion.is_for_this_gpu and _trt.has_plugins()):
+        return f"{_trt.version()} has no plugins"
     try:
         digest = library.load().digest
     except library.Unavailable as reason:

@@ -9,9 +9,9 @@ from typing import Sequence
 
 import torch
 
-from torch2trt import _dla
+from torch2trt._build import dla
+from torch2trt._build.probes import first_doubt
 from torch2trt._capture.whole_ops import ADAPTIVE_AVG_POOL
-from torch2trt._probes import first_doubt
 
 from . import assumptions
 from ._vocabulary import Dim, Net, Refused, Tensor, aten, converter, per_axis
@@ -96,7 +96,7 @@ def _average_of_half(net: Net, x: Tensor) -> Tensor:
 
 def average_on_a_dla(net: Net, x: Tensor) -> Tensor | None:
     """Of each image, by pooling, since a DLA has no such reduction. None without a DLA, or if no windows fit."""
-    if x.ndim != 4 or not _dla.is_asked_for(net.conversion.options):
+    if x.ndim != 4 or not dla.is_asked_for(net.conversion.options):
         return None
     heights, widths = map(_dla_windows, x.shape[2:])
     if heights is None or widths is None or (x.dtype == torch.float16 and not _averages_half_well(net)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from torch2trt._int8.ranges import QUANTIZED
+from torch2trt._build.int8.ranges import QUANTIZED
 
 from ._vocabulary import Net, Precision, Tensor, converter
 

@@ -15,7 +15,7 @@ import torch
 from torch2trt._capture.whole_ops import AFFINE_GRID, GRID_SAMPLE
 
 from ._vocabulary import Dim, Net, Precision, Tensor, converter, larger
-from .resize_gathers import cubic_weights
+from .resize.gathers import cubic_weights
 
 _MOST_CUDNN_CHANNELS = 1024
 _FAR_OUTSIDE = -100.0  # where torch puts a coordinate that is not finite

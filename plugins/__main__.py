@@ -6,7 +6,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from torch2trt._plugins import library
+from torch2trt._trt.plugins import library
 
 from . import _compile
 

@@ -26,7 +26,7 @@ RUNNER = {"pytest": "pytest", "xdist": "pytest-xdist", "expecttest": "expecttest
 PACKAGES = {
     "demo": DEMO,
     "test": {**RUNNER, **DEMO, "matplotlib": "matplotlib"},
-    "lint": {"ruff": "ruff", "mypy": "mypy"},
+    "lint": {"ruff": "ruff", "mypy": "mypy", "importlinter": "import-linter"},
     "floor": RUNNER,
 }
 # tritonclient.grpc imports the last two.

@@ -15,8 +15,13 @@ from environment import CPU_INDEX, ROOT, RUNNER, Environment, add_tensorrt, is_r
 
 OLDEST_MINOR, NEWEST_KNOWN = 1, "2.14"
 PYTHON = "python=3.10"  # JetPack 6's. Old versions of torch work only in part on the newest Python that has them
-TOPICS = "torch_versions", "counts", "capture", "hidden_state", "no_harm", "converters", "full_float32"
-TESTS = " ".join(f"tests/test_{topic}.py" for topic in TOPICS)
+TOPICS = {
+    "capture": ("torch_versions", "capture", "hidden_state", "no_harm"),
+    "rewrite": ("counts",),
+    "converters": ("converters",),
+    "numerics": ("full_float32",),
+}
+TESTS = " ".join(f"tests/{folder}/test_{topic}.py" for folder, topics in TOPICS.items() for topic in topics)
 
 
 def version_name(text):

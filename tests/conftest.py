@@ -4,8 +4,10 @@ import signal
 import pytest
 import torch
 
-from torch2trt import _custom, _engine_cache, _probes, _registry, _tensorrt, _timing_cache
-from torch2trt._plugins import library
+from torch2trt import _trt
+from torch2trt._build import engine_cache, probes, timing_cache
+from torch2trt._ir import registry, user_converters
+from torch2trt._trt.plugins import library
 
 
 def pytest_addoption(parser):
@@ -44,10 +46,10 @@ def own_cache(tmp_path_factory, request):
     folder = tmp_path_factory.getbasetemp()
     folder = folder.parent if hasattr(request.config, "workerinput") else folder
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_probes, "_cache_folder", lambda: folder / "probes")
-        patch.setattr(_timing_cache, "_cache_folder", lambda: folder / "timings")
-        patch.setattr(_engine_cache, "MOST_BYTES", 0)  # a test that patches a stage must reach the builder
-        patch.setattr(_engine_cache, "_cache_folder", lambda: folder / "engines")
+        patch.setattr(probes, "_cache_folder", lambda: folder / "probes")
+        patch.setattr(timing_cache, "_cache_folder", lambda: folder / "timings")
+        patch.setattr(engine_cache, "MOST_BYTES", 0)  # a test that patches a stage must reach the builder
+        patch.setattr(engine_cache, "_cache_folder", lambda: folder / "engines")
         yield
 
 
@@ -55,7 +57,7 @@ def own_cache(tmp_path_factory, request):
 def isolated(monkeypatch):
     """Each test has the same random numbers, and its own custom converters."""
     torch.manual_seed(0)
-    monkeypatch.setattr(_custom, "_REGISTRATIONS", dict(_custom._REGISTRATIONS))
+    monkeypatch.setattr(user_converters, "_REGISTRATIONS", dict(user_converters._REGISTRATIONS))
 
 
 @pytest.fixture(params=[pytest.param(False, id="layers"), pytest.param(True, id="plugins", marks=pytest.mark.plugins)])
@@ -74,13 +76,13 @@ def ctrl_c():
 @pytest.fixture
 def wary_of_views(monkeypatch):
     """Slices and joins as on TensorRT 8, whichever TensorRT is installed."""
-    monkeypatch.setattr(_tensorrt, "mislays_dynamic_views", lambda: True)
+    monkeypatch.setattr(_trt, "mislays_dynamic_views", lambda: True)
 
 
 @pytest.fixture
 def without_int64(monkeypatch):
     """Converts as on TensorRT 8, whichever TensorRT is installed."""
-    monkeypatch.setattr(_tensorrt, "has_int64", lambda: False)
+    monkeypatch.setattr(_trt, "has_int64", lambda: False)
 
 
 @pytest.fixture
@@ -88,8 +90,8 @@ def plant(monkeypatch):
     """Puts `fault(net, the true result)` in the place of an op's result."""
 
     def plant(op, fault):
-        true = _registry.find_converter(op)
+        true = registry.find_converter(op)
         faulty = dataclasses.replace(true, function=lambda net, *a, **k: fault(net, true.function(net, *a, **k)))
-        monkeypatch.setitem(_registry._CONVERTERS, op, faulty)
+        monkeypatch.setitem(registry._CONVERTERS, op, faulty)
 
     return plant

@@ -13,10 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 import torch2trt
-from few_kernels import few_kernels
 from support import HAS_GPU, checked_conversions, runner
+from support.few_kernels import few_kernels
+from torch2trt._base.trees import leaves, map_leaves
 from torch2trt._capture.locations import call_model
-from torch2trt._trees import leaves, map_leaves
 from zoo_models import FAMILIES, MODELS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "models.md"

@@ -7,15 +7,15 @@ from pathlib import Path as _Path
 
 from torch import nn as nn
 
-from ._aten_api import aten_converter as aten_converter
-from ._diagnose import diagnose as diagnose
-from ._drop_in import *  # noqa: F403
-from ._errors import BuildError as BuildError
-from ._errors import ConversionError as ConversionError
-from ._errors import UnsupportedOpError as UnsupportedOpError
-from ._reference import reference as reference
-from ._verdict import check as check
-from ._verify_api import verify as verify
+from ._base.errors import BuildError as BuildError
+from ._base.errors import ConversionError as ConversionError
+from ._base.errors import UnsupportedOpError as UnsupportedOpError
+from ._compat.star_names import *  # noqa: F403
+from ._ir.aten_converter import aten_converter as aten_converter
+from ._tools.check import check as check
+from ._tools.diagnose import diagnose as diagnose
+from ._tools.reference import reference as reference
+from ._tools.verify import verify as verify
 from .torch2trt import __getattr__ as _needing_tensorrt
 from .torch2trt import torch2trt as torch2trt
 

@@ -14,10 +14,10 @@ from typing import Any, Callable, Iterable, Iterator
 
 import torch
 
-from . import _files
-from ._errors import tensor_text
-from ._structure import NotRepresentable, Structure
-from ._trees import map_leaves
+from ._base import files
+from ._base.errors import tensor_text
+from ._base.trees import map_leaves
+from ._ir.structure import NotRepresentable, Structure
 from .flattener import Flattener
 
 __all__ = ["Dataset", "DatasetRecorder", "FolderDataset", "ListDataset", "TensorBatchDataset"]
@@ -231,7 +231,7 @@ class FolderDataset(Dataset):
 
 def _load(path: str | Path, device: str | None) -> Any:
     with open(path, "rb") as file:
-        _files.check_archive(file)
+        files.check_archive(file)
         return torch.load(file, map_location=device, weights_only=True)
 
 

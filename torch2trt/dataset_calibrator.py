@@ -8,9 +8,10 @@ from typing import Any, Sequence
 
 import torch
 
-from . import _cache, _tensorrt
-from ._signature import beyond_int32
-from ._structure import Structure
+from . import _trt as _tensorrt
+from ._base import cache as _cache
+from ._ir.signature import beyond_int32
+from ._ir.structure import Structure
 
 __all__ = ["DEFAULT_CALIBRATION_ALGORITHM", "DatasetCalibrator"]
 

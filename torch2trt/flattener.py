@@ -7,7 +7,7 @@ from typing import Any, Callable, Dict, Mapping, Sequence
 
 import torch
 
-from ._structure import Structure, check_extent
+from ._ir.structure import Structure, check_extent
 
 _Saved = Dict[str, Any]
 

@@ -7,24 +7,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import _tensorrt
+from . import _trt
 
 _LOCATIONS = {"cuda": "DEVICE", "cpu": "HOST"}
 
 
 def torch_dtype_to_trt(dtype: torch.dtype) -> Any:
-    return _tensorrt.to_trt_dtype(dtype)
+    return _trt.to_trt_dtype(dtype)
 
 
 def torch_dtype_from_trt(dtype: Any) -> torch.dtype:
-    return _tensorrt.from_trt_dtype(dtype)
+    return _trt.from_trt_dtype(dtype)
 
 
 def torch_device_to_trt(device: torch.device | str) -> Any:
     kind = torch.device(device).type
     if kind not in _LOCATIONS:
         raise TypeError(f"TensorRT has no location for the device {device}.")
-    return getattr(_tensorrt.library().TensorLocation, _LOCATIONS[kind])
+    return getattr(_trt.library().TensorLocation, _LOCATIONS[kind])
 
 
 def torch_device_from_trt(device: Any) -> torch.device:
@@ -36,4 +36,4 @@ def torch_device_from_trt(device: Any) -> torch.device:
 
 def trt_int_dtype() -> Any:
     """numpy's type for the elements of a shape tensor."""
-    return np.int64 if _tensorrt.has_int64() else np.int32
+    return np.int64 if _trt.has_int64() else np.int32

@@ -5,21 +5,22 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
-from . import _drop_in, _tensorrt
-from ._drop_in import *  # noqa: F403
-from ._options import KEYWORDS, checked_options
+from . import _trt
+from ._compat import star_names
+from ._compat.star_names import *  # noqa: F403
+from ._ir.options import KEYWORDS, checked_options
 from .dataset import Dataset as Dataset
 from .trt_module import TRTModule as TRTModule
 
 _CALIBRATION = ("DatasetCalibrator", "DEFAULT_CALIBRATION_ALGORITHM")
 if not TYPE_CHECKING:  # a type checker cannot read a computed list, and follows the imports instead
-    __all__ = [*_drop_in.__all__, *_CALIBRATION, "torch2trt", "trt"]  # noqa: F405
+    __all__ = [*star_names.__all__, *_CALIBRATION, "torch2trt", "trt"]  # noqa: F405
 
 
 def __getattr__(name: str) -> Any:
     """What needs TensorRT is loaded on first use, so that the package imports without it."""
     if name == "trt":
-        return _tensorrt.library()
+        return _trt.library()
     if name in _CALIBRATION:
         return getattr(importlib.import_module("torch2trt.dataset_calibrator"), name)
     raise AttributeError(f"torch2trt has no attribute {name!r}")
@@ -107,6 +108,6 @@ def torch2trt(
     known = {name: value for name, value in locals().items() if name in KEYWORDS}
     options = checked_options(module, inputs, {**known, **kwargs})
 
-    from ._pipeline import convert  # here, so that loading a saved engine does not import the tracer
+    from ._driver.pipeline import convert  # here, so that loading a saved engine does not import the tracer
 
     return convert(module, inputs, options)

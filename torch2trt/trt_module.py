@@ -13,18 +13,19 @@ from typing import TYPE_CHECKING, Any, MutableMapping, Sequence
 
 import torch
 
-from . import _checkpoint, _tensorrt
-from ._routes import Route
+from . import _trt
+from ._ir.routes import Route
+from ._ir.signature import Signature
+from ._runtime import checkpoint
 from ._runtime.executor import Executor
 from ._runtime.foreign import signature_of
 from ._runtime.on_host import HostExecutor, host_names
 from ._runtime.plan import Plan
-from ._signature import Signature
 from .flattener import Flattener
 
 if TYPE_CHECKING:
-    from ._building import Built
-    from ._profile import Profile
+    from ._driver.building import Built
+    from ._runtime.profiling import Profile
 
 # What belongs to an engine, with its value for a bare one.
 _DESCRIPTION: dict[str, Any] = {"_signature": None, "_built_with": "", "_target": None, "routes": ()}
@@ -117,9 +118,9 @@ class TRTModule(torch.nn.Module):
 
         It runs in a context of its own, so calls of this module are not affected.
         """
-        from ._profile import measure
+        from ._runtime.profiling import measure
 
-        if self._engine is not None and not _tensorrt.has_gpu():
+        if self._engine is not None and not _trt.has_gpu():
             raise RuntimeError("A GPU is needed to time an engine's layers, and PyTorch finds none.")
         with _LOADING:
             executor = self._new_executor(writes_inputs=False)
@@ -130,19 +131,19 @@ class TRTModule(torch.nn.Module):
         context = self._prepared().share_context()
         self.cuda_graphs = False
         if context.profiler is None:
-            context.profiler = _tensorrt.library().Profiler()
+            context.profiler = _trt.library().Profiler()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes what `torch.save(self.state_dict(), path)` would, but never leaves a part of the file."""
         if self._engine is None:
             raise RuntimeError("This TRTModule has no engine to save.")
-        _checkpoint.write_file(self.state_dict(), path)
+        checkpoint.write_file(self.state_dict(), path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> TRTModule:
         """Reads a file that holds a `state_dict()` onto the current GPU, or says what is wrong with the file."""
         module = cls()
-        module.load_state_dict(_checkpoint.read_file(path))
+        module.load_state_dict(checkpoint.read_file(path))
         return module
 
     def export(self, folder: str | os.PathLike[str], *, triton: str | None = None) -> Path:
@@ -150,12 +151,12 @@ class TRTModule(torch.nn.Module):
 
         `triton` names the model and lays the folder out as a Triton model repository.
         """
-        from ._export import export
+        from ._runtime.export import export
 
         return export(self, folder, triton)
 
     def extra_repr(self) -> str:
-        from ._description import describe
+        from ._runtime.description import describe
 
         return describe(self)
 
@@ -163,13 +164,13 @@ class TRTModule(torch.nn.Module):
         """The engine goes as a checkpoint. The network cannot be pickled, and is left out."""
         state = {**vars(self), **_NETWORK, **_RUNNING, "_engine": None, "_device": None, "_signature": None}
         state.pop("_compiled_call_impl", None)
-        return {**state, "_saved": None if self._engine is None else _checkpoint.entries_of(self)}
+        return {**state, "_saved": None if self._engine is None else checkpoint.entries_of(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if saved := vars(self).pop("_saved", None):
-            _checkpoint.check_version(saved, "This pickled module")
-            plan, attributes = _checkpoint.read(saved, "This pickled module")
+            checkpoint.check_version(saved, "This pickled module")
+            plan, attributes = checkpoint.read(saved, "This pickled module")
             self._adopt(plan, **attributes)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> TRTModule:
@@ -191,7 +192,7 @@ class TRTModule(torch.nn.Module):
             Flattener(signature.input_structure.schema(), len(signature.inputs)),
             Flattener(signature.output_structure.schema(), len(signature.outputs) - len(signature.written_inputs)),
         )
-        built_with = f"{_tensorrt.version()} on {built.target or torch.cuda.get_device_name(built.device)}"
+        built_with = f"{_trt.version()} on {built.target or torch.cuda.get_device_name(built.device)}"
         plan = Plan(built.plan, built_with, built.target, signature.dla_core)
         if built.target:
             # It may be for another GPU than this machine's, so it is loaded only if called.
@@ -212,7 +213,7 @@ class TRTModule(torch.nn.Module):
         if engine is not None and not hasattr(engine, "serialize"):
             engine = Plan(engine)
         device, attributes["_engine_size"] = None, engine.size if isinstance(engine, Plan) else None
-        if engine is not None and _tensorrt.has_gpu():
+        if engine is not None and _trt.has_gpu():
             # An ICudaEngine does not say which GPU it is on, so that is taken to be the current one.
             device = torch.device("cuda", torch.cuda.current_device())
             if isinstance(engine, Plan):
@@ -249,7 +250,7 @@ class TRTModule(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if self._engine is not None:
-            destination.update({prefix + key: value for key, value in _checkpoint.entries_of(self).items()})
+            destination.update({prefix + key: value for key, value in checkpoint.entries_of(self).items()})
 
     def _load_from_state_dict(
         self,
@@ -263,10 +264,10 @@ class TRTModule(torch.nn.Module):
     ) -> None:
         saved = {key[len(prefix) :]: value for key, value in state_dict.items() if key.startswith(prefix)}
         subject = f"The checkpoint of {prefix[:-1]}" if prefix else "This checkpoint"
-        _checkpoint.check_version(saved, subject)
-        unexpected_keys.extend(prefix + key for key in saved if key not in _checkpoint.KEYS)
-        if missing := [prefix + key for key in _checkpoint.REQUIRED_KEYS if key not in saved]:
+        checkpoint.check_version(saved, subject)
+        unexpected_keys.extend(prefix + key for key in saved if key not in checkpoint.KEYS)
+        if missing := [prefix + key for key in checkpoint.REQUIRED_KEYS if key not in saved]:
             missing_keys.extend(missing)
             return
-        plan, attributes = _checkpoint.read(saved, subject)
+        plan, attributes = checkpoint.read(saved, subject)
         self._adopt(plan, **attributes)

@@ -7,7 +7,7 @@ import re
 import torch
 from torch.torch_version import TorchVersion
 
-from . import _tensorrt
+from . import _trt
 
 
 class Version(TorchVersion):
@@ -28,7 +28,7 @@ class Version(TorchVersion):
 
 def trt_version() -> Version:
     """TensorRT-RTX counts from 1 but has the interface of 10, which is what a converter asks about."""
-    return Version("10.0" if _tensorrt.builds_without_gpu() else _tensorrt.library().__version__)
+    return Version("10.0" if _trt.builds_without_gpu() else _trt.library().__version__)
 
 
 def torch_version() -> Version:

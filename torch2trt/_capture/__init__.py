@@ -8,12 +8,12 @@ from typing import Any, ContextManager, Sequence
 
 import torch
 
-from .._empty_calls import EmptyCalls
-from .._errors import ConversionError, Location, Problem
-from .._graph import Graph
-from .._signature import Input, axis_lengths, is_dense
-from .._sizes import Condition, Size
-from .._structure import Structure
+from .._base.errors import ConversionError, Location, Problem
+from .._ir.empty_calls import EmptyCalls
+from .._ir.graph import Graph
+from .._ir.signature import Input, axis_lengths, is_dense
+from .._ir.sizes import Condition, Size
+from .._ir.structure import Structure
 from .custom_calls import CustomCall, Interceptor
 from .empties import EmptySearch
 from .functional import without_writes

@@ -6,8 +6,8 @@ from typing import Any, Sequence
 
 import torch
 
-from .._errors import ConversionError
-from .._structure import Structure
+from .._base.errors import ConversionError
+from .._ir.structure import Structure
 from .custom_calls import Interceptor
 from .locations import Locator
 from .rehearsal import Rehearsal, Run, fresh_values, isolated

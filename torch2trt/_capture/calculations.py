@@ -17,7 +17,7 @@ from typing import Any, Callable, Iterable
 
 import numpy
 
-from .._trees import map_leaves
+from .._base.trees import map_leaves
 from .holders import Global, Holder
 from .unknowns import Unknown, computed
 

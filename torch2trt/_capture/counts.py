@@ -9,8 +9,8 @@ from typing import Any, ContextManager, Sequence
 
 import torch
 
-from .._graph import Node, Value
-from .._schemas import by_name
+from .._ir.graph import Node, Value
+from .._ir.schemas import by_name
 from .own_ops import define
 from .patching import patched
 from .symbols import Symbols

@@ -11,11 +11,11 @@ from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch
 
-from .._context import new_context
-from .._custom import Registration, registrations
-from .._errors import ConversionError
-from .._graph import Value
-from .._trees import leaves, map_leaves, replace_leaves
+from .._base.errors import ConversionError
+from .._base.trees import leaves, map_leaves, replace_leaves
+from .._ir.converter_context import new_context
+from .._ir.graph import Value
+from .._ir.user_converters import Registration, registrations
 from .locations import Locator
 from .model_code import apart_from_model
 from .patching import patched

@@ -11,12 +11,12 @@ from typing import Sequence
 
 import torch
 
-from .._empty_calls import EmptyCalls, is_empty, shapes_at, zeros_text
-from .._errors import ConversionError, Location, Problem, tensor_text
-from .._graph import Graph
-from .._signature import Input, axis_lengths
-from .._sizes import Condition, Lengths, Shape, all_hold, evaluate
-from .._structure import Structure
+from .._base.errors import ConversionError, Location, Problem, tensor_text
+from .._ir.empty_calls import EmptyCalls, is_empty, shapes_at, zeros_text
+from .._ir.graph import Graph
+from .._ir.signature import Input, axis_lengths
+from .._ir.sizes import Condition, Lengths, Shape, all_hold, evaluate
+from .._ir.structure import Structure
 from .rehearsal import Rehearsal, Run, fresh_values
 
 _MOST_AXES_TO_COMBINE = 6  # of more, each is tried alone, and all together

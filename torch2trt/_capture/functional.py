@@ -7,8 +7,8 @@ from typing import Any, Sequence
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 
-from .._errors import Location
-from .._graph import Graph, Node, call_op
+from .._base.errors import Location
+from .._ir.graph import Graph, Node, call_op
 from .custom_calls import CustomCall
 from .recorder import Recorder
 from .symbols import Symbols

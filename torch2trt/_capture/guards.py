@@ -12,10 +12,10 @@ from typing import Sequence
 import numpy as np
 import torch
 
-from .._errors import Location, Problem
-from .._graph import Node, Value, call_op
-from .._sizes import AxisRanges, Condition, Lengths, Size, evaluate
-from .._trees import map_leaves
+from .._base.errors import Location, Problem
+from .._base.trees import map_leaves
+from .._ir.graph import Node, Value, call_op
+from .._ir.sizes import AxisRanges, Condition, Lengths, Size, evaluate
 from .symbols import Guard, Symbols
 
 _COUNT_ADVICE = (

@@ -15,9 +15,9 @@ from typing import Any, Callable, Iterator, Sequence
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .._errors import Location, Problem
-from .._structure import NotRepresentable, Structure
-from .._trees import leaves
+from .._base.errors import Location, Problem
+from .._base.trees import leaves
+from .._ir.structure import NotRepresentable, Structure
 from .assertions import is_assertion
 from .calculations import follow_calculations
 from .changes import GROWN_LENGTH, Changes, telling_lengths

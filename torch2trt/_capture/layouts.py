@@ -6,7 +6,7 @@ from typing import Iterator
 
 import torch
 
-from .._errors import ConversionError, Problem
+from .._base.errors import ConversionError, Problem
 from .rehearsal import Rehearsal, Run
 from .replay import agree
 

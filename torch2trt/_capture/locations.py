@@ -10,7 +10,7 @@ from typing import Any, Callable, Sequence
 import numpy
 import torch
 
-from .._errors import Location
+from .._base.errors import Location
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = (

@@ -18,7 +18,7 @@ from typing import Any, Callable, Iterator
 
 import torch
 
-from .._errors import Location
+from .._base.errors import Location
 from .locations import call_model
 from .model_code import is_model_code
 from .patching import patched

@@ -15,10 +15,10 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from .._errors import Location, Problem
-from .._graph import Graph, Node, Value, call_op
-from .._schemas import acceptable, written_tensors
-from .._trees import leaves, map_leaves
+from .._base.errors import Location, Problem
+from .._base.trees import leaves, map_leaves
+from .._ir.graph import Graph, Node, Value, call_op
+from .._ir.schemas import acceptable, written_tensors
 from . import tf32
 from .counts import Masks, counted_result, has_counted_result
 from .custom_calls import CustomCall

@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from .._custom import Registration
-from .._errors import ConversionError, Location
-from .._sizes import Lengths
-from .._structure import NotRepresentable, Structure
-from .._trees import leaves
+from .._base.errors import ConversionError, Location
+from .._base.trees import leaves
+from .._ir.sizes import Lengths
+from .._ir.structure import NotRepresentable, Structure
+from .._ir.user_converters import Registration
 from . import bags
 from .assertions import is_assertion
 from .custom_calls import Interceptor, SeenCall, observe

@@ -7,10 +7,10 @@ from typing import Any, Callable, Sequence
 
 import torch
 
-from .._autocast import without_autocast
-from .._errors import Location, Problem, tensor_text
-from .._graph import Graph, Node, Value, call_op
-from .._sizes import Lengths, evaluate
+from .._base.autocast import without_autocast
+from .._base.errors import Location, Problem, tensor_text
+from .._ir.graph import Graph, Node, Value, call_op
+from .._ir.sizes import Lengths, evaluate
 from .custom_calls import CustomCall
 from .races import has_race
 from .rehearsal import Run

@@ -10,7 +10,7 @@ from typing import Any, Callable, ContextManager, Iterator
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from .._errors import ConversionError
+from .._base.errors import ConversionError
 from .chance import Chance, NotCopyable, StandIn, is_source
 from .holders import Fields, Holder, Queued
 from .locations import Locator

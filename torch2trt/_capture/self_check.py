@@ -12,9 +12,9 @@ from typing import Any, Callable
 
 import torch
 
-from .._errors import ConversionError, Location
-from .._graph import Value
-from .._sizes import Size, evaluate
+from .._base.errors import ConversionError, Location
+from .._ir.graph import Value
+from .._ir.sizes import Size, evaluate
 from ..version_utils import torch_version
 from .recorder import CaptureStopped, Recorder
 from .symbols import Symbols

@@ -9,8 +9,8 @@ import torch
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._schemas import acceptable, written_tensors
-from .._trees import leaves
+from .._base.trees import leaves
+from .._ir.schemas import acceptable, written_tensors
 from .patching import ONE_THREAD
 
 _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd

@@ -18,9 +18,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, SymNode  # type: ignore[attr-defined]
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from .._errors import Location
-from .._graph import Node
-from .._sizes import MOST_VALUES, AxisRanges, Dim, Size, is_float
+from .._base.errors import Location
+from .._ir.graph import Node
+from .._ir.sizes import MOST_VALUES, AxisRanges, Dim, Size, is_float
 from .float_sizes import in_pythons_order
 from .patching import ONE_THREAD, patched
 

@@ -14,13 +14,13 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
-from .._custom import Registration
-from .._errors import Location, Problem
-from .._graph import Value
-from .._signature import Input
-from .._sizes import Dim, Size, axis_name, evaluate
-from .._structure import NotRepresentable, Structure
-from .._trees import leaves, replace_leaves
+from .._base.errors import Location, Problem
+from .._base.trees import leaves, replace_leaves
+from .._ir.graph import Value
+from .._ir.signature import Input
+from .._ir.sizes import Dim, Size, axis_name, evaluate
+from .._ir.structure import NotRepresentable, Structure
+from .._ir.user_converters import Registration
 from .assertions import asserted, depending_on, is_assertion
 from .counts import whole_batched_nms
 from .custom_calls import CustomCall, Interceptor, SeenCall

@@ -19,7 +19,7 @@ from typing import Any, Callable, Collection, Tuple
 import numpy
 import torch
 
-from .._trees import leaves, map_leaves
+from .._base.trees import leaves, map_leaves
 from .lineage import Influence, Lineage, Reaches
 from .model_code import is_model_code
 

@@ -9,9 +9,9 @@ from typing import Any, Callable
 import numpy as np
 import torch
 
+from .._base.errors import tensor_text
 from .._capture.locations import call_model
-from .._errors import tensor_text
-from .._structure import Structure
+from .._ir.structure import Structure
 from . import machine, models, samples, saved
 from .outcome import Failure, Outcome
 

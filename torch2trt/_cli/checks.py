@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .. import _probes, _tensorrt, reference, verify
+from .. import _trt, reference, verify
+from .._build import probes
+from .._build.half_sums_probe import ADDS_IN_FLOAT32
+from .._driver.verification import has_tf32
 from .._runtime.executor import Executor
-from .._sums.probe import ADDS_IN_FLOAT32
-from .._verify import has_tf32
 from ..torch2trt import torch2trt
 from ..trt_module import TRTModule
 from . import machine
@@ -35,7 +36,7 @@ def half_precision() -> tuple[bool, str]:
 
 def half_sums() -> tuple[bool, str]:
     """The probe is run afresh, and later conversions go by its verdict."""
-    adds_in_half = _tensorrt.is_known_to_add_in_half() or not _probes.renew(ADDS_IN_FLOAT32)
+    adds_in_half = _trt.is_known_to_add_in_half() or not probes.renew(ADDS_IN_FLOAT32)
     x, weight = _noise(1, 512, 14, 14).relu(), _noise(64, 512, 3, 3) / 64
     converted = _converted(lambda x: F.conv2d(x, weight), x, fp16_mode=True, widen_sums=adds_in_half)
     exact, in_eager_half = F.conv2d(x, weight), F.conv2d(x.half().float(), weight.half().float()).half().float()
@@ -82,7 +83,7 @@ def sample_with(value: float, fp16_mode: bool) -> tuple[bool, str]:
 
 
 def by_name() -> dict[str, Callable[[], tuple[bool, str]]]:
-    has_route = {"calibrator": _tensorrt.has_calibrator(), "qdq": _tensorrt.can_quantize_explicitly()}
+    has_route = {"calibrator": _trt.has_calibrator(), "qdq": _trt.can_quantize_explicitly()}
     return {
         "half precision": half_precision,
         "half sums": half_sums,
@@ -116,7 +117,7 @@ def _converted(model: Callable[..., Any], x: torch.Tensor, **options: Any) -> TR
 
 
 def _call(converted: TRTModule, x: torch.Tensor) -> torch.Tensor:
-    result: torch.Tensor = (converted if _tensorrt.has_gpu() else reference(converted))(x)
+    result: torch.Tensor = (converted if _trt.has_gpu() else reference(converted))(x)
     return result
 
 

@@ -6,11 +6,12 @@ import argparse
 import warnings
 from typing import Any
 
-from .. import _files, _tensorrt
-from .._capacity import is_out_of_memory
-from .._errors import ConversionError
-from .._plugins import library
-from .._signature import LENGTHS_OUTPUT
+from .. import _trt
+from .._base import files
+from .._base.capacity import is_out_of_memory
+from .._base.errors import ConversionError
+from .._ir.signature import LENGTHS_OUTPUT
+from .._trt.plugins import library
 from ..torch2trt import torch2trt
 from ..trt_module import TRTModule
 from . import inspect, machine, models, output, samples, saved
@@ -39,7 +40,7 @@ def run(options: argparse.Namespace) -> Outcome:
     elif kind == "checkpoint":
         module.save(path)
     else:
-        _files.write(path, data)
+        files.write(path, data)
         is_padded = any(y["name"] == LENGTHS_OUTPUT for y in facts["outputs"])
         if facts["checks"] or facts["conditions"] or facts["limits"] or is_padded:
             warnings.warn("This engine's caller has checks to make. An export, -o folder/, lists them.", stacklevel=1)
@@ -52,9 +53,9 @@ def run(options: argparse.Namespace) -> Outcome:
 def need_builder(target: str | None) -> None:
     machine.need_tensorrt()
     try:
-        _tensorrt.resolve_target(target)
+        _trt.resolve_target(target)
     except (ConversionError, ValueError) as error:
-        raise Failure(str(error), Exit.USAGE if _tensorrt.can_define_networks() else Exit.UNAVAILABLE) from error
+        raise Failure(str(error), Exit.USAGE if _trt.can_define_networks() else Exit.UNAVAILABLE) from error
 
 
 def converted(model: Any, **arguments: Any) -> TRTModule:

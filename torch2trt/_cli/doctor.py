@@ -12,7 +12,7 @@ import textwrap
 import warnings
 from typing import Any
 
-from .._trees import map_leaves
+from .._base.trees import map_leaves
 from . import isolation, machine
 from .outcome import Exit, Outcome, table
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from .._errors import tensor_text
-from .._export import manifest, tensors
-from .._limits import Limit
-from .._plugins import library
-from .._routes import Route
-from .._signature import range_text
+from .._base.errors import tensor_text
+from .._ir.limits import Limit
+from .._ir.routes import Route
+from .._ir.signature import range_text
+from .._runtime.export import manifest, tensors
+from .._trt.plugins import library
 from . import machine, saved
 from .outcome import Failure, Outcome, one_line, table
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy
 import torch
 
-from .. import __version__, _tensorrt
-from .._plugins import library
+from .. import __version__, _trt
+from .._trt.plugins import library
 from .outcome import Exit, Failure
 
 OUT_OF_MEMORY = MemoryError, torch.cuda.OutOfMemoryError
@@ -22,7 +22,7 @@ _JETPACK = "sudo apt install nvidia-jetpack, and make virtual environments with 
 
 
 def device() -> str:
-    return "cuda" if _tensorrt.has_gpu() else "cpu"
+    return "cuda" if _trt.has_gpu() else "cpu"
 
 
 def imported(name: str, purpose: str) -> Any:
@@ -35,13 +35,13 @@ def imported(name: str, purpose: str) -> Any:
 
 def need_tensorrt() -> None:
     try:
-        _tensorrt.library()
+        _trt.library()
     except ImportError as error:
         raise Failure(str(error), Exit.UNAVAILABLE) from error
 
 
 def need_gpu(purpose: str) -> None:
-    if not _tensorrt.has_gpu():
+    if not _trt.has_gpu():
         raise Failure(f"{purpose} needs a GPU, and PyTorch finds none. See torch2trt doctor.", Exit.UNAVAILABLE)
     need_tensorrt()
 
@@ -80,7 +80,7 @@ def _torch_source() -> str:
 
 
 def _gpu(advice: list[str]) -> str | None:
-    if _tensorrt.has_gpu():
+    if _trt.has_gpu():
         try:
             gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
             return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.1f} GiB"
@@ -102,13 +102,13 @@ def _gpu(advice: list[str]) -> str | None:
 
 def _tensorrt_version(advice: list[str]) -> str | None:
     try:
-        version = _tensorrt.version()
+        version = _trt.version()
     except Exception as error:  # a half-installed TensorRT can raise any kind
-        package = "tensorrt" if _tensorrt.has_gpu() else "tensorrt-rtx"
+        package = "tensorrt" if _trt.has_gpu() else "tensorrt-rtx"
         cure = f"It comes with JetPack 5.1 and later: {_JETPACK}" if _jetson() else f"pip install {package}"
         advice.append(f"{str(error).partition(chr(10))[0]}\n{cure}")
         return None
-    if not _tensorrt.can_define_networks() and not _jetson():
+    if not _trt.can_define_networks() and not _jetson():
         advice.append("To convert with no GPU: pip install tensorrt-rtx")
     return version
 
@@ -117,6 +117,6 @@ def _plugins(advice: list[str]) -> str | None:
     try:
         return f"library {library.load().digest}"
     except library.Unavailable as reason:
-        if _tensorrt.has_plugins():
+        if _trt.has_plugins():
             advice.append(f"Optional plugins speed up resize + argmax and topk, but {reason}.")
         return None

@@ -18,8 +18,8 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
 
+from .._base.errors import Location
 from .._capture.locations import Locator, call_model
-from .._errors import Location
 from . import machine, pickled, weight_sets, weights
 from .outcome import Exit, Failure
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from .. import _files, _suffixes
-from .._export import files
+from .._base import files as _files
+from .._runtime import suffixes
+from .._runtime.export import files
 from . import saved
 from .outcome import Failure
 
@@ -20,12 +21,12 @@ def chosen(text: str) -> tuple[Path, str]:
     path = Path(text).expanduser()
     if text.endswith(("/", os.sep)) or os.path.isdir(path):
         return path, "export"
-    if _suffixes.names_another_format(path):
+    if suffixes.names_another_format(path):
         raise Failure(
             f"{path} names a format that convert does not write. "
             "Give a name.pth for a checkpoint, a name.engine for the plain engine, or a folder/ for an export."
         )
-    return path, "engine" if _suffixes.names_an_engine(path) else "checkpoint"
+    return path, "engine" if suffixes.names_an_engine(path) else "checkpoint"
 
 
 def check(path: Path, kind: str) -> None:

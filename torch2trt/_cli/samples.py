@@ -8,10 +8,10 @@ from typing import Any, Sequence
 
 import torch
 
-from .._arguments import check_input_count, check_size, input_names, read_samples
-from .._capacity import OverCapacity, is_out_of_memory
-from .._signature import Input, Signature
-from .._structure import Structure
+from .._base.capacity import OverCapacity, is_out_of_memory
+from .._driver.arguments import check_input_count, check_size, input_names, read_samples
+from .._ir.signature import Input, Signature
+from .._ir.structure import Structure
 from . import machine, weights
 from .outcome import Exit, Failure
 

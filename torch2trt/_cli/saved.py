@@ -12,14 +12,14 @@ from typing import Any, Mapping, Sequence
 
 import torch
 
-from .. import _checkpoint, _suffixes
-from .._export import files
-from .._export.files import MANIFEST
-from .._export.manifest import Entry
+from .._ir.signature import INDEX_OUTPUT, OVERFLOW_OUTPUT, Signature
+from .._runtime import checkpoint, suffixes
 from .._runtime.context import io_names
+from .._runtime.export import files
+from .._runtime.export.files import MANIFEST
+from .._runtime.export.manifest import Entry
 from .._runtime.foreign import signature_of
 from .._runtime.plan import RECOVERY, ZIP_MAGIC, Plan
-from .._signature import INDEX_OUTPUT, OVERFLOW_OUTPUT, Signature
 from ..trt_module import TRTModule
 from .outcome import Exit, Failure
 
@@ -79,7 +79,7 @@ def read(path: Path) -> Saved:
     try:
         if start.startswith((ZIP_MAGIC, _PICKLE_MAGIC)):
             return _from_checkpoint(path)
-        if not start and _suffixes.names_an_engine(path):
+        if not start and suffixes.names_an_engine(path):
             raise Failure(f"{path} is truncated: it has no bytes. {RECOVERY}")
         if not _ENGINE_START.match(start):
             raise Failure(f"{path} is not a checkpoint of torch2trt, an export or a TensorRT engine.")
@@ -102,15 +102,15 @@ def _module(plan: Plan, **attributes: Any) -> TRTModule:
 
 
 def _from_checkpoint(path: Path) -> Saved:
-    state = _checkpoint.read_file(path)
+    state = checkpoint.read_file(path)
     keys = [str(key) for key in state] if isinstance(state, Mapping) else []
     if "engine" not in keys:
         if inner := [key[: -len(".engine")] for key in keys if key.endswith(".engine")]:
             raise Failure(f"{path} is of a larger module. Save its {' or '.join(inner)} alone, with .save(path).")
         raise Failure(f"{path} holds no engine. If these are PyTorch's weights, give them to convert as --weights.")
-    _checkpoint.check_version(state, str(path))
-    plan, attributes = _checkpoint.read(state, str(path))
-    module, others = _module(plan, **attributes), [key for key in keys if key not in _checkpoint.KEYS]
+    checkpoint.check_version(state, str(path))
+    plan, attributes = checkpoint.read(state, str(path))
+    module, others = _module(plan, **attributes), [key for key in keys if key not in checkpoint.KEYS]
     return Saved(path, "checkpoint", state.get("format_version"), state["engine"], module, other_keys=others)
 
 

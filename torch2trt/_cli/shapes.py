@@ -7,8 +7,8 @@ from typing import Sequence
 
 import torch
 
-from .._errors import dtype_name
-from .._signature import DTYPES, Input
+from .._base.errors import dtype_name
+from .._ir.signature import DTYPES, Input
 from .outcome import Failure
 
 OPTION = "--shape"

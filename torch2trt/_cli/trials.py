@@ -9,9 +9,10 @@ from typing import Callable, NamedTuple
 
 import torch
 
-from .. import _probes, verify
-from .._plugins import library
-from .._plugins.settings import KINDS
+from .. import verify
+from .._build import probes
+from .._trt.plugins import library
+from .._trt.plugins.settings import KINDS
 from ..torch2trt import torch2trt
 from . import checks, machine
 from .failures import five_failures
@@ -19,7 +20,7 @@ from .failures import five_failures
 # A type checker knows these only by their place in the checkout.
 assumptions = importlib.import_module("torch2trt.converters.assumptions")
 plugin_routes = importlib.import_module("torch2trt.converters.plugin_routes")
-Kind = importlib.import_module("torch2trt.converters.resize_layer").Kind
+Kind = importlib.import_module("torch2trt.converters.resize.layer").Kind
 
 _RESIZES = [
     *itertools.product(map(Kind, ("nearest", "nearest-exact", "linear")), (1, 2, 3)),
@@ -54,11 +55,11 @@ def of_checks() -> list[Trial]:
     return [Trial(name, check) for name, check in checks.by_name().items()]
 
 
-def _probe(assumption: _probes.Assumption) -> tuple[bool, str]:
-    return _probes.renew(assumption), ""
+def _probe(assumption: probes.Assumption) -> tuple[bool, str]:
+    return probes.renew(assumption), ""
 
 
-def _plugin_probe(assumption: _probes.Assumption) -> tuple[bool, str]:
+def _plugin_probe(assumption: probes.Assumption) -> tuple[bool, str]:
     library.load()
     return _probe(assumption)
 

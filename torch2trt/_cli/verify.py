@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from .. import _tensorrt, verify
-from .._errors import dtype_name, tensor_text
-from .._signature import LENGTHS_OUTPUT, Signature
+from .. import _trt, verify
+from .._base.errors import dtype_name, tensor_text
+from .._ir.signature import LENGTHS_OUTPUT, Signature
 from ..trt_module import TRTModule
 from . import convert, machine, models, samples, saved
 from .outcome import Exit, Failure, Outcome
@@ -24,7 +24,7 @@ _NOT_RUN = (
 def run(options: argparse.Namespace) -> Outcome:
     file = saved.read(options.file)
     machine.need_tensorrt()
-    is_run = _tensorrt.has_gpu()
+    is_run = _trt.has_gpu()
     model, module, inputs = (_on_the_gpu if is_run else _afresh)(file, options)
     with models.users_code(f"Verifying {options.model}", and_ours=True):
         report = verify(model, module, inputs)

@@ -10,8 +10,8 @@ from typing import Any, Mapping, Sequence
 
 import torch
 
-from .. import _files
-from .._errors import dtype_name
+from .._base import files
+from .._base.errors import dtype_name
 from . import machine
 from .outcome import Failure
 from .weight_sets import State, as_named_in, listed
@@ -27,7 +27,7 @@ def read(path: Path, allow_pickle: bool) -> Any:
         is_safetensors = file.read(9)[8:] == b"{"
         reader = machine.imported("safetensors.torch", f"Reading {path}") if is_safetensors else None
         try:
-            _files.check_archive(file)
+            files.check_archive(file)
         except MemoryError:
             raise
         except Exception as error:  # damage to the archive's directory can raise any kind

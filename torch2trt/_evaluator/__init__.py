@@ -10,8 +10,8 @@ from typing import Any, Mapping
 
 import torch
 
-from .. import _tensorrt
-from .._autocast import without_autocast
+from .. import _trt
+from .._base.autocast import without_autocast
 from . import arithmetic, movement, parsed, plugins, quantizing, resizing, windows  # noqa: F401 (they add layers)
 from .loops import Loop, input_names, output_names, with_loops_whole
 from .table import LAYERS
@@ -22,7 +22,7 @@ class Evaluator:
         """`borrowed` is whatever must stay alive for the network's weights to be readable."""
         self._network, self._borrowed = network, borrowed
         inputs = [network.get_input(index) for index in range(network.num_inputs)]
-        self.input_dtypes = {tensor.name: _tensorrt.from_trt_dtype(tensor.dtype) for tensor in inputs}
+        self.input_dtypes = {tensor.name: _trt.from_trt_dtype(tensor.dtype) for tensor in inputs}
         self._output_names = [network.get_output(index).name for index in range(network.num_outputs)]
         self._layers = _needed_layers(network, self._output_names)
         self._last_reader = {name: layer for layer in self._layers for name in input_names(layer)}
@@ -60,10 +60,10 @@ def _downcast(layer: Any) -> Any:
     if isinstance(layer, Loop):
         layer.body = list(map(_downcast, layer.body))
         return layer
-    kind = _tensorrt.layer_type(layer)
+    kind = _trt.layer_type(layer)
     if kind not in LAYERS:
         raise NotImplementedError(f"The reference evaluator cannot compute {layer.name}, a {kind} layer.")
-    layer.__class__ = getattr(_tensorrt.library(), LAYERS[kind].class_name)
+    layer.__class__ = getattr(_trt.library(), LAYERS[kind].class_name)
     return layer
 
 
@@ -74,9 +74,9 @@ def _compute(layer: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Te
     # Half-precision layers are computed in float32, and their results rounded.
     widened = [x.float() if x is not None and x.dtype == torch.float16 else x for x in inputs]
     try:
-        results = LAYERS[_tensorrt.layer_type(layer)].compute(layer, *widened)
+        results = LAYERS[_trt.layer_type(layer)].compute(layer, *widened)
     except (RuntimeError, IndexError) as error:
         raise RuntimeError(f"The layer {layer.name} cannot run on these inputs: {error}") from error
     outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
     results = [results] if isinstance(results, torch.Tensor) else results
-    return {out.name: result.to(_tensorrt.from_trt_dtype(out.dtype)) for out, result in zip(outputs, results)}
+    return {out.name: result.to(_trt.from_trt_dtype(out.dtype)) for out, result in zip(outputs, results)}

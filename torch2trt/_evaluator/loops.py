@@ -6,7 +6,7 @@ from typing import Any, Callable, Sequence
 
 import torch
 
-from .. import _tensorrt
+from .. import _trt
 
 BOUNDARIES = {"RECURRENCE": "IRecurrenceLayer", "TRIP_LIMIT": "ITripLimitLayer", "LOOP_OUTPUT": "ILoopOutputLayer"}
 
@@ -16,7 +16,7 @@ class Loop:
 
     def __init__(self, boundaries: Sequence[Any], layers: Sequence[Any]) -> None:
         self._recurrences, limits, self._outputs = (
-            [layer for layer in boundaries if _tensorrt.layer_type(layer) == kind] for kind in BOUNDARIES
+            [layer for layer in boundaries if _trt.layer_type(layer) == kind] for kind in BOUNDARIES
         )
         if [layer.kind.name for layer in (*limits, *self._outputs)] != ["WHILE", *["LAST_VALUE"] * len(self._outputs)]:
             raise NotImplementedError("The reference evaluator has only while loops that give their last values.")
@@ -24,7 +24,7 @@ class Loop:
         varying = {layer.get_output(0).name for layer in self._recurrences}
         self.body = []
         for layer in layers:
-            if _tensorrt.layer_type(layer) not in BOUNDARIES and varying.intersection(input_names(layer)):
+            if _trt.layer_type(layer) not in BOUNDARIES and varying.intersection(input_names(layer)):
                 self.body.append(layer)
                 varying.update(output_names(layer))
         read = [name for layer in (*self.body, *boundaries) for name in input_names(layer)]
@@ -45,8 +45,8 @@ class Loop:
 def with_loops_whole(layers: Sequence[Any]) -> list[Any]:
     boundaries: dict[str, list[Any]] = {}
     for layer in layers:
-        if (kind := _tensorrt.layer_type(layer)) in BOUNDARIES:
-            layer.__class__ = getattr(_tensorrt.library(), BOUNDARIES[kind])
+        if (kind := _trt.layer_type(layer)) in BOUNDARIES:
+            layer.__class__ = getattr(_trt.library(), BOUNDARIES[kind])
             boundaries.setdefault(layer.loop.name, []).append(layer)
     loops = [Loop(own, layers) for own in boundaries.values()]
     inside = {id(layer) for part in (*boundaries.values(), *(loop.body for loop in loops)) for layer in part}

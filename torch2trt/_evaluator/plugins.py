@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._plugins import specification
-from .._plugins.settings import KINDS, deserialised
+from .._trt.plugins import specification
+from .._trt.plugins.settings import KINDS, deserialised
 from .table import computes
 
 

@@ -6,7 +6,7 @@ from typing import Any, Callable, NamedTuple, TypeVar
 
 import torch
 
-from .. import _tensorrt
+from .. import _trt
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,7 +30,7 @@ def computes(layer_type: str, class_name: str) -> Callable[[F], F]:
 
 
 def read_weights(weights: Any) -> torch.Tensor:
-    tensor = torch.from_numpy(_tensorrt.read_weights(weights))
+    tensor = torch.from_numpy(_trt.read_weights(weights))
     return tensor.float() if tensor.dtype == torch.float16 else tensor
 
 

@@ -9,14 +9,14 @@ from typing import Any, Mapping, Sequence
 
 import torch
 
-from .. import _tensorrt
-from .._errors import Location, Problem, Refused
-from .._graph import Graph, Node, Value
-from .._registry import Precision, find_converter
-from .._safeguards import factors_of, is_users
-from .._signature import DTYPES, INDEX_OUTPUT, OVERFLOW_OUTPUT
-from .._sizes import Condition, Shape, Size
-from .._trees import map_leaves
+from .. import _trt
+from .._base.errors import Location, Problem, Refused
+from .._base.trees import map_leaves
+from .._ir.graph import Graph, Node, Value
+from .._ir.registry import Precision, find_converter
+from .._ir.safeguards import factors_of, is_users
+from .._ir.signature import DTYPES, INDEX_OUTPUT, OVERFLOW_OUTPUT
+from .._ir.sizes import Condition, Shape, Size
 from .layers import Tensor, may_be_equal, storage_dtype
 from .net import Net
 
@@ -136,7 +136,7 @@ class Lowering:
         net, dtype = self.net, value.dtype if value.dtype in DTYPES else torch.float32
         net.label = name
         lengths = tuple(-1 if isinstance(length, Size) else length for length in value.shape)
-        handle = net.network.add_input(name, _tensorrt.to_trt_dtype(_boundary_dtype(dtype, lengths)), lengths)
+        handle = net.network.add_input(name, _trt.to_trt_dtype(_boundary_dtype(dtype, lengths)), lengths)
         handle = handle and net.convert(handle, storage_dtype(dtype))
         return net.with_shape(Tensor(dtype, (), handle), value.shape)
 
@@ -222,7 +222,7 @@ class Lowering:
         if handle.is_network_input or handle.is_network_output or tensor.constant is not None:
             handle = net.result(net.network.add_identity(handle), dtype).handle
         handle.name = name
-        _tensorrt.mark_output(net.network, handle, _tensorrt.to_trt_dtype(dtype))
+        _trt.mark_output(net.network, handle, _trt.to_trt_dtype(dtype))
 
 
 def _boundary_dtype(dtype: torch.dtype, shape: Shape) -> torch.dtype:

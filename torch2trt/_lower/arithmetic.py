@@ -10,10 +10,10 @@ from typing import Any, Callable, Sequence, Union
 
 import torch
 
-from .. import _tensorrt
-from .._errors import Refused
-from .._signature import INT32
-from .._sizes import AxisRanges, Size, is_float
+from .. import _trt
+from .._base.errors import Refused
+from .._ir.signature import INT32
+from .._ir.sizes import AxisRanges, Size, is_float
 from .folding import folded
 from .layers import Tensor, storage_dtype
 from .shaping import Shaping
@@ -147,7 +147,7 @@ class Arithmetic(Shaping):
         return functools.reduce(functools.partial(self.logical, "AND"), tests)
 
     def isnan(self, x: Tensor) -> Tensor:
-        if x.dtype.is_floating_point and _tensorrt.has_isnan():
+        if x.dtype.is_floating_point and _trt.has_isnan():
             return self.unary("ISNAN", x, torch.bool)
         # The builder may simplify x == x, but every number is above 0 or below 1.
         return self.unary("NOT", self.logical("OR", self.gt(x, 0), self.lt(x, 1)))

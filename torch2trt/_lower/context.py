@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, Sequence
 
 from .._capture.custom_calls import CustomCall
-from .._graph import Node
-from .._options import Options
-from .._routes import Route
-from .._safeguards import Safeguards
+from .._ir.graph import Node
+from .._ir.options import Options
+from .._ir.routes import Route
+from .._ir.safeguards import Safeguards
 
 
 @dataclass(frozen=True)

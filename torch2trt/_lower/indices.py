@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._errors import Refused
-from .._sizes import AxisRanges, Dim
+from .._base.errors import Refused
+from .._ir.sizes import AxisRanges, Dim
 from .layers import Tensor
 from .reductions import Reductions
 

@@ -10,10 +10,11 @@ from typing import Any, Callable, Hashable, Sequence, TypeVar
 import numpy as np
 import torch
 
-from .. import _tensorrt, _weak_typing
-from .._errors import Refused, dtype_name
-from .._signature import DTYPES, beyond_int32
-from .._sizes import Dim, Shape, Size
+from .. import _trt
+from .._base.errors import Refused, dtype_name
+from .._ir.signature import DTYPES, beyond_int32
+from .._ir.sizes import Dim, Shape, Size
+from .._trt import weak_typing
 
 T = TypeVar("T")
 
@@ -41,7 +42,7 @@ def storage_dtype(dtype: torch.dtype) -> torch.dtype:
         raise Refused(f"TensorRT cannot compute with {dtype_name(dtype)}")
     if dtype == torch.uint8:
         return torch.float32  # holds every sum and product of two bytes, and is the only type uint8 casts to
-    return torch.int32 if dtype == torch.int64 and not _tensorrt.has_int64() else dtype
+    return torch.int32 if dtype == torch.int64 and not _trt.has_int64() else dtype
 
 
 def may_be_equal(a: Shape, b: Shape) -> bool:
@@ -50,14 +51,14 @@ def may_be_equal(a: Shape, b: Shape) -> bool:
 
 class Layers:
     def __init__(self, network: Any, uses_half: bool, messages: list[str]) -> None:
-        self.trt = _tensorrt.library()
+        self.trt = _trt.library()
         self.network = network
         self.label = ""  # starts the name of each new layer
         self.arrays: list[Any] = []  # TensorRT borrows weights, so they must live as long as the network
         self.sources: dict[Size, tuple[Any, int]] = {}  # a tensor and axis that have each dynamic length
         self.unconfirmed: list[Tensor] = []  # their shapes were not asked of TensorRT
         self.uses_half = uses_half
-        self.pins_precisions = uses_half and not _tensorrt.is_strongly_typed()
+        self.pins_precisions = uses_half and not _trt.is_strongly_typed()
         self.unpinned: tuple[str, ...] = ()  # the types of layer whose precision is now left to the builder
         self._messages = messages
         self._made_once: dict[Hashable, Any] = {}
@@ -76,10 +77,10 @@ class Layers:
 
     def weights(self, value: torch.Tensor | None, dtype: torch.dtype) -> Any:
         if value is None or not value.numel():
-            return self.trt.Weights(_tensorrt.to_trt_dtype(dtype))
+            return self.trt.Weights(_trt.to_trt_dtype(dtype))
         array = np.ascontiguousarray(value.detach().to("cpu", dtype, copy=True).numpy())
         self.arrays.append(array)
-        return _tensorrt.borrowed_weights(array)
+        return _trt.borrowed_weights(array)
 
     def handle(self, x: Tensor) -> Any:
         """The ITensor, for passing to TensorRT."""
@@ -106,11 +107,11 @@ class Layers:
         if not may_be_equal(own, x.shape):
             raise Refused(f"one of its layers has the shape {x.handle.shape}, where its converter expects {x.shape}")
 
-    def finish(self, layer: Any, pin: Callable[[Any], None] = _weak_typing.pin) -> None:
+    def finish(self, layer: Any, pin: Callable[[Any], None] = weak_typing.pin) -> None:
         if layer is None:
             raise self._rejection()
         layer.name = f"{self.label} #{next(self._numbers)}"
-        if self.pins_precisions and _tensorrt.layer_type(layer) not in self.unpinned:
+        if self.pins_precisions and _trt.layer_type(layer) not in self.unpinned:
             pin(layer)
 
     def wrap(self, handle: Any, dtype: torch.dtype, limit: float = math.inf) -> Tensor:
@@ -137,10 +138,10 @@ class Layers:
 
     def convert(self, handle: Any, dtype: torch.dtype) -> Any:
         """TensorRT's own cast, where the ITensor is not yet of this type."""
-        wanted = _tensorrt.to_trt_dtype(dtype)
+        wanted = _trt.to_trt_dtype(dtype)
         if handle.dtype == wanted:
             return handle
-        layer = _tensorrt.add_cast(self.network, handle, wanted)
+        layer = _trt.add_cast(self.network, handle, wanted)
         self.finish(layer)
         return layer.get_output(0)
 
@@ -155,4 +156,4 @@ class Layers:
         return self.convert(layer.get_output(0), storage)
 
     def _rejection(self) -> Refused:
-        return Refused(f"TensorRT rejected its layers:{_tensorrt.quoted(self._messages[-3:])}")
+        return Refused(f"TensorRT rejected its layers:{_trt.quoted(self._messages[-3:])}")

@@ -6,8 +6,8 @@ from typing import Collection, Mapping, Sequence
 
 import torch
 
-from .._graph import Value
-from .._limits import Limit
+from .._ir.graph import Value
+from .._ir.limits import Limit
 from . import Step
 
 

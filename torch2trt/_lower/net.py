@@ -8,12 +8,12 @@ from typing import Any, Callable, Collection, Sequence
 
 import torch
 
-from .. import _weak_typing
-from .._graph import Node, Value
-from .._plugins import library
-from .._plugins.settings import Settings
-from .._routes import Route
-from .._sizes import Dim, Shape, Size
+from .._ir.graph import Node, Value
+from .._ir.routes import Route
+from .._ir.sizes import Dim, Shape, Size
+from .._trt import weak_typing
+from .._trt.plugins import library
+from .._trt.plugins.settings import Settings
 from .context import Conversion
 from .layers import Tensor, storage_dtype
 from .quantizing import Quantizing
@@ -204,7 +204,7 @@ class Net(Quantizing):
         plugin = library.create(settings)
         self.arrays.append(plugin)
         layer = self.network.add_plugin_v2(operands, plugin)
-        self.finish(layer, functools.partial(_weak_typing.pin_own_plugin, is_half=settings.is_half))
+        self.finish(layer, functools.partial(weak_typing.pin_own_plugin, is_half=settings.is_half))
         self.own_plugin_layers += 1
         outputs = map(layer.get_output, range(layer.num_outputs))
         return [self.wrap(output, torch.int32 if output.dtype == self.trt.int32 else x.dtype) for output in outputs]

@@ -8,8 +8,8 @@ from typing import Any, Callable, NoReturn, Sequence
 
 import torch
 
-from .._errors import Refused
-from .._sizes import Dim
+from .._base.errors import Refused
+from .._ir.sizes import Dim
 from .arithmetic import Operand
 from .layers import Tensor
 from .net import Net

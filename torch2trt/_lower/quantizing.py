@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from .. import _tensorrt
+from .. import _trt
 from .layers import Tensor
 from .views import Views
 
@@ -19,7 +19,7 @@ class Quantizing(Views):
         scales = self.constant((limits.float() / LARGEST_STEP).clamp(min=torch.finfo(x.dtype).tiny).to(x.dtype))
         handle, steps = self.handle(x), {self.network.add_quantize: torch.int8, self.network.add_dequantize: x.dtype}
         for add, dtype in steps.items():
-            layer = add(handle, self.handle(scales), _tensorrt.to_trt_dtype(dtype))
+            layer = add(handle, self.handle(scales), _trt.to_trt_dtype(dtype))
             layer.axis = axis
             self.finish(layer)
             handle = layer.get_output(0)

@@ -11,8 +11,8 @@ from typing import Sequence
 
 import torch
 
-from .._errors import Refused
-from .._signature import INT32
+from .._base.errors import Refused
+from .._ir.signature import INT32
 from .arithmetic import Arithmetic
 from .layers import Tensor, storage_dtype
 

@@ -7,10 +7,10 @@ from typing import Any, Sequence
 
 import torch
 
-from .. import _tensorrt
-from .._errors import Refused
-from .._signature import INT32
-from .._sizes import AxisRanges, Dim, Size, evaluate
+from .. import _trt
+from .._base.errors import Refused
+from .._ir.signature import INT32
+from .._ir.sizes import AxisRanges, Dim, Size, evaluate
 from .integer_sizes import integer_form
 from .layers import Layers, Tensor, storage_dtype
 
@@ -162,7 +162,7 @@ class Shaping(Layers):
             return self.constant(torch.arange(length, dtype=torch.int32, device="cpu"))
         start, step = (self.constant(torch.tensor(v, dtype=torch.int32, device="cpu")) for v in (0, [1]))
         operands = [self.size_handle(length), self.handle(start), self.handle(step)]
-        layer = _tensorrt.add_integer_fill(self.network)
+        layer = _trt.add_integer_fill(self.network)
         for index, operand in enumerate(operands):
             layer.set_input(index, operand)
         return self.as_indices(self.result(layer, torch.int32, shape=[length]), length)

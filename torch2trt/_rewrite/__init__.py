@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Collection
 
+from .._base.errors import Location
 from .._capture import Capture
-from .._errors import Location
-from .._graph import Graph
+from .._ir.graph import Graph
+from .._ir.registry import fused
 from .._lower.context import Conversion
-from .._registry import fused
 from .decompose import decomposed
 from .fold import folded
 from .padded import Padded, padded

@@ -7,13 +7,13 @@ from typing import Iterable
 import torch
 from torch._decomp import decomposition_table
 
+from .._base.trees import leaves, map_leaves
 from .._capture.guards import counterexamples
 from .._capture.recorder import CaptureStopped, Recorder
 from .._capture.symbols import Guard, Symbols
-from .._graph import Graph, Node, Value
-from .._registry import find_converter
-from .._sizes import Size
-from .._trees import leaves, map_leaves
+from .._ir.graph import Graph, Node, Value
+from .._ir.registry import find_converter
+from .._ir.sizes import Size
 
 _DEEPEST = 6
 

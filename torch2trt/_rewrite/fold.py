@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from .._autocast import without_autocast
+from .._base.autocast import without_autocast
+from .._base.trees import map_leaves
 from .._capture.whole_ops import CUSTOM
-from .._graph import Graph, Node, Value, call_op
-from .._trees import map_leaves
+from .._ir.graph import Graph, Node, Value, call_op
 
 
 def folded(graph: Graph) -> Graph:

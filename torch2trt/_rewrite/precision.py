@@ -7,11 +7,11 @@ from typing import Collection
 
 import torch
 
-from .._errors import Location
-from .._graph import Graph, Node, Value
-from .._registry import Precision, find_converter
-from .._schemas import scalar_operands
-from .._sizes import Size
+from .._base.errors import Location
+from .._ir.graph import Graph, Node, Value
+from .._ir.registry import Precision, find_converter
+from .._ir.schemas import scalar_operands
+from .._ir.sizes import Size
 
 _HALF = torch.finfo(torch.float16)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .. import _tensorrt
-from .._signature import Signature
+from .. import _trt
+from .._ir.signature import Signature
 from .driver import OwnStream
 from .graphs import Addresses
 from .plan import Plan
@@ -21,18 +21,18 @@ class Context:
     def __init__(self, engine: Any, signature: Signature, device: torch.device, handle: Any = None) -> None:
         is_dynamic = any(port.dynamic_axes for port in signature.inputs)
         is_ours = handle is None and signature.precision is not None
-        with torch.cuda.device(device), _tensorrt.listening() as messages:
+        with torch.cuda.device(device), _trt.listening() as messages:
             handle = engine.create_execution_context() if handle is None else handle
             if is_dynamic and handle is not None and handle.active_optimization_profile < 0:
                 engine = Plan(engine.serialize()).load()  # TensorRT 8 gives a profile to one context at a time
                 handle = engine.create_execution_context()
         self.engine, self.handle = engine, handle
         if self.handle is None:
-            raise RuntimeError(f"TensorRT could not set up the engine on {device}:{_tensorrt.quoted(messages)}")
-        verbosity = _tensorrt.library().ProfilingVerbosity
+            raise RuntimeError(f"TensorRT could not set up the engine on {device}:{_trt.quoted(messages)}")
+        verbosity = _trt.library().ProfilingVerbosity
         if is_ours and engine.profiling_verbosity == verbosity.DETAILED:
             handle.nvtx_verbosity = verbosity.LAYER_NAMES_ONLY  # the details are for profile(), and slow each launch
-        self.dtypes = {name: _tensorrt.from_trt_dtype(engine.get_tensor_dtype(name)) for name in io_names(engine)}
+        self.dtypes = {name: _trt.from_trt_dtype(engine.get_tensor_dtype(name)) for name in io_names(engine)}
         self.output_names = io_names(engine, "OUTPUT")
         self.input_names = [port.name for port in signature.inputs if port.name in self.dtypes]
         self._names = self.input_names + self.output_names
@@ -42,17 +42,17 @@ class Context:
 
     def set_shapes(self, shapes: dict[str, tuple[int, ...]]) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """Gives each output's shape and dtype."""
-        with _tensorrt.listening() as messages:
+        with _trt.listening() as messages:
             names = (name for name in self.input_names if name in shapes)
             is_accepted = all(self.handle.set_input_shape(name, shapes[name]) for name in names)
             outputs = [(self._output_shape(name), self.dtypes[name]) for name in self.output_names]
         if not is_accepted or any(-1 in shape for shape, _ in outputs):
-            raise ValueError(f"TensorRT cannot run this engine on the shapes {shapes}:{_tensorrt.quoted(messages)}")
+            raise ValueError(f"TensorRT cannot run this engine on the shapes {shapes}:{_trt.quoted(messages)}")
         return outputs
 
     def enqueue(self, addresses: Addresses, stream: int) -> None:
         """`addresses` are the inputs', and then the outputs'."""
-        if stream or not _tensorrt.waits_on_the_default_stream():
+        if stream or not _trt.waits_on_the_default_stream():
             return self._enqueue(addresses, stream)
         self._detour = self._detour or OwnStream()
         default, detour = torch.cuda.default_stream(), torch.cuda.ExternalStream(self._detour.address)
@@ -63,12 +63,12 @@ class Context:
             default.wait_stream(detour)
 
     def _enqueue(self, addresses: Addresses, stream: int) -> None:
-        with _tensorrt.listening() as messages:
+        with _trt.listening() as messages:
             is_bound = True
             for index, name in enumerate(self._names):
                 is_bound &= self.handle.set_tensor_address(name, addresses[index] or self._spare[index].data_ptr())
             if not (is_bound and self.handle.execute_async_v3(stream)):
-                raise RuntimeError(f"TensorRT could not run the engine:{_tensorrt.quoted(messages)}")
+                raise RuntimeError(f"TensorRT could not run the engine:{_trt.quoted(messages)}")
 
     def _output_shape(self, name: str) -> tuple[int, ...]:
         try:

@@ -9,7 +9,7 @@ from typing import Any, Sequence
 
 import torch
 
-from .._signature import Signature
+from .._ir.signature import Signature
 from .context import ALIGNMENT, Context
 from .graphs import Addresses, Graphs, is_only_thread
 from .outputs import Buffers, Outputs

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from .. import _tensorrt
-from .._signature import Input, Output, Signature
-from .._structure import Structure
+from .. import _trt
+from .._ir.signature import Input, Output, Signature
+from .._ir.structure import Structure
 from ..flattener import Flattener
 from .context import io_names
 
@@ -33,7 +33,7 @@ def signature_of(
     bare_outputs = 0 if len(output_names) == 1 else tuple(range(len(output_names)))
     return Signature(
         [_input(engine, name) for name in input_names],
-        [Output(name, _tensorrt.from_trt_dtype(engine.get_tensor_dtype(name))) for name in output_names],
+        [Output(name, _trt.from_trt_dtype(engine.get_tensor_dtype(name))) for name in output_names],
         Structure.from_schema(list(range(len(input_names))) if input_flattener is None else input_flattener.schema),
         Structure.from_schema(bare_outputs if output_flattener is None else output_flattener.schema),
     )
@@ -41,7 +41,7 @@ def signature_of(
 
 def _check_layout(engine: Any) -> None:
     # Only TensorRT 8 can run such an engine, and later versions warn when asked.
-    if not _tensorrt.is_strongly_typed() and getattr(engine, "has_implicit_batch_dimension", False):
+    if not _trt.is_strongly_typed() and getattr(engine, "has_implicit_batch_dimension", False):
         raise ValueError("The engine has an implicit batch axis, as from torch2trt 0.3. Convert the model again.")
     for name in io_names(engine):
         if (layout := engine.get_tensor_format(name).name) != "LINEAR":
@@ -51,4 +51,4 @@ def _check_layout(engine: Any) -> None:
 def _input(engine: Any, name: str) -> Input:
     shape = tuple(engine.get_tensor_shape(name))
     low, usual, high = map(tuple, engine.get_tensor_profile_shape(name, 0)) if -1 in shape else [shape] * 3
-    return Input(name, _tensorrt.from_trt_dtype(engine.get_tensor_dtype(name)), low, usual, high)
+    return Input(name, _trt.from_trt_dtype(engine.get_tensor_dtype(name)), low, usual, high)

@@ -7,7 +7,7 @@ from typing import Sequence
 
 import torch
 
-from .._signature import Output
+from .._ir.signature import Output
 
 _MOST_BYTES_AHEAD = 1 << 20
 

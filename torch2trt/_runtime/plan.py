@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from .. import _tensorrt
-from .._plugins import library
+from .. import _trt
+from .._trt.plugins import library
 
 ZIP_MAGIC = b"PK\x03\x04"  # what torch.save writes first
 RECOVERY = "Copy it again from its source, or convert the model again."
@@ -42,18 +42,18 @@ class Plan:
         return bytes(self._data)
 
     def load(self) -> Any:
-        if not _tensorrt.has_gpu():
+        if not _trt.has_gpu():
             self._raise_no_gpu()
         library.load_for(self._data)
         engine, messages = self._deserialised()
         if engine is None and _mention(messages, _MISSING_PLUGIN):
             # The ONNX parser uses NVIDIA's stock plugins, which a new process has not registered.
-            _tensorrt.library().init_libnvinfer_plugins(_tensorrt.logger(), "")
+            _trt.library().init_libnvinfer_plugins(_trt.logger(), "")
             engine, messages = self._deserialised()
         if engine is None:
             raise RuntimeError(
-                f"{_tensorrt.version()} on {torch.cuda.get_device_name()} cannot load this engine. "
-                f"{self._diagnosis(messages)} TensorRT says:{_tensorrt.quoted(messages)}"
+                f"{_trt.version()} on {torch.cuda.get_device_name()} cannot load this engine. "
+                f"{self._diagnosis(messages)} TensorRT says:{_trt.quoted(messages)}"
             )
         return engine
 
@@ -61,7 +61,7 @@ class Plan:
         raise AttributeError(f"{name} is not available: this engine is not loaded on a GPU, and has only serialize().")
 
     def _deserialised(self) -> tuple[Any, list[str]]:
-        with _tensorrt.listening() as messages:
+        with _trt.listening() as messages:
             return _runtime(self._dla_core).deserialize_cuda_engine(self._data), messages
 
     def _diagnosis(self, messages: list[str]) -> str:
@@ -72,7 +72,7 @@ class Plan:
             return "The GPU is out of memory. Free some, for instance with torch.cuda.empty_cache()."
         if _mention(messages, _MISSING_PLUGIN):
             return "It needs a plugin that is not registered. Load that plugin's library first, with ctypes.CDLL."
-        if version and version != _tensorrt.version():
+        if version and version != _trt.version():
             return f"It is for another TensorRT version: it was built with {self._built_with}. {_CONVERT_HERE}"
         if gpu and gpu not in this_gpu:
             return f"It is for another GPU: it was built with {self._built_with}. {_CONVERT_HERE}"
@@ -102,7 +102,7 @@ def _mention(messages: list[str], pattern: str) -> bool:
 @functools.lru_cache(maxsize=None)
 def _runtime(dla_core: int) -> Any:
     """It must outlive its engines. It, and not the builder, decides which DLA runs them."""
-    runtime = _tensorrt.library().Runtime(_tensorrt.logger())
+    runtime = _trt.library().Runtime(_trt.logger())
     if dla_core:
         runtime.DLA_core = dla_core
     return runtime

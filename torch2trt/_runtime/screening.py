@@ -16,7 +16,7 @@ from typing import Any, Mapping, Sequence
 
 import torch
 
-from .._limits import NON_FINITE, Limit
+from .._ir.limits import NON_FINITE, Limit
 from . import driver
 
 _THREADS, _MOST_BLOCKS, _VALUES_PER_THREAD = 256, 1024, 4

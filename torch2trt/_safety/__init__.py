@@ -9,15 +9,15 @@ from typing import Collection
 
 import torch
 
+from .._build.int8.batches import Batches
 from .._capture import Capture
 from .._capture.rehearsal import is_varied
-from .._graph import Graph
-from .._int8.batches import Batches
-from .._limits import Limit, peak
-from .._options import Options
+from .._ir.graph import Graph
+from .._ir.limits import Limit, peak
+from .._ir.options import Options
+from .._ir.safeguards import Safeguards as Safeguards
+from .._ir.signature import DTYPES
 from .._rewrite import as_computed
-from .._safeguards import Safeguards as Safeguards
-from .._signature import DTYPES
 from . import ops, roles
 from .search import Search
 

@@ -14,12 +14,12 @@ from typing import Any, Collection, Mapping, Sequence
 
 import torch
 
+from .._base.trees import map_leaves
 from .._capture.attention import ATTENTION, zeroes_masked_rows
-from .._graph import Graph, Node, Value
-from .._safeguards import factors_of, is_users
-from .._schemas import by_name, scalar_operands
-from .._sizes import Lengths, Size, evaluate
-from .._trees import map_leaves
+from .._ir.graph import Graph, Node, Value
+from .._ir.safeguards import factors_of, is_users
+from .._ir.schemas import by_name, scalar_operands
+from .._ir.sizes import Lengths, Size, evaluate
 from . import ops
 from .extents import Extent
 

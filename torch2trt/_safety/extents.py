@@ -8,7 +8,7 @@ from typing import Iterable
 
 import torch
 
-from .._limits import non_finite_in
+from .._ir.limits import non_finite_in
 
 
 @dataclass(frozen=True)

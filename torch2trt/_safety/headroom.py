@@ -7,7 +7,7 @@ from typing import Callable, Dict, Iterable, Sequence
 
 import torch
 
-from .._graph import Graph, Node, Value
+from .._ir.graph import Graph, Node, Value
 from . import ops
 from .trials import Outcome, Source
 

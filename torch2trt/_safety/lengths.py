@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from .._capture import Capture
 from .._capture.rehearsal import Run, fresh_values
-from .._graph import Graph, Node, Value
-from .._sizes import Lengths, Size, evaluate
+from .._ir.graph import Graph, Node, Value
+from .._ir.sizes import Lengths, Size, evaluate
 from . import ops
 
 

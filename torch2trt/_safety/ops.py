@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from .._graph import Node, Value
-from .._registry import Precision, find_converter
-from .._safeguards import is_users
-from .._schemas import by_name
-from .._trees import leaves
+from .._base.trees import leaves
+from .._ir.graph import Node, Value
+from .._ir.registry import Precision, find_converter
+from .._ir.safeguards import is_users
+from .._ir.schemas import by_name
 
 
 def _names(text: str) -> frozenset[str]:

@@ -6,8 +6,8 @@ from typing import Collection
 
 import torch
 
-from .._graph import Graph, Node, Value
-from .._safeguards import factors_of
+from .._ir.graph import Graph, Node, Value
+from .._ir.safeguards import factors_of
 from . import ops
 
 

@@ -10,9 +10,9 @@ from typing import Mapping, Sequence
 import torch
 
 from .._capture import Capture
-from .._graph import Graph, Node, Value
-from .._limits import NON_FINITE, Limit
-from .._safeguards import Safeguards, factors_of
+from .._ir.graph import Graph, Node, Value
+from .._ir.limits import NON_FINITE, Limit
+from .._ir.safeguards import Safeguards, factors_of
 from . import lengths, ops, roles
 from .exposure import Exposure
 from .extents import Extent

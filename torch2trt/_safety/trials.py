@@ -8,14 +8,14 @@ from typing import Any, Collection, Mapping, Sequence, Union
 
 import torch
 
+from .._base.trees import leaves, replace_leaves
 from .._capture.attention import ATTENTION
 from .._capture.custom_calls import CustomCall
 from .._capture.rehearsal import Run
 from .._capture.replay import run_graph
-from .._graph import Graph, Node, Value
-from .._limits import peak
-from .._safeguards import factors_of
-from .._trees import leaves, replace_leaves
+from .._ir.graph import Graph, Node, Value
+from .._ir.limits import peak
+from .._ir.safeguards import factors_of
 from . import ops
 from .extents import Extent
 

@@ -11,12 +11,12 @@ from typing import Any, Callable, Sequence
 
 import torch
 
+from ..._base.errors import Location, Problem, Refused
 from ..._capture.recorder import CaptureStopped
 from ..._capture.symbols import Symbols
-from ..._errors import Location, Problem, Refused
-from ..._graph import Graph, Node, Value
-from ..._registry import find_converter
-from ..._sizes import Size
+from ..._ir.graph import Graph, Node, Value
+from ..._ir.registry import find_converter
+from ..._ir.sizes import Size
 from .rules import apply_rule
 from .step import Counts, Step
 

@@ -8,9 +8,9 @@ from typing import Any, Sequence
 
 import torch
 
-from ..._errors import Refused
-from ..._graph import Node, Value
-from ..._schemas import by_name
+from ..._base.errors import Refused
+from ..._ir.graph import Node, Value
+from ..._ir.schemas import by_name
 from .ops import CHECKED, COMPACT, MOST_BOXES, SURVIVORS
 from .step import Step
 from .table import CANNOT, axes_worked, counted_axes, name_of, padded_call, rule

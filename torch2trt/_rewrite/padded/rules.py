@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from ..._base.errors import Refused
+from ..._base.trees import map_leaves
 from ..._capture import norms, whole_ops
-from ..._errors import Refused
-from ..._graph import Node, Value
-from ..._schemas import by_name
-from ..._sizes import Size
-from ..._trees import map_leaves
+from ..._ir.graph import Node, Value
+from ..._ir.schemas import by_name
+from ..._ir.sizes import Size
 from .along_rows import checked_index
 from .step import Step
 from .table import CANNOT, RULES, axes_worked, counted_axes, name_of, padded_call, rule

@@ -7,12 +7,12 @@ from typing import Any, Callable, Dict, Mapping, Tuple
 
 import torch
 
+from ..._base.errors import Location, Refused
+from ..._base.trees import leaves
 from ..._capture.recorder import Recorder
 from ..._capture.symbols import Symbols
-from ..._errors import Location, Refused
-from ..._graph import Node, Value
-from ..._sizes import Size
-from ..._trees import leaves
+from ..._ir.graph import Node, Value
+from ..._ir.sizes import Size
 from .ops import CHECKED
 
 Counts = Dict[str, Tuple[Value, Any]]  # by name, the tensor that has the count, and the greatest that it can be

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from ..._graph import Node, Value, call_op
-from ..._schemas import by_name
-from ..._sizes import Size
-from ..._trees import map_leaves
+from ..._base.trees import map_leaves
+from ..._ir.graph import Node, Value, call_op
+from ..._ir.schemas import by_name
+from ..._ir.sizes import Size
 from .step import Step
 
 RULES: dict[str, Callable[..., Any]] = {}

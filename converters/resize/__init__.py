@@ -1,0 +1,1 @@
+"""`F.interpolate` and its relatives, with eager's coordinates."""

@@ -1,0 +1,170 @@
+"""Takes the dilation out of large depthwise convolutions, for which TensorRT 8 has no fast kernel in half precision.
+
+With a dilation of 2, the pixels in even rows and even columns meet only each other, and so do the other three kinds.
+These phases become a batch of small images. They stay apart through the pixelwise layers around the convolution, so
+that the pixels are moved where the channels are few, and once for a run of blocks.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Any, Sequence, Tuple
+
+import torch
+
+from torch2trt import _trt
+from torch2trt._base.errors import Location
+from torch2trt._base.trees import map_leaves
+from torch2trt._capture.whole_ops import ADAPTIVE_AVG_POOL
+from torch2trt._ir.graph import Graph, Node, Value
+from torch2trt._lower.context import Conversion
+
+from .._vocabulary import Dim, aten
+from .patterns import ARITHMETIC, is_pointwise_convolution
+
+Steps = Tuple[int, int]
+
+_ACTIVATIONS = (aten.relu, aten.leaky_relu, aten.hardtanh, aten.hardsigmoid, aten.hardswish, aten.sigmoid, aten.silu)
+_ELEMENTWISE = (*ARITHMETIC, *(op.default for op in _ACTIVATIONS))
+
+
+def undilate_depthwise_convolutions(graph: Graph, conversion: Conversion) -> Graph:
+    if not _trt.is_known_to_dilate_slowly():
+        return graph
+    phases = _Phases(Counter(graph.used_values()), conversion.options.fp16_mode)
+    return graph.replaced(phases.rewrite)
+
+
+@dataclass
+class _Phases:
+    """Every value keeps its usual form beside its phases. Whichever is not read is pruned."""
+
+    uses: Counter[Value]
+    fp16_mode: bool
+    _makers: dict[Value, Node] = field(default_factory=dict)
+    _twins: dict[tuple[Value, Steps], Value] = field(default_factory=dict)
+    _made_with: dict[Value, Steps] = field(default_factory=dict)
+    _nodes: list[Node] = field(default_factory=list)
+    _location: Location = field(default_factory=Location)
+
+    def rewrite(self, node: Node) -> tuple[Sequence[Node], Sequence[Value]]:
+        self._nodes, self._location = [], node.location
+        carried = next((self._made_with[x] for x in node.inputs if x in self._made_with), None)
+        if steps := self._dilation(node):
+            x, weight, bias, stride, padding, _, *rest = node.args
+            padding = [amount // step for amount, step in zip(padding, steps)]
+            self._add_twin(node, (self._phased(x, steps), weight, bias, stride, padding, [1, 1], *rest), steps)
+            self._join(node.outputs[0], steps)
+        elif carried and _is_pixelwise(node):
+            self._redo(node, carried)
+            self._join(node.outputs[0], carried)
+        elif carried and _is_global_average(node):
+            self._average(node, carried)
+        else:
+            self._makers.update(dict.fromkeys(node.outputs, node))
+        return self._nodes or [node], node.outputs
+
+    def _dilation(self, node: Node) -> Steps | None:
+        if node.op is not aten.convolution.default or len(node.args[0].shape) != 4:
+            return None
+        x, weight, _, stride, padding, dilation, is_transposed, _, groups = node.args
+        if weight.constant is None:
+            return None
+        is_depthwise = weight.shape[:2] == (groups, 1) and not is_transposed and set(stride) == {1}
+        is_slow = (self.fp16_mode or x.dtype == torch.float16) and max(weight.shape[2:]) > 3 and max(dilation) > 1
+        if not (is_depthwise and is_slow and len(padding) == len(dilation) == 2):
+            return None
+        lengths = zip((*x.shape[2:], *padding), (*dilation, *dilation))
+        is_whole = all(isinstance(length, int) and length % step == 0 for length, step in lengths)
+        return (dilation[0], dilation[1]) if is_whole and 0 not in x.shape else None
+
+    def _phased(self, x: Value, steps: Steps) -> Value:
+        if (x, steps) not in self._twins:
+            if self._comes_from_fewer(x, x.shape[1]):
+                self._redo(self._makers[x], steps)
+            else:
+                batch, channels, height, width = x.shape
+                tiles = self._view(x, batch, channels, height // steps[0], steps[0], width // steps[1], steps[1])
+                self._twins[x, steps] = self._view(self._permute(tiles, 0, 3, 5, 1, 2, 4), *_shape_of_phases(x, steps))
+        return self._twins[x, steps]
+
+    def _comes_from_fewer(self, x: Value, channels: Dim) -> bool:
+        """Whether pixelwise layers that serve nothing else lead to `x` from fewer channels."""
+        maker = self._makers.get(x)
+        if maker is None or self.uses[x] > 1 or not _is_pixelwise(maker):
+            return False
+        sources = [value for value in maker.inputs if value.constant is None]
+        if len(sources) != 1 or not _has_pixels_of(sources[0], x):
+            return False
+        counts = sources[0].shape[1], channels
+        is_fewer = isinstance(counts[0], int) and isinstance(counts[1], int) and counts[0] < counts[1]
+        return is_fewer or self._comes_from_fewer(sources[0], channels)
+
+    def _redo(self, node: Node, steps: Steps) -> None:
+        def operand(x: Value) -> Value:
+            if _has_pixels_of(x, node.outputs[0]):
+                return self._phased(x, steps)
+            if len(x.shape) < 4 or x.shape[0] == 1:
+                return x
+            batch, channels, count = *x.shape[:2], math.prod(steps)
+            shape = batch, count, channels
+            repeated = self._add(aten.expand.default, (self._view(x, batch, 1, channels), list(shape)), shape)
+            return self._view(repeated, batch * count, channels, 1, 1)
+
+        if node.op is aten.convolution.default:
+            self._add_twin(node, (operand(node.args[0]), *node.args[1:]), steps)
+        else:
+            self._add_twin(node, map_leaves(Value, operand, node.args), steps)
+
+    def _average(self, node: Node, steps: Steps) -> None:
+        """The phases are equally large, so the average is that of their averages."""
+        x, count = self._twins[node.args[0], steps], math.prod(steps)
+        each = self._add(ADAPTIVE_AVG_POOL, (x, [1, 1]), (*x.shape[:2], 1, 1))
+        gathered = self._permute(self._view(each, node.args[0].shape[0], count, x.shape[1], 1), 0, 2, 1, 3)
+        self._nodes.append(replace(node, args=(gathered, *node.args[1:])))
+
+    def _add_twin(self, node: Node, args: tuple[Any, ...], steps: Steps) -> None:
+        y = node.outputs[0]
+        self._twins[y, steps] = replace(y, shape=_shape_of_phases(y, steps))
+        self._nodes.append(replace(node, args=args, outputs=[self._twins[y, steps]]))
+
+    def _join(self, y: Value, steps: Steps) -> None:
+        twin = self._twins[y, steps]
+        tiles = self._permute(self._view(twin, y.shape[0], *steps, *twin.shape[1:]), 0, 3, 4, 1, 5, 2)
+        self._nodes.append(Node(aten.view.default, (tiles, list(y.shape)), {}, [y], self._location))
+        self._made_with[y] = steps
+
+    def _view(self, x: Value, *shape: Dim) -> Value:
+        return self._add(aten.view.default, (x, list(shape)), shape)
+
+    def _permute(self, x: Value, *order: int) -> Value:
+        return self._add(aten.permute.default, (x, list(order)), [x.shape[axis] for axis in order])
+
+    def _add(self, op: Any, args: tuple[Any, ...], shape: Sequence[Dim]) -> Value:
+        y = Value(tuple(shape), args[0].dtype, args[0].device)
+        self._nodes.append(Node(op, args, {}, [y], self._location))
+        return y
+
+
+def _shape_of_phases(x: Value, steps: Steps) -> tuple[Dim, ...]:
+    return x.shape[0] * math.prod(steps), x.shape[1], x.shape[2] // steps[0], x.shape[3] // steps[1]
+
+
+def _has_pixels_of(x: Value, y: Value) -> bool:
+    return len(x.shape) == 4 and x.shape[0] == y.shape[0] and x.shape[2:] == y.shape[2:]
+
+
+def _is_pixelwise(node: Node) -> bool:
+    """Each pixel of the result depends on that pixel alone, and on numbers that its whole image shares."""
+    y = node.outputs[0]
+    if node.op not in _ELEMENTWISE or len(y.shape) != 4:
+        return is_pointwise_convolution(node)
+    return all(_has_pixels_of(x, y) or all(length == 1 for length in x.shape[-2:]) for x in node.inputs)
+
+
+def _is_global_average(node: Node) -> bool:
+    if node.op is aten.mean.dim:
+        return sorted(axis % 4 for axis in node.args[1] or ()) == [2, 3] and not node.kwargs.get("dtype")
+    return node.op is ADAPTIVE_AVG_POOL and list(node.args[1]) == [1, 1]

@@ -1,0 +1,1 @@
+"""argmax, topk, sort and NMS, with eager's ties and dtypes."""

@@ -1,0 +1,368 @@
+"""Saving and loading, and what a checkpoint that cannot be loaded says."""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from support import DEVICE, assert_same, convert, floats
+from support.released import FORMAT_4
+from support.scorer import UPSTREAM_04_KEYS, UPSTREAM_05_KEYS, arguments, built, loaded, model, saved_and_read
+from torch2trt import TRTModule, _trt
+from torch2trt._cli import saved
+from torch2trt._runtime import checkpoint, plan
+from torch2trt._trt.plugins import library
+
+pytestmark = pytest.mark.filterwarnings("ignore:This engine is for TensorRT-RTX")
+OF_THE_BYTES = dict.fromkeys(["engine", "engine_size", "checksum"])  # a loaded engine may serialise differently
+
+
+@pytest.fixture(scope="module")
+def converted():
+    return built()
+
+
+def without_checksum(module):
+    state = {key: value for key, value in module.state_dict().items() if key not in ("engine_size", "checksum")}
+    return {**state, "format_version": 3}
+
+
+def flipped(data, place):
+    return data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :]
+
+
+def test_a_checkpoint_has_upstreams_keys_and_a_format_version(converted):
+    state = saved_and_read(converted)
+    assert isinstance(state["engine"], bytearray)
+    assert state["input_names"] == ["x", "offset"]
+    assert state["output_names"] == ["label", "scores"]
+    assert state["input_flattener"] == {"schema": [0, {"offset": 1, "gain": None}], "size": 2}
+    assert state["output_flattener"] == {"schema": {"best": (0, None), "scores": 1}, "size": 2}
+    assert state["format_version"] == 5
+
+
+def test_a_round_trip_loses_nothing(converted):
+    state = saved_and_read(converted)
+    again = loaded(state)
+    assert {**again.state_dict(), **OF_THE_BYTES} == {**state, **OF_THE_BYTES}
+    assert again._signature == converted._signature
+
+
+def test_format_1_is_read():
+    state = without_checksum(built())
+    shapes = {"min_shape": (1, 5), "opt_shape": (2, 5), "max_shape": (4, 5)}
+    state["format_version"] = 1
+    del state["routes"]
+    state["signature"] = {
+        "inputs": [{"name": "input_0", "dtype": "float32", **shapes}],
+        "outputs": [{"name": "output_0", "dtype": "int64", "on_host": False}],
+        "input_structure": ["list", [["tensor", 0]]],
+        "output_structure": ["tensor", 0],
+        "conditions": [[["!=", ["axis", "input_0.shape[0]"], 3], "in model.py line 7"]],
+        "overflow_sites": [],
+    }
+    module = loaded(state)
+    assert "input_0: float32[1..4, 5]" in repr(module)
+    assert "output_0: int64" in repr(module)
+    with pytest.raises(ValueError, match=r"model\.py line 7"):
+        module._signature.check_shapes([(3, 5)])
+
+
+def test_format_2_is_read():
+    state = without_checksum(built())
+    fixed = [{"min_shape": (n,), "opt_shape": (n,), "max_shape": (n,)} for n in (2, 1)]
+    state["format_version"] = 2
+    state["signature"] = {
+        "inputs": [
+            {"name": "input_0", "dtype": "float32", **fixed[0]},
+            {"name": "input_1", "dtype": "int64", **fixed[1]},
+        ],
+        "outputs": [{"name": "output_0", "dtype": "float32", "on_host": False}],
+        "input_structure": ["list", [["tensor", 0], ["tensor", 1]]],
+        "output_structure": ["tensor", 0],
+        "conditions": [],
+        "overflow_sites": [],
+        "index_sites": ["in model.py line 7"],
+        "is_replayable": True,
+    }
+    signature, y = loaded(state)._signature, floats(1)
+    assert signature.assemble({"output_0": y, "indices_out_of_range": torch.tensor([0])}, []) is y
+    with pytest.raises(IndexError, match=r"model\.py line 7"):
+        signature.assemble({"output_0": y, "indices_out_of_range": torch.tensor([1])}, [])
+
+
+def test_format_3_is_read():
+    state = without_checksum(built())
+    shapes = {"min_shape": (2,), "opt_shape": (2,), "max_shape": (2,)}
+    state.update(format_version=3, input_flattener=None, output_flattener=None)
+    state["signature"] = {
+        "inputs": [{"name": "x", "dtype": "float32", **shapes}],
+        "outputs": [
+            {"name": "output_0", "dtype": "float32", "on_host": False, "trims": [[0, 0]]},
+            {"name": "x_after", "dtype": "float32", "on_host": False, "trims": []},
+        ],
+        "input_structure": ["list", [["tensor", 0]]],
+        "output_structure": ["tensor", 0],
+        "conditions": [],
+        "overflow_sites": [],
+        "index_sites": [],
+        "is_replayable": True,
+        "fault_reasons": [],
+        "written_inputs": [0],
+        "parameters": ["x"],
+        "keyword_only": 0,
+    }
+    signature, x, y = loaded(state)._signature, torch.zeros(2), floats(2)
+    results = {"output_0": y, "x_after": y, "output_lengths": torch.tensor([1])}
+    assert_same(signature.assemble(results, signature.bind((), {"x": x})), y[:1], 0)
+    assert_same(x, y, 0)
+
+
+def test_format_4_as_released_is_read_whole(tmp_path):
+    torch.save(FORMAT_4, tmp_path / "old.pth")
+    module = saved.read(tmp_path / "old.pth").module  # the engine is a stand-in, so it is not loaded
+    again = module.state_dict()
+    assert again["signature"].items() >= FORMAT_4["signature"].items()
+    changed = dict.fromkeys(["signature", "format_version", "checksum"])
+    assert {**again, **changed} == {**FORMAT_4, **changed}
+    assert not module._signature.limits
+    with pytest.raises(RuntimeError, match="checksum"):
+        checkpoint.read({**FORMAT_4, "input_names": ["x", "at"]}, "It")
+
+
+def test_format_4_is_read_without_its_optional_entries(converted):
+    state = {**converted.state_dict(), "format_version": 4}
+    del state["signature"]["precision"], state["signature"]["output_shapes"]
+    module = loaded({**state, "checksum": checkpoint._checksum(state)})
+    assert module._signature == replace(converted._signature, precision=None, output_shapes=[])
+    assert "output scores: float32\n  precision: not recorded" in repr(module)
+
+
+def test_routes_and_index_checks_are_saved():
+    x, index = floats(1, 1, 3), torch.tensor([0])
+    converted = convert(lambda x, index: nn.functional.interpolate(x, 7)[index], x, index)
+    again = loaded(saved_and_read(converted))
+    assert again.routes == converted.routes != ()
+    assert again._signature.index_sites == converted._signature.index_sites != []
+
+
+def test_a_newer_format_says_to_upgrade(converted):
+    with pytest.raises(RuntimeError, match=r"format version 6.*Upgrade torch2trt"):
+        loaded({**converted.state_dict(), "format_version": 6})
+
+
+def test_the_original_models_checkpoint_is_not_taken_for_an_engine():
+    with pytest.raises(RuntimeError, match=r'Missing key.*"engine"'):
+        loaded(nn.Linear(1, 1).state_dict())
+
+
+def test_a_checkpoint_nested_in_a_parent(converted):
+    parent = nn.ModuleDict({"head": TRTModule(), "head_norm": nn.LayerNorm(5)})
+    parent.load_state_dict(saved_and_read(nn.ModuleDict({"head": converted, "head_norm": nn.LayerNorm(5)})))
+    assert parent.to(DEVICE).eval()["head"]._signature == converted._signature
+
+
+def test_loading_imports_no_stage_of_conversion(converted, tmp_path):
+    torch.save(converted.state_dict(), tmp_path / "model.pth")
+    program = (
+        "import sys, torch, torch2trt; torch2trt.TRTModule().load_state_dict(torch.load(sys.argv[1]));"
+        "print([name for name in ('_capture', '_lower', 'converters') if f'torch2trt.{name}' in sys.modules])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, tmp_path / "model.pth"], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("keys", [UPSTREAM_04_KEYS, UPSTREAM_05_KEYS], ids=["0.4", "0.5"])
+def test_upstreams_checkpoints_nested_in_a_parent(converted, keys):
+    state, parent = converted.state_dict(), nn.ModuleDict({"head": TRTModule()})
+    parent.load_state_dict({f"head.{key}": state[key] for key in keys})
+    again = saved_and_read(parent.to(DEVICE).eval()["head"])
+    # Upstream's loader needs a flattener to be a dict or absent.
+    assert [key for key in UPSTREAM_05_KEYS if key in again] == list(keys)
+    assert all(again[key] == state[key] for key in keys[1:])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "text"),
+    [
+        (lambda state: state.update(engine=state["engine"][:100]), r"is truncated: its engine has 100 of \d+ bytes"),
+        (lambda state: state.update(engine=flipped(state["engine"], 999)), "is corrupted.*checksum.*Copy it again"),
+        (lambda state: state.update(engine=state["engine"] + b"0"), "is corrupted.*checksum"),
+        (lambda state: state["signature"]["outputs"].reverse(), "is corrupted.*checksum"),
+        (lambda state: state.pop("signature"), "is corrupted.*checksum"),
+        (lambda state: state.pop("checksum"), "is corrupted.*missing"),
+        (lambda state: state.update(engine=None), "is corrupted.*malformed"),
+        (lambda state: state.update(format_version="4"), "is corrupted.*format version"),
+        (lambda state: state.update(format_version=3, signature={"inputs": 1}), "is corrupted.*malformed"),
+        (lambda state: state.update(format_version=6), "has format version 6"),
+    ],
+)
+def test_a_bad_checkpoint_is_named_and_leaves_the_module_as_it_was(converted, spoil, text):
+    state = saved_and_read(converted)
+    module = loaded(saved_and_read(converted))
+    before = dict(vars(module))
+    spoil(state)
+    with pytest.raises(RuntimeError, match=f"The checkpoint of head {text}"):
+        nn.ModuleDict({"head": module}).load_state_dict({f"head.{key}": value for key, value in state.items()})
+    assert all(value is before[name] for name, value in vars(module).items())
+
+
+def test_a_corrupted_pickle_says_so(converted):
+    data = pickle.dumps(converted)
+    with pytest.raises(RuntimeError, match="This pickled module is corrupted"):
+        pickle.loads(data.replace(b"offset", b"offsat"))
+
+
+class TestFiles:
+    @pytest.fixture
+    def path(self, converted, tmp_path):
+        converted.save(tmp_path / "model.pth")
+        return tmp_path / "model.pth"
+
+    def test_are_those_of_torch(self, converted, path):
+        assert loaded(torch.load(path))._signature == converted._signature
+        torch.save(converted.state_dict(), path)
+        assert TRTModule.load(str(path))._signature == converted._signature
+
+    @pytest.mark.parametrize(
+        ("spoil", "text"),
+        [
+            (lambda data: b"", "is truncated"),
+            (lambda data: data[: len(data) // 2], "is truncated"),
+            (lambda data: data[:-1], "is truncated"),
+            (lambda data: flipped(data, len(data) // 2), "is corrupted"),
+            (lambda data: data[:64] + bytes(99) + data[163:], "is corrupted"),
+            (lambda data: b"<html>Not found</html>", "is not a checkpoint"),
+        ],
+    )
+    def test_damage_is_named(self, path, spoil, text):
+        path.write_bytes(spoil(path.read_bytes()))
+        with pytest.raises(RuntimeError, match=f"{text}.*Copy it again"):
+            TRTModule.load(path)
+
+    def test_an_interrupted_save_leaves_the_old_file(self, path, monkeypatch):
+        def interrupt(*_):
+            raise KeyboardInterrupt
+
+        before, other = path.read_bytes(), TRTModule.load(path)
+        other.input_names = ["a", "b"]
+        monkeypatch.setattr(os, "replace", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            other.save(path)
+        with pytest.raises(RuntimeError, match="no engine to save"):
+            TRTModule().save(path)
+        assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
+
+    def test_a_checkpoint_is_not_taken_for_an_engine_file(self, path):
+        with pytest.raises(RuntimeError, match=r"TRTModule\.load"):
+            TRTModule(path)
+
+
+class TestWhereTensorRtRefuses:
+    """With a stand-in for the runtime, which logs `gpu.refusal` if there is one."""
+
+    @pytest.fixture
+    def gpu(self, converted, monkeypatch):
+        def deserialise(data):
+            if not gpu.refusal:
+                return SimpleNamespace(serialize=lambda: data, device=gpu.current)
+            _trt.logger().log(_trt.library().ILogger.ERROR, gpu.refusal)
+
+        @contextlib.contextmanager
+        def device(chosen):
+            before, gpu.current = gpu.current, chosen.index
+            try:
+                yield
+            finally:
+                gpu.current = before
+
+        gpu = SimpleNamespace(refusal="", current=0, state={**without_checksum(converted), "target": None})
+        monkeypatch.setattr(plan, "_runtime", lambda _: SimpleNamespace(deserialize_cuda_engine=deserialise))
+        monkeypatch.setattr(_trt, "has_gpu", lambda: True)
+        monkeypatch.setattr(_trt, "version", lambda: "TensorRT 10.3.0")
+        monkeypatch.setattr(_trt.library(), "init_libnvinfer_plugins", lambda *_: True)
+        monkeypatch.setattr(torch.cuda, "device", device)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: gpu.current)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Orin")
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 7))
+        return gpu
+
+    @pytest.mark.parametrize(
+        ("built_with", "refusal", "text"),
+        [
+            ("TensorRT 8.5.2.2 on Orin", "no", "another TensorRT version: .* 8.5.2.2 on Orin. Convert"),
+            ("TensorRT 10.3.0 on NVIDIA T4", "no", "another GPU: .* on NVIDIA T4. Convert"),
+            ("TensorRT 10.3.0 on Orin", "no", "may be truncated or corrupted. Copy"),
+            ("TensorRT 10.3.0 on NVIDIA T4", "Cuda Runtime (out of memory)", "The GPU is out of memory"),
+            ("", "Version tag does not match", "another TensorRT version. Convert"),
+            ("", "The engine plan file is generated on an incompatible device", "another GPU. Convert"),
+            ("", "Magic tag does not match", "truncated or corrupted, or is for another major version"),
+            ("", "getPluginCreator could not find plugin Mine version 1", "needs a plugin"),
+        ],
+    )
+    def test_the_cause_is_named(self, gpu, built_with, refusal, text):
+        module = loaded(gpu.state)
+        before, gpu.refusal = dict(vars(module)), refusal
+        with pytest.raises(RuntimeError, match=text) as caught:
+            module.load_state_dict({**gpu.state, "built_with": built_with})
+        assert refusal in str(caught.value)
+        assert all(value is before[name] for name, value in vars(module).items())
+
+    def test_stock_plugins_are_registered_when_needed(self, gpu, monkeypatch):
+        gpu.refusal = "Cannot find plugin: InstanceNormalization_TRT"
+        monkeypatch.setattr(_trt.library(), "init_libnvinfer_plugins", lambda *_: setattr(gpu, "refusal", ""))
+        assert loaded(gpu.state).engine.serialize() == gpu.state["engine"]
+
+    def test_a_module_loads_onto_its_own_gpu(self, gpu):
+        gpu.current = 1
+        module = loaded(gpu.state)
+        gpu.current = 0
+        module.load_state_dict(gpu.state)
+        assert (module.engine.device, module._device.index, gpu.current) == (1, 1, 0)
+
+    def test_upstreams_plugin_library_is_asked_for_and_named(self, gpu, monkeypatch):
+        def missing(name):
+            raise OSError(name)
+
+        state, opened = {**gpu.state, "engine": bytearray(b"ftrt\0ReflectionPad2dPlugin\0")}, []
+        monkeypatch.setattr(_trt, "find_plugin_creator", lambda name, version: opened or None)
+        monkeypatch.setattr(library.ctypes, "CDLL", missing)
+        with pytest.raises(RuntimeError, match=r"libtorch2trt_plugins\.so.*convert the model again"):
+            loaded(state)
+        monkeypatch.setattr(library.ctypes, "CDLL", opened.append)
+        assert loaded(state).engine is not None
+        assert opened == ["libtorch2trt_plugins.so"]
+
+
+@pytest.mark.gpu
+class TestOnAGpu:
+    def test_a_loaded_checkpoint_gives_eagers_result(self, converted):
+        inputs = arguments(4)
+        assert_same(loaded(saved_and_read(converted))(*inputs), model(*inputs), 1e-6)
+
+    def test_upstreams_keys(self, converted):
+        state, (x, extra) = converted.state_dict(), arguments(3)
+        want = model(x, extra)
+        new = loaded({key: state[key] for key in UPSTREAM_05_KEYS})(x, extra)
+        label, scores = loaded({key: state[key] for key in UPSTREAM_04_KEYS})(x, extra["offset"])
+        assert_same([new["scores"], scores], [want["scores"]] * 2, 1e-6)
+        assert new["best"][0].tolist() == label.tolist() == want["best"][0].tolist()
+
+    def test_an_engine_file(self, converted, tmp_path):
+        (tmp_path / "model.engine").write_bytes(converted.engine.serialize())
+        x, extra = arguments()
+        module = TRTModule(str(tmp_path / "model.engine"), ["x", "offset"], ["scores"])
+        assert_same(module(x, extra["offset"]), model(x, extra)["scores"], 1e-6)
+
+    def test_an_engine_that_tensorrt_refuses_leaves_the_module_running(self, converted):
+        state, inputs = without_checksum(converted), arguments()
+        module = loaded(state)
+        with pytest.raises(RuntimeError, match=r"cannot load this engine.*truncated"):
+            module.load_state_dict({**state, "engine": state["engine"][:100]})
+        assert_same(module(*inputs), model(*inputs), 1e-6)

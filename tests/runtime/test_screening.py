@@ -1,0 +1,139 @@
+"""The check of a call's inputs on the GPU."""
+
+import shutil
+import subprocess
+import sys
+import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from math import inf, nan
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support import assert_same, convert, floats
+from torch2trt import _trt
+from torch2trt._ir.limits import Limit
+from torch2trt._runtime import screening
+
+DTYPES = [torch.float32, torch.float16, torch.int32, torch.int64]
+
+
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs CUDA's assembler")
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_kernel_assembles(dtype, tmp_path):
+    (tmp_path / "screen.ptx").write_text(screening.source(dtype))
+    subprocess.run(["ptxas", "-arch=sm_87", "screen.ptx", "-o", "screen.cubin"], cwd=tmp_path, check=True)
+    assert (tmp_path / "screen.cubin").stat().st_size
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("takes", [(), ("nan",), ("inf",), ("nan", "-inf")])
+def test_the_kernel_finds_one_value_anywhere(dtype, takes):
+    screen = screening.Screen({"x": Limit(1000.0, takes)}, {"other": dtype, "x": dtype})
+    values = {1000: True, -1000: True, 1001: False, -1001: False}
+    if dtype.is_floating_point:
+        values.update({value: str(value) in takes for value in (nan, inf, -inf)})
+    for count in (1, 1025, 3_000_001):
+        screen.set_counts([0, count])
+        x = torch.full((count + 1,), 2000, dtype=dtype, device="cuda")  # the last is not its to read
+        for place in {0, count // 2, count - 1}:
+            for value, passes in values.items():
+                x[:count], x[place] = 1, value
+                screen.reset()
+                screen.launch([0, x.data_ptr()], torch.cuda.current_stream().cuda_stream)
+                assert screen.passes(torch.cuda.current_stream()) == passes
+
+
+@pytest.fixture(scope="module")
+def rectifier():
+    return convert(F.relu, floats(4, 64), max_batch_size=8)
+
+
+@pytest.mark.gpu
+def test_replayed_calls_are_checked_too(rectifier, monkeypatch):
+    monkeypatch.setattr(rectifier, "cuda_graphs", True)
+    for batch in (2, 8):
+        x = floats(batch, 64).cuda()
+        for _ in range(20):
+            assert_same(rectifier(x), x.relu(), 0)
+        x[-1, -1] = nan
+        with pytest.raises(ValueError, match="input_0 holds nan"):
+            rectifier(x)
+        with pytest.raises(ValueError, match="input_0 holds nan"):
+            rectifier(x.t().contiguous().t())
+
+
+@pytest.mark.gpu
+def test_a_new_thread_can_be_the_first_to_call(rectifier):
+    x = floats(4, 64).cuda()
+    rectifier(x)
+    with ThreadPoolExecutor(1) as pool:
+        assert_same(pool.submit(rectifier, x).result(), x.relu(), 0)
+
+
+@pytest.mark.gpu
+def test_the_check_sees_what_earlier_work_on_the_stream_writes(rectifier):
+    failures = []
+
+    def call():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x = torch.ones(4, 64, device="cuda")
+            torch.cuda._sleep(10**9)
+            x.fill_(nan)
+            with pytest.raises(ValueError) as caught:
+                rectifier(x)
+            failures.append(str(caught.value))
+
+    thread = threading.Thread(target=call)
+    thread.start()
+    thread.join()
+    assert "holds nan" in failures[0]
+
+
+@pytest.mark.gpu
+def test_a_call_does_not_wait_for_its_engine(rectifier, monkeypatch):
+    x = floats(4, 64).cuda()
+    rectifier(x)
+    enqueue = rectifier._executor._context.enqueue
+    monkeypatch.setattr(rectifier, "cuda_graphs", False)
+    monkeypatch.setattr(rectifier._executor._context, "enqueue", lambda *a: [enqueue(*a), torch.cuda._sleep(10**9)])
+    rectifier(x)
+    assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()
+
+
+@pytest.mark.gpu
+def test_a_callers_own_graph_fails_an_assertion():
+    program = """
+        import torch, torch2trt
+        x = torch.ones(4096, device="cuda")
+        converted = torch2trt.torch2trt(torch.relu, [x], input_names=["depth"], build_cache=False)
+        converted(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = converted(x)
+        x.fill_(3)
+        graph.replay()
+        print("replayed", y[0].item(), flush=True)
+        x.fill_(float("nan"))
+        graph.replay()
+        print("silent", y[0].item())
+    """
+    root = Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(program)], cwd=root, capture_output=True, text=True)
+    assert "replayed 3.0" in done.stdout and "silent" not in done.stdout
+    assert done.stderr.count("torch2trt: every value of depth is finite") == 1
+
+
+@pytest.mark.gpu
+def test_the_detour_from_the_default_stream_keeps_the_order(rectifier, monkeypatch):
+    monkeypatch.setattr(_trt, "waits_on_the_default_stream", lambda: True)
+    monkeypatch.setattr(rectifier, "cuda_graphs", False)
+    x = torch.zeros(4, 64, device="cuda")
+    unchecked = convert(torch.neg, x)
+    for module, sign in ((rectifier, 1), (unchecked, -1)):
+        torch.cuda._sleep(10**8)
+        assert_same(module(x.add_(1)) * 2, x * 2 * sign, 0)

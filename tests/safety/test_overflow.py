@@ -1,0 +1,239 @@
+"""An engine takes inputs of its sample's magnitude, whatever half precision can hold, and refuses what it cannot."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from support import (
+    Net,
+    as_module,
+    assert_points_at,
+    computes_in_half,
+    convert,
+    floats,
+    needs_half,
+    on_device,
+    runner,
+)
+from torch2trt import _trt, trt
+from torch2trt._driver import request as _request
+
+SHAPE = 1, 3, 16, 16
+
+
+def stack(*gains):
+    """Convolutions and ReLUs, each of which about multiplies its input's magnitude by its gain."""
+    layers = []
+    for gain in gains:
+        layers += [nn.Conv2d(3, 3, 3, padding=1), nn.ReLU()]
+        nn.init.normal_(layers[-2].weight, std=gain * (2 / 27) ** 0.5)
+    return as_module(nn.Sequential(*layers[:-1]))
+
+
+def assert_near_eager(converted, model, *inputs):
+    with torch.no_grad():
+        got, want = runner(converted)(*inputs).float(), model(*inputs).float()
+    assert want.isfinite().all()
+    assert (got - want).abs().max() <= 0.01 * want.abs().max()
+
+
+def convolution_types(converted):
+    layers = map(converted.network.get_layer, range(converted.network.num_layers))
+    convolutions = [layer for layer in layers if _trt.layer_type(layer) == "CONVOLUTION"]
+    return [layer.get_input(0).dtype if _trt.is_strongly_typed() else layer.precision for layer in convolutions]
+
+
+def test_only_the_layers_that_overflow_on_the_sample_leave_half_precision():
+    model, x = stack(1, 3e4, 1e-4, 1), on_device(floats(*SHAPE) * 3)
+    assert model[:3](x).max() > 65504
+    converted = convert(model, x, fp16_mode=True, widen_sums=False)
+    assert convolution_types(converted) == [trt.float16, trt.float32, trt.float32, trt.float16]
+    assert_near_eager(converted, model, x)
+    assert_near_eager(converted, model, on_device(floats(*SHAPE) * 5))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.int64])
+def test_raw_16_bit_values_fail_until_the_sample_has_them(dtype):
+    model = as_module(Net(lambda x, body: body(x.float()), body=stack(2, 2)))
+    raw = on_device(torch.randint(65536, SHAPE).to(dtype))
+    converted = convert(model, torch.ones_like(raw), fp16_mode=True, input_names=["thermal"])
+    with pytest.raises(OverflowError, match=r"thermal holds a value of magnitude 6.*convert the model on a sample"):
+        runner(converted)(raw)
+    assert_near_eager(converted, model, raw // 256)
+    assert_near_eager(convert(model, raw, fp16_mode=True), model, raw)
+
+
+@pytest.mark.parametrize("fill", [torch.ones, torch.zeros])
+def test_a_constant_sample_still_admits_photographs(fill):
+    model = stack(1, 1, 1)
+    converted = convert(model, fill(SHAPE), fp16_mode=True, widen_sums=False)
+    assert set(convolution_types(converted)) == {trt.float16}
+    for x in (torch.rand(SHAPE), torch.randn(SHAPE), torch.rand(SHAPE) * 255):
+        assert_near_eager(converted, model, on_device(x))
+
+
+MODELS = {
+    "convolutions": lambda: stack(3, 3, 3),
+    "squares": lambda: Net(lambda x, a, b: b(a(x) * a(x)), a=stack(1), b=stack(1)),
+    "a norm between": lambda: nn.Sequential(stack(4), nn.GroupNorm(1, 3), stack(4)),
+    "attention": lambda: Net(lambda x, a: F.scaled_dot_product_attention(a(x), a(x), x.tanh()), a=stack(1)),
+    "pooling": lambda: Net(
+        lambda x, a: F.avg_pool2d(a(x), 8) + F.adaptive_avg_pool2d(a(x), 1), a=stack(1).append(nn.ReLU())
+    ),
+    "a mean of sums": lambda: Net(lambda x, a: a(x.cumsum(-1)).mean((2, 3)), a=stack(1)),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_at_every_scale_the_result_is_eagers_or_the_call_fails(name):
+    model = as_module(MODELS[name]())
+    converted = convert(model, torch.ones(SHAPE), fp16_mode=True)
+    limit = converted._signature.limits["input_0"].magnitude
+    assert computes_in_half(converted.network) and limit >= 6
+    stripes = torch.ones(SHAPE).cumsum(3) % 2 * 2 - 1
+    for unit in on_device([torch.rand(SHAPE), -torch.rand(SHAPE), floats(*SHAPE) / 2, stripes, stripes * stripes.mT]):
+        for scale in (1, limit * 0.99):
+            assert_near_eager(converted, model, unit * scale)
+        with pytest.raises(OverflowError):
+            runner(converted)(unit * limit * 1.2)
+
+
+def test_each_input_has_a_limit_of_its_own():
+    def forward(image, time, tokens, body, words):
+        return body(image + time.sin() + words(tokens).mean())
+
+    model = as_module(Net(forward, body=stack(9, 9), words=nn.Embedding(5000, 2)))
+    image, time, tokens = on_device([floats(*SHAPE), torch.ones(1), torch.ones(3, dtype=torch.int64)])
+    converted = convert(model, image, time, tokens, fp16_mode=True)
+    assert converted._signature.limits["input_0"].magnitude < 1000
+    assert_near_eager(converted, model, image, time * 1e5, tokens * 4999)
+    assert "input_2" not in converted._signature.limits
+
+
+def test_bytes_need_no_check():
+    model = as_module(Net(lambda x, body: body(x.float()), body=stack(1, 300, 0.01)))
+    converted = convert(model, torch.ones(SHAPE, dtype=torch.uint8), fp16_mode=True)
+    assert not converted._signature.limits
+    assert_near_eager(converted, model, on_device(torch.randint(256, SHAPE, dtype=torch.uint8)))
+
+
+def test_a_small_input_that_a_division_makes_large_fails_at_the_product():
+    def forward(disparity, body):
+        return body(1 / disparity)
+
+    model, x = as_module(Net(forward, body=stack(2, 2))), on_device(torch.rand(SHAPE) + 0.5)
+    converted = convert(model, x, fp16_mode=True)
+    assert_near_eager(converted, model, x / 100)
+    with pytest.raises(ValueError, match="a value beyond") as caught:
+        runner(converted)(x / 1e5)
+    assert_points_at(str(caught.value), "body(1 / disparity)")
+    assert_near_eager(convert(model, x / 1e5, fp16_mode=True), model, x / 1e5)
+
+
+def test_a_quotient_of_half_values_is_not_held_to_half():
+    model = as_module(Net(lambda x, a: a(x) / a(x / 2**20).detach(), a=nn.Conv2d(3, 1, 1, bias=False)))
+    nn.init.ones_(model.a.weight)
+    assert_near_eager(
+        convert(model, torch.ones(SHAPE), fp16_mode=True, verify=False), model, on_device(torch.full(SHAPE, 512.0))
+    )
+
+
+def test_a_sum_along_a_dynamic_axis_has_room_at_the_greatest_length():
+    def forward(x):
+        return x @ x.mT / x.shape[1]
+
+    converted = convert(forward, floats(2, 8), fp16_mode=True, max_shapes=[(2, 8192)])
+    assert_near_eager(converted, forward, on_device(floats(2, 8192) * 3))
+
+
+@pytest.mark.parametrize("tail", [lambda y: y.sigmoid().logit(1e-4), lambda y: y.sigmoid().log()])
+@pytest.mark.parametrize("fp16_mode", [False, True])
+def test_what_leads_to_a_pole_is_not_rounded_onto_it(tail, fp16_mode):
+    model = as_module(Net(lambda x, body: tail(body(x)), body=stack(1)))
+    assert_near_eager(convert(model, torch.ones(SHAPE), fp16_mode=fp16_mode), model, on_device(floats(*SHAPE) * 8))
+
+
+def test_the_logarithm_of_a_quiet_spectrum_keeps_its_digits():
+    def forward(power, filters):
+        return (power @ filters + 1e-12).log()
+
+    model, power = as_module(Net(forward, filters=torch.rand(16, 4))), on_device(torch.rand(8, 16))
+    assert_near_eager(convert(model, power, fp16_mode=True), model, power * 1e-9)
+
+
+def amplifier():
+    linear = nn.Linear(3, 3)
+    nn.init.constant_(linear.weight, 100)
+    return linear
+
+
+def words():
+    table = nn.Embedding(500, 3)
+    table.weight.data[-1] = 1000
+    return table
+
+
+BEYOND_THE_SAMPLE = {
+    "rows that a mask keeps": (lambda x, on, ids, a, _: a(x[x[:, 0] > 2]), 1000),
+    "a mask among the inputs": (lambda x, on, ids, a, _: a(x * on), 1000),
+    "a filter": (lambda x, on, ids, a, _: a(torch.where(x.abs() < 3000, x, 0)), 1000),
+    "a row of a table": (lambda x, on, ids, a, table: a(table(ids)), 1),
+    "a wide integer": (lambda x, on, ids, a, _: a(ids[:, None].expand(4, 3) / 10**5), 10**5),
+    "one over eps": (lambda x, on, ids, a, _: a(1 / (x.abs() + 1e-4)), 0),
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_THE_SAMPLE)
+def test_what_the_sample_does_not_reach_does_not_overflow_in_silence(name):
+    forward, scale = BEYOND_THE_SAMPLE[name]
+    model = as_module(Net(lambda *inputs, a, table: forward(*inputs, a, table), a=amplifier(), table=words()))
+    x, on, ids = on_device([torch.ones(4, 3), torch.zeros(4, 3, dtype=torch.bool), torch.ones(4, dtype=torch.int32)])
+    converted, later = convert(model, x, on, ids, fp16_mode=True), (x * scale, ~on, ids * 499 * scale)
+    assert model(*later).max() > 65504
+    with contextlib.suppress(OverflowError, ValueError):
+        assert_near_eager(converted, model, *later)
+
+
+def test_float32_has_a_limit_too():
+    model = stack(1, 1)
+    converted = convert(model, torch.ones(SHAPE))
+    assert_near_eager(converted, model, on_device(floats(*SHAPE) * 1e15))
+    with pytest.raises(OverflowError):
+        runner(converted)(on_device(floats(*SHAPE) * 1e38))
+
+
+@needs_half
+def test_a_model_in_half_that_overflows_in_eager_does_not_hide_it():
+    model, x = stack(100, 100, 1).half(), on_device(floats(*SHAPE).half())
+    converted = convert(model, x / 64)
+    assert_near_eager(converted, model, x / 64)
+    assert not model(x * 4).isfinite().all()
+    with pytest.raises(ValueError, match="NaN or an infinity"):
+        runner(converted)(x * 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_int8_refuses_inputs_on_another_scale_than_its_calibration(dtype):
+    model = as_module(Net(lambda x, body: body(x.float()), body=stack(1, 1)))
+    x = on_device(torch.randint(100, SHAPE).to(dtype))
+    converted = convert(model, x, int8_mode=True)
+    assert runner(converted)(x + 9).isfinite().all()
+    with pytest.raises(OverflowError):
+        runner(converted)(x * 255)
+
+
+@pytest.mark.gpu
+def test_a_calibration_that_was_saved_without_safeguards_still_serves(tmp_path, monkeypatch):
+    if not _trt.has_calibrator():
+        pytest.skip("needs TensorRT's calibrator")
+    model, x = as_module(Net(lambda x, body: body(x.sqrt()), body=stack(1))), on_device(torch.rand(SHAPE))
+    options = {"int8_mode": True, "int8_calib_cache": tmp_path / "calibration.json"}
+    with monkeypatch.context() as released:
+        released.setattr(_request.Request, "with_safeguards", lambda request, captured: request)
+        want = convert(model, x, **options)(x)
+    saved = options["int8_calib_cache"].read_bytes()
+    torch.testing.assert_close(convert(model, x, **options)(x), want, atol=0.05, rtol=0)
+    assert options["int8_calib_cache"].read_bytes() == saved

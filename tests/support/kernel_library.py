@@ -1,0 +1,68 @@
+"""Calls the CUDA kernels with no TensorRT in between, so that a sanitizer sees each buffer's true size."""
+
+import ctypes
+import functools
+import hashlib
+import math
+from ctypes import byref, c_bool, c_float, c_int32, c_int64, c_size_t, c_void_p
+from pathlib import Path
+
+import torch
+
+from torch2trt._trt.plugins.settings import Argmax, ResizeArgmax, TopK
+from torch2trt.plugins import _compile
+
+ARGMAX_WORKSPACE = 128 << 10
+
+
+class Geometry(ctypes.Structure):
+    _fields_ = (("head", c_int32 * 3), ("source", c_int32 * 3), ("target", c_int32 * 3), ("step", c_float * 3))
+
+
+def compiled(architecture):
+    sources = b"".join(path.read_bytes() for path in sorted(_compile.KERNELS[0].parent.iterdir()))
+    path = Path(__file__).parents[2] / "build" / f"kernels-{architecture}-{hashlib.sha256(sources).hexdigest()[:12]}.so"
+    if not path.exists():
+        _compile.compile_library(_compile.KERNELS, path, [architecture], ["--Werror=all-warnings"])
+    return path
+
+
+@functools.lru_cache(maxsize=None)
+def library(architecture):
+    kernels = ctypes.CDLL(str(compiled(architecture)))
+    kernels.topk_workspace.restype = c_size_t
+    return kernels
+
+
+def run(kernels, settings, x):
+    def empty(shape, dtype):
+        return torch.empty(shape, dtype=dtype, device="cuda")
+
+    def call(kernel, *arguments):
+        plain = [c_void_p(a.data_ptr()) if isinstance(a, torch.Tensor) else a for a in (x, *arguments)]
+        status = kernel(int(settings.is_half), *plain, c_void_p(torch.cuda.current_stream().cuda_stream))
+        assert status == 0
+
+    if isinstance(settings, TopK):
+        sizes = c_int64(math.prod(x.shape[:-1])), x.shape[-1], settings.k
+        outputs = [empty((*x.shape[:-1], settings.k), dtype) for dtype in (x.dtype, torch.int32)]
+        workspace = empty(kernels.topk_workspace(*sizes), torch.uint8)
+        call(kernels.topk, *sizes, c_bool(settings.largest), *outputs, workspace)
+        return outputs
+    if isinstance(settings, Argmax):
+        outer, (length, *inner) = x.shape[: settings.axis], x.shape[settings.axis :]
+        sizes = c_int64(math.prod(outer)), length, c_int64(math.prod(inner))
+        y = empty((*outer, *inner), torch.int32)
+        call(kernels.argmax, *sizes, c_bool(settings.largest), y, empty(ARGMAX_WORKSPACE, torch.uint8))
+        return [y]
+    rank, size = x.ndim - 2, (settings.depth, settings.height, settings.width)
+    steps = settings.depth_step, settings.height_step, settings.width_step
+    geometry = byref(Geometry((settings.filter, settings.aligns_corners, rank), (1, 1, *x.shape[2:])[-3:], size, steps))
+    if isinstance(settings, ResizeArgmax):
+        contest = (c_int32 * 4)(settings.largest, settings.rounds_scores, settings.softmax, settings.rounds_softmax)
+        y = empty((len(x), *size[-rank:]), torch.int32)
+        call(kernels.resize_argmax, c_int64(len(x)), x.shape[1], geometry, contest, y)
+    else:
+        y = empty((*x.shape[:2], *size[-rank:]), x.dtype)
+        call(kernels.resize, c_int64(math.prod(x.shape[:2])), geometry, y)
+    return [y]

@@ -1,0 +1,1 @@
+"""What every stage uses: errors, trees of values, files and limits."""

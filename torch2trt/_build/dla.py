@@ -1,0 +1,88 @@
+"""Places layers on a Jetson's deep learning accelerator."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, Sequence
+
+import torch
+
+from .. import _trt
+from .._base.errors import ConversionError
+from .._capture.locations import submodule_names
+from .._ir.options import Options
+from .._ir.signature import Input
+
+
+@dataclass(frozen=True)
+class Placement:
+    default: Any
+    by_submodule: dict[str, Any]
+    core: int
+    falls_back: bool
+
+    @staticmethod
+    def of(model: Any, ports: Sequence[Input], options: Options) -> Placement | None:
+        """None unless something is to run on a DLA."""
+        default, given = options.default_device_type, options.device_types or {}
+        for device_type in (default, *given.values()):
+            if device_type is not None and getattr(device_type, "name", None) not in ("GPU", "DLA"):
+                raise TypeError(f"A device type must be trt.DeviceType.GPU or trt.DeviceType.DLA, not {device_type!r}.")
+        if not is_asked_for(options):
+            return None
+        if _is_dla(default) and any(port.dynamic_axes for port in ports):
+            raise ValueError("A DLA takes only fixed shapes. Leave out min_shapes, max_shapes and max_batch_size.")
+        names = submodule_names(model)
+        if strangers := [type(module).__name__ for module in given if id(module) not in names]:
+            raise ValueError(f"The keys of device_types must be submodules of the model, unlike {strangers}.")
+        if not (options.fp16_mode or options.int8_mode or any(p.dtype == torch.float16 for p in ports)):
+            warnings.warn("A DLA cannot compute in float32. Pass fp16_mode=True or int8_mode=True.", stacklevel=1)
+        by_submodule = {names[id(module)]: device_type for module, device_type in given.items()}
+        return Placement(default, by_submodule, options.dla_core, options.gpu_fallback)
+
+    def configure(self, builder: Any, config: Any) -> None:
+        cores = getattr(builder, "num_DLA_cores", 0)
+        if _trt.lacks_dla_support():
+            raise ConversionError(
+                f"A DLA was asked for, but {_trt.version()} supports none: NVIDIA left it out of 10.8 to 11.3. "
+                "Use 10.7 or earlier, as in JetPack 6, or 11.4.1. Or leave out default_device_type and device_types."
+            )
+        if not cores:
+            raise ConversionError(
+                f"A DLA was asked for, but {_trt.version()} finds none on this machine. "
+                "Leave out default_device_type and device_types."
+            )
+        if self.core not in range(cores):
+            raise ValueError(f"dla_core is {self.core!r}, but this machine has the cores 0 to {cores - 1}.")
+        config.DLA_core = self.core
+        if self.default is not None:
+            config.default_device_type = self.default
+        if self.falls_back:
+            config.set_flag(_trt.library().BuilderFlag.GPU_FALLBACK)
+
+    def place(self, config: Any, layer: Any, submodule: str) -> None:
+        """The innermost submodule that has a device type decides."""
+        parts = submodule.split(".")
+        for name in (".".join(parts[:depth]) for depth in range(len(parts), -1, -1)):
+            if self.by_submodule.get(name) is not None:
+                config.set_device_type(layer, self.by_submodule[name])
+                return
+
+
+def is_asked_for(options: Options) -> bool:
+    return any(map(_is_dla, (options.default_device_type, *(options.device_types or {}).values())))
+
+
+def layers_on_it(config: Any, network: Any) -> list[Any]:
+    """Those that are placed on a DLA, and that it can run."""
+    return [
+        layer
+        for layer in map(network.get_layer, range(network.num_layers))
+        if _is_dla(config.get_device_type(layer) if config.is_device_type_set(layer) else config.default_device_type)
+        and config.can_run_on_DLA(layer)
+    ]
+
+
+def _is_dla(device_type: Any) -> bool:
+    return getattr(device_type, "name", None) == "DLA"

@@ -1,0 +1,58 @@
+"""The file that `int8_calib_cache` names. Ranges from another model would be silently wrong, so it says whose it is."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..._base import cache
+
+_FORMAT_VERSION = 1
+
+
+def holds_ranges(path: str | os.PathLike[str] | None) -> bool:
+    """Whether the file is for Q/DQ layers. A calibrator's table is text. `read` says what is wrong with a bad file."""
+    try:
+        return path is not None and isinstance(json.loads(Path(path).read_bytes())["calibration"], list)
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+@dataclass(frozen=True)
+class CalibrationCache:
+    path: str | os.PathLike[str] | None
+    owner: str  # a digest of all that the calibration holds for
+
+    def read(self) -> Any:
+        """None if there is no file yet."""
+        if self.path is None or not os.path.exists(self.path):
+            return None
+        try:
+            saved = json.loads(Path(self.path).read_bytes())
+            version, owner, calibration = int(saved["format_version"]), saved["owner"], saved["calibration"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{self.path} is not a calibration cache of torch2trt's. Name another file.") from error
+        if version > _FORMAT_VERSION:
+            raise ValueError(f"{self.path} has format version {version}. Upgrade torch2trt, or name another file.")
+        if owner != self.owner:
+            raise ValueError(
+                f"{self.path} was calibrated for another model, weights, shapes or TensorRT. "
+                "Delete it to calibrate again, or name another file."
+            )
+        return calibration
+
+    def is_anothers(self) -> bool:
+        """Whether `read` would refuse the file."""
+        try:
+            self.read()
+        except ValueError:
+            return True
+        return False
+
+    def write(self, calibration: Any) -> None:
+        if self.path is not None:
+            saved = {"format_version": _FORMAT_VERSION, "owner": self.owner, "calibration": calibration}
+            cache.write(Path(self.path), json.dumps(saved).encode())

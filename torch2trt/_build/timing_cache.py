@@ -1,0 +1,61 @@
+"""Keeps the builder's timings of kernels on disk, so that a layer is timed once on each machine."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Any, Iterator
+
+import torch
+
+from .. import _trt
+from .._base import cache as _cache
+
+
+@contextlib.contextmanager
+def attached(config: Any) -> Iterator[None]:
+    """Goes around the build, once `config` is complete. A file that is damaged or cannot be written is no error."""
+    path = _path(config)
+    with _trt.muted():  # 8.5 says that it will not use a cache with no compiled region, and then does
+        cache = config.create_timing_cache(_cache.read_checked(path))
+        if cache is None or not config.set_timing_cache(cache, False):
+            cache = config.create_timing_cache(b"")
+            config.set_timing_cache(cache, False)
+    yield
+    with contextlib.suppress(OSError), _only_writer(path), _trt.muted():
+        saved = _cache.read_checked(path)  # another build may have added to it meanwhile
+        if saved and (theirs := config.create_timing_cache(saved)) is not None:
+            cache.combine(theirs, False)
+        if (merged := bytes(cache.serialize())) != saved:
+            _cache.write_checked(path, merged)
+
+
+def _cache_folder() -> Path:
+    return _cache.folder() / "timings"
+
+
+def _path(config: Any) -> Path:
+    """A cached choice is not checked again, so builds that may choose from other kernels get other files."""
+    return _cache_folder() / f"{_cache.name_for(setting(config))}.bin"
+
+
+def setting(config: Any) -> object:
+    """What decides the kernels on offer. The flags tell apart TF32, and builds with an algorithm selector."""
+    workspace = config.get_memory_pool_limit(_trt.library().MemoryPoolType.WORKSPACE)
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    level = getattr(config, "builder_optimization_level", None)
+    options = config.flags, config.get_tactic_sources(), config.avg_timing_iterations, workspace, level
+    return _trt.version(), gpu.name, gpu.multi_processor_count, options
+
+
+@contextlib.contextmanager
+def _only_writer(path: Path) -> Iterator[None]:
+    """Without the lock, one of two builds that end together would lose its timings."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path.with_suffix(".lock"), "w") as lock:
+        if sys.platform != "win32":
+            import fcntl
+
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,1 @@
+"""Runs the stages in order, and goes back where one of them fails."""

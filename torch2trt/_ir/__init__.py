@@ -1,0 +1,1 @@
+"""The records that pass between stages: options, the graph, its sizes and its signature, and the registries."""

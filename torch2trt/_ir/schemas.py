@@ -1,0 +1,38 @@
+"""What an op's schema says about its arguments."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from .._base.trees import leaves
+from .sizes import Size
+
+
+def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {**{parameter.name: value for parameter, value in zip(op._schema.arguments, args)}, **kwargs}
+
+
+def acceptable(op: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """torch 2.1 hands a mode `x ^ 1` as an overload that takes no number."""
+    if not (op.name().startswith("aten::bitwise_") and op.name().endswith(".Tensor")):
+        return args
+    with _disable_current_modes():
+        return tuple(torch.tensor(x, device="cpu") if isinstance(x, int) else x for x in args)
+
+
+def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    given = by_name(op, args, kwargs)
+    names = [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
+    if given.get("training"):  # batch norm's schemas do not admit to updating their statistics
+        names += ["running_mean", "running_var"]
+    return leaves(torch.Tensor, [given.get(name) for name in names])
+
+
+def scalar_operands(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[float | Size]:
+    """The numbers that the op computes with, as opposed to its axes, sizes and flags."""
+    given = by_name(op, args, kwargs)
+    operands = [given.get(p.name) for p in op._schema.arguments if "number" in str(p.type) or str(p.type) == "Tensor"]
+    return [operand for operand in operands if isinstance(operand, (int, float, Size))]

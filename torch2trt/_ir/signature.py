@@ -1,0 +1,319 @@
+"""What a converted module accepts and returns. The engine and the reference evaluator share these checks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+import torch
+
+from .._base.errors import dtype_name, tensor_text
+from .empty_calls import EmptyCalls, shapes_at
+from .limits import Limit
+from .sizes import Condition, Lengths, Shape, Size, axis_name, evaluate, from_lists, to_lists
+from .structure import Structure
+
+DTYPES = (torch.float32, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool)
+MOST_AXES = 8
+INT32 = torch.iinfo(torch.int32)
+INDEX_OUTPUT = "indices_out_of_range"
+LENGTHS_OUTPUT = "output_lengths"
+OVERFLOW_OUTPUT = "int64_magnitudes"
+# The magnitudes are float32 estimates, so leave room for their rounding.
+OVERFLOW_THRESHOLD = 2.0**31 - 2.0**10
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: torch.dtype
+    min_shape: tuple[int, ...]
+    opt_shape: tuple[int, ...]
+    max_shape: tuple[int, ...]
+
+    @property
+    def dynamic_axes(self) -> dict[int, str]:
+        pairs = enumerate(zip(self.min_shape, self.max_shape))
+        return {axis: axis_name(self.name, axis) for axis, (low, high) in pairs if low != high}
+
+    @property
+    def shape(self) -> Shape:
+        """With a `Size` for each dynamic axis."""
+        names = self.dynamic_axes
+        return tuple(Size.axis(names[axis]) if axis in names else length for axis, length in enumerate(self.max_shape))
+
+    def with_batch_of(self, shape: Sequence[int]) -> Input:
+        low, usual, high = ((*shape[:1], *end[1:]) for end in (self.min_shape, self.opt_shape, self.max_shape))
+        return Input(self.name, self.dtype, low, usual, high)
+
+    def accepts(self, shape: Sequence[int]) -> bool:
+        bounds = zip(self.min_shape, shape, self.max_shape)
+        return len(shape) == len(self.min_shape) and all(low <= length <= high for low, length, high in bounds)
+
+    def __str__(self) -> str:
+        return range_text(self.dtype, self.min_shape, self.max_shape)
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    dtype: torch.dtype
+    on_host: bool = False  # the model itself moves this result to the CPU
+    trims: Sequence[Sequence[int]] = ()  # each padded axis, and the place of its length in LENGTHS_OUTPUT
+
+
+def range_text(dtype: object, min_shape: Sequence[int], max_shape: Sequence[int]) -> str:
+    return tensor_text(dtype, [low if low == high else f"{low}..{high}" for low, high in zip(min_shape, max_shape)])
+
+
+def shown_shape(shape: Shape, inputs: Sequence[Input]) -> list[int | str]:
+    """A dynamic length is the name of the input's axis that it equals, or else "?"."""
+    names = {Size.axis(name): name for port in inputs for name in port.dynamic_axes.values()}
+    return [names.get(length, "?") if isinstance(length, Size) else int(length) for length in shape]
+
+
+def axis_lengths(inputs: Sequence[Input], shapes: Sequence[Sequence[int]]) -> Lengths:
+    return {name: shape[axis] for port, shape in zip(inputs, shapes) for axis, name in port.dynamic_axes.items()}
+
+
+@dataclass
+class Signature:
+    inputs: list[Input]
+    outputs: list[Output]
+    input_structure: Structure
+    output_structure: Structure
+    conditions: list[Condition] = field(default_factory=list)
+    overflow_sites: list[str] = field(default_factory=list)  # one for each element of OVERFLOW_OUTPUT
+    index_sites: list[str] = field(default_factory=list)  # one for each element of INDEX_OUTPUT
+    is_replayable: bool = False  # known to do the same under a CUDA graph
+    fault_reasons: list[str] = field(default_factory=list)  # beside index_sites, where it is not an index's range
+    written_inputs: list[int] = field(default_factory=list)  # their new values are the last outputs
+    parameters: list[str] = field(default_factory=list)  # the names of the first arguments
+    keyword_only: int = 0  # how many of the last arguments the model would not take by position
+    dla_core: int = 0
+    precision: str | None = None  # the least that it computes in: "float32", "half" or "int8". None where not recorded
+    output_shapes: list[list[int | str]] = field(default_factory=list)  # to be shown. Empty where not recorded
+    empty_calls: EmptyCalls | None = None  # where min_shapes had a 0
+    needs_dense: str = ""  # why the model gives other results for inputs with other strides
+    limits: dict[str, Limit] = field(default_factory=dict)  # by name, of the inputs that can make the engine go wrong
+
+    @property
+    def keywords(self) -> list[str]:
+        """The names of the last arguments, which are not taken by position."""
+        return self.parameters[len(self.parameters) - self.keyword_only :]
+
+    @property
+    def may_be_zero(self) -> frozenset[str]:
+        """The dynamic axes that a call may leave empty."""
+        return self.empty_calls.axes if self.empty_calls else frozenset()
+
+    def tensors_of(self, inputs: Any) -> list[torch.Tensor]:
+        """`inputs` is a list of arguments, or a dict of them by name."""
+        return self.flatten(self.bind((), inputs) if isinstance(inputs, dict) else self.bind(inputs, {}))
+
+    def outputs_of(self, result: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """A call's tensors in the order of `outputs`: its result's, and then those of `inputs` that it wrote to."""
+        results = self.output_structure.flatten(result, "result", check_constants=False)
+        return [*results, *(inputs[number] for number in self.written_inputs)]
+
+    def bind(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
+        """A call's arguments, in order."""
+        if not named and not self.keyword_only:
+            return positional
+        count, rest = len(self.input_structure.tree[1]), self.parameters[len(positional) :]
+        if (
+            len(positional) > count - self.keyword_only
+            or len(positional) + len(rest) != count
+            or named.keys() != set(rest)
+        ):
+            names = [*self.parameters, *["_"] * (count - len(self.parameters))]
+            names[count - self.keyword_only : count - self.keyword_only] = ["*"] * bool(self.keyword_only)
+            raise TypeError(
+                f"This module was converted with the arguments ({', '.join(names)}), "
+                f"but was given {len(positional)} by position and {list(named)} by name."
+            )
+        return [*positional, *(named[name] for name in rest)]
+
+    def flatten(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        """The tensors of one call, once its nesting and dtypes have been checked."""
+        expected = len(self.input_structure.tree[1])
+        if len(arguments) != expected:
+            raise TypeError(
+                f"This module takes {expected} positional argument(s), but was given {len(arguments)}. {self._takes()}"
+            )
+        try:
+            tensors = self.input_structure.flatten(arguments, "inputs")
+        except ValueError as error:
+            raise ValueError(f"{error} {self._takes()}") from None
+        for port, tensor in zip(self.inputs, tensors):
+            if not isinstance(tensor, torch.Tensor):
+                raise TypeError(f"{port.name} must be a tensor, {port}, not a {type(tensor).__name__}.")
+            if tensor.dtype != port.dtype:
+                raise TypeError(f"{port.name} is {dtype_name(tensor.dtype)}, but the engine takes {port}.")
+        return tensors
+
+    def _takes(self) -> str:
+        return f"The engine takes {', '.join(f'{port.name}: {port}' for port in self.inputs)}."
+
+    def check_shapes(self, shapes: Sequence[Sequence[int]]) -> None:
+        may_be_zero = self.may_be_zero
+        for port, shape in zip(self.inputs, shapes):
+            if not port.accepts([n or int(axis_name(port.name, axis) in may_be_zero) for axis, n in enumerate(shape)]):
+                raise ValueError(
+                    f"{port.name} has the shape {tuple(shape)}, but the engine takes {port}. "
+                    "To accept other shapes, convert with min_shapes and max_shapes, or max_batch_size."
+                )
+        lengths = axis_lengths(self.inputs, shapes)
+        for condition in self.conditions:
+            with np.errstate(all="ignore"):  # a length of 0 may divide
+                holds = evaluate(condition.test, lengths)
+            if not holds:
+                given = ", ".join(f"{name} is {lengths[name]}" for name in sorted(condition.test.axes))
+                raise ValueError(
+                    f"The engine is valid only where {condition.test}, but {given}.\n"
+                    f"The model relies on that {condition.where}"
+                )
+        if self.empty_calls and not all(lengths.values()):
+            self.empty_calls.check(lengths)
+
+    def check_layouts(self, tensors: Sequence[torch.Tensor]) -> None:
+        for port, tensor in zip(self.inputs, tensors if self.needs_dense else ()):
+            if not is_dense(tensor):
+                raise ValueError(f"{port.name} is not dense. Pass x.contiguous().clone().\n{self.needs_dense}")
+
+    def check_values(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Waits for the GPU."""
+        for port, tensor in zip(self.inputs, tensors):
+            if port.name in self.limits:
+                self.limits[port.name].check(port.name, tensor)
+
+    def needs_engine(self, shapes: Sequence[Sequence[int]]) -> bool:
+        """For shapes that have been checked."""
+        return not self.empty_calls or all(axis_lengths(self.inputs, shapes).values())
+
+    def empty_result(self, inputs: Sequence[torch.Tensor]) -> Any:
+        """What the model returns from a call that does not need the engine."""
+        assert self.empty_calls
+        shapes = shapes_at(self.empty_calls.shapes, axis_lengths(self.inputs, [x.shape for x in inputs]))
+        return self.output_structure.unflatten(
+            [
+                torch.empty(shape, dtype=port.dtype, device="cpu" if port.on_host else inputs[0].device)
+                for port, shape in zip(self.outputs, shapes)
+            ]
+        )
+
+    def narrow(
+        self, tensors: Sequence[torch.Tensor], dtypes: Mapping[str, torch.dtype], check_int64: bool = True
+    ) -> dict[str, torch.Tensor]:
+        """The inputs that the engine has, by name and in the engine's own dtypes."""
+        named = {port.name: tensor for port, tensor in zip(self.inputs, tensors) if port.name in dtypes}
+        for name, tensor in named.items():
+            if tensor.dtype != dtypes[name]:
+                if check_int64 and (value := beyond_int32(tensor)) is not None:
+                    raise OverflowError(
+                        f"{name} holds {value}, and this TensorRT has only 32-bit integers. "
+                        "Keep the values within int32, or use TensorRT 10."
+                    )
+                named[name] = tensor.to(dtypes[name])
+        return named
+
+    def assemble(
+        self, results: Mapping[str, torch.Tensor], inputs: Sequence[torch.Tensor], check_int64: bool = True
+    ) -> Any:
+        """The engine's outputs as the model returns them. Inputs that the model writes to get their new values."""
+        if self.overflow_sites and check_int64:
+            for site, magnitude in zip(self.overflow_sites, results[OVERFLOW_OUTPUT].tolist()):
+                if not magnitude < OVERFLOW_THRESHOLD:
+                    raise OverflowError(
+                        f"An int64 value reached {magnitude:.4g} {site}\n"
+                        "This TensorRT computes integers in 32 bits. Keep the values smaller, or use TensorRT 10."
+                    )
+        if self.index_sites:
+            for site, is_faulty, reason in zip_longest(
+                self.index_sites, results[INDEX_OUTPUT].tolist(), self.fault_reasons
+            ):
+                if is_faulty:
+                    raise ValueError(f"{reason} {site}") if reason else IndexError(f"An index is out of range {site}")
+        tensors, lengths = [], None
+        for port in self.outputs:
+            tensor = results[port.name]
+            for axis, place in port.trims:
+                lengths = lengths or results[LENGTHS_OUTPUT].tolist()
+                tensor = tensor.narrow(axis, 0, lengths[place]).contiguous()
+            tensor = tensor if tensor.dtype == port.dtype else tensor.to(dtype=port.dtype)
+            tensors.append(tensor.cpu() if port.on_host else tensor)
+        if self.written_inputs:
+            self._write_back(inputs, tensors[-len(self.written_inputs) :])
+        return self.output_structure.unflatten(tensors)
+
+    def _write_back(self, inputs: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+        storages = [x.untyped_storage().data_ptr() for x in inputs]
+        for number in self.written_inputs:
+            if storages[number] and storages.count(storages[number]) > 1:
+                name = self.inputs[number].name
+                raise ValueError(
+                    f"The model writes to {name}, which shares its memory with another input. Pass a clone."
+                )
+        with torch.no_grad():
+            for number, value in zip(self.written_inputs, values):
+                inputs[number].copy_(value)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain containers only, so that `torch.load(weights_only=True)` reads it."""
+        return {
+            "inputs": [{**vars(port), "dtype": dtype_name(port.dtype)} for port in self.inputs],
+            "outputs": [{**vars(port), "dtype": dtype_name(port.dtype)} for port in self.outputs],
+            "input_structure": self.input_structure.tree,
+            "output_structure": self.output_structure.tree,
+            "conditions": [[to_lists(condition.test), condition.where] for condition in self.conditions],
+            "overflow_sites": self.overflow_sites,
+            "index_sites": self.index_sites,
+            "is_replayable": self.is_replayable,
+            "fault_reasons": self.fault_reasons,
+            "written_inputs": self.written_inputs,
+            "parameters": self.parameters,
+            "keyword_only": self.keyword_only,
+            "dla_core": self.dla_core,
+            "precision": self.precision,
+            "output_shapes": self.output_shapes,
+            "empty_calls": self.empty_calls and self.empty_calls.to_dict(),
+            "needs_dense": self.needs_dense,
+            "limits": {name: [limit.magnitude, list(limit.takes)] for name, limit in self.limits.items()},
+        }
+
+    @staticmethod
+    def from_dict(saved: Mapping[str, Any]) -> Signature:
+        return Signature(
+            [Input(**{**port, "dtype": getattr(torch, port["dtype"])}) for port in saved["inputs"]],
+            [Output(**{**port, "dtype": getattr(torch, port["dtype"])}) for port in saved["outputs"]],
+            Structure(saved["input_structure"]),
+            Structure(saved["output_structure"]),
+            [Condition(from_lists(test), where) for test, where in saved["conditions"]],
+            list(saved["overflow_sites"]),
+            list(saved.get("index_sites", ())),  # format 1 has none
+            saved.get("is_replayable", False),
+            list(saved.get("fault_reasons", ())),  # these come with format 3
+            list(saved.get("written_inputs", ())),
+            list(saved.get("parameters", ())),
+            saved.get("keyword_only", 0),
+            saved.get("dla_core", 0),  # format 4
+            saved.get("precision"),  # these are optional in format 4
+            list(saved.get("output_shapes", ())),
+            EmptyCalls.from_dict(saved["empty_calls"]) if saved.get("empty_calls") else None,
+            saved.get("needs_dense", ""),  # these come with format 5
+            {name: Limit(magnitude, tuple(takes)) for name, (magnitude, takes) in saved.get("limits", {}).items()},
+        )
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not tensor.storage_offset()
+
+
+def beyond_int32(tensor: torch.Tensor) -> int | None:
+    """One of the tensor's values that int32 cannot hold, if there is any."""
+    if not tensor.numel():
+        return None
+    low, high = map(int, torch.stack(tuple(torch.aminmax(tensor))).tolist())
+    return high if high > INT32.max else low if low < INT32.min else None

@@ -1,0 +1,132 @@
+"""Runs the model or its captured graph as the oracle, and leaves it, its inputs and torch as they were."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Callable, ContextManager, Iterator, Sequence
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .._base.errors import Location
+from .._base.trees import leaves, map_leaves
+from .._capture import Capture
+from .._capture.history import dependence_on_history
+from .._capture.locations import Locator, call_model
+from .._capture.rehearsal import Run
+from .._capture.replay import run_graph
+from .._capture.sandbox import Sandbox
+from .._ir.graph import Node
+from .._ir.schemas import acceptable, by_name
+from .._tools.verify.subject import Call, Subject, called
+from .full_float32 import full_float32
+
+_INDEX_PARAMETERS = ("index", "indices", "offsets", "repeats", "target")
+Given = Callable[[torch.Tensor], torch.Tensor]  # may change each input first
+
+
+class Misnested(ValueError):
+    """The model gives something else than the engine does."""
+
+
+@dataclass(frozen=True)
+class Eager:
+    """One call, to be made any number of times."""
+
+    # Gives the results under a dispatch mode, in the engine's order. The call's writes last until the block ends.
+    running: Callable[[Any, Given], ContextManager[list[torch.Tensor]]]
+    locate: Callable[[], Location | None] = lambda: None
+    learned: Sequence[torch.Tensor] = ()  # those that are no longer of the class Parameter
+
+
+def of_model(model: Any, sandbox: Sandbox, subject: Subject, call: Call, device: torch.device) -> Eager:
+    @contextlib.contextmanager
+    def running(mode: Any, given: Given) -> Iterator[list[torch.Tensor]]:
+        torch.clear_autocast_cache()  # or a second run would skip the first's casts
+        with torch.inference_mode(False), torch.no_grad():
+            inputs = [given(x.detach().to(device, copy=True)) for x in call.tensors]
+            with sandbox.eager():
+                with full_float32(), IndexGuard(), mode:  # type: ignore[no-untyped-call]
+                    result = _called_on(model, call, inputs)
+                try:
+                    tensors = subject.arranged(result, inputs)
+                except ValueError as error:
+                    raise Misnested(error) from error
+                yield tensors
+
+    return Eager(running, Locator(model).here)
+
+
+def hidden_state(model: Any, sandbox: Sandbox, call: Call, device: torch.device) -> str:
+    """How the model's result depends on earlier calls, which no engine's does. Empty if it does not."""
+    with torch.inference_mode(False), torch.no_grad():
+        inputs = [x.detach().to(device) for x in call.tensors]
+        problem = dependence_on_history(sandbox, partial(_called_on, model, call), inputs)
+    return f"{problem.what} It is used {problem.location.with_source()}" if problem else ""
+
+
+def _called_on(model: Any, call: Call, inputs: Sequence[torch.Tensor]) -> Any:
+    return call_model(called, [model, call.structure.unflatten(inputs), call.keywords])
+
+
+def of_graph(captured: Capture, run: Run) -> Eager:
+    """It calls none of the model's own code, such as its hooks."""
+
+    @contextlib.contextmanager
+    def running(mode: Any, given: Given) -> Iterator[list[torch.Tensor]]:
+        with full_float32():
+            inputs = list(map(given, run.inputs))
+            with IndexGuard(), mode:  # type: ignore[no-untyped-call]
+                results = run_graph(captured.graph, inputs, run.lengths, captured.custom_calls, as_in_an_engine)
+        yield results
+
+    constants = captured.graph.constants()
+    return Eager(running, learned=[x.constant for x in constants if x.is_learned and x.constant is not None])
+
+
+def is_uninitialised(node: Node) -> bool:
+    return "empty" in node.op.name()
+
+
+def as_in_an_engine(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    return [torch.zeros_like(y) for y in results] if is_uninitialised(node) else results
+
+
+def refuse_training(model: Any) -> None:
+    for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
+        drops = isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
+        learns = isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats
+        if module.training and (drops or learns):
+            raise ValueError(f"{name or type(module).__name__} is in training mode. Call model.eval() first.")
+
+
+class IndexGuard(TorchDispatchMode):
+    """Raises for an index that is out of range. In a CUDA kernel it would end the process's use of the GPU."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = by_name(op, args, kwargs)
+        if isinstance(regions := given.get("rois"), torch.Tensor):  # torchvision checks these on no device
+            if not ((regions[:, 0] > -1) & (regions[:, 0] < len(args[0]))).all():
+                raise IndexError("A region names an image that is not in the batch.")
+        elif _takes_indices(given) and any(map(_is_unchecked, leaves(torch.Tensor, given))):
+            on_cpu, named = map_leaves(torch.Tensor, _stand_in, (args, kwargs))
+            with contextlib.suppress(NotImplementedError):  # an extension's op may have no CPU kernel
+                op(*on_cpu, **named)
+        return op(*acceptable(op, args), **kwargs)
+
+
+def _takes_indices(given: dict[str, Any]) -> bool:
+    indices = leaves(torch.Tensor, [given.get(name) for name in _INDEX_PARAMETERS])
+    return any(x.dtype in (torch.int32, torch.int64) for x in indices)
+
+
+def _is_unchecked(x: torch.Tensor) -> bool:
+    return x.device.type != "cpu"
+
+
+def _stand_in(x: torch.Tensor) -> torch.Tensor:
+    return torch.empty(x.shape, dtype=torch.float32, device="cpu") if x.is_floating_point() else x.to("cpu", copy=True)

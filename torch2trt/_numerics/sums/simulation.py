@@ -1,0 +1,143 @@
+"""Runs the captured graph with one kind of rounding at a time, and measures how far that moves its results."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any, Callable, Collection, Sequence
+
+import torch
+
+from ..._base.trees import map_leaves
+from ..._capture import Capture
+from ..._capture.attention import ATTENTION
+from ..._capture.rehearsal import Run, is_varied
+from ..._capture.replay import run_graph
+from ..._ir.graph import Graph, Node, Value
+from ..fresh import drawn
+from .products import Sums, is_product, steps_of_a_score, without_bias
+
+_VARIANCE_PER_STEP = 2e-8  # as a share of the result's square. It fits TensorRT 8.5's sums of 576 and of 4,608 terms
+
+Change = Callable[[Node, Any, torch.Tensor], torch.Tensor]
+
+
+def simulations(captured: Capture) -> list[Simulation]:
+    """A sample of all zeros says nothing of the real inputs, and errors depend on those. So several kinds are tried."""
+    sample, random = captured.runs[:2]
+    runs = [sample] if is_varied(sample.inputs) else [random]
+    if runs[0] is random and any(map(_is_image, random.inputs)):
+        runs += [_with_images(random, kind) for kind in ("smooth", "normal")]
+    held: dict[Value, torch.Tensor] = {}  # eager has taken the first run's indices, so those are in range
+    return [Simulation(captured, run, held) for run in runs]
+
+
+def _is_image(x: torch.Tensor) -> bool:
+    return x.is_floating_point() and x.ndim >= 4
+
+
+def _with_images(run: Run, kind: str) -> Run:
+    generator = torch.Generator().manual_seed(0)
+    inputs = [drawn(x.dtype, x.shape, kind, None, generator).to(x.device) if _is_image(x) else x for x in run.inputs]
+    return replace(run, inputs=inputs)
+
+
+class Simulation:
+    """Errors are variances, which add. Indices and masks are `held`, so that no near-tie swamps the rest."""
+
+    def __init__(self, captured: Capture, run: Run, held: dict[Value, torch.Tensor]) -> None:
+        self._run, self._custom_calls, self._held = run, captured.custom_calls, held
+        self._graph = captured.graph.pruned(_watched(captured.graph))
+        self._used = set(self._graph.used_values())
+        self._reading_half = {node for node in self._graph.nodes if any(x.dtype == torch.float16 for x in node.inputs)}
+        self.sums: dict[Node, Sums] = {}
+        self._exact = self._results(self._note)
+
+    def error_of_eager_half(self) -> float:
+        """Grids and masks are left alone, since a model in half often makes those in float32."""
+        in_half: set[Value] = set(self._graph.inputs)
+        nodes = set()
+        for node in self._graph.nodes:
+            if any(x in in_half or x.is_learned for x in node.inputs if x.dtype.is_floating_point):
+                nodes.add(node)
+                in_half.update(node.outputs)
+        return self._error(lambda node, args, y: _rounded(y) if node in nodes else y, rounding_operands=nodes)
+
+    def error_of_half_sums(self, products: Collection[Node]) -> float:
+        generators: dict[torch.device, torch.Generator] = {}
+
+        def relative_errors(like: torch.Tensor, steps: int) -> torch.Tensor:
+            if like.device not in generators:
+                generators[like.device] = torch.Generator(like.device).manual_seed(0)
+            noise = torch.randn(like.shape, generator=generators[like.device], dtype=like.dtype, device=like.device)
+            return noise.mul_(math.sqrt(steps * _VARIANCE_PER_STEP))
+
+        def noisy(node: Node, args: Any, y: torch.Tensor) -> torch.Tensor:
+            if node not in products:
+                return y
+            if node.op is ATTENTION:
+                # Eager keeps the scores in float32. Scaling each key moves them as rounding does, in far less memory.
+                query, key, *others = args
+                y = ATTENTION(query, key * relative_errors(key[..., :1], steps_of_a_score(key)).add_(1), *others)
+            # Eager half makes the last rounding too.
+            noise = relative_errors(y, max(self.sums[node].steps - 1, 0)).mul_(without_bias(node, args, y))
+            return noise.nan_to_num_(0.0, 0.0, 0.0).add_(y)
+
+        return self._error(noisy)
+
+    def _note(self, node: Node, args: Any, y: torch.Tensor) -> torch.Tensor:
+        if is_product(node):
+            self.sums[node] = Sums.of(node, args, y)
+        return y
+
+    def _error(self, change: Change, rounding_operands: Collection[Node] = ()) -> float:
+        return math.fsum(map(_relative_variance, self._results(change, rounding_operands), self._exact))
+
+    def _results(self, change: Change, rounding_operands: Collection[Node] = ()) -> list[torch.Tensor]:
+        def before(node: Node, args: Any) -> Any:
+            if node in rounding_operands:
+                return map_leaves(torch.Tensor, _rounded, args)
+            return map_leaves(torch.Tensor, _in_float32, args) if node in self._reading_half else args
+
+        def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            decided = _decisions(node, self._used)
+            return [
+                self._held.setdefault(value, y) if value in decided else change(node, args, y)
+                for value, y in zip(node.outputs, results)
+            ]
+
+        return run_graph(self._graph, self._run.inputs, self._run.lengths, self._custom_calls, after, before)
+
+
+def _decisions(node: Node, used: Collection[Value]) -> list[Value]:
+    """The integers and bools that a node makes of floats."""
+    made = [y for y in node.outputs if not y.dtype.is_floating_point and y in used]
+    return made if made and any(x.dtype.is_floating_point for x in node.inputs) else []
+
+
+def _watched(graph: Graph) -> list[Value]:
+    """The float results, and the scores behind the labels and choices that no product goes on to read."""
+    used = set(graph.used_values())
+    inside = set(graph.pruned([node.outputs[0] for node in graph.nodes if is_product(node)]).nodes)
+    scores = [x for node in graph.nodes if node not in inside and _decisions(node, used) for x in node.inputs]
+    return [y for y in dict.fromkeys([*graph.outputs, *scores]) if y.dtype.is_floating_point and y.constant is None]
+
+
+def _in_float32(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if x.dtype == torch.float16 else x
+
+
+def _rounded(x: torch.Tensor) -> torch.Tensor:
+    """A value that overflows stays as it is. That error is of another kind, and would excuse any other."""
+    if x.dtype != torch.float32:
+        return _in_float32(x)
+    rounded = x.clone(memory_format=torch.contiguous_format)
+    for piece in rounded.view(-1).split(1 << 22):  # to spare memory
+        half = piece.half()
+        piece.copy_(torch.where(half.isinf(), piece, half))
+    return rounded
+
+
+def _relative_variance(got: torch.Tensor, want: torch.Tensor) -> float:
+    largest = float(want.abs().nan_to_num_(0.0, 0.0).max()) if want.numel() else 0.0
+    return float((got - want).float().nan_to_num_(0.0, 0.0, 0.0).div_(largest).square_().mean()) if largest else 0.0

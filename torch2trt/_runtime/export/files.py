@@ -1,0 +1,118 @@
+"""Puts an export on disk. The manifest's checksums tell an earlier export's files from the user's."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any, Collection, Iterable, Mapping
+
+from ..._base import files
+from ..._trt.plugins.library import FILE_NAME
+
+MANIFEST = "manifest.json"
+ENGINE = "model.engine"
+PLUGINS = FILE_NAME
+TRITON_ENGINE = "1/model.plan"
+TRITON_CONFIG = "config.pbtxt"
+NAMES = (ENGINE, PLUGINS, TRITON_ENGINE, TRITON_CONFIG)  # so that a manifest cannot have another file read or removed
+FORMAT = "torch2trt-export"
+FORMAT_VERSION = 2
+READ_VERSIONS = (1, FORMAT_VERSION)
+# In the manifest's place while files are replaced. No reader takes the mixture for an export, and the next export
+# knows both the old files and the new for its own.
+UNFINISHED = "torch2trt-unfinished-export"
+
+
+def write(folder: Path, contents: Mapping[str, bytes], description: Mapping[str, Any]) -> None:
+    """A new folder appears whole. In an old one, all files are written before any is replaced, the manifest last."""
+    checksums = {name: _checksum(data) for name, data in contents.items()}
+    earlier = check_room(folder, contents, checksums)
+    manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, **description, "sha256": checksums}
+    is_new = not folder.is_dir()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with files.scratch_in(folder.parent if is_new else folder) as scratch:
+        staged = Path(scratch, "export")  # `scratch` itself is readable only by its owner
+        for name, data in {**contents, MANIFEST: _encoded(manifest)}.items():
+            (staged / name).parent.mkdir(parents=True, exist_ok=True)
+            files.write_draft(staged / name, folder / name, data)
+        if is_new:
+            _sync_folders(staged, contents)
+            staged.rename(folder)
+        else:
+            _replace(folder, staged, earlier, checksums)
+    files.sync_folder(folder.parent if is_new else folder)
+
+
+def check_room(folder: Path, names: Collection[str], coming: Mapping[str, str]) -> dict[str, str]:
+    """Raises unless those files can be written with no loss. Gives the checksums of what earlier exports left."""
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is not a folder. Export to another path.")
+    recorded = _recorded_checksums(folder)
+    present = {name: _checksum_of(folder, name) for name in NAMES}
+    earlier = {name: found for name, found in present.items() if found and any(r.get(name) == found for r in recorded)}
+    for name in names:
+        path = folder / name
+        if path.parent != folder and path.parent.is_symlink():
+            raise _in_the_way(path.parent, "is a link")
+        if os.path.lexists(path.parent) and not path.parent.is_dir():
+            raise _in_the_way(path.parent, "is not a folder")
+        if os.path.lexists(path) and name not in earlier and present[name] != coming.get(name):
+            raise _in_the_way(path, "was not written by an export, or has been changed since")
+    for name in (*names, *earlier, MANIFEST):
+        files.check_replaceable(folder / name)
+    return earlier
+
+
+def _replace(folder: Path, staged: Path, earlier: Mapping[str, str], checksums: Mapping[str, str]) -> None:
+    note = staged / UNFINISHED
+    files.write_draft(note, folder / MANIFEST, _encoded({"format": UNFINISHED, "old": earlier, "new": checksums}))
+    os.replace(note, folder / MANIFEST)
+    files.sync_folder(folder)
+    for name in checksums:
+        (folder / name).parent.mkdir(exist_ok=True)
+        os.replace(staged / name, folder / name)
+    for name in earlier.keys() - checksums.keys():
+        (folder / name).unlink()
+    _sync_folders(folder, [*earlier, *checksums])
+    os.replace(staged / MANIFEST, folder / MANIFEST)
+
+
+def _sync_folders(folder: Path, names: Iterable[str]) -> None:
+    for parent in {(folder / name).parent for name in names} | {folder}:
+        files.sync_folder(parent)
+
+
+def _recorded_checksums(folder: Path) -> list[dict[str, str]]:
+    path = folder / MANIFEST
+    if not os.path.lexists(path):
+        return []
+    try:
+        manifest = json.loads(path.read_bytes()) if path.is_file() and not path.is_symlink() else {}
+        if manifest["format"] == UNFINISHED:
+            return [dict(manifest["old"]), dict(manifest["new"])]
+        if manifest["format"] == FORMAT and manifest["format_version"] in READ_VERSIONS:
+            return [dict(manifest["sha256"])]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        pass
+    raise _in_the_way(path, "is not a manifest that this torch2trt writes")
+
+
+def _checksum_of(folder: Path, name: str) -> str:
+    """Empty for all but a plain file that lies in the folder itself."""
+    path = folder / name
+    is_linked = path.is_symlink() or (path.parent != folder and path.parent.is_symlink())
+    return _checksum(path.read_bytes()) if path.is_file() and os.access(path, os.R_OK) and not is_linked else ""
+
+
+def _checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _encoded(manifest: Mapping[str, Any]) -> bytes:
+    return f"{json.dumps(manifest, indent=2)}\n".encode()
+
+
+def _in_the_way(path: Path, reason: str) -> FileExistsError:
+    return FileExistsError(f"{path} {reason}, so nothing was exported. Move it away, or export to another folder.")

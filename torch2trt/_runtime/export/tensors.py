@@ -1,0 +1,61 @@
+"""An engine's inputs and outputs, as far as this machine can tell."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ... import _trt
+from ..._base.errors import dtype_name
+from ..context import io_names
+
+if TYPE_CHECKING:
+    from ...trt_module import TRTModule
+
+
+class Tensor(NamedTuple):
+    """None is for what cannot be known."""
+
+    dtype: str | None = None
+    shape: list[int] | None = None  # with -1 for each dynamic axis
+
+
+class Tensors(NamedTuple):
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+
+
+def is_loaded(engine: Any) -> bool:
+    return hasattr(engine, "num_io_tensors")
+
+
+def read(module: TRTModule) -> Tensors | None:
+    """From the engine, or with no GPU from the network that it was built from. None if it is only bytes."""
+    engine, network = module.engine, module._network
+    if is_loaded(engine):
+        return Tensors(*(_of_engine(engine, mode) for mode in ("INPUT", "OUTPUT")))
+    if network is None or module._signature is None:  # a network does not have the shape ranges
+        return None
+    inputs, outputs = (
+        map(network.get_input, range(network.num_inputs)),
+        map(network.get_output, range(network.num_outputs)),
+    )
+    return Tensors(*({x.name: _tensor(x.dtype, x.shape) for x in side} for side in (inputs, outputs)))
+
+
+def shape_range(engine: Any, name: str) -> list[list[int]]:
+    """The least, usual and greatest shape in the first profile."""
+    shape = list(engine.get_tensor_shape(name))
+    return [list(bound) for bound in engine.get_tensor_profile_shape(name, 0)] if -1 in shape else [shape] * 3
+
+
+def _of_engine(engine: Any, mode: str) -> dict[str, Tensor]:
+    return {
+        name: _tensor(engine.get_tensor_dtype(name), engine.get_tensor_shape(name)) for name in io_names(engine, mode)
+    }
+
+
+def _tensor(dtype: Any, shape: Any) -> Tensor:
+    try:
+        return Tensor(dtype_name(_trt.from_trt_dtype(dtype)), list(shape))
+    except TypeError:  # an engine built elsewhere may have a type such as FP8
+        return Tensor(dtype.name.lower(), list(shape))

@@ -1,0 +1,1 @@
+"""The public tools around a conversion: check, reference, verify and diagnose."""

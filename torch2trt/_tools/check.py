@@ -1,0 +1,36 @@
+"""`torch2trt.check`: whether a model converts, without the build."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Callable
+
+from .._base.errors import ConversionError
+from .._ir.options import checked_options
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """True if nothing stands in the way. Its text says what does, and where."""
+
+    converts: bool
+    text: str
+
+    def __bool__(self) -> bool:
+        return self.converts
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def check(module: Callable[..., Any], inputs: Any, **options: Any) -> Verdict:
+    """Does all that `torch2trt(module, inputs, **options)` does before it builds. It needs no GPU.
+
+    Mistakes in the arguments themselves are raised.
+    """
+    from .._driver.pipeline import rehearse_conversion
+
+    try:
+        return Verdict(True, rehearse_conversion(module, inputs, checked_options(module, inputs, options)))
+    except ConversionError as error:
+        return Verdict(False, str(error))

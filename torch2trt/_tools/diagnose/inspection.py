@@ -1,0 +1,110 @@
+"""Marks every value, and tests each operation on the engine's own inputs to it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Iterator, Sequence
+
+import torch
+
+from ..._base.errors import ConversionError
+from ..._capture.rehearsal import Run
+from ..._ir.graph import Graph, Node, Value
+from ..._numerics.eager import is_uninitialised
+from ..._numerics.findings import Finding
+from .engines import Engine, Engines
+from .judge import GROSS_SHARE, Departure, Judge, Survey
+from .marks import Marks, windows
+from .measures import SMALLEST_ERROR, peak
+
+MOST_BYTES = 1 << 30  # of marked values at once, with no GPU
+_MOST_REFUSALS = 8
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """An operation that is wrong by itself."""
+
+    nodes: list[Node]
+    run: Run
+    finding: Finding
+    largest: float  # of its operands and of eager's result
+
+
+@dataclass
+class Inspection:
+    engines: Engines
+    marks: Marks
+    judge: Judge
+    survey: Survey
+    departures: dict[tuple[str, Value], Departure] = field(default_factory=dict)  # by the run's label
+    differs_unmarked: bool = False  # a value was worse in an engine that did not mark those before it
+    tested: set[Value] = field(default_factory=set)
+    faint: Mismatch | None = None  # the first
+
+    def mismatches(self, values: Sequence[Value], runs: Sequence[Run]) -> Iterator[Mismatch]:
+        """In the order of the graph. It builds no more engines than it takes to give those that are asked for."""
+        pending, refusals = windows(values, self.survey.sizes, self._most_bytes()), 0
+        while pending and refusals < _MOST_REFUSALS:
+            window = pending.pop(0)
+            marked = [*self.marks.read_by(window), *window]
+            try:
+                engine = self.engines.marking(marked)
+            except ConversionError as error:
+                refusals, self.engines.refusal = refusals + 1, str(error)
+                pending[:0] = self._smaller(window)
+                continue
+            for run in runs:
+                yield from self._tested(engine, marked, window, run)
+            del engine  # before the next is built
+
+    def _most_bytes(self) -> int:
+        return MOST_BYTES if self.engines.target else torch.cuda.mem_get_info()[0] // 4
+
+    def _smaller(self, window: list[Value]) -> list[list[Value]]:
+        """What to try where TensorRT will not return all of these. One that is left out is tested with its reader."""
+        if len(window) == 1:
+            self.marks.values.remove(window[0])
+            return []
+        return [window[: len(window) // 2], window[len(window) // 2 :]]
+
+    def _tested(self, engine: Engine, marked: list[Value], window: list[Value], run: Run) -> Iterator[Mismatch]:
+        outcome = engine(run)
+        if outcome.results is None:
+            self.engines.refusal = outcome.failure
+            return
+        got = dict(zip(marked, outcome.results))
+        given = {**dict(zip(self.marks.graph.inputs, run.inputs)), **got}
+        in_floats = replace(self.judge, precision=self.engines.float_precision)
+        for y in window:
+            segment = self.marks.segment(y, got)
+            if _takes_bad_indices(segment, outcome.failure):
+                return
+            judge = self.judge if self.engines.quantises(segment.nodes) else in_floats
+            finding = None if is_uninitialised(segment.nodes[-1]) else judge.alone(segment, run, given)
+            if not outcome.failure:
+                self.tested.add(y)
+            if finding and (not finding.agrees or (not self.faint and _is_faint(finding))):
+                largest = max(map(peak, (finding.want, *(given[x] for x in segment.inputs))))
+                if finding.agrees:
+                    allowed = judge.large_share * peak(finding.want)
+                    self.faint = Mismatch(segment.nodes, run, replace(finding, allowed=allowed), largest)
+                else:
+                    yield Mismatch(segment.nodes, run, finding, largest)
+        for y, departure in self.judge.departures(run, got).items():
+            first = self.departures.setdefault((run.label, y), departure)
+            if departure.is_large and not departure.follows_a_flip and departure.error > 4 * first.error:
+                self.differs_unmarked = True
+
+
+def _is_faint(finding: Finding) -> bool:
+    """Far off, but it passes for being tiny. That matters only if a later op scales it up."""
+    return GROSS_SHARE * peak(finding.want) < finding.difference <= SMALLEST_ERROR and peak(finding.want) > 0
+
+
+def _takes_bad_indices(segment: Graph, failure: str) -> bool:
+    """If the engine found them out of range, eager must not get them: that would end the process's use of the GPU."""
+    if not failure or "int64" in failure:
+        return False
+    sites = [node for node in segment.nodes if node.location.with_source() in failure]
+    return any(x.dtype in (torch.int64, torch.int32) for node in sites for x in node.inputs)

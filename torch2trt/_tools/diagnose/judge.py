@@ -1,0 +1,133 @@
+"""Compares an engine's values with eager's, as far as the rounding of its precision lets one."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, Mapping, Sequence
+
+import torch
+
+from ..._capture import Capture
+from ..._capture.rehearsal import Run
+from ..._capture.replay import run_graph
+from ..._driver.verification import rounding_of
+from ..._ir.graph import Graph, Node, Value
+from ..._ir.sizes import Size
+from ..._numerics.eager import as_in_an_engine
+from ..._numerics.findings import Finding, compare
+from ..._numerics.full_float32 import full_float32
+from .measures import SLIGHT_SHARE, SMALLEST_ERROR, difference, peak
+from .rankings import Rankings
+
+GROSS_SHARE = 0.25
+_LARGE_SHARES = {"float32": SLIGHT_SHARE, "tf32": 2.0**-5, "half": 2.0**-5, "int8": GROSS_SHARE}
+
+
+@dataclass(frozen=True)
+class Departure:
+    """How far a value is from that of eager's own run, with all the error that came before it."""
+
+    error: float
+    is_large: bool  # only floats can be
+    follows_a_flip: bool  # a label, index or mask on the way to it differs from eager's
+
+
+@dataclass
+class Survey:
+    """What eager's runs show of each value."""
+
+    sizes: dict[Value, int] = field(default_factory=dict)  # in bytes
+    peaks: dict[Value, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Judge:
+    captured: Capture
+    precision: str
+
+    @property
+    def large_share(self) -> float:
+        """An error beyond this share of the largest value is worth a word, even if rounding explains it."""
+        return _LARGE_SHARES[self.precision]
+
+    def is_large(self, error: float, want: torch.Tensor) -> bool:
+        return want.is_floating_point() and error > max(self.large_share * peak(want), SMALLEST_ERROR)
+
+    def survey(self, runs: Sequence[Run]) -> Survey:
+        found, graph = Survey(), self.captured.graph
+
+        def note(values: Sequence[Value], tensors: Sequence[torch.Tensor]) -> None:
+            for value, x in zip(values, tensors):
+                found.sizes[value] = max(found.sizes.get(value, 0), x.numel() * x.element_size())
+                found.peaks[value] = max(found.peaks.get(value, 0.0), peak(x))
+
+        for run in runs:
+            note(graph.inputs, run.inputs)
+            self._in_eager(graph, run, lambda node, results: note(node.outputs, results))
+        return found
+
+    def from_the_start(
+        self, run: Run, values: Sequence[Value], names: Sequence[str], got: Sequence[torch.Tensor]
+    ) -> list[Finding]:
+        return self._compared(self.captured.graph.pruned(values), run, names, got)
+
+    def departures(self, run: Run, got: Mapping[Value, torch.Tensor]) -> dict[Value, Departure]:
+        found: dict[Value, Departure] = {}
+        flipped: set[Value] = set()
+
+        def note(node: Node, results: Sequence[torch.Tensor]) -> None:
+            wanted = {y: want for y, want in zip(node.outputs, results) if y in got}
+            errors = {y: difference(got[y], want) for y, want in wanted.items()}
+            if flipped.intersection(node.inputs) or any(e and not y.dtype.is_floating_point for y, e in errors.items()):
+                flipped.update(node.outputs)
+            found.update({y: Departure(e, self.is_large(e, wanted[y]), y in flipped) for y, e in errors.items()})
+
+        self._in_eager(self.captured.graph.pruned(list(got)), run, note)
+        return found
+
+    def alone(self, segment: Graph, run: Run, known: Mapping[Value, torch.Tensor]) -> Finding | None:
+        """Feeds eager the engine's own inputs to the segment. None if eager has no answer for those."""
+        inputs, got = [known[x] for x in segment.inputs], known[segment.outputs[0]]
+        # A length that depends on values may differ from eager's.
+        axes = ((n, own) for value, x in known.items() for n, own in zip(value.shape, x.shape) if isinstance(n, Size))
+        lengths = {**{n.args[0]: own for n, own in axes if n.op == "axis"}, **run.lengths}
+        fed, rankings = Run(run.label, inputs, lengths), Rankings()
+        try:
+            (want,) = self._in_eager(segment, fed, mode=rankings)
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except (RuntimeError, IndexError, KeyError):  # such as for the largest of no rows, where a near-tie left none
+            return None
+        ranking, are_indices = rankings.behind(want) or (None, False)
+        if ranking is None or got.shape != want.shape or ranking.scores.isnan().any():
+            return self._compared(segment, fed, ["Its result"], [got], is_inside=True)[0]
+        own, true = (ranking.picked(result, are_indices) for result in (got, want))
+        assert true is not None
+        share = SLIGHT_SHARE if len(segment.nodes) == 1 else self.large_share
+        name = "Its result"
+        if are_indices:
+            name = "The score at its indices" if own is not None else "One of its indices is out of range, so its score"
+        error = math.inf if own is None else difference(own, true)
+        unit = "" if true.is_floating_point() else f"{true.numel():,} values"
+        location = segment.nodes[-1].location
+        return Finding(name, location, true if own is None else own, true, error, share * peak(true), unit)
+
+    def _compared(
+        self, graph: Graph, run: Run, names: Sequence[str], got: Sequence[torch.Tensor], is_inside: bool = False
+    ) -> list[Finding]:
+        """An op inside the model may follow a product that is not in `graph`."""
+        rounding = rounding_of(self.precision, is_everywhere=is_inside and self.precision != "float32")
+        return compare(replace(self.captured, graph=graph), run, names, got, rounding)
+
+    def _in_eager(
+        self, graph: Graph, run: Run, note: Any = lambda node, results: None, mode: Any = None
+    ) -> list[torch.Tensor]:
+        def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+            results = as_in_an_engine(node, args, results)
+            note(node, results)
+            return results
+
+        with full_float32(), mode or contextlib.nullcontext():
+            return run_graph(graph, run.inputs, run.lengths, self.captured.custom_calls, after)

@@ -1,0 +1,131 @@
+"""What is verified: a converted module's engine, or with no GPU its network on the evaluator."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+
+from ... import _trt
+from ..._base.trees import leaves
+from ..._driver.arguments import as_arguments, read_samples
+from ..._ir.signature import Signature
+from ..._ir.structure import Structure
+from ...trt_module import TRTModule
+from ..reference import reference
+
+REFUSALS = (OverflowError, ValueError, IndexError)  # what a call raises for values that its engine cannot take
+
+
+def called(function: Callable[..., Any], arguments: Sequence[Any], keywords: Sequence[str]) -> Any:
+    """The last of `arguments` go by name."""
+    count = len(arguments) - len(keywords)
+    return function(*arguments[:count], **dict(zip(keywords, arguments[count:])))
+
+
+@contextlib.contextmanager
+def _within_the_evaluator() -> Iterator[None]:
+    """The ONNX parser and custom converters may add layers that it lacks."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not any(isinstance(one, NotImplementedError) for one in (error, error.__cause__)):
+            raise
+        raise RuntimeError(
+            "This module cannot be verified here. Its engine needs a GPU, and its network has a layer that the "
+            f"evaluator lacks. Verify it on its GPU, or convert without use_onnx if that added the layer.\n{error}"
+        ) from None
+
+
+@dataclass(frozen=True)
+class Call:
+    label: str
+    structure: Structure  # of a list of arguments
+    keywords: Sequence[str]  # the names of the last of them
+    tensors: Sequence[torch.Tensor]  # in the engine's order
+
+
+@dataclass(frozen=True)
+class Subject:
+    ran: str  # "engine" or "evaluator"
+    place: str
+    function: Callable[..., Any]
+    signature: Signature
+    device: torch.device
+    is_foreign: bool  # it does not record the model's nesting and dtypes
+
+    @staticmethod
+    def of(converted: TRTModule) -> Subject:
+        if converted.engine is None:
+            raise ValueError("This TRTModule has no engine. Call load_state_dict() first, or pass one in.")
+        own, can_evaluate = converted._signature, converted._network is not None
+        if _trt.has_gpu():
+            try:
+                signature = converted._prepared().signature
+            except RuntimeError:
+                if not (converted._target and can_evaluate):  # unless it was built for another GPU
+                    raise
+            else:
+                assert converted._device is not None
+                place = f"{_trt.version()} on {torch.cuda.get_device_name(converted._device)}"
+                return Subject("engine", place, converted, signature, converted._device, own is None)
+        if own is None or not can_evaluate:
+            raise RuntimeError(
+                "This module cannot be verified here. Its engine needs a GPU, and PyTorch finds none. The evaluator "
+                "needs its network, which a checkpoint or a bare engine does not hold. Verify it on its GPU, or "
+                "convert the model again with keep_network=True."
+            )
+        with _within_the_evaluator():
+            evaluate = _within_the_evaluator()(reference(converted))
+        return Subject("evaluator", "the CPU", evaluate, own, torch.device("cpu"), False)
+
+    def call_with(self, label: str, tensors: Sequence[torch.Tensor]) -> Call:
+        return Call(label, self.signature.input_structure, self.signature.keywords, tensors)
+
+    def read(self, label: str, model: Any, inputs: Any) -> Call:
+        """Raises if the engine does not take these arguments."""
+        if isinstance(inputs, torch.Tensor):
+            raise TypeError(f"{label} must be a list of the model's arguments, not a tensor. Write [x] for one input.")
+        structure, tensors = read_samples(inputs)
+        if self.is_foreign:
+            call = self._matched(label, model, structure, tensors)
+        else:
+            call = self.call_with(label, self.signature.tensors_of(structure.unflatten(tensors)))
+        self.signature.check_shapes([x.shape for x in call.tensors])
+        return call
+
+    def _matched(self, label: str, model: Any, structure: Structure, tensors: list[torch.Tensor]) -> Call:
+        """By name if the keywords are the engine's names, and otherwise in the order of the model's arguments."""
+        names, given = [port.name for port in self.signature.inputs], structure.unflatten(tensors)
+        if len(tensors) != len(names):
+            raise ValueError(f"{label} has {len(tensors)} tensor(s), but the engine takes {names}.")
+        if isinstance(given, dict) and given.keys() == set(names):
+            structure, tensors = Structure.of([given[name] for name in names], label)
+            return Call(label, structure, names, tensors)
+        listed, parameters, count = as_arguments(model, structure)
+        structure, tensors = Structure.of(listed.unflatten(tensors), label)
+        return Call(label, structure, parameters[len(parameters) - count :], tensors)
+
+    def results(self, call: Call) -> list[torch.Tensor]:
+        """On the CPU, with the new values of the inputs that it writes to."""
+        signature = self.signature
+        inputs = [x.detach().to(self.device, port.dtype, copy=True) for x, port in zip(call.tensors, signature.inputs)]
+        result = called(self.function, signature.input_structure.unflatten(inputs), signature.keywords)
+        return [y.cpu() for y in signature.outputs_of(result, inputs)]
+
+    def arranged(self, result: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Eager's tensors in the order of `results`. Raises ValueError if the engine gives something else."""
+        signature = self.signature
+        if not self.is_foreign:
+            tensors = signature.output_structure.flatten(result, "The model's result")
+        else:
+            names = [port.name for port in signature.outputs][: len(leaves(int, signature.output_structure.schema()))]
+            is_named = isinstance(result, dict) and result.keys() >= set(names)
+            tensors = [result[name] for name in names] if is_named else Structure.of(result, "result")[1]
+            if len(tensors) != len(names):
+                raise ValueError(f"The model gives {len(tensors)} tensor(s), and the engine {names}.")
+        if not all(isinstance(y, torch.Tensor) for y in tensors):
+            raise ValueError("The model gives something else where the engine gives a tensor.")
+        return [*tensors, *(inputs[number] for number in signature.written_inputs)]

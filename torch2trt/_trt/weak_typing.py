@@ -1,0 +1,152 @@
+"""Holds TensorRT 8 to the float types that lowering chose. Later versions are strongly typed, and need none of this.
+
+Once half precision is allowed at all, its builder may move any layer there, and reports most tensors as float32
+whatever they are.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from typing import Any, Collection, Iterator
+
+from .. import _trt
+from .._base import interrupts
+from .._base.errors import BuildError
+from .._build import dla
+from . import layer_names
+
+# The graph compiler takes none of these, so each ends a region of it.
+_NEVER_COMPILED = ("CONVOLUTION", "POOLING", "RESIZE", "SHAPE", "PLUGIN_V2")
+_WITH_COORDINATES = ("ELEMENTWISE", "UNARY", "REDUCE", "RESIZE", "GRID_SAMPLE", "GATHER", "SLICE", "SELECT")
+_WITH_SHAPE_OPERANDS = ("SHUFFLE", "SLICE")
+
+
+class UnsafeInHalf(BuildError):
+    """With half precision allowed, the builder cannot be kept from rounding float32 values."""
+
+
+def pin(layer: Any) -> None:
+    """Makes a layer compute in the type of its float operands, and give that type unless it is a cast."""
+    trt = _trt.library()
+    floats = [tensor.dtype for tensor in _tensors(layer) if tensor.dtype in (trt.float32, trt.float16)]
+    if not floats or layer.precision_is_set or _trt.layer_type(layer) == "SHAPE":
+        return
+    if layer.output_type_is_set(0):
+        if trt.float16 not in floats:
+            layer.precision = trt.float32
+        return
+    operands = [tensor.dtype for tensor in _inputs(layer) if tensor.dtype in floats] or floats
+    precision = trt.float32 if trt.float32 in operands else trt.float16
+    layer.precision = precision
+    for index in range(layer.num_outputs):
+        if layer.get_output(index).dtype in floats:
+            layer.set_output_type(index, precision)
+
+
+def pin_own_plugin(layer: Any, is_half: bool) -> None:
+    """Ours take one type, and cannot be built with a precision set. A half result would be reported as float32."""
+    trt = _trt.library()
+    if is_half and layer.get_output(0).dtype != trt.int32:
+        layer.set_output_type(0, trt.float16)
+
+
+def hold_parsed(config: Any, network: Any, allows_half: bool, calibrates: bool) -> None:
+    """The builder picks a parsed network's precisions, but may not quantise layers that may hold coordinates."""
+    if allows_half:
+        config.set_flag(_trt.library().BuilderFlag.FP16)
+    for layer in map(network.get_layer, range(network.num_layers if calibrates else 0)):
+        if _trt.layer_type(layer) in _WITH_COORDINATES:
+            pin(layer)
+
+
+@contextlib.contextmanager
+def allowing_half(config: Any, network: Any, model_name: str) -> Iterator[None]:
+    """Goes around the build, and raises if float32 values would have to pass through half precision."""
+    trt, needs_selector = _trt.library(), may_compile_float32(network)
+    if needs_selector and _trt.count_layers(network, "LOOP_OUTPUT"):  # 8.5 offers it no kernel for a loop
+        raise UnsafeInHalf(
+            f"{_trt.version()} cannot keep float32 values from being rounded in a network that has both half "
+            f"precision and a loop, as {model_name} has for NMS.\nConvert NMS by itself, in float32, to let the "
+            "layers before it use half precision."
+        )
+    config.set_flag(trt.BuilderFlag.FP16)
+    config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    only_in_half: list[str] = []
+    placed = dla.layers_on_it(config, network) if needs_selector else []
+    on_a_dla = {number for layer in placed for number in layer_names.numbers_in(layer.name)}
+
+    class Selector(trt.IAlgorithmSelector):  # type: ignore[misc,name-defined]
+        def select_algorithms(self, context: Any, choices: list[Any]) -> list[int]:
+            if interrupts.is_abandoned():
+                return []  # which fails the build
+            if is_on_a_dla(context, choices, on_a_dla):
+                return list(range(len(choices)))
+            return select_float32_edges(context, choices, only_in_half)
+
+        def report_algorithms(self, contexts: list[Any], choices: list[Any]) -> None:
+            """TensorRT requires this method."""
+
+    selector = Selector()  # the builder only borrows it
+    if needs_selector:
+        config.set_flag(trt.BuilderFlag.REJECT_EMPTY_ALGORITHMS)
+        config.algorithm_selector = selector
+    yield
+    if only_in_half:
+        raise UnsafeInHalf(
+            f"{_trt.version()} can build these layers of {model_name} only in half precision, which would round "
+            f"the float32 values among them:{_trt.quoted(only_in_half)}\n"
+            "Only a float32 engine, of a float32 model, avoids that."
+        )
+
+
+def is_on_a_dla(context: Any, choices: list[Any], on_a_dla: Collection[str]) -> bool:
+    """A DLA's subgraph is named like a compiled region, and offers only half and INT8. Layers go by their numbers."""
+    if not any(number in on_a_dla for number in layer_names.numbers_in(context.name)):
+        return False
+    edges, float32 = range(context.num_inputs + context.num_outputs), _trt.library().float32
+    return all(choice.get_algorithm_io_info(edge).dtype != float32 for choice in choices for edge in edges)
+
+
+def select_float32_edges(context: Any, choices: list[Any], only_in_half: list[str]) -> list[int]:
+    """A compiled region ignores pins at its edges: the builder makes them all half or all float32, as is faster."""
+    half = _trt.library().float16
+    is_compiled = context.name.startswith("{ForeignNode")
+    edges = range(context.num_inputs + context.num_outputs if is_compiled else 0)
+    allowed = [
+        index
+        for index, choice in enumerate(choices)
+        if all(choice.get_algorithm_io_info(edge).dtype != half for edge in edges)
+    ]
+    if is_compiled and not allowed:
+        only_in_half.append(context.name)
+    return allowed
+
+
+def may_compile_float32(network: Any) -> bool:
+    """Whether the graph compiler may get a float32 tensor. Its regions grow from bools, integers and products."""
+    trt = _trt.library()
+    neighbours: dict[str, list[Any]] = defaultdict(list)
+    pending = []
+    for layer in map(network.get_layer, range(network.num_layers)):
+        kind = _trt.layer_type(layer)
+        tensors = [] if kind in _NEVER_COMPILED else _tensors(layer)
+        for tensor in tensors:
+            neighbours[tensor.name] += tensors
+            if kind == "MATRIX_MULTIPLY" or tensor.dtype not in (trt.float32, trt.float16):
+                pending.append(tensor)
+    while pending:
+        tensor = pending.pop()
+        if tensor.dtype == trt.float32:
+            return True
+        pending += neighbours.pop(tensor.name, ())
+    return False
+
+
+def _inputs(layer: Any) -> list[Any]:
+    count = 1 if _trt.layer_type(layer) in _WITH_SHAPE_OPERANDS else layer.num_inputs
+    return [tensor for tensor in map(layer.get_input, range(count)) if tensor is not None]
+
+
+def _tensors(layer: Any) -> list[Any]:
+    return [*_inputs(layer), *map(layer.get_output, range(layer.num_outputs))]
