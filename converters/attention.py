@@ -32,7 +32,7 @@ def attention(
     scores, bias = net.cast(scores, torch.float32), net.once(("bias", *masking), lambda: _bias(net, *masking))
     weights = net.softmax(net.add(scores, bias) if bias else scores, rank - 1)
     result = net.matmul(net.cast(weights, value.dtype), value)
-    is_checked = id(net.node.location) in net.conversion.safeguards.checked_masks
+    is_checked = net.node.origin in net.conversion.safeguards.checked_masks
     if not (mask and bias and (is_checked or zeroes_masked_rows())):
         return result
     sees_any = net.once(("open rows", bias), lambda: _open_rows(net, bias))

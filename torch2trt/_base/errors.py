@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
 import re
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Sequence
 
 _MOST_QUOTED = 3  # lines of one cause; the others are only numbered
@@ -14,11 +15,16 @@ _PARTICULARS = re.compile(r"(, )?\w+\[[\d?, ]*\]|\b\d+\b")  # what `tensor_text`
 
 @dataclass(frozen=True)
 class Location:
-    """A line of the user's model, and the submodule that was running it."""
+    """A line of the user's model, and the submodule that was running it.
+
+    `origin` tells apart the calls that one line makes. What a rewrite derives from a node takes its location, so the
+    number leads from any node or layer back to the captured call.
+    """
 
     file: str = ""
     line: int = 0
     submodule: str = ""
+    origin: int = field(default_factory=itertools.count().__next__, compare=False, repr=False)
 
     def __str__(self) -> str:
         place = f"{self.file} line {self.line}" if self.file else "the model"

@@ -87,9 +87,7 @@ def _lowered(
     net = Net(_trt.create_network(builder), has_half or request.calibrates, messages, captured.symbols.ranges)
     net.conversion = conversion
     guarded = {*request.safeguards.non_finite, *request.safeguards.beyond_half}
-    quantised = (
-        {node for node in quantizable(graph) if id(node.location) not in guarded} if request.calibrates else set()
-    )
+    quantised = {node for node in quantizable(graph) if node.origin not in guarded} if request.calibrates else set()
     lowering = Lowering(net, left_to_the_builder=quantised)
     lowering.add_nodes(graph, [port.name for port in request.ports], skipped=check(graph))
     if request.on_lowered:

@@ -45,6 +45,10 @@ class Node:
     may_be_tf32: bool = False  # a product for which half's mantissa is enough
 
     @property
+    def origin(self) -> int:
+        return self.location.origin
+
+    @property
     def inputs(self) -> list[Value]:
         return leaves(Value, (self.args, self.kwargs))
 

@@ -1,4 +1,4 @@
-"""What an engine needs beyond its plain layers. Nodes are known by their location's id, which rewrites hand on."""
+"""What an engine needs beyond its plain layers. Nodes are known by their origins."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ class Misshapen(Refused):
 
 @dataclass(frozen=True)
 class Step:
-    """What one node became. Rewrites hand a location on, so the same object leads back to the captured node."""
+    """What one node became."""
 
     op: Any
     location: Location
@@ -42,6 +42,10 @@ class Step:
     may_be_tf32: bool
     problem: Problem | None
     is_misshapen: bool
+
+    @property
+    def origin(self) -> int:
+        return self.location.origin
 
 
 @dataclass
@@ -185,7 +189,7 @@ class Lowering:
         net = self.net
         if is_users(node) or node.outputs[0].dtype == torch.float16:  # half sums may overflow where eager's do not
             net.conversion.assume_finite(node)
-        limit = net.conversion.safeguards.checked.get(id(node.location))
+        limit = net.conversion.safeguards.checked.get(node.origin)
         if limit is None or net.conversion.non_finite_source(node):
             return
         what = "NaN or an infinity" if math.isinf(limit) else f"NaN, an infinity or a value beyond {limit:.3g}"

@@ -22,12 +22,12 @@ class Conversion:
     is_for_this_gpu: bool
     routes: list[Route] = field(default_factory=list)
     safeguards: Safeguards = field(default_factory=Safeguards)
-    trusting: set[int] = field(default_factory=set)  # the ids of the locations that `assume_finite` was told of
+    trusting: set[int] = field(default_factory=set)  # the origins that `assume_finite` was told of
 
     def non_finite_source(self, node: Node) -> str | None:
         """Where NaN or infinities among the node's operands may come from."""
-        return self.safeguards.non_finite.get(id(node.location))
+        return self.safeguards.non_finite.get(node.origin)
 
     def assume_finite(self, node: Node) -> None:
         """Says that the node's layers are right only for finite values. The inputs that lead to it are then checked."""
-        self.trusting.add(id(node.location))
+        self.trusting.add(node.origin)

@@ -17,7 +17,7 @@ def needed_limits(
     """`trusting` has the ids of the locations whose layers are right only for finite values."""
     read: set[Value] = set()
     for step in reversed(steps):
-        if step.is_rounded or id(step.location) in trusting or not read.isdisjoint(step.outputs):
+        if step.is_rounded or step.origin in trusting or not read.isdisjoint(step.outputs):
             read.update(x for x in (*step.operands, *step.uncast) if _carries_magnitude(x, step))
     return {number: limit for number, limit in limits.items() if inputs[number] in read}
 

@@ -65,9 +65,9 @@ class Net(Quantizing):
         return self._meets(self.conversion.safeguards.infinite)
 
     def _meets(self, locations: Collection[int]) -> bool:
-        if id(self.node.location) not in locations:
+        if self.node.origin not in locations:
             self.conversion.assume_finite(self.node)
-        return id(self.node.location) in locations
+        return self.node.origin in locations
 
     def activation(self, kind: str, x: Tensor, alpha: float | None = None, beta: float | None = None) -> Tensor:
         if not x.ndim:

@@ -21,16 +21,16 @@ def assign_precisions(
 ) -> None:
     in_half: set[Value] = set()  # float32 in eager, and in the engine half or widened from that
     makers: dict[Value, int] = {}
-    locations = set(map(id, to_widen))
+    origins = {location.origin for location in to_widen}
     for place, node in enumerate(graph.nodes):
         node.precision = _choose(node, in_half, fp16_mode and not node.is_kept)
-        if id(node.location) in beyond_half and _would_be_half(node):
+        if node.origin in beyond_half and _would_be_half(node):
             node.precision = torch.float32
         if node.precision == torch.float16:
             in_half.update(node.outputs)
         if _has_precision(node, Precision.HALF):
             computes_in = node.precision or node.outputs[0].dtype
-            node.is_widened = computes_in == torch.float16 and id(node.location) in locations
+            node.is_widened = computes_in == torch.float16 and node.origin in origins
             node.may_be_tf32 = node.is_widened or (fp16_mode and not node.is_kept)
         elif _has_precision(node, Precision.OPERANDS) and node.precision == torch.float16:
             # An activation or a residual sum fuses into the last product before it, if the two have one precision.

@@ -34,7 +34,7 @@ def safeguards_for(
     if any(x.constant is None and x.dtype not in DTYPES for x in graph.used_values()):
         return Safeguards()  # lowering refuses it
     found = Search(graph, captured).safeguards()
-    exact = (found.non_finite.get(id(node.location)) for node in graph.nodes if ops.is_product(node))
+    exact = (found.non_finite.get(node.origin) for node in graph.nodes if ops.is_product(node))
     if not is_varied(captured.runs[0].inputs) and (source := next(filter(None, exact), None)):
         warnings.warn(
             f"On this sample, whose values are all the same, the model has NaN or infinities from {source}. An engine "

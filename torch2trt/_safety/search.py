@@ -60,12 +60,12 @@ class Search:
         limits = {number: self._limit(x, magnitudes) for number, x in enumerate(self._graph.inputs)}
         return Safeguards(
             {number: limit for number, limit in limits.items() if limit},
-            {id(node.location): source for node, source in sources if source},
-            frozenset(id(node.location) for node, source in sources if source and exposure.meets_infinities(node)),
-            {id(node.location): magnitudes.get(node, math.inf) for node in exposure.checked},
-            frozenset(id(node.location) for node in exposure.checked_masks),
-            frozenset(id(node.location) for node in self._beyond_half),
-            frozenset(id(node.location) for node in self._near_poles),
+            {node.origin: source for node, source in sources if source},
+            frozenset(node.origin for node, source in sources if source and exposure.meets_infinities(node)),
+            {node.origin: magnitudes.get(node, math.inf) for node in exposure.checked},
+            frozenset(node.origin for node in exposure.checked_masks),
+            frozenset(node.origin for node in self._beyond_half),
+            frozenset(node.origin for node in self._near_poles),
         )
 
     def _traced(self, taken: Mapping[Value, frozenset[str]]) -> Exposure:

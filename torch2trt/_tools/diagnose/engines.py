@@ -94,8 +94,8 @@ class Engines:
         return Engine(self._built(request, part, may_leave_half=False))
 
     def steps_of(self, nodes: Sequence[Node]) -> list[Step]:
-        locations = {id(node.location) for node in nodes}
-        return [step for step in self.steps if id(step.location) in locations]
+        origins = {node.origin for node in nodes}
+        return [step for step in self.steps if step.origin in origins]
 
     def layers_of(self, nodes: Sequence[Node]) -> dict[str, str]:
         layers = (self._layers[index] for step in self.steps_of(nodes) for index in step.layers)

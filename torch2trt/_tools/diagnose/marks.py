@@ -22,13 +22,13 @@ class Marks:
         self.makers = {y: node for node in graph.nodes for y in node.outputs}
         self._places = {node: place for place, node in enumerate(graph.nodes)}
         used, lowered = set(graph.used_values()), {y for step in steps for y in step.outputs}
-        locations = {id(step.location) for step in steps}
+        origins = {step.origin for step in steps}
 
         def survives(y: Value) -> bool:
             node = self.makers[y]
             lengths = [*node.sizes, *(length for x in (*node.inputs, y) for length in x.shape)]
             is_renamed = not find_converter(node.op) or any(map(captured.symbols.is_counted, lengths))
-            return y in lowered or (is_renamed and id(node.location) in locations)
+            return y in lowered or (is_renamed and node.origin in origins)
 
         self.values = [y for y in self.makers if y in used and 0 not in y.shape and survives(y)]
 

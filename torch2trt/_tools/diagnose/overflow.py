@@ -28,14 +28,14 @@ def cure(
     graph: Graph, steps: Sequence[Step], peaks: Mapping[Value, float], culprits: Sequence[Step], kept: Collection[str]
 ) -> list[str]:
     """Names for `keep_float32`, with which no step takes or gives a large value in half precision."""
-    by_location = {id(node.location): max(peaks[y] for y in node.outputs) for node in graph.nodes}
+    by_origin = {node.origin: max(peaks[y] for y in node.outputs) for node in graph.nodes}
     makers = {y: step for step in steps for y in step.outputs}
 
     def is_large(x: Value) -> bool:
         """A value that a rewrite made is taken to be as large as the result of the op that it is part of."""
         if x not in peaks and makers[x].op is QUANTIZED:  # several products may share it
             return any(map(is_large, makers[x].operands))
-        return (peaks[x] if x in peaks else by_location.get(id(makers[x].location), 0.0)) > _LIMIT
+        return (peaks[x] if x in peaks else by_origin.get(makers[x].origin, 0.0)) > _LIMIT
 
     def holds_a_large_value(step: Step) -> bool:
         return any(map(is_large, (*step.operands, *step.outputs)))

@@ -254,7 +254,7 @@ class _Search:
 
     def _refused(self, step: Step) -> Diagnosis:
         assert step.problem is not None
-        nodes = [node for node in self._captured.graph.nodes if node.location is step.location]
+        nodes = [node for node in self._captured.graph.nodes if node.origin == step.origin]
         nodes = [node for node in nodes if node.outputs == step.outputs] or nodes
         reason = step.problem.what.partition("): ")[2]
         found = self._earlier(nodes[0], self._runs, f"Later, {self._name(nodes[-1])} is refused: {reason}")
