@@ -43,6 +43,7 @@ class Problem:
     location: Location
     advice: str = ""
     cause: str = ""  # shared by problems that are listed as one. By default `what`, but for its shapes and numbers
+    reason: str = ""  # what a converter said when it refused
 
 
 class Refused(Exception):
@@ -54,15 +55,32 @@ class Refused(Exception):
 
 
 class ConversionError(RuntimeError):
-    """The model could not be converted."""
+    """The model could not be converted. The text says why and where."""
 
 
 class BuildError(ConversionError):
-    """TensorRT rejected the network. The text includes TensorRT's own messages."""
+    """TensorRT rejected the network. The text includes TensorRT's own messages, and the model's lines at fault."""
 
 
 class UnsupportedOpError(ConversionError):
-    """The model does things that an engine cannot reproduce. The text lists each with its source line."""
+    """The model does things that an engine cannot reproduce. The text lists each with its source line.
+
+    Attributes:
+        problems: One item for each call that is refused. It has `what`, `advice` and a `location`, with `file`,
+            `line` and `submodule`.
+    """
+
+    def __init__(self, text: str, problems: Sequence[Problem] = ()) -> None:
+        super().__init__(text)
+        self.problems = tuple(problems)
+
+
+class FailsInEager(ConversionError):
+    """The model itself raises, on its sample or at a shape in its range."""
+
+
+class WrongEngine(ConversionError):
+    """An engine was built, and differs from eager by more than rounding explains."""
 
 
 def report(model_name: str, problems: Sequence[Problem]) -> UnsupportedOpError:
@@ -72,7 +90,7 @@ def report(model_name: str, problems: Sequence[Problem]) -> UnsupportedOpError:
         by_cause.setdefault(problem.cause or _PARTICULARS.sub("", problem.what), []).append(problem)
     count = "1 operation" if len(by_cause) == 1 else f"{len(by_cause)} operations"
     entries = map(_entry, by_cause.values())
-    return UnsupportedOpError("\n\n".join([f"{count} in {model_name} cannot be converted.", *entries]))
+    return UnsupportedOpError("\n\n".join([f"{count} in {model_name} cannot be converted.", *entries]), problems)
 
 
 def _entry(alike: Sequence[Problem]) -> str:
