@@ -15,7 +15,7 @@ from torch.utils import _python_dispatch
 
 import torch2trt
 from support import DEVICE, Net, as_module, assert_points_at, convert, floats, on_device, refusal, runner
-from torch2trt._capture import rehearsal
+from torch2trt._capture.rehearsal import runs
 
 X = floats(2, 3)
 FEATURES = {}
@@ -164,7 +164,7 @@ def test_an_endless_loop_is_refused_at_its_line(monkeypatch):
             except Exception:
                 pass
 
-    monkeypatch.setattr(rehearsal, "MOST_OPS", 500)
+    monkeypatch.setattr(runs, "MOST_OPS", 500)
     message = refusal(forward, X)
     assert "operations in one call" in message
     assert_points_at(message, "x + 1")

@@ -15,8 +15,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 import torch2trt
 from support import assert_matches_eager, assert_points_at, assert_same, convert, floats, on_device, refusal, runner
 from torch2trt._base.errors import Location
-from torch2trt._capture import self_check, symbols
-from torch2trt._capture.recorder import Recorder
+from torch2trt._capture.tracing import Recorder, self_check, symbols
 from torch2trt._ir.sizes import evaluate
 
 

@@ -9,25 +9,40 @@ from typing import Any, ContextManager, Sequence
 import torch
 
 from .._base.errors import ConversionError, Location, Problem
+from .._ir.custom_calls import CustomCall
 from .._ir.empty_calls import EmptyCalls
 from .._ir.graph import Graph
 from .._ir.signature import Input, axis_lengths, is_dense
 from .._ir.sizes import Condition, Size
 from .._ir.structure import Structure
-from .custom_calls import CustomCall, Interceptor
-from .empties import EmptySearch
-from .functional import without_writes
-from .guards import settle, settle_counts
-from .history import dependence_on_history
-from .layouts import dependence_on_layout
+from .checks.batches import why_batch_is_fixed
+from .checks.empties import EmptySearch
+from .checks.layouts import dependence_on_layout
+from .checks.races import has_race
+from .checks.replay import agree, difference_from_eager, run_graph
+from .hidden_state.search import dependence_on_history
+from .inputs import fresh_values
+from .isolation.sandbox import STATE_ADVICE, Sandbox
 from .locations import Locator
 from .patching import patched
-from .rehearsal import Rehearsal, Run, fresh_values, isolated
-from .replay import agree, replay
-from .sandbox import STATE_ADVICE, Sandbox
-from .self_check import check_torch
-from .symbols import Symbols
-from .tracing import Tracer
+from .rehearsal.interception import Interceptor
+from .rehearsal.runs import Rehearsal, Run, isolated
+from .tracing.functional import without_writes
+from .tracing.guards import settle, settle_counts
+from .tracing.self_check import check_torch
+from .tracing.symbols import Symbols
+from .tracing.tracer import Tracer
+
+__all__ = [
+    "Capture",
+    "Run",
+    "Sandbox",
+    "capture",
+    "dependence_on_history",
+    "has_race",
+    "run_graph",
+    "why_batch_is_fixed",
+]
 
 
 @dataclass
@@ -74,7 +89,7 @@ def capture(
         problems += [*count_problems, *tracer.recorder.problems]
         needs_dense = ""
         if not problems and not any(node.is_random for node in graph.nodes):
-            mismatches = (replay(graph, tracer, run) for run in runs)
+            mismatches = (difference_from_eager(graph, tracer, run) for run in runs)
             mismatch = _dependence_on_earlier_calls(rehearsal, runs)
             if not mismatch and (layout := dependence_on_layout(rehearsal, runs[1])):
                 # The trace is of dense inputs. If the samples are too, each call can be held to that.

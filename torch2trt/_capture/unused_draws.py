@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from . import Capture
-from .side_effects import writes_undone
+from .isolation.tensors import writes_undone
 
 _DRAWS = (
     *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like"),

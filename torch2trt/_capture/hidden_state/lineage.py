@@ -9,10 +9,10 @@ from typing import Any, Callable, Iterator
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from .._base.errors import Location
-from .._base.trees import leaves, map_leaves
-from .._ir.schemas import acceptable, by_name, written_tensors
-from .side_effects import address, place_of
+from ..._base.errors import Location
+from ..._base.trees import leaves, map_leaves
+from ..._ir.schemas import acceptable, by_name, written_tensors
+from ..isolation.tensors import address, place_of
 
 _OVERWRITES = ("copy_", "fill_", "zero_")
 

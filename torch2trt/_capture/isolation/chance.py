@@ -21,9 +21,8 @@ from typing import Any, Callable, Collection, Iterator
 import numpy.random
 import torch
 
+from ..patching import patched
 from .model_code import is_model_code
-from .patching import patched
-from .unknowns import computed
 
 _GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
 _DATES = (datetime, datetime.datetime, datetime.date)
@@ -57,6 +56,7 @@ class Chance:
 
     def __init__(self) -> None:
         self.on_draw: Callable[[Any, str], Any] = lambda value, source: value
+        self.on_call: Callable[..., Any] = lambda function, *args, **kwargs: function(*args, **kwargs)
         self.last_source = ""
         self.seeded: set[int] = set()  # generators whose draws are the same on each call
         self._thread: int | None = None
@@ -97,7 +97,7 @@ class Chance:
             return value if is_known else self._drew(value, f"the random number from {name}()")
         if name == "manual_seed":
             return torch.Generator().manual_seed(*args, **kwargs)
-        value = computed(function, *args, **kwargs)
+        value = self.on_call(function, *args, **kwargs)
         if not is_model_code(caller.f_globals):
             return value
         if name == "default_rng" or name in _MAKERS:

@@ -12,10 +12,9 @@ from typing import Any, Callable
 
 import torch
 
-from .._base.errors import ConversionError, Location
-from .._ir.graph import Value
-from .._ir.sizes import Size, evaluate
-from ..version_utils import torch_version
+from ..._base.errors import ConversionError, Location
+from ..._ir.graph import Value
+from ..._ir.sizes import Size, evaluate
 from .recorder import CaptureStopped, Recorder
 from .symbols import Symbols
 
@@ -93,7 +92,8 @@ def _withholds_addresses(trial: _Trial) -> bool:
         trial.x.data_ptr()
     except RuntimeError:
         return True
-    return torch_version() < "2.5"  # older ones cannot, and an extension that reads a fake tensor crashes
+    # Older ones cannot, and an extension that reads a fake tensor crashes. JetPack's 2.5.0a0 counts as 2.5.
+    return tuple(map(int, torch.__version__.split(".")[:2])) < (2, 5)
 
 
 _NEEDS = {

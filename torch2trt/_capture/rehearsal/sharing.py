@@ -7,8 +7,8 @@ from typing import Any, Callable
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._base.errors import Location
-from .._base.trees import leaves
+from ..._base.errors import Location
+from ..._base.trees import leaves
 
 _MAY_SHARE = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 

@@ -14,26 +14,29 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
-from .._base.errors import Location, Problem
-from .._base.trees import leaves, replace_leaves
-from .._ir.graph import Value
-from .._ir.signature import Input
-from .._ir.sizes import Dim, Size, axis_name, evaluate
-from .._ir.structure import NotRepresentable, Structure
-from .._ir.user_converters import Registration
-from .assertions import asserted, depending_on, is_assertion
+from ..._base.errors import Location, Problem
+from ..._base.trees import leaves, replace_leaves
+from ..._ir.custom_calls import CustomCall, SeenCall
+from ..._ir.graph import Value
+from ..._ir.ops import CUSTOM
+from ..._ir.signature import Input
+from ..._ir.sizes import Dim, Size, axis_name, evaluate
+from ..._ir.structure import NotRepresentable, Structure
+from ..._ir.user_converters import Registration
+from ..isolation.outside import files_spared
+from ..isolation.sandbox import STATE_ADVICE, Sandbox
+from ..isolation.snapshot import Snapshot
+from ..isolation.tensors import is_assertion
+from ..locations import Locator, call_model
+from ..patching import patched
+from ..rehearsal.interception import Interceptor
+from ..rehearsal.runs import LOOP_ADVICE, MOST_OPS, TOO_MANY_OPS, Run, step_name
 from .counts import whole_batched_nms
-from .custom_calls import CustomCall, Interceptor, SeenCall
-from .indexing import with_computed_scalars_applied
-from .locations import Locator, call_model
-from .outside import files_spared
-from .patching import patched
 from .recorder import BRANCH_ADVICE, BRANCH_ON_VALUE, OPAQUE_ADVICE, CaptureStopped, Recorder
-from .rehearsal import LOOP_ADVICE, MOST_OPS, TOO_MANY_OPS, Run, step_name
-from .sandbox import STATE_ADVICE, Sandbox
-from .state import Snapshot
+from .replacements.assertions import asserted, depending_on
+from .replacements.indexing import with_computed_scalars_applied
+from .replacements.table import replacements
 from .symbols import SYMBOLIC, Symbols
-from .whole_ops import CUSTOM, replacements
 
 _LEAVES_TORCH = "A tensor's data leaves PyTorch here, and capture cannot follow it."
 _PRODUCTS = ("linear", "matmul", "__matmul__", "__rmatmul__")

@@ -9,26 +9,16 @@ from typing import Any, ContextManager, Sequence
 
 import torch
 
-from .._ir.graph import Node, Value
-from .._ir.schemas import by_name
-from .own_ops import define
-from .patching import patched
+from ..._ir.graph import Node, Value
+from ..._ir.ops import NMS
+from ..._ir.schemas import by_name
+from ..patching import patched
 from .symbols import Symbols
 
 aten = torch.ops.aten
 _PUTS = (aten.index_put.default, aten.index_put_.default)
 _BOXES = "torchvision.ops.boxes"
 _BRANCHES = ("_batched_nms_vanilla", "_batched_nms_coordinate_trick")
-
-
-def _real_nms(boxes: torch.Tensor, scores: torch.Tensor, labels: torch.Tensor | None, threshold: float) -> Any:
-    module = sys.modules[_BOXES]
-    return (
-        module.nms(boxes, scores, threshold) if labels is None else module.batched_nms(boxes, scores, labels, threshold)
-    )
-
-
-NMS = define("nms(Tensor boxes, Tensor scores, Tensor? labels, float iou_threshold) -> Tensor", _real_nms, None)
 
 
 def has_counted_result(op: Any) -> bool:

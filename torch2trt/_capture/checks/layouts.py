@@ -6,8 +6,8 @@ from typing import Iterator
 
 import torch
 
-from .._base.errors import ConversionError, Problem
-from .rehearsal import Rehearsal, Run
+from ..._base.errors import ConversionError, Problem
+from ..rehearsal.runs import Rehearsal, Run
 from .replay import agree
 
 _ADVICE = "An engine takes only the values of its inputs. Convert on dense samples: x.contiguous().clone()."

@@ -13,9 +13,9 @@ import numpy
 import torch
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 
-from .holders import Entries, Global, Holder, Items, Members, Queued
+from ..isolation.holders import Entries, Global, Holder, Items, Members, Queued
+from ..isolation.snapshot import Snapshot
 from .lineage import Influence
-from .state import Snapshot
 from .unknowns import Course, Text, Unknown, can_be_unknown, computed
 
 _MOST_VALUES = 16  # that are followed one by one, for a string or anything else that is no number

@@ -17,8 +17,8 @@ from typing import Any, Callable, Iterable
 
 import numpy
 
-from .._base.trees import map_leaves
-from .holders import Global, Holder
+from ..._base.trees import map_leaves
+from ..isolation.holders import Global, Holder
 from .unknowns import Unknown, computed
 
 _STATISTICS = ("mean", "median", "std", "var", "sum", "min", "max", "average", "percentile", "quantile", "round")

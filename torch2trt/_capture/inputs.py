@@ -1,4 +1,4 @@
-"""New floats that are distributed like a sample's, so that a model's activations stay as large as they are in use."""
+"""Makes up inputs. Floats are distributed like the sample's, so that activations stay as large as they are in use."""
 
 from __future__ import annotations
 
@@ -10,6 +10,37 @@ import torch
 _LEAST_VALUES_PER_CHANNEL = 16
 _MOST_TRAILING_CHANNELS = 16
 _JITTER = 0.05  # of a standard deviation
+
+
+def is_varied(inputs: Sequence[torch.Tensor]) -> bool:
+    """Samples are often all zeros or all ones."""
+    return any((x != x.flatten()[:1]).any() for x in inputs if x.numel())
+
+
+def _may_list_regions(sample: torch.Tensor) -> bool:
+    """Rows of an image's number and a box. torchvision reads out of bounds for a number that is not an image's."""
+    is_table = sample.is_floating_point() and sample.ndim == 2 and sample.shape[1] == 5 and len(sample) > 0
+    return is_table and bool((sample[:, 0] % 1 == 0).all() and (sample[:, 3:] > sample[:, 1:3]).any())
+
+
+def fresh_values(samples: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
+    """New inputs that a model which accepts the samples should accept too."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(sample: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+        pool = sample.detach().flatten().cpu()
+        if sample.dtype == torch.bool:
+            return torch.rand(tuple(shape), generator=generator, device="cpu") < 0.5
+        if _may_list_regions(sample) and shape[1] == sample.shape[1]:
+            return sample.detach().cpu()[torch.randint(len(sample), (shape[0],), generator=generator, device="cpu")]
+        if sample.is_floating_point():
+            return resampled(sample, shape, generator)
+        if not len(pool):
+            return pool.new_zeros(tuple(shape))
+        # Integers may be indices, so only the sample's own are known to be valid.
+        return pool[torch.randint(len(pool), tuple(shape), generator=generator, device="cpu")]
+
+    return [draw(sample, shape).to(sample.device, sample.dtype) for sample, shape in zip(samples, shapes)]
 
 
 def resampled(sample: torch.Tensor, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:

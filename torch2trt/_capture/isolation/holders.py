@@ -8,7 +8,7 @@ from typing import Any, Iterable
 
 from torch._subclasses.fake_tensor import FakeTensor
 
-from .._base.trees import leaves
+from ..._base.trees import leaves
 
 _ABSENT = object()
 _REGISTRIES = ("_modules", "_buffers", "_parameters")

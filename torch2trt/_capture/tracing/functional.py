@@ -7,9 +7,9 @@ from typing import Any, Sequence
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 
-from .._base.errors import Location
-from .._ir.graph import Graph, Node, call_op
-from .custom_calls import CustomCall
+from ..._base.errors import Location
+from ..._ir.custom_calls import CustomCall
+from ..._ir.graph import Graph, Node, call_op
 from .recorder import Recorder
 from .symbols import Symbols
 

@@ -9,9 +9,9 @@ import torch
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._base.trees import leaves
-from .._ir.schemas import acceptable, written_tensors
-from .patching import ONE_THREAD
+from ..._base.trees import leaves
+from ..._ir.schemas import acceptable, written_tensors
+from ..patching import ONE_THREAD
 
 _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 
@@ -58,6 +58,10 @@ class Contained(TorchDispatchMode):
             with self:  # such as `rand`, which calls `uniform_`
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
         return op(*args, **kwargs)
+
+
+def is_assertion(function: Any) -> bool:
+    return str(getattr(function, "__name__", "")).partition(".")[0] == "_assert_async"
 
 
 def address(tensor: torch.Tensor) -> int:

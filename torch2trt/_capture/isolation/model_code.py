@@ -10,7 +10,7 @@ import sysconfig
 from types import FrameType
 from typing import Any, Callable, Iterator, Mapping
 
-from .locations import call_model
+from ..locations import call_model
 
 _NEVER = ("torch", "torch2trt", "numpy")
 _STANDARD_LIBRARY = (os.path.dirname(functools.__file__) + os.sep, sysconfig.get_path("platstdlib") + os.sep)

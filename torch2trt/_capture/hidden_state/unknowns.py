@@ -19,9 +19,9 @@ from typing import Any, Callable, Collection, Tuple
 import numpy
 import torch
 
-from .._base.trees import leaves, map_leaves
+from ..._base.trees import leaves, map_leaves
+from ..isolation.model_code import is_model_code
 from .lineage import Influence, Lineage, Reaches
-from .model_code import is_model_code
 
 Choice = Tuple[int, int, str, int]  # a code object's id, an instruction in it, a source, and how often it came before
 _TIMES = (datetime.date, datetime.timedelta, time.struct_time)

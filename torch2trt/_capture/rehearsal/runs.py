@@ -5,28 +5,28 @@ from __future__ import annotations
 import contextlib
 import inspect
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from .._base.errors import ConversionError, Location
-from .._base.trees import leaves
-from .._ir.sizes import Lengths
-from .._ir.structure import NotRepresentable, Structure
-from .._ir.user_converters import Registration
-from . import bags
-from .assertions import is_assertion
-from .custom_calls import Interceptor, SeenCall, observe
-from .locations import Locator, call_model
-from .patching import ONE_THREAD, patched
-from .resampling import resampled
-from .sandbox import Sandbox
+from ..._base.errors import ConversionError, Location
+from ..._base.trees import leaves
+from ..._ir.custom_calls import SeenCall
+from ..._ir.ops import OFFSETS_ADVICE, OFFSETS_REFUSAL
+from ..._ir.sizes import Lengths
+from ..._ir.structure import NotRepresentable, Structure
+from ..._ir.user_converters import Registration
+from ..isolation.sandbox import Sandbox
+from ..isolation.tensors import is_assertion
+from ..locations import Locator, call_model
+from ..patching import ONE_THREAD, patched
+from .interception import Interceptor, observe
 from .sharing import Sharing
 
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
-_BATCH_NORM = F.batch_norm
+_BATCH_NORM, _EMBEDDING_BAG = F.batch_norm, F.embedding_bag
 _LAYOUT_QUESTIONS = ("is_contiguous", "stride", "storage_offset", "dim_order", "_is_view", "is_set_to")
 MOST_OPS = 30_000
 TOO_MANY_OPS = (
@@ -62,6 +62,13 @@ def step_name(function: Any, result: Any) -> str | None:
     return getattr(function, "__name__", "") if leaves(torch.Tensor, result) else None
 
 
+def _has_invalid_offsets(input: torch.Tensor, weight: torch.Tensor, offsets: Any = None, **options: Any) -> bool:
+    """Random ones would trip an assertion in eager's CUDA kernel, which spoils the whole process."""
+    if offsets is None or offsets.ndim != 1 or not len(offsets):
+        return False
+    return bool(offsets[0] != 0 or offsets[-1] > input.numel() or (offsets.diff() < 0).any())
+
+
 def _layout(args: Any, kwargs: Any) -> Any:
     tensor = leaves(torch.Tensor, (args, kwargs))[0]
     return tensor.stride(), tensor.storage_offset()
@@ -86,9 +93,9 @@ class _Watcher(TorchFunctionMode):
         if is_assertion(function) and not self._run.is_sample:
             return None
         self._refuse_training(function, args, kwargs)
-        if function is bags.embedding_bag and bags.has_invalid_offsets(*args, **kwargs):
+        if function is _EMBEDDING_BAG and _has_invalid_offsets(*args, **kwargs):
             where = self._locator.here().with_source()
-            raise ConversionError(f"embedding_bag: {bags.OFFSETS_REFUSAL} {where}\n{bags.OFFSETS_ADVICE}")
+            raise ConversionError(f"embedding_bag: {OFFSETS_REFUSAL} {where}\n{OFFSETS_ADVICE}")
         self._depth += 1
         try:
             self._run.sharing.before_use((args, kwargs))
@@ -177,34 +184,3 @@ def isolated() -> Iterator[None]:
     """Runs a model apart from the caller's autograd mode and from other threads' conversions."""
     with ONE_THREAD, torch.inference_mode(False), torch.no_grad():
         yield
-
-
-def is_varied(inputs: Sequence[torch.Tensor]) -> bool:
-    """Samples are often all zeros or all ones."""
-    return any((x != x.flatten()[:1]).any() for x in inputs if x.numel())
-
-
-def _may_list_regions(sample: torch.Tensor) -> bool:
-    """Rows of an image's number and a box. torchvision reads out of bounds for a number that is not an image's."""
-    is_table = sample.is_floating_point() and sample.ndim == 2 and sample.shape[1] == 5 and len(sample) > 0
-    return is_table and bool((sample[:, 0] % 1 == 0).all() and (sample[:, 3:] > sample[:, 1:3]).any())
-
-
-def fresh_values(samples: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
-    """New inputs that a model which accepts the samples should accept too."""
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(sample: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-        pool = sample.detach().flatten().cpu()
-        if sample.dtype == torch.bool:
-            return torch.rand(tuple(shape), generator=generator, device="cpu") < 0.5
-        if _may_list_regions(sample) and shape[1] == sample.shape[1]:
-            return sample.detach().cpu()[torch.randint(len(sample), (shape[0],), generator=generator, device="cpu")]
-        if sample.is_floating_point():
-            return resampled(sample, shape, generator)
-        if not len(pool):
-            return pool.new_zeros(tuple(shape))
-        # Integers may be indices, so only the sample's own are known to be valid.
-        return pool[torch.randint(len(pool), tuple(shape), generator=generator, device="cpu")]
-
-    return [draw(sample, shape).to(sample.device, sample.dtype) for sample, shape in zip(samples, shapes)]

@@ -11,13 +11,14 @@ from typing import Sequence
 
 import torch
 
-from .._base.errors import ConversionError, Location, Problem, tensor_text
-from .._ir.empty_calls import EmptyCalls, is_empty, shapes_at, zeros_text
-from .._ir.graph import Graph
-from .._ir.signature import Input, axis_lengths
-from .._ir.sizes import Condition, Lengths, Shape, all_hold, evaluate
-from .._ir.structure import Structure
-from .rehearsal import Rehearsal, Run, fresh_values
+from ..._base.errors import ConversionError, Location, Problem, tensor_text
+from ..._ir.empty_calls import EmptyCalls, is_empty, shapes_at, zeros_text
+from ..._ir.graph import Graph
+from ..._ir.signature import Input, axis_lengths
+from ..._ir.sizes import Condition, Lengths, Shape, all_hold, evaluate
+from ..._ir.structure import Structure
+from ..inputs import fresh_values
+from ..rehearsal.runs import Rehearsal, Run
 
 _MOST_AXES_TO_COMBINE = 6  # of more, each is tried alone, and all together
 _ADVICE = "Start that axis at 1 in min_shapes, and handle an empty input before the call."

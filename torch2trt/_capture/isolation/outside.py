@@ -18,10 +18,10 @@ from typing import Any, Callable, Iterator
 
 import torch
 
-from .._base.errors import Location
-from .locations import call_model
+from ..._base.errors import Location
+from ..locations import call_model
+from ..patching import patched
 from .model_code import is_model_code
-from .patching import patched
 
 _FILE_CHANGES = ("remove", "unlink", "rename", "replace", "mkdir", "rmdir", "truncate", "chmod", "link", "symlink")
 _OPEN = open

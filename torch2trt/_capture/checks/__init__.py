@@ -1,0 +1,1 @@
+"""Asks eager what a trace cannot see."""

@@ -1,0 +1,130 @@
+"""Runs the captured graph on real tensors, to find what a trace cannot see."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, Callable, Sequence
+
+import torch
+
+from ..._base.autocast import without_autocast
+from ..._base.errors import Location, Problem, tensor_text
+from ..._ir.custom_calls import CustomCall
+from ..._ir.graph import Graph, Node, Value, call_op
+from ..._ir.ops import CUSTOM
+from ..._ir.sizes import Lengths, evaluate
+from ..rehearsal.runs import Run
+from ..tracing.tracer import Tracer
+from .races import has_race
+
+_DIVERGENCE_ADVICE = (
+    "Look for state kept between calls, or a test such as isinstance(size, int),\n"
+    "which is false for a dynamic size while it is traced."
+)
+_RANGE_ADVICE = "Narrow min_shapes and max_shapes so that this line does the same thing throughout."
+
+
+class _Mismatch(Exception):
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+
+def difference_from_eager(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
+    """The first way in which the graph differs from one eager run."""
+
+    undefined: set[Value] = set()  # results on which eager may differ from itself
+    used = set(graph.used_values())
+
+    def call(node: Node, args: Any, kwargs: Any) -> Sequence[torch.Tensor]:
+        what = f"{node} was captured in a form that does not hold on {run.label}"
+        try:
+            results = _results_of(node, args, kwargs, tracer.calls, run.lengths)
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise _Mismatch(Problem(f"{what}: {error}", node.location, _RANGE_ADVICE)) from error
+        if undefined.intersection(node.inputs) or has_race(node.op, args):
+            undefined.update(node.outputs)
+        predicted = [tensor_text(v.dtype, [evaluate(length, run.lengths) for length in v.shape]) for v in node.outputs]
+        actual = [tensor_text(tensor.dtype, tensor.shape) for tensor in results]
+        # A last result that only training needs, such as an LSTM's workspace, may be missing.
+        is_complete = len(actual) <= len(predicted) and used.isdisjoint(node.outputs[len(actual) :])
+        if predicted[:1] != actual[:1] or not is_complete:
+            raise _Mismatch(Problem(f"{what}: it gives {actual}, not {predicted}.", node.location, _RANGE_ADVICE))
+        return results
+
+    try:
+        with without_autocast():  # its casts are in the graph
+            outputs = graph.run(_known(graph, run.inputs), call, lambda size: evaluate(size, run.lengths))
+    except _Mismatch as mismatch:
+        detour = _first_detour(run, tracer)
+        return _divergence(run, detour) if detour else mismatch.problem
+    expected = [*run.results, *(run.inputs_after[number] for number in tracer.recorder.written_inputs)]
+    if run.structure != tracer.output_structure:
+        return _divergence(run, _first_detour(run, tracer) or Location())
+    for value, got, want in zip(graph.outputs, outputs, expected):
+        if value not in undefined and not agree(got, want):
+            return _divergence(run, _first_detour(run, tracer) or graph.location_of(value))
+    return None
+
+
+def _results_of(
+    node: Node, args: Any, kwargs: Any, custom_calls: Sequence[CustomCall], lengths: Lengths
+) -> Sequence[torch.Tensor]:
+    """Runs a node in PyTorch, and adds to `lengths` one that it finds from values."""
+    results = custom_calls[args[2]].run(*args[:2]) if node.op is CUSTOM else call_op(node, args, kwargs)
+    if node.count_made:
+        lengths[node.count_made] = len(results[0])
+    return results
+
+
+def run_graph(
+    graph: Graph,
+    inputs: Sequence[torch.Tensor],
+    lengths: Lengths,
+    custom_calls: Sequence[CustomCall],
+    after: Callable[[Node, Any, Sequence[torch.Tensor]], Sequence[torch.Tensor]] = lambda node, args, results: results,
+    before: Callable[[Node, Any], Any] = lambda node, args: args,
+) -> list[torch.Tensor]:
+    """The graph's outputs in PyTorch. `before` may change each node's arguments, and `after` its results."""
+    lengths = dict(lengths)
+
+    def call(node: Node, args: Any, kwargs: Any) -> Sequence[torch.Tensor]:
+        args = before(node, args)
+        results = after(node, args, _results_of(node, args, kwargs, custom_calls, lengths))
+        if node.count_made:
+            lengths[node.count_made] = len(results[0])
+        return results
+
+    with torch.no_grad(), without_autocast():
+        return graph.run(_known(graph, inputs), call, lambda size: evaluate(size, lengths))
+
+
+def _known(graph: Graph, inputs: Sequence[torch.Tensor]) -> dict[Value, Any]:
+    given = {value: tensor.contiguous() for value, tensor in zip(graph.inputs, inputs)}
+    return {**{value: value.constant for value in graph.constants()}, **given}
+
+
+def _divergence(run: Run, location: Location) -> Problem:
+    return Problem(f"The captured graph differs from eager on {run.label}.", location, _DIVERGENCE_ADVICE)
+
+
+def _first_detour(run: Run, tracer: Tracer) -> Location | None:
+    """The first line at which eager and the trace called different functions."""
+    for eager, traced in itertools.zip_longest(run.steps, tracer.steps):
+        if eager != traced:
+            location: Location = (eager or traced)[1]
+            return location
+    return None
+
+
+def agree(got: torch.Tensor, want: torch.Tensor, is_coarse: bool = False) -> bool:
+    """The same kernels made both, but memory layout may change their order of summation."""
+    if got.shape != want.shape or got.dtype != want.dtype:
+        return False
+    if not want.is_floating_point():
+        return int((got != want).sum()) <= want.numel() // (
+            50 if is_coarse else 1000
+        )  # near-ties may fall the other way
+    slack = 1e-4 if want.dtype == torch.float32 and not is_coarse else 1e-2
+    finite = want[want.isfinite()].float()
+    scale = float(finite.abs().max()) if finite.numel() else 0.0
+    return torch.allclose(got.float(), want.float(), rtol=0, atol=slack * scale, equal_nan=True)

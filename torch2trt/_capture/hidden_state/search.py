@@ -1,0 +1,204 @@
+"""Finds out whether a model's result depends on earlier calls, random numbers or the time.
+
+The model is called in eager again and again. Whatever keeps changing is marked, and each branch on it is taken both
+ways, so a threshold of 10,000 needs no more calls than one of 3. Every call must compute what the first did.
+"""
+
+from __future__ import annotations
+
+import dis
+import threading
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ..._base.errors import Location, Problem
+from ..._base.trees import leaves
+from ..._ir.structure import NotRepresentable, Structure
+from ..isolation.holders import Queued
+from ..isolation.model_code import is_model_code
+from ..isolation.outside import Effects, Escapes, files_spared
+from ..isolation.sandbox import STATE_ADVICE, Sandbox, Visit
+from ..isolation.snapshot import Snapshot
+from ..isolation.tensors import is_assertion
+from ..locations import Locator
+from .calculations import follow_calculations
+from .changes import GROWN_LENGTH, Changes, telling_lengths
+from .lineage import Influence, Lineage, Reaches
+from .unknowns import Choice, Course, Lost, Unknown, computed
+
+_MOST_CALLS = 400
+_FEW_CHOICES = 4  # up to this many are tried in every combination
+_MOST_REPEATS = 8  # of one choice in a loop
+_READS = ("tolist", "numpy", "__array__", "__dlpack__")
+_SIZES = ("shape", "size", "numel", "__len__")
+_JOINS = ("cat", "concat", "stack")
+_MOST_JOINED = 64  # of the tensors in a list that was made long on trial, to spare memory
+
+
+def dependence_on_history(
+    sandbox: Sandbox, call: Callable[[list[torch.Tensor]], Any], inputs: Sequence[torch.Tensor]
+) -> Problem | None:
+    """`call` runs the sandbox's model, through `call_model`, on tensors like `inputs`."""
+
+    def search(follows_calculations: bool) -> None:
+        with sandbox.eager() as visit:
+            _Search(sandbox, visit, call, inputs, follows_calculations).run()
+
+    try:
+        try:
+            search(False)
+        except Lost:  # the stand-ins are not the real thing in every use, so they are tried only where needed
+            search(True)
+    except Reaches as found:
+        source, location = found.influence.source, found.influence.location
+        what = f"The result may depend on {source}, which changes from call to call, and an engine keeps no state."
+        return Problem(what, location or Location(), STATE_ADVICE)
+    except Escapes as effect:
+        what = f"Only some calls reach this {effect}(), which acts outside the model, so their results cannot be tried."
+        return Problem(what, effect.location, "An engine would never do it. Move it out of the converted module.")
+    return None
+
+
+@dataclass(frozen=True)
+class _Trial:
+    state: Snapshot
+    flipped: tuple[Choice, ...] = ()
+    blame: Influence | None = None  # the last choice that was flipped on the way here
+    length: int | None = None  # of each growing list
+
+
+class _Search:
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        visit: Visit,
+        call: Callable[[list[torch.Tensor]], Any],
+        inputs: Sequence[torch.Tensor],
+        follows_calculations: bool,
+    ) -> None:
+        self._effects, self._follows_calculations = Effects(), follows_calculations
+        self._sandbox, self._chance, self._call, self._inputs = sandbox, visit.chance, call, inputs
+        self._locator = Locator(sandbox.model)
+        self._lineage = Lineage(self._locator.here)
+        self._course = Course(self._lineage)
+        self._changes = Changes(self._course)
+        self._chance.on_draw, self._chance.on_call = self._course.unknown, computed
+        self._first: tuple[Any, dict[int, Location]] | None = None  # the first call's results and steps
+        self._tried: set[Choice] = set()
+        self._grown: dict[frozenset[str], Snapshot] = {}  # by what grows in each
+
+    def run(self) -> None:
+        self._explore(_Trial(self._sandbox.snapshot()))
+        for state in self._grown.values():
+            for length in telling_lengths(
+                self._changes.growing(state), state, [code for code, _ in self._sandbox.code.values()]
+            ):
+                self._explore(_Trial(state, length=length))
+
+    def _explore(self, first: _Trial) -> None:
+        trials = deque([first])
+        for _ in range(_MOST_CALLS):
+            trials.extend(self._attempt(trials.popleft()))
+            if not trials:
+                return
+        raise Reaches(trials[0].blame or Influence(self._changes.names()))
+
+    def _attempt(self, trial: _Trial) -> Iterator[_Trial]:
+        """Gives the trials that follow from it."""
+        trial.state.restore()
+        self._changes.mark(trial.state, trial.length)
+        if self._follows_calculations:
+            follow_calculations(trial.state.holders, [code for code, _ in self._sandbox.code.values()])
+        before, known_code = self._changes.fingerprints(self._sandbox.snapshot()), len(self._sandbox.code)
+        if not self._compare(trial):
+            return
+        choices, after = self._course.choices, self._sandbox.snapshot()
+        self._refuse_queues(after)
+        is_first = len(self._sandbox.code) > known_code  # so `before` lacks that code's globals
+        if self._changes.note(before, after) or is_first:
+            yield from (replace(trial, state=after, flipped=flipped) for flipped in {(), trial.flipped})
+        if not trial.length and (growing := set(self._changes.growing(after))) - set().union(*self._grown):
+            self._grown[frozenset(growing)] = after
+        order, texts = list(choices), self._course.texts
+        later = order[order.index(trial.flipped[-1]) + 1 :] if trial.flipped and trial.flipped[-1] in order else order
+        for choice in later:
+            # A loop that has been made to go on must be left to end.
+            is_repeat = choice[-1] >= (1 if trial.flipped else _MOST_REPEATS)
+            is_combined = choice not in texts and len(choices.keys() - texts) <= _FEW_CHOICES and not trial.length
+            if not is_repeat and choice not in trial.flipped and (choice not in self._tried or is_combined):
+                self._tried.add(choice)
+                yield _Trial(trial.state, (*trial.flipped, choice), choices[choice], trial.length)
+
+    def _refuse_queues(self, state: Snapshot) -> None:
+        """A queue cannot be filled on trial, since a `put` might then wait for ever."""
+        names = {name for code, _ in self._sandbox.code.values() for name in code.co_names}
+        for holder in state.holders if names & {"get", "get_nowait", "queue"} else ():
+            if type(holder) is Queued and any(map(self._lineage.is_from_inputs, leaves(torch.Tensor, holder.saved))):
+                raise Reaches(Influence(holder.name))
+
+    def _compare(self, trial: _Trial) -> bool:
+        """Raises if this call differs from the first. False if the model refuses the call, and so gives no result."""
+        inputs = [tensor.clone() for tensor in self._inputs]
+        self._lineage.start_call(inputs)
+        self._course.start(trial.flipped)
+        self._chance.seeded.clear()
+        try:
+            self._course.thread = threading.get_ident()
+            effects = self._effects.watched(is_forced=bool(trial.blame or trial.length))
+            with files_spared(), effects, _Uses(self._lineage, self._changes.resized), self._lineage:
+                result = self._call(inputs)
+        except (Exception, SystemExit) as error:
+            if isinstance(error, SystemExit) or _is_deliberate(error):
+                return False
+            source = self._changes.names() or self._chance.last_source
+            raise Lost(trial.blame or Influence(source, self._locator.of_error(error))) from error
+        finally:
+            self._course.thread = None
+        for unknown in leaves(Unknown, result):
+            raise Reaches(Influence(unknown._source))
+        try:
+            structure, tensors = Structure.of(result, "result")
+        except NotRepresentable:
+            structure, tensors = None, leaves(torch.Tensor, result)
+        if influence := self._lineage.influence_on([*tensors, *inputs]):
+            raise Reaches(influence)
+        results, steps = (structure, list(map(self._lineage.describe, [*tensors, *inputs]))), self._lineage.steps
+        self._first = self._first or (results, steps)
+        if results != self._first[0]:
+            both = {**steps, **self._first[1]}
+            detour = next((both[step] for step in both if (step in steps) != (step in self._first[1])), None)
+            raise Reaches(trial.blame or Influence(self._changes.names() or "something that it keeps", detour))
+        return True
+
+
+class _Uses(TorchFunctionMode):
+    def __init__(self, lineage: Lineage, resized: set[str]) -> None:
+        super().__init__()
+        self._lineage, self._resized = lineage, resized
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_assertion(function):
+            return None
+        name = getattr(function, "__name__", "")
+        name = function.__self__.__name__ if name == "__get__" and hasattr(function.__self__, "__name__") else name
+        if name in _JOINS and args and len(args[0]) >= GROWN_LENGTH and (kept := self._lineage.influence_on(args)):
+            self._resized.add(kept.source)
+            args = (args[0][-GROWN_LENGTH:], *args[1:]) if len(args[0]) > _MOST_JOINED else args
+        influence = self._lineage.influence_on(args) if name in (*_READS, *_SIZES) else None
+        if influence and (name in _READS or influence.source in self._resized):
+            raise Reaches(self._lineage.placed(influence))
+        return computed(function, *args, **(kwargs or {}))
+
+
+def _is_deliberate(error: BaseException) -> bool:
+    """Whether a `raise` or an `assert` of the model's own made it."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    assert last
+    frame = last.tb_frame
+    return is_model_code(frame.f_globals) and dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"

@@ -1,0 +1,115 @@
+"""Lets the model run, and then leaves it and the rest of the process as they were."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any, Callable, ContextManager, Iterator
+
+import torch
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from ..._base.errors import ConversionError
+from ..locations import Locator
+from ..patching import ONE_THREAD, unpatched
+from .chance import Chance, NotCopyable, StandIn, is_source
+from .holders import Fields, Holder, Queued
+from .model_code import ControlFlow, first_calls_shown
+from .raw_memory import RawMemory
+from .snapshot import Snapshot
+from .tensors import Contained, writes_undone
+
+_CONTROL_FLOW_ADVICE = "An engine runs the same ops for every input. Compute both sides, and choose with torch.where."
+STATE_ADVICE = "Pass what changes in as an input, and return its new value, or keep it outside the converted module."
+
+
+@dataclass
+class Visit:
+    """One stay in a sandbox."""
+
+    snapshot: Snapshot
+    chance: Chance
+    ops: Contained | None = None
+
+    def has_left_marks(self) -> bool:
+        """Whether a later call could differ from the first."""
+        return bool(self.chance.last_source or (self.ops and self.ops.originals)) or self.snapshot.has_changed()
+
+
+class Sandbox:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.code: dict[int, tuple[CodeType, dict[str, Any]]] = {}  # of the model's that has run, with its globals
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.model, self.code.values())
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[Visit]:
+        """For a trace, which follows eager runs and writes to no tensor."""
+        with ONE_THREAD, _uncompiled():
+            visit = Visit(self.snapshot(), Chance())
+            try:
+                _put_stand_ins(visit.snapshot.holders, visit.chance)
+                with visit.chance.diverted():
+                    yield visit
+            finally:
+                visit.snapshot.restore()
+
+    @contextlib.contextmanager
+    def eager(self, on_op: Callable[[], None] = lambda: None) -> Iterator[Visit]:
+        """The model must be called through `call_model`. Its writes last until the block ends."""
+
+        def add_code(frame: FrameType) -> None:
+            if id(frame.f_code) not in self.code:
+                self.code[id(frame.f_code)] = frame.f_code, frame.f_globals
+                visit.chance.divert_classes(frame.f_code.co_names)
+                known = len(visit.snapshot.holders)
+                visit.snapshot.add_code(frame.f_code, frame.f_globals)
+                for holder in visit.snapshot.holders[known:]:
+                    holder.saved = unpatched(holder.saved)
+                _put_stand_ins(visit.snapshot.holders[known:], visit.chance)
+
+        with writes_undone():
+            torch.empty(0, device="cpu")  # the first op under a mode imports modules, which must not keep stand-ins
+        try:
+            with self.restored() as visit, writes_undone(on_op) as visit.ops, first_calls_shown(add_code):
+                visit.chance.divert_classes({name for code, _ in self.code.values() for name in code.co_names})
+                for module in visit.snapshot.modules:
+                    if isinstance(module, LazyModuleMixin) and hasattr(module, "_initialize_hook"):
+                        module.register_forward_pre_hook(self._refuse_lazy, prepend=True)
+                yield visit
+                if changed := next(filter(RawMemory.has_changed, visit.snapshot.raw_memory), None):
+                    raise ConversionError(
+                        f"A call changes {changed.name}, and an engine keeps no state.\n{STATE_ADVICE}"
+                    )
+        except ControlFlow as error:
+            where = Locator(self.model).of_error(error).with_source()
+            raise ConversionError(f"{error} is not supported, {where}\n{_CONTROL_FLOW_ADVICE}") from None
+        except NotCopyable as error:
+            where = Locator(self.model).of_error(error).with_source()
+            what = f"{error} is an iterator that each call advances, and an engine keeps no state"
+            raise ConversionError(f"{what}, {where}\n{STATE_ADVICE}") from None
+
+    def _refuse_lazy(self, module: Any, args: Any) -> None:
+        """Its first call changes its class and its parameters for good."""
+        if module.has_uninitialized_params():
+            raise ConversionError(
+                f"{type(module).__name__} has no weights yet, {Locator(self.model).here().with_source()}\n"
+                "Call the model once, or load its weights, before converting it."
+            )
+
+
+def _uncompiled() -> ContextManager[Any]:
+    """torch.compile gives up for good on what it meets under a dispatch mode. Before 2.6 it has no switch."""
+    has_switch = hasattr(torch.compiler, "set_stance")
+    return torch.compiler.set_stance("force_eager") if has_switch else contextlib.nullcontext()
+
+
+def _put_stand_ins(holders: list[Holder], chance: Chance) -> None:
+    for holder in holders:
+        for key, value in holder.saved.items():
+            real = value.__wrapped__ if type(value) is StandIn else value
+            if is_source(real) and not isinstance(holder, Queued) and (holder.parent or not isinstance(holder, Fields)):
+                holder.put(key, StandIn(real, chance, holder.name_of(key)))

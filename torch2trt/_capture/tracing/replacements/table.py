@@ -1,0 +1,131 @@
+"""What is traced in the place of those of torch's functions that stay one node, or that torch cannot trace."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+
+from ...._ir.ops import (
+    ADAPTIVE_AVG_POOL,
+    ADAPTIVE_MAX_POOL,
+    AFFINE_GRID,
+    GRID_SAMPLE,
+    INTERPOLATE,
+    ONE_HOT,
+    PIXEL_SHUFFLE,
+    PIXEL_UNSHUFFLE,
+)
+from ..symbols import SYMBOLIC, Symbols
+from . import attention, bags, norms
+from .indexing import get_item, set_item, take_along_dim
+
+_interpolate, _one_hot = F.interpolate, F.one_hot
+_grid_sample, _affine_grid = F.grid_sample, F.affine_grid
+_ON_NUMBERS = torch.sym_int, torch.sym_float, torch.sym_min, torch.sym_max, torch.sym_not
+_ADAPTIVE_POOLS = {
+    1: (F.adaptive_avg_pool1d, F.adaptive_max_pool1d, F.adaptive_max_pool1d_with_indices),
+    2: (F.adaptive_avg_pool2d, F.adaptive_max_pool2d, F.adaptive_max_pool2d_with_indices),
+    3: (F.adaptive_avg_pool3d, F.adaptive_max_pool3d, F.adaptive_max_pool3d_with_indices),
+}
+
+
+def _per_axis(value: Any, count: int) -> Sequence[Any]:
+    return value if isinstance(value, (list, tuple)) else [value] * count
+
+
+def _lengths(sizes: Sequence[Any]) -> list[Any]:
+    return [length if isinstance(length, torch.SymInt) else int(length) for length in sizes]
+
+
+def interpolate(
+    symbols: Symbols,
+    input: torch.Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Any:
+    """Eager has already accepted these arguments, so they need no checks here."""
+    lengths = input.shape[2:]
+    factors = None
+    if size is None:
+        given = _per_axis(scale_factor, len(lengths))
+        if any(isinstance(factor, SYMBOLIC) for factor in given):
+            raise TypeError("scale_factor is computed from a dynamic size; pass size= instead")
+        factors = [float(factor) for factor in given]
+        size = [symbols.scaled(length, factor) for length, factor in zip(lengths, factors)]
+    size = _lengths(_per_axis(size, len(lengths)))
+    return INTERPOLATE(input, size, factors, bool(recompute_scale_factor), mode, bool(align_corners), antialias)
+
+
+def adaptive_pool(op: Any, rank: int, input: torch.Tensor, output_size: Any, return_indices: bool = False) -> Any:
+    wanted = zip(_per_axis(output_size, rank), input.shape[-rank:])
+    return op(input, _lengths([length if size is None else size for size, length in wanted]))
+
+
+def adaptive_max_pool(rank: int, *args: Any, **kwargs: Any) -> Any:
+    return adaptive_pool(ADAPTIVE_MAX_POOL, rank, *args, **kwargs)[0]
+
+
+def grid_sample(
+    input: torch.Tensor,
+    grid: torch.Tensor,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: bool | None = None,
+) -> Any:
+    return GRID_SAMPLE(input, grid, mode, padding_mode, bool(align_corners))
+
+
+def grid_sampler(
+    input: torch.Tensor, grid: torch.Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
+) -> Any:
+    mode = ("bilinear", "nearest", "bicubic")[interpolation_mode]
+    return grid_sample(input, grid, mode, ("zeros", "border", "reflection")[padding_mode], align_corners)
+
+
+def affine_grid(theta: torch.Tensor, size: Sequence[Any], align_corners: bool | None = None) -> Any:
+    return AFFINE_GRID(theta, _lengths(size), bool(align_corners))
+
+
+def one_hot(input: torch.Tensor, num_classes: Any = -1) -> Any:
+    if isinstance(num_classes, int) and num_classes < 0:
+        num_classes = int(input.max()) + 1  # unless the labels are constant, this stops the capture and says why
+    return ONE_HOT(input, num_classes)
+
+
+def on_numbers(symbols: Symbols, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """In some versions these branch: sym_int takes the floor if its argument is positive at the traced lengths."""
+    with symbols.as_the_models():
+        return function(*args, **kwargs)
+
+
+def replacements(symbols: Symbols) -> dict[Any, Callable[..., Any]]:
+    """What to trace in the place of each of torch's functions."""
+    table: dict[Any, Callable[..., Any]] = {
+        _interpolate: partial(interpolate, symbols),
+        **{function: partial(on_numbers, symbols, function) for function in _ON_NUMBERS},
+        **norms.REPLACEMENTS,
+        attention.scaled_dot_product_attention: attention.attention,
+        attention.multi_head_attention_forward: attention.multi_head_attention,
+        bags.embedding_bag: bags.traced_bags,
+        _grid_sample: grid_sample,
+        **dict.fromkeys((torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d), grid_sampler),
+        **dict.fromkeys((_affine_grid, torch.affine_grid_generator), affine_grid),
+        _one_hot: one_hot,
+        torch.Tensor.__getitem__: get_item,
+        torch.Tensor.__setitem__: set_item,
+        **dict.fromkeys((torch.take_along_dim, torch.Tensor.take_along_dim), take_along_dim),
+        torch.pixel_shuffle: lambda input, upscale_factor: PIXEL_SHUFFLE(input, upscale_factor),
+        torch.pixel_unshuffle: lambda input, downscale_factor: PIXEL_UNSHUFFLE(input, downscale_factor),
+    }
+    for rank, (average, maximum, with_indices) in _ADAPTIVE_POOLS.items():
+        table[average] = partial(adaptive_pool, ADAPTIVE_AVG_POOL, rank)
+        table[maximum] = partial(adaptive_max_pool, rank)
+        table[with_indices] = partial(adaptive_pool, ADAPTIVE_MAX_POOL, rank)
+    return table

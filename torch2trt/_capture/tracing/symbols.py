@@ -1,0 +1,281 @@
+"""Symbolic sizes during a trace, and every question that is asked about them."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+import sys
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, Callable, ContextManager, Iterator, Sequence
+
+import numpy as np
+import sympy
+import torch
+import torch._functorch.config
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, SymNode  # type: ignore[attr-defined]
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from ..._base.errors import Location
+from ..._ir.graph import Node
+from ..._ir.sizes import MOST_VALUES, AxisRanges, Dim, Size, is_float
+from ..patching import ONE_THREAD, patched
+from .float_sizes import in_pythons_order
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_ABOUT_STRIDES = "IsNonOverlappingAndDenseIndicator"
+
+_OPS_BY_SYMPY_NAME = {
+    name: op
+    for op, names in {
+        "+": "Add RoundedSum",
+        "*": "Mul RoundedProduct",
+        "/": "IntTrueDiv FloatTrueDiv RoundedQuotient",
+        "//": "FloorDiv CleanDiv",
+        "%": "Mod PythonMod",
+        "**": "Pow PowByNatural FloatPow",
+        "max": "Max",
+        "min": "Min",
+        "==": "Equality",
+        "!=": "Unequality",
+        "<": "StrictLessThan",
+        "<=": "LessThan",
+        "and": "And",
+        "or": "Or",
+        "not": "Not",
+        "float": "ToFloat",
+        "floor": "floor FloorToInt",
+        "ceil": "ceiling CeilToInt",
+        "trunc": "TruncToInt",
+        "round": "RoundToInt",
+    }.items()
+    for name in names.split()
+}
+
+
+class UnknownArithmetic(Exception):
+    """A size was computed with a function that `Size` does not have."""
+
+
+@dataclass
+class Guard:
+    """An answer about sizes on which the trace went on."""
+
+    test: Size
+    location: Location
+    from_model: bool  # asked by the model's own code, not inside one of torch's functions
+    askers: dict[Node | None, None] = field(default_factory=dict)  # the ops that asked; None for code between ops
+
+
+class _AnsweringShapeEnv(ShapeEnv):
+    """Answers each question from the traced lengths and learns nothing from it.
+
+    torch's own ShapeEnv remembers that, say, a convolution asked whether the batch is 1. It then answers the
+    model's `if x.shape[0] == 1` without a guard.
+    """
+
+    def __init__(self, answer: Callable[[Any], Any]) -> None:
+        super().__init__(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
+        self._answer = answer
+
+    def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._answer(orig_expr)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """In torch 2.5 and before, a garbage collection can strip the attributes of a fake tensor that only C++ holds."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+class Symbols:
+    """Makes fake tensors with dynamic axes, and translates between torch's symbolic numbers and `Size`."""
+
+    def __init__(self, locate: Callable[[], Location]) -> None:
+        self.ranges = AxisRanges()
+        self.guards: dict[tuple[Any, bool], Guard] = {}
+        self.divisors: dict[Size, Location] = {}  # Python raises where one of these is 0
+        self.counts: set[str] = set()  # the axes whose length depends on values
+        self.next_count: Any = None  # set while a graph is traced again, so that its counts keep their names
+        self.depth = 0  # how many of torch's functions are running
+        self.asker: Node | None = None  # the op whose result is being worked out
+        self._locate = locate
+        self._env = _AnsweringShapeEnv(self._answer)
+        self._lengths: dict[Any, Any] = {}
+        self._answers: dict[Any, Any] = {}
+        self._sizes: dict[Any, Any] = {}
+        self._numbers: dict[Size, Any] = {}
+        # Where torch can, it makes an extension that asks for a fake tensor's address raise instead of crash.
+        # `check_torch` confirms that this took effect.
+        config = torch._functorch.config
+        switch = "fake_tensor_allow_unsafe_data_ptr_access"
+        with patched([(config, switch, False)] if hasattr(config, switch) else []):
+            self.fake_mode = FakeTensorMode(shape_env=self._env, allow_fallback_kernels=False)
+
+    def new_axis(self, name: str, low: int, high: int, traced: int) -> Size:
+        self.ranges.bounds[name] = (low, high)
+        self._add_symbol(Size.axis(name), traced)
+        return Size.axis(name)
+
+    def new_count(self, most: Dim) -> Size:
+        known, self.next_count = self.next_count, None
+        if isinstance(known, Size):
+            return known
+        name, greatest = f"count #{len(self.counts) + 1}", self.ranges.extremes(most)[1]
+        self.counts.add(name)
+        return self.new_axis(name, 0, greatest, max(greatest, 2))
+
+    def is_counted(self, size: object) -> bool:
+        return isinstance(size, Size) and not self.counts.isdisjoint(size.axes)
+
+    def scaled(self, length: Any, factor: float) -> Any:
+        """int(length * factor), which torch computes in double, without freezing a dynamic length."""
+        size = self.size(length)
+        if not isinstance(size, Size):
+            return int(size * factor)
+        top, bottom = Fraction(factor).limit_denominator(64).as_integer_ratio()
+        if Fraction(factor) == Fraction(top, bottom) or self._scales_alike(size, factor, top, bottom):
+            return length * top if bottom == 1 else length * top // bottom  # torch can do algebra with this
+        truncated = Size("trunc", (Size("*", (size, factor)),))
+        if truncated not in self._numbers:
+            self._add_symbol(truncated, int(int(length.node.expr.xreplace(self._lengths)) * factor))
+        return self._numbers[truncated]
+
+    def size(self, number: Any) -> Any:
+        """A `Size`, or a plain number where the value is fixed."""
+        if not isinstance(number, SYMBOLIC):
+            return number
+        size = self._translate(number.node.expr)
+        if isinstance(number, torch.SymFloat) and isinstance(size, Size):
+            size = Size("float", (size,))
+        if isinstance(size, Size):
+            self._numbers.setdefault(size, number)
+        return size
+
+    def note_divisors(self, size: Any) -> None:
+        """Of a number that an op is given. An engine checks its integer division by a count by itself."""
+        if not isinstance(size, Size) or size.op == "axis":
+            return
+        is_inverse = size.op == "**" and not isinstance(size.args[1], Size) and size.args[1] < 0
+        divisor = size.args[0] if is_inverse else size.args[1] if size.op in ("/", "//", "%") else None
+        if isinstance(divisor, Size) and (is_float(size) or not self.is_counted(divisor)):
+            self.divisors.setdefault(divisor, self._locate())
+        for arg in size.args:
+            self.note_divisors(arg)
+
+    def number(self, size: Any) -> Any:
+        """The reverse of `size`."""
+        return self._numbers[size] if isinstance(size, Size) else size
+
+    def empty(self, shape: Sequence[Dim], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        with ONE_THREAD, self.questions_set_aside(), self.fake_mode:
+            return torch.empty([self.number(length) for length in shape], dtype=dtype, device=device)
+
+    @contextlib.contextmanager
+    def faking(self) -> Iterator[None]:
+        """Runs ops on fake tensors. torch would log a traceback for each error that it raises."""
+        quiet = logging.getLogger(FakeTensorMode.__module__), "disabled", True
+        # Up to 2.7, this table turns sym_min and sym_max into branches. `check_torch` confirms that nothing else does.
+        module, table = sys.modules[SymNode.__module__], "alternate_impl_if_hinted_methods"
+        no_branches: list[Any] = [(module, table, {})] if hasattr(module, table) else []
+        with ONE_THREAD:
+            floats = in_pythons_order(lambda node: node.shape_env is self._env and not self.depth)
+            with patched([quiet, *no_branches, *floats]), _no_collection(), self.fake_mode:
+                yield
+
+    def as_the_models(self) -> ContextManager[None]:
+        """For a function of torch's that hands Python a number, and so leaves no op whose shapes could be checked."""
+        return patched([(self, "depth", 0)])
+
+    @contextlib.contextmanager
+    def inside_torch(self) -> Iterator[None]:
+        self.depth += 1
+        try:
+            yield
+        finally:
+            self.depth -= 1
+
+    @contextlib.contextmanager
+    def questions_set_aside(self) -> Iterator[dict[Any, Guard]]:
+        """Collects the guards of a block apart from the model's."""
+        kept, self.guards = self.guards, {}
+        try:
+            yield self.guards
+        finally:
+            self.guards = kept
+
+    def _scales_alike(self, size: Size, factor: float, top: int, bottom: int) -> bool:
+        low, high = self.ranges.extremes(size)
+        if high - low >= MOST_VALUES:
+            return False
+        lengths = np.asarray(self.ranges.values(size))
+        return bool((np.trunc(lengths * factor) == lengths * top // bottom).all())
+
+    def _add_symbol(self, size: Size, traced: int) -> None:
+        may_be_zero = self.is_counted(size)
+        symbol = sympy.Symbol(
+            f"s{len(self._lengths)}", integer=True, **{"nonnegative" if may_be_zero else "positive": True}
+        )
+        self._lengths[symbol] = sympy.Integer(traced)
+        hints = self._env.backed_var_to_val if hasattr(self._env, "backed_var_to_val") else self._env.var_to_val
+        hints[symbol] = sympy.Integer(traced)
+        # The true bounds would let torch settle questions in silence, and turn ranges into constants.
+        self._env.var_to_range[symbol] = ValueRanges(0 if may_be_zero else 1, 2**62)
+        self._sizes[symbol] = size
+        self._numbers[size] = self._env.create_symintnode(symbol, hint=traced)
+
+    def _answer(self, question: Any) -> Any:
+        if not question.free_symbols:
+            return question
+        if question not in self._answers:
+            self._answers[question] = question.xreplace(self._lengths)
+        answer, from_model = self._answers[question], self.depth == 0
+        if (question, from_model) not in self.guards:
+            try:
+                test = self._assertion(question, answer)
+            except UnknownArithmetic:
+                if from_model or _ABOUT_STRIDES not in {type(call).__name__ for call in question.atoms(sympy.Function)}:
+                    raise
+                return answer  # the graph keeps no strides
+            self.guards[question, from_model] = Guard(test, self._locate(), from_model)
+        self.guards[question, from_model].askers[self.asker] = None
+        return answer
+
+    def _assertion(self, question: Any, answer: Any) -> Size:
+        if answer is sympy.true or answer is sympy.false:
+            test: Size = self._translate(question if answer else sympy.Not(question))
+            return test
+        return Size("==", (self._translate(question), self._translate(answer)))
+
+    def _translate(self, expr: Any) -> Any:
+        if expr.is_Integer:
+            return int(expr)
+        if expr.is_Number:
+            return float(expr)
+        if expr is sympy.true or expr is sympy.false:
+            return bool(expr)
+        if expr not in self._sizes:
+            self._sizes[expr] = self._translate_call(expr)
+        return self._sizes[expr]
+
+    def _translate_call(self, expr: Any) -> Any:
+        name = type(expr).__name__
+        if name in ("StrictGreaterThan", "GreaterThan"):
+            return self._translate(expr.reversed)
+        if name == "OpaqueUnaryFn_sqrt":
+            return Size("**", (self._translate(expr.args[0]), 0.5))
+        if name not in _OPS_BY_SYMPY_NAME:
+            raise UnknownArithmetic(f"{name} of a dynamic size is not supported")
+        op, args = _OPS_BY_SYMPY_NAME[name], [self._translate(arg) for arg in expr.args]
+        if op == "**" and isinstance(args[1], int) and args[1] > 0:
+            return Size.chain("*", args[:1] * args[1])
+        return Size(op, tuple(args)) if len(args) == 1 else Size.chain(op, args)
