@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ContextManager, Sequence
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from .._base.errors import ConversionError, Location, Problem
 from .._ir.custom_calls import CustomCall
 from .._ir.empty_calls import EmptyCalls
-from .._ir.graph import Graph
+from .._ir.graph import Graph, Value
 from .._ir.signature import Input, axis_lengths, is_dense
 from .._ir.sizes import Condition, Size
 from .._ir.structure import Structure
@@ -61,6 +61,19 @@ class Capture:
     sandbox: Sandbox  # for later runs of the model
     empty_calls: EmptyCalls | None = None
     needs_dense: str = ""  # why the graph holds only for dense inputs
+
+    def part(self, values: Sequence[Value]) -> Capture:
+        """Of a model that returns a list of these values, and computes no more."""
+        axes = {
+            axis for x in self.graph.inputs for length in x.shape if isinstance(length, Size) for axis in length.axes
+        }
+        return replace(
+            self,
+            graph=self.graph.pruned(values),
+            output_structure=Structure(["list", [["tensor", number] for number in range(len(values))]]),
+            conditions=[condition for condition in self.conditions if condition.test.axes <= axes],
+            written_inputs=[],
+        )
 
 
 def capture(

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from ..._base.errors import ConversionError, Location
+from ..._base.errors import ConversionError, FailsInEager, Location
 from ..._base.trees import leaves
 from ..._ir.custom_calls import SeenCall
 from ..._ir.ops import OFFSETS_ADVICE, OFFSETS_REFUSAL
@@ -169,7 +169,7 @@ class Rehearsal:
             raise
         except Exception as error:
             shapes = ", ".join(str(tuple(tensor.shape)) for tensor in run.inputs)
-            raise ConversionError(
+            raise FailsInEager(
                 f"The model fails in eager PyTorch on {run.label}, {shapes}, "
                 f"{self._locator.of_error(error).with_source()}\n{type(error).__name__}: {error}"
             ) from error
