@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support import on_device
-from torch2trt._capture.rehearsal import fresh_values
+from torch2trt._capture.inputs import fresh_values
 
 SCALES = torch.tensor([1.0, 50.0, 0.01])
 

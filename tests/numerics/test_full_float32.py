@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from support import DEVICE, as_module, convert, on_device
 from torch2trt import verify
 from torch2trt._base.trees import leaves
-from torch2trt._capture.attention import ATTENTION
+from torch2trt._ir.ops import ATTENTION
 from torch2trt._numerics.full_float32 import full_float32
 
 

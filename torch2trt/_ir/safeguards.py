@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from .._base.trees import leaves
-from .._capture.whole_ops import CUSTOM
+from .._ir.ops import CUSTOM
 from .graph import Node, Value
 from .limits import Limit
 from .schemas import by_name

@@ -13,12 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._base.errors import Location
 from .._base.trees import leaves, map_leaves
-from .._capture import Capture
-from .._capture.history import dependence_on_history
+from .._capture import Capture, Run, Sandbox, dependence_on_history, run_graph
 from .._capture.locations import Locator, call_model
-from .._capture.rehearsal import Run
-from .._capture.replay import run_graph
-from .._capture.sandbox import Sandbox
 from .._ir.graph import Node
 from .._ir.schemas import acceptable, by_name
 from .._tools.verify.subject import Call, Subject, called

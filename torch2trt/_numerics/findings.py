@@ -9,8 +9,7 @@ from typing import Any, Sequence
 import torch
 
 from .._base.errors import Location, tensor_text
-from .._capture import Capture
-from .._capture.rehearsal import Run
+from .._capture import Capture, Run
 from .._ir.graph import Value
 from .._ir.signature import Output
 from .eager import of_graph

@@ -11,7 +11,7 @@ import torch
 
 from .._build.int8.batches import Batches
 from .._capture import Capture
-from .._capture.rehearsal import is_varied
+from .._capture.inputs import is_varied
 from .._ir.graph import Graph
 from .._ir.limits import Limit, peak
 from .._ir.options import Options

@@ -15,8 +15,8 @@ from typing import Any, Collection, Mapping, Sequence
 import torch
 
 from .._base.trees import map_leaves
-from .._capture.attention import ATTENTION, zeroes_masked_rows
 from .._ir.graph import Graph, Node, Value
+from .._ir.ops import ATTENTION, zeroes_masked_rows
 from .._ir.safeguards import factors_of, is_users
 from .._ir.schemas import by_name, scalar_operands
 from .._ir.sizes import Lengths, Size, evaluate

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from .._capture import Capture
-from .._capture.rehearsal import Run, fresh_values
+from .._capture import Capture, Run
+from .._capture.inputs import fresh_values
 from .._ir.graph import Graph, Node, Value
 from .._ir.sizes import Lengths, Size, evaluate
 from . import ops

@@ -9,12 +9,11 @@ from typing import Any, Collection, Mapping, Sequence, Union
 import torch
 
 from .._base.trees import leaves, replace_leaves
-from .._capture.attention import ATTENTION
-from .._capture.custom_calls import CustomCall
-from .._capture.rehearsal import Run
-from .._capture.replay import run_graph
+from .._capture import Run, run_graph
+from .._ir.custom_calls import CustomCall
 from .._ir.graph import Graph, Node, Value
 from .._ir.limits import peak
+from .._ir.ops import ATTENTION
 from .._ir.safeguards import factors_of
 from . import ops
 from .extents import Extent

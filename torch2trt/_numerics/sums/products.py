@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ..._base.trees import leaves
-from ..._capture.attention import ATTENTION
 from ..._ir.graph import Node
+from ..._ir.ops import ATTENTION
 
 aten = torch.ops.aten
 _WITH_A_BIAS = (aten.addmm.default, aten.baddbmm.default)

@@ -9,11 +9,10 @@ from typing import Any, Callable, Collection, Sequence
 import torch
 
 from ..._base.trees import map_leaves
-from ..._capture import Capture
-from ..._capture.attention import ATTENTION
-from ..._capture.rehearsal import Run, is_varied
-from ..._capture.replay import run_graph
+from ..._capture import Capture, Run, run_graph
+from ..._capture.inputs import is_varied
 from ..._ir.graph import Graph, Node, Value
+from ..._ir.ops import ATTENTION
 from ..fresh import drawn
 from .products import Sums, is_product, steps_of_a_score, without_bias
 

@@ -16,6 +16,18 @@ def diagnose(model: Callable[..., Any], inputs: Any, **options: Any) -> Diagnosi
     """
     checked = checked_options(model, inputs, options)
 
-    from .search import search  # here, so that importing the package does not import the tracer
+    # Here, so that importing the package does not import the tracer.
+    from ... import _trt
+    from ..._driver import arguments
+    from ..._driver.request import Request
+    from .engines import Engines
+    from .search import search
 
-    return search(model, inputs, checked)
+    if checked.use_onnx:
+        raise ValueError("An ONNX model's layers cannot be traced to the model's lines. Diagnose without use_onnx.")
+    request = Request.of(model, inputs, checked)
+    target = _trt.resolve_target(checked.target)
+    arguments.check_devices(model, request.ports, request.samples, target)
+    with request.on_its_device(), request.typing(), _trt.listening(checked.log_level) as messages:
+        request, captured = request.with_capture()
+        return search(Engines(request.with_safeguards(captured).with_sums_chosen(captured), captured, target, messages))

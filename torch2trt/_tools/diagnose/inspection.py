@@ -8,7 +8,7 @@ from typing import Iterator, Sequence
 import torch
 
 from ..._base.errors import ConversionError
-from ..._capture.rehearsal import Run
+from ..._capture import Run
 from ..._ir.graph import Graph, Node, Value
 from ..._numerics.eager import is_uninitialised
 from ..._numerics.findings import Finding

@@ -9,9 +9,7 @@ from typing import Any, Mapping, Sequence
 
 import torch
 
-from ..._capture import Capture
-from ..._capture.rehearsal import Run
-from ..._capture.replay import run_graph
+from ..._capture import Capture, Run, run_graph
 from ..._driver.verification import rounding_of
 from ..._ir.graph import Graph, Node, Value
 from ..._ir.sizes import Size

@@ -10,14 +10,12 @@ import torch
 
 from ... import _trt
 from ..._base.errors import BuildError, ConversionError, UnsupportedOpError
-from ..._capture.rehearsal import Run, is_varied
-from ..._capture.whole_ops import CUSTOM
-from ..._driver import arguments
-from ..._driver.request import Request
+from ..._capture import Run
+from ..._capture.inputs import is_varied
 from ..._driver.verification import calibration_run
 from ..._ir import user_converters
 from ..._ir.graph import Node, Value
-from ..._ir.options import Options
+from ..._ir.ops import CUSTOM
 from ..._lower import Step
 from ..._numerics.findings import Finding
 from .diagnosis import BUILT_UP, FAULTY_LAYER, OVERFLOW, Diagnosis
@@ -29,17 +27,9 @@ from .measures import peak
 from .overflow import HALF_MAX, HALF_TINY, cure, has_overflowed
 
 
-def search(model: Any, inputs: Any, options: Options) -> Diagnosis:
-    if options.use_onnx:
-        raise ValueError("An ONNX model's layers cannot be traced to the model's lines. Diagnose without use_onnx.")
-    request = Request.of(model, inputs, options)
-    target = _trt.resolve_target(options.target)
-    arguments.check_devices(model, request.ports, request.samples, target)
-    with request.on_its_device(), request.typing(), _trt.listening(options.log_level) as messages:
-        request, captured = request.with_capture()
-        engines = Engines(request.with_safeguards(captured).with_sums_chosen(captured), captured, target, messages)
-        with torch.inference_mode(False), torch.no_grad():
-            return _Search(engines).diagnosis()
+def search(engines: Engines) -> Diagnosis:
+    with torch.inference_mode(False), torch.no_grad():
+        return _Search(engines).diagnosis()
 
 
 @dataclass(frozen=True)
@@ -290,7 +280,8 @@ class _Search:
         if nodes:
             # Of ops that torch2trt fused, the one after which the layers are named.
             node = next((node for node in reversed(nodes) if engines.steps_of([node])), nodes[-1])
-            more = {"operation": self._name(node), **vars(node.location), "layers": engines.layers_of(nodes), **more}
+            place = {name: getattr(node.location, name) for name in ("file", "line", "submodule")}
+            more = {"operation": self._name(node), **place, "layers": engines.layers_of(nodes), **more}
             notes = (*notes, _remedy(node.op, more["layers"].values()) if kind == FAULTY_LAYER else "")
         if engines.refusal:
             notes = (*notes, f"Not all values could be marked at once, or at all: {engines.refusal}")

@@ -8,7 +8,7 @@ from typing import Any, Iterator, Sequence
 
 import torch
 
-from ..._capture.sandbox import Sandbox
+from ..._capture import Sandbox
 from ..._capture.tf32 import eager_allows_convolutions, eager_allows_matrix_products
 from ..._driver.verification import has_tf32
 from ..._numerics import eager, fresh
