@@ -2,37 +2,36 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import os
+import sys
 import threading
 import weakref
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, MutableMapping, Sequence
+from typing import Any, MutableMapping, Sequence
 
 import torch
 
 from . import _trt
+from ._ir import records, routes, structure
 from ._ir.routes import Route
 from ._ir.signature import Signature
-from ._runtime import checkpoint
-from ._runtime.executor import Executor
-from ._runtime.foreign import signature_of
-from ._runtime.on_host import HostExecutor, host_names
-from ._runtime.plan import Plan
+from ._runtime import Engine, Executor, Names, checkpoint, executor_for
+from ._runtime.description import describe
+from ._runtime.export import export
+from ._runtime.profiling import Profile, measure
 from .flattener import Flattener
 
-if TYPE_CHECKING:
-    from ._driver.building import Built
-    from ._runtime.profiling import Profile
+__all__ = ["TRTModule"]
 
-# What belongs to an engine, with its value for a bare one.
-_DESCRIPTION: dict[str, Any] = {"_signature": None, "_built_with": "", "_target": None, "routes": ()}
-_NETWORK = {"_network": None, "_borrowed": None}
-_RUNNING = {"_executor": None, "_given_context": None}
 _LENT: MutableMapping[Any, object] = weakref.WeakKeyDictionary()  # what each network that a user has taken points into
 _LOADING = threading.Lock()
+_NOT_COPIED = ("_engine", "_executor", "_given_context", "_compiled_call_impl")
+
+# The pickles of version 1.0.0 name these modules, and have these attributes beside the checkpoint that holds them too.
+sys.modules.update({"torch2trt._routes": routes, "torch2trt._structure": structure, "torch2trt._records": records})
+_ONCE_PICKLED = ("routes", "_signature", "_built_with", "_target", "_engine_size", "_device", "_network", "_borrowed")
 
 
 class TRTModule(torch.nn.Module):
@@ -49,16 +48,8 @@ class TRTModule(torch.nn.Module):
 
     cuda_graphs: bool | None = None
     check_int64: bool = True
-    routes: tuple[Route, ...]
-    _engine: Any
-    _engine_size: int | None = None
-    _device: torch.device | None = None
-    _signature: Signature | None
-    _built_with: str
-    _target: str | None
-    _network: Any = None
-    _borrowed: object
-    _executor: Executor | None
+    _engine: Engine
+    _executor: Executor | None = None
     _given_context: Any = None
 
     def __init__(
@@ -72,32 +63,38 @@ class TRTModule(torch.nn.Module):
         super().__init__()
         self.input_names, self.output_names = input_names, output_names
         self.input_flattener, self.output_flattener = input_flattener, output_flattener
-        self._adopt(engine)
+        self._engine = Engine()
+        self._adopt(_bare(engine))
 
     @property
     def engine(self) -> Any:
         """The `ICudaEngine`. With no GPU, an object that has only its `serialize()`."""
-        return self._engine
+        return self._engine.handle
 
     @engine.setter
     def engine(self, engine: Any) -> None:
-        self._adopt(engine)
+        self._adopt(_bare(engine))
+
+    @property
+    def routes(self) -> tuple[Route, ...]:
+        return self._engine.routes
 
     @property
     def network(self) -> Any:
         """The `INetworkDefinition`, if it was kept. It may outlive this module."""
-        if self._network is not None and self._borrowed is not None:
-            _LENT.setdefault(self._network, self._borrowed)
-        return self._network
+        engine = self._engine
+        if engine.network is not None and engine.borrowed is not None:
+            _LENT.setdefault(engine.network, engine.borrowed)
+        return engine.network
 
     @network.setter
     def network(self, network: Any) -> None:
-        self._network, self._borrowed = network, None
+        self._engine.network, self._engine.borrowed = network, None
 
     @property
     def context(self) -> Any:
         """The `IExecutionContext`."""
-        return None if self._engine is None else self._prepared().share_context()
+        return None if self.engine is None else self._prepared().share_context()
 
     @context.setter
     def context(self, context: Any) -> None:
@@ -110,20 +107,20 @@ class TRTModule(torch.nn.Module):
 
     def check_inputs(self, /, *inputs: Any, **named: Any) -> None:
         """Raises what a call would for NaN, infinities or values too large. Use it before replaying your own graph."""
-        if self._signature is not None:
-            self._signature.check_values(self._signature.flatten(self._signature.bind(inputs, named)))
+        if signature := self._engine.signature:
+            signature.check_values(signature.flatten(signature.bind(inputs, named)))
 
     def profile(self, /, *inputs: Any, **named: Any) -> Profile:
         """Times each TensorRT layer on the GPU, and names its submodules. The inputs are a call's, and are not changed.
 
         It runs in a context of its own, so calls of this module are not affected.
         """
-        from ._runtime.profiling import measure
-
-        if self._engine is not None and not _trt.has_gpu():
+        if self.engine is not None and not _trt.has_gpu():
             raise RuntimeError("A GPU is needed to time an engine's layers, and PyTorch finds none.")
         with _LOADING:
-            executor = self._new_executor(writes_inputs=False)
+            engine = self._engine.load()
+            signature = engine.signature and replace(engine.signature, written_inputs=[])
+            executor = executor_for(replace(engine, signature=signature), self._names())
         return measure(executor, executor.signature.bind(inputs, named), self.check_int64)
 
     def enable_profiling(self) -> None:
@@ -135,7 +132,7 @@ class TRTModule(torch.nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes what `torch.save(self.state_dict(), path)` would, but never leaves a part of the file."""
-        if self._engine is None:
+        if self.engine is None:
             raise RuntimeError("This TRTModule has no engine to save.")
         checkpoint.write_file(self.state_dict(), path)
 
@@ -151,106 +148,54 @@ class TRTModule(torch.nn.Module):
 
         `triton` names the model and lays the folder out as a Triton model repository.
         """
-        from ._runtime.export import export
-
-        return export(self, folder, triton)
+        return export(self._engine, folder, triton)
 
     def extra_repr(self) -> str:
-        from ._runtime.description import describe
-
-        return describe(self)
+        return describe(self._engine, self._names())
 
     def __getstate__(self) -> dict[str, Any]:
-        """The engine goes as a checkpoint. The network cannot be pickled, and is left out."""
-        state = {**vars(self), **_NETWORK, **_RUNNING, "_engine": None, "_device": None, "_signature": None}
-        state.pop("_compiled_call_impl", None)
-        return {**state, "_saved": None if self._engine is None else checkpoint.entries_of(self)}
+        """The engine goes as a checkpoint, which names no class. The network cannot be pickled, and is left out."""
+        return {**self._copied(), "_saved": None if self.engine is None else self._entries()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if saved := vars(self).pop("_saved", None):
-            checkpoint.check_version(saved, "This pickled module")
-            plan, attributes = checkpoint.read(saved, "This pickled module")
-            self._adopt(plan, **attributes)
+        kept = {name: value for name, value in state.items() if name not in ("_saved", *_ONCE_PICKLED)}
+        super().__setstate__({**kept, "_engine": Engine()})  # type: ignore[no-untyped-call]
+        if saved := state.get("_saved"):
+            self._adopt(*checkpoint.read(saved, "This pickled module"))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> TRTModule:
-        """The copy has a context of its own. The engine and the network never change, so they are shared."""
+        """The copy has a context of its own. TensorRT's engine and network never change, so they are shared."""
         twin = memo[id(self)] = type(self).__new__(type(self))
-        shared = {name: getattr(self, name) for name in ("_engine", *_NETWORK)}
-        own = {name: value for name, value in vars(self).items() if name not in (*shared, *_RUNNING)}
-        own.pop("_compiled_call_impl", None)
-        vars(twin).update(copy.deepcopy(own, memo), **shared, **_RUNNING)
+        engine = replace(self._engine, signature=copy.deepcopy(self._engine.signature, memo))
+        vars(twin).update(copy.deepcopy(self._copied(), memo), _engine=engine)
         return twin
 
-    @classmethod
-    def _from_built(cls, built: Built, keep_network: bool) -> TRTModule:
-        signature = built.signature
-        module = cls(
-            None,
-            [port.name for port in signature.inputs],
-            [port.name for port in signature.outputs],
-            Flattener(signature.input_structure.schema(), len(signature.inputs)),
-            Flattener(signature.output_structure.schema(), len(signature.outputs) - len(signature.written_inputs)),
-        )
-        built_with = f"{_trt.version()} on {built.target or torch.cuda.get_device_name(built.device)}"
-        plan = Plan(built.plan, built_with, built.target, signature.dla_core)
-        if built.target:
-            # It may be for another GPU than this machine's, so it is loaded only if called.
-            module._engine, module._engine_size = plan, plan.size
-        else:
-            with torch.cuda.device(built.device):
-                module.engine = plan
-        module._signature, module._built_with, module._target = signature, built_with, built.target
-        module.routes = tuple(built.routes)
-        if keep_network:
-            module._network, module._borrowed = built.network, built.borrowed
-        return module
+    def _copied(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
 
-    def _adopt(self, engine: Any, **attributes: Any) -> None:
+    def _names(self) -> Names:
+        names = (None if x is None else list(x) for x in (self.input_names, self.output_names))
+        flatteners = (None if x is None else x.dict() for x in (self.input_flattener, self.output_flattener))
+        return Names._make([*names, *flatteners])
+
+    def _entries(self) -> dict[str, Any]:
+        return checkpoint.entries_of(self._engine, self._names())
+
+    def _adopt(self, engine: Engine, names: Names | None = None) -> None:
         """Changes nothing if it fails, and a call in another thread sees the old engine or the new one."""
-        if isinstance(engine, (str, os.PathLike)):
-            engine = Path(engine).read_bytes()
-        if engine is not None and not hasattr(engine, "serialize"):
-            engine = Plan(engine)
-        device, attributes["_engine_size"] = None, engine.size if isinstance(engine, Plan) else None
-        if engine is not None and _trt.has_gpu():
-            # An ICudaEngine does not say which GPU it is on, so that is taken to be the current one.
-            device = torch.device("cuda", torch.cuda.current_device())
-            if isinstance(engine, Plan):
-                with torch.cuda.device(device := self._device or device):
-                    engine = engine.load()
+        if engine.handle is not None and _trt.has_gpu():
+            engine.load(self._engine.device)
         with _LOADING:
-            vars(self).update({**_DESCRIPTION, **_NETWORK, **_RUNNING, **attributes}, _engine=engine, _device=device)
-
-    def _engine_bytes(self) -> int | None:
-        """An `ICudaEngine` does not know its size, so one that came as such is serialised, once."""
-        if self._engine_size is None:
-            with contextlib.suppress(TypeError, MemoryError):  # TensorRT gives None if it fails
-                self._engine_size = memoryview(self._engine.serialize()).nbytes
-        return self._engine_size
+            vars(self).update(_attributes(names) if names else {}, _engine=engine, _executor=None, _given_context=None)
 
     def _prepared(self) -> Executor:
         with _LOADING:
-            self._executor = self._executor or self._new_executor(self._given_context)
+            self._executor = self._executor or executor_for(self._engine, self._names(), self._given_context)
             return self._executor
 
-    def _new_executor(self, context: Any = None, writes_inputs: bool = True) -> Executor:
-        """The caller holds `_LOADING`."""
-        if self._engine is None:
-            raise RuntimeError("This TRTModule has no engine. Call load_state_dict() first, or pass one in.")
-        if isinstance(self._engine, Plan):
-            self._engine = self._engine.load()
-        self._device = self._device or torch.device("cuda", torch.cuda.current_device())
-        signature = self._signature or signature_of(
-            self._engine, self.input_names, self.output_names, self.input_flattener, self.output_flattener
-        )
-        signature = signature if writes_inputs else replace(signature, written_inputs=[])
-        kind = HostExecutor if self._signature is None and host_names(self._engine) else Executor
-        return kind(self._engine, signature, self._device, context)
-
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if self._engine is not None:
-            destination.update({prefix + key: value for key, value in checkpoint.entries_of(self).items()})
+        if self.engine is not None:
+            destination.update({prefix + key: value for key, value in self._entries().items()})
 
     def _load_from_state_dict(
         self,
@@ -269,5 +214,45 @@ class TRTModule(torch.nn.Module):
         if missing := [prefix + key for key in checkpoint.REQUIRED_KEYS if key not in saved]:
             missing_keys.extend(missing)
             return
-        plan, attributes = checkpoint.read(saved, subject)
-        self._adopt(plan, **attributes)
+        self._adopt(*checkpoint.read(saved, subject))
+
+    # TRANSITION
+    @classmethod
+    def _from_built(cls, built: Any, keep_network: bool) -> TRTModule:
+        engine = Engine.built(built.plan, built.signature, built.routes, built.target, built.device)
+        if keep_network:
+            engine.network, engine.borrowed = built.network, built.borrowed
+        return module_of(engine)
+
+    _signature: Any = property(
+        lambda self: self._engine.signature, lambda self, x: setattr(self._engine, "signature", x)
+    )
+    _network: Any = property(lambda self: self._engine.network)
+    _borrowed: Any = property(lambda self: self._engine.borrowed)
+    _target: Any = property(lambda self: self._engine.target)
+    _device: Any = property(lambda self: self._engine.device)
+    # END
+
+
+def module_of(engine: Engine, names: Names | None = None) -> TRTModule:
+    """Wraps `engine` as it is, loaded or not. The names default to those of its signature."""
+    module = TRTModule()
+    vars(module).update(_attributes(names or Names.of(engine.signature)), _engine=engine)
+    return module
+
+
+def engine_of(module: TRTModule) -> Engine:
+    return module._engine
+
+
+def running_signature(module: TRTModule) -> Signature:
+    """Sets the module up as its first call does. An engine that was built elsewhere has no signature until then."""
+    return module._prepared().signature
+
+
+def _bare(engine: Any) -> Engine:
+    return Engine(Path(engine).read_bytes() if isinstance(engine, (str, os.PathLike)) else engine)
+
+
+def _attributes(names: Names) -> dict[str, Any]:
+    return {key: Flattener.from_dict(x) if isinstance(x, dict) else x for key, x in names._asdict().items()}

@@ -10,8 +10,9 @@ import torch2trt
 from support import as_module, assert_matches_eager, convert, floats, layer_types, on_device, refusal
 from torch2trt import _trt, trt
 from torch2trt._build import definition, dla
-from torch2trt._runtime import plan
+from torch2trt._runtime import engine
 from torch2trt._trt import weak_typing
+from torch2trt.trt_module import engine_of
 
 DLA, GPU = types.SimpleNamespace(name="DLA"), types.SimpleNamespace(name="GPU")
 X = floats(1, 2, 4, 4)
@@ -67,9 +68,9 @@ def test_a_checkpoint_runs_on_the_core_that_it_was_converted_for(model, monkeypa
     loaded = torch2trt.TRTModule()
     loaded.load_state_dict(convert(model, X, default_device_type=DLA, dla_core=1, int8_mode=True).state_dict())
     runtime = mock.Mock()
-    monkeypatch.setattr(plan, "_runtime", plan._runtime.__wrapped__)
+    monkeypatch.setattr(engine, "_runtime", engine._runtime.__wrapped__)
     monkeypatch.setattr(_trt.library(), "Runtime", lambda logger: runtime)
-    loaded.engine._deserialised()
+    engine_of(loaded)._attempt()
     assert runtime.DLA_core == 1
 
 

@@ -25,6 +25,7 @@ from torch2trt._cli.parser import parse
 from torch2trt._driver import pipeline
 from torch2trt._ir.limits import Limit
 from torch2trt.converters import assumptions
+from torch2trt.trt_module import engine_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This engine is for TensorRT-RTX")
 MODELS = """\
@@ -434,7 +435,7 @@ def test_each_kind_of_file_is_written_inspected_and_verified(
 
 @pytest.mark.parametrize("output", ["a.pth", "a.engine", "a/"])
 def test_limits_are_shown_and_a_plain_engine_warns_of_them(output, command, monkeypatch, tmp_path):
-    (module := TRTModule.load("net.pth"))._signature.limits = {"input_0": Limit(500.0, ("nan",))}
+    engine_of(module := TRTModule.load("net.pth")).signature.limits = {"input_0": Limit(500.0, ("nan",))}
     monkeypatch.setattr(convert, "torch2trt", lambda *_, **__: module)
     text, shown = command(f"{CONVERT} -o {tmp_path}/{output}"), "input_0: up to 500 in magnitude or nan"
     assert shown in text and ("has checks to make" in text) == (output == "a.engine")
@@ -491,7 +492,7 @@ def test_verify_takes_the_files_own_engine_on_a_gpu(line, command, monkeypatch, 
         return type("Report", (), {"__bool__": lambda _: False, "to_dict": lambda _: {"calls": [{"skipped": ""}]}})()
 
     monkeypatch.setattr(verify, "_trt", SimpleNamespace(has_gpu=lambda: True))
-    monkeypatch.setattr(saved.Saved, "load", lambda file: file.module._signature)
+    monkeypatch.setattr(saved.Saved, "load", lambda file: file.engine.signature)
     monkeypatch.setattr(verify, "verify", report)
     assert command(f"verify {line} --json", Exit.MISMATCH)["saved_engine_was_run"]
 
@@ -540,8 +541,8 @@ def test_without_tensorrt(line, command, no_tensorrt):
 def test_bench_leaves_out_the_warm_up(command, monkeypatch):
     if not HAS_GPU:
         monkeypatch.setattr(machine, "need_gpu", lambda purpose: None)
-        monkeypatch.setattr(saved.Saved, "load", lambda file: file.module._signature)
-        monkeypatch.setattr(TRTModule, "forward", lambda module, x: module._signature.check_shapes([x.shape]))
+        monkeypatch.setattr(saved.Saved, "load", lambda file: file.engine.signature)
+        monkeypatch.setattr(TRTModule, "forward", lambda module, x: engine_of(module).signature.check_shapes([x.shape]))
         monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
     seconds = [9, 9, 1, 2, 3, 9, 9, 4, 6, 8]

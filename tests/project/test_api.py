@@ -46,6 +46,7 @@ def defined_in(module):
     return public(name for name in definitions | targets if type(getattr(module, name)).__name__ != "TypeVar")
 
 
+FOR_THE_PACKAGE_ITSELF = {"engine_of", "module_of", "running_signature"}  # which `__all__` leaves out
 IN_THE_PACKAGE = listed("Functions and classes", "Kept for NVIDIA's torch2trt")
 SUBMODULES = {name: names_in(row[1]) for row in rows("Submodules") for name in names_in(row[0])}
 
@@ -71,7 +72,8 @@ def test_the_submodules_are_those_listed():
 @pytest.mark.parametrize("name", sorted(SUBMODULES))
 def test_a_submodule_defines_only_listed_names(name):
     module = importlib.import_module(f"torch2trt.{name}")
-    assert (defined_in(module) | set(getattr(module, "__all__", ()))) - IN_THE_PACKAGE == SUBMODULES[name]
+    defined = defined_in(module) - (FOR_THE_PACKAGE_ITSELF if name == "trt_module" else set())
+    assert (defined | set(getattr(module, "__all__", ()))) - IN_THE_PACKAGE == SUBMODULES[name]
 
 
 def test_a_converted_module_has_the_listed_members(conversion):

@@ -17,8 +17,9 @@ from support.released import FORMAT_4
 from support.scorer import UPSTREAM_04_KEYS, UPSTREAM_05_KEYS, arguments, built, loaded, model, saved_and_read
 from torch2trt import TRTModule, _trt
 from torch2trt._cli import saved
-from torch2trt._runtime import checkpoint, plan
+from torch2trt._runtime import checkpoint, engine
 from torch2trt._trt.plugins import library
+from torch2trt.trt_module import engine_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This engine is for TensorRT-RTX")
 OF_THE_BYTES = dict.fromkeys(["engine", "engine_size", "checksum"])  # a loaded engine may serialise differently
@@ -29,9 +30,10 @@ def converted():
     return built()
 
 
-def without_checksum(module):
-    state = {key: value for key, value in module.state_dict().items() if key not in ("engine_size", "checksum")}
-    return {**state, "format_version": 3}
+def changed(state, **entries):
+    """With a size and a checksum to match, so that only TensorRT can notice."""
+    state = {**state, **entries}
+    return {**state, "engine_size": len(state["engine"]), "checksum": checkpoint._checksum(state)}
 
 
 def flipped(data, place):
@@ -52,87 +54,23 @@ def test_a_round_trip_loses_nothing(converted):
     state = saved_and_read(converted)
     again = loaded(state)
     assert {**again.state_dict(), **OF_THE_BYTES} == {**state, **OF_THE_BYTES}
-    assert again._signature == converted._signature
+    assert engine_of(again).signature == engine_of(converted).signature
 
 
-def test_format_1_is_read():
-    state = without_checksum(built())
-    shapes = {"min_shape": (1, 5), "opt_shape": (2, 5), "max_shape": (4, 5)}
-    state["format_version"] = 1
-    del state["routes"]
-    state["signature"] = {
-        "inputs": [{"name": "input_0", "dtype": "float32", **shapes}],
-        "outputs": [{"name": "output_0", "dtype": "int64", "on_host": False}],
-        "input_structure": ["list", [["tensor", 0]]],
-        "output_structure": ["tensor", 0],
-        "conditions": [[["!=", ["axis", "input_0.shape[0]"], 3], "in model.py line 7"]],
-        "overflow_sites": [],
-    }
-    module = loaded(state)
-    assert "input_0: float32[1..4, 5]" in repr(module)
-    assert "output_0: int64" in repr(module)
-    with pytest.raises(ValueError, match=r"model\.py line 7"):
-        module._signature.check_shapes([(3, 5)])
-
-
-def test_format_2_is_read():
-    state = without_checksum(built())
-    fixed = [{"min_shape": (n,), "opt_shape": (n,), "max_shape": (n,)} for n in (2, 1)]
-    state["format_version"] = 2
-    state["signature"] = {
-        "inputs": [
-            {"name": "input_0", "dtype": "float32", **fixed[0]},
-            {"name": "input_1", "dtype": "int64", **fixed[1]},
-        ],
-        "outputs": [{"name": "output_0", "dtype": "float32", "on_host": False}],
-        "input_structure": ["list", [["tensor", 0], ["tensor", 1]]],
-        "output_structure": ["tensor", 0],
-        "conditions": [],
-        "overflow_sites": [],
-        "index_sites": ["in model.py line 7"],
-        "is_replayable": True,
-    }
-    signature, y = loaded(state)._signature, floats(1)
-    assert signature.assemble({"output_0": y, "indices_out_of_range": torch.tensor([0])}, []) is y
-    with pytest.raises(IndexError, match=r"model\.py line 7"):
-        signature.assemble({"output_0": y, "indices_out_of_range": torch.tensor([1])}, [])
-
-
-def test_format_3_is_read():
-    state = without_checksum(built())
-    shapes = {"min_shape": (2,), "opt_shape": (2,), "max_shape": (2,)}
-    state.update(format_version=3, input_flattener=None, output_flattener=None)
-    state["signature"] = {
-        "inputs": [{"name": "x", "dtype": "float32", **shapes}],
-        "outputs": [
-            {"name": "output_0", "dtype": "float32", "on_host": False, "trims": [[0, 0]]},
-            {"name": "x_after", "dtype": "float32", "on_host": False, "trims": []},
-        ],
-        "input_structure": ["list", [["tensor", 0]]],
-        "output_structure": ["tensor", 0],
-        "conditions": [],
-        "overflow_sites": [],
-        "index_sites": [],
-        "is_replayable": True,
-        "fault_reasons": [],
-        "written_inputs": [0],
-        "parameters": ["x"],
-        "keyword_only": 0,
-    }
-    signature, x, y = loaded(state)._signature, torch.zeros(2), floats(2)
-    results = {"output_0": y, "x_after": y, "output_lengths": torch.tensor([1])}
-    assert_same(signature.assemble(results, signature.bind((), {"x": x})), y[:1], 0)
-    assert_same(x, y, 0)
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_formats_before_the_first_release_are_refused(converted, version):
+    with pytest.raises(RuntimeError, match=f"format version {version}.*Convert the model again"):
+        loaded({**converted.state_dict(), "format_version": version})
 
 
 def test_format_4_as_released_is_read_whole(tmp_path):
     torch.save(FORMAT_4, tmp_path / "old.pth")
-    module = saved.read(tmp_path / "old.pth").module  # the engine is a stand-in, so it is not loaded
+    module = saved.read(tmp_path / "old.pth").module()  # the engine is a stand-in, so it is not loaded
     again = module.state_dict()
     assert again["signature"].items() >= FORMAT_4["signature"].items()
-    changed = dict.fromkeys(["signature", "format_version", "checksum"])
-    assert {**again, **changed} == {**FORMAT_4, **changed}
-    assert not module._signature.limits
+    new = dict.fromkeys(["signature", "format_version", "checksum"])
+    assert {**again, **new} == {**FORMAT_4, **new}
+    assert not engine_of(module).signature.limits
     with pytest.raises(RuntimeError, match="checksum"):
         checkpoint.read({**FORMAT_4, "input_names": ["x", "at"]}, "It")
 
@@ -140,8 +78,8 @@ def test_format_4_as_released_is_read_whole(tmp_path):
 def test_format_4_is_read_without_its_optional_entries(converted):
     state = {**converted.state_dict(), "format_version": 4}
     del state["signature"]["precision"], state["signature"]["output_shapes"]
-    module = loaded({**state, "checksum": checkpoint._checksum(state)})
-    assert module._signature == replace(converted._signature, precision=None, output_shapes=[])
+    module = loaded(changed(state))
+    assert engine_of(module).signature == replace(engine_of(converted).signature, precision=None, output_shapes=[])
     assert "output scores: float32\n  precision: not recorded" in repr(module)
 
 
@@ -150,7 +88,7 @@ def test_routes_and_index_checks_are_saved():
     converted = convert(lambda x, index: nn.functional.interpolate(x, 7)[index], x, index)
     again = loaded(saved_and_read(converted))
     assert again.routes == converted.routes != ()
-    assert again._signature.index_sites == converted._signature.index_sites != []
+    assert engine_of(again).signature.index_sites == engine_of(converted).signature.index_sites != []
 
 
 def test_a_newer_format_says_to_upgrade(converted):
@@ -166,7 +104,7 @@ def test_the_original_models_checkpoint_is_not_taken_for_an_engine():
 def test_a_checkpoint_nested_in_a_parent(converted):
     parent = nn.ModuleDict({"head": TRTModule(), "head_norm": nn.LayerNorm(5)})
     parent.load_state_dict(saved_and_read(nn.ModuleDict({"head": converted, "head_norm": nn.LayerNorm(5)})))
-    assert parent.to(DEVICE).eval()["head"]._signature == converted._signature
+    assert engine_of(parent.to(DEVICE).eval()["head"]).signature == engine_of(converted).signature
 
 
 def test_loading_imports_no_stage_of_conversion(converted, tmp_path):
@@ -199,7 +137,7 @@ def test_upstreams_checkpoints_nested_in_a_parent(converted, keys):
         (lambda state: state.pop("checksum"), "is corrupted.*missing"),
         (lambda state: state.update(engine=None), "is corrupted.*malformed"),
         (lambda state: state.update(format_version="4"), "is corrupted.*format version"),
-        (lambda state: state.update(format_version=3, signature={"inputs": 1}), "is corrupted.*malformed"),
+        (lambda state: state.update(changed(state, signature={"inputs": 1})), "is corrupted.*malformed"),
         (lambda state: state.update(format_version=6), "has format version 6"),
     ],
 )
@@ -226,9 +164,9 @@ class TestFiles:
         return tmp_path / "model.pth"
 
     def test_are_those_of_torch(self, converted, path):
-        assert loaded(torch.load(path))._signature == converted._signature
+        assert engine_of(loaded(torch.load(path))).signature == engine_of(converted).signature
         torch.save(converted.state_dict(), path)
-        assert TRTModule.load(str(path))._signature == converted._signature
+        assert engine_of(TRTModule.load(str(path))).signature == engine_of(converted).signature
 
     @pytest.mark.parametrize(
         ("spoil", "text"),
@@ -282,14 +220,14 @@ class TestWhereTensorRtRefuses:
             finally:
                 gpu.current = before
 
-        gpu = SimpleNamespace(refusal="", current=0, state={**without_checksum(converted), "target": None})
-        monkeypatch.setattr(plan, "_runtime", lambda _: SimpleNamespace(deserialize_cuda_engine=deserialise))
+        gpu = SimpleNamespace(refusal="", current=0, state=changed(converted.state_dict(), target=None))
+        monkeypatch.setattr(engine, "_runtime", lambda _: SimpleNamespace(deserialize_cuda_engine=deserialise))
         monkeypatch.setattr(_trt, "has_gpu", lambda: True)
         monkeypatch.setattr(_trt, "version", lambda: "TensorRT 10.3.0")
         monkeypatch.setattr(_trt.library(), "init_libnvinfer_plugins", lambda *_: True)
         monkeypatch.setattr(torch.cuda, "device", device)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: gpu.current)
-        monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Orin")
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Orin")
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 7))
         return gpu
 
@@ -310,7 +248,7 @@ class TestWhereTensorRtRefuses:
         module = loaded(gpu.state)
         before, gpu.refusal = dict(vars(module)), refusal
         with pytest.raises(RuntimeError, match=text) as caught:
-            module.load_state_dict({**gpu.state, "built_with": built_with})
+            module.load_state_dict(changed(gpu.state, built_with=built_with))
         assert refusal in str(caught.value)
         assert all(value is before[name] for name, value in vars(module).items())
 
@@ -324,13 +262,13 @@ class TestWhereTensorRtRefuses:
         module = loaded(gpu.state)
         gpu.current = 0
         module.load_state_dict(gpu.state)
-        assert (module.engine.device, module._device.index, gpu.current) == (1, 1, 0)
+        assert (module.engine.device, engine_of(module).device.index, gpu.current) == (1, 1, 0)
 
     def test_upstreams_plugin_library_is_asked_for_and_named(self, gpu, monkeypatch):
         def missing(name):
             raise OSError(name)
 
-        state, opened = {**gpu.state, "engine": bytearray(b"ftrt\0ReflectionPad2dPlugin\0")}, []
+        state, opened = changed(gpu.state, engine=bytearray(b"ftrt\0ReflectionPad2dPlugin\0")), []
         monkeypatch.setattr(_trt, "find_plugin_creator", lambda name, version: opened or None)
         monkeypatch.setattr(library.ctypes, "CDLL", missing)
         with pytest.raises(RuntimeError, match=r"libtorch2trt_plugins\.so.*convert the model again"):
@@ -361,8 +299,8 @@ class TestOnAGpu:
         assert_same(module(x, extra["offset"]), model(x, extra)["scores"], 1e-6)
 
     def test_an_engine_that_tensorrt_refuses_leaves_the_module_running(self, converted):
-        state, inputs = without_checksum(converted), arguments()
+        state, inputs = converted.state_dict(), arguments()
         module = loaded(state)
         with pytest.raises(RuntimeError, match=r"cannot load this engine.*truncated"):
-            module.load_state_dict({**state, "engine": state["engine"][:100]})
+            module.load_state_dict(changed(state, engine=state["engine"][:100]))
         assert_same(module(*inputs), model(*inputs), 1e-6)

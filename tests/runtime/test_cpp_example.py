@@ -18,6 +18,7 @@ from torch2trt._evaluator import Evaluator
 from torch2trt._ir import sizes
 from torch2trt._trt.plugins import library
 from torch2trt.plugins import _compile
+from torch2trt.trt_module import engine_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This engine is for TensorRT-RTX")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cpp"
@@ -97,7 +98,7 @@ def prepare(converted, folder, *inputs, triton=None):
 
 
 def record(converted, manifest, inputs, path):
-    values = {**inputs, **Evaluator(converted.network, converted._borrowed)(inputs)}
+    values = {**inputs, **Evaluator(converted.network, engine_of(converted).borrowed)(inputs)}
     tensors = {tensor["name"]: tensor for tensor in manifest["inputs"] + manifest["outputs"]}
     codes = {"float32": 0, "float16": 1, "int32": 3, "bool": 4, "uint8": 5, "int64": 8}
     for name, tensor in tensors.items():
@@ -187,7 +188,7 @@ def test_an_input_is_held_to_its_limit(program, tmp_path, dtype):
 
     x = torch.tensor([[-3, 1e-5, torch.nan]], dtype=dtype)
     converted = convert(forward, x, input_names=["depth"], fp16_mode=True)
-    limit = converted._signature.limits["depth"].magnitude
+    limit = engine_of(converted).signature.limits["depth"].magnitude
     x[0, 0] = -0.99 * limit
     assert results(program, prepare(converted, tmp_path / "fits", x))["output_0"].isfinite().all()
     for value, shown in [(-1.01 * limit, "-"), (torch.inf, "inf"), (-torch.inf, "-inf")]:

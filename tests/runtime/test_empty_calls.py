@@ -15,6 +15,7 @@ from support import DEVICE, HAS_GPU, Net, as_module, assert_same, convert, float
 from torch2trt._ir.signature import Signature
 from torch2trt._runtime import executor, profiling
 from torch2trt.dataset import ListDataset
+from torch2trt.trt_module import engine_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This engine is for TensorRT-RTX")
 ROWS = {"min_shapes": [(0, 4)], "max_shapes": [(6, 4)]}
@@ -62,9 +63,11 @@ def test_a_checkpoint_keeps_them(segmenter):
     file = io.BytesIO()
     torch.save(converted.state_dict()["signature"], file)
     signature = Signature.from_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    assert signature.empty_calls == converted._signature.empty_calls
+    assert signature.empty_calls == engine_of(converted).signature.empty_calls
     copy = pickle.loads(pickle.dumps(converted))
-    assert_calls_match(model, copy if HAS_GPU else lambda x: copy._signature.empty_result([x]), [(0, 3, 8, 15)])
+    assert_calls_match(
+        model, copy if HAS_GPU else lambda x: engine_of(copy).signature.empty_result([x]), [(0, 3, 8, 15)]
+    )
 
 
 def test_a_dataset_with_an_empty_item_converts_and_verifies():
@@ -133,7 +136,7 @@ def test_the_executor_leaves_the_engine_and_its_shapes_alone(monkeypatch):
         output_names=["output_0"],
         set_shapes=lambda shapes: seen.append(shapes["input_0"]) or [(shapes["input_0"], torch.float32)],
     )
-    signature = convert(torch.neg, floats(2, 4), **ROWS)._signature
+    signature = engine_of(convert(torch.neg, floats(2, 4), **ROWS)).signature
     monkeypatch.setattr(executor, "Context", lambda *_: context)
     monkeypatch.setattr(
         executor.Executor, "_screened", lambda run, *_: (executor.Buffers(run._outputs, (0, False)), False)

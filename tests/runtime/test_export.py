@@ -12,7 +12,9 @@ import torch
 
 from support import HAS_GPU, convert, floats
 from torch2trt import TRTModule, _trt
+from torch2trt._runtime.engine import Engine, Platform
 from torch2trt._trt.plugins import library
+from torch2trt.trt_module import module_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This engine is for TensorRT-RTX")
 ODD_NAMES = ['a" }\nmax_batch_size: 8 #', "back\\slash \\042 'quote'\t", "größe 模型 😀", "{x} %s $(y)"]
@@ -42,11 +44,9 @@ def reloaded(converted):
     return loaded
 
 
-def bare(data=b"an engine", built_with=""):
+def bare(data=b"an engine", built_with=None):
     """A module whose engine is only bytes, on any machine."""
-    module = TRTModule(SimpleNamespace(serialize=lambda: data))
-    module._built_with = built_with
-    return module
+    return module_of(Engine(SimpleNamespace(serialize=lambda: data), built_with=built_with))
 
 
 def parsed_config(folder):
@@ -236,7 +236,7 @@ def test_exporting_a_checkpoint_imports_no_capture(labeller, tmp_path):
 
 
 def test_the_plugin_library_is_there_only_while_the_engine_needs_it(tmp_path, plugin_library):
-    folder = bare(b"..Torch2trtArgmax..", "TensorRT 8.5.2.2 on Xavier").export(tmp_path / "export")
+    folder = bare(b"..Torch2trtArgmax..", Platform("TensorRT 8.5.2.2", "Xavier")).export(tmp_path / "export")
     assert (folder / manifest_in(folder)["plugins"]).read_bytes() == plugin_library.read_bytes()
     bare().export(folder)
     assert sorted(tree(folder)) == ["manifest.json", "model.engine"]
@@ -244,7 +244,7 @@ def test_the_plugin_library_is_there_only_while_the_engine_needs_it(tmp_path, pl
 
 
 def test_a_missing_or_unfit_plugin_library_fails_the_export(tmp_path, plugin_library):
-    module = bare(b"..Torch2trtTopK..", "TensorRT 10.3.0 on Orin")
+    module = bare(b"..Torch2trtTopK..", Platform("TensorRT 10.3.0", "Orin"))
     with pytest.raises(RuntimeError, match=r"built\.so is for TensorRT 8"):
         module.export(tmp_path / "export")
     plugin_library.unlink()

@@ -10,6 +10,7 @@ import torch
 from support import HAS_GPU, assert_same, floats
 from support.scorer import loaded, saved_and_read
 from torch2trt import TRTModule, _trt, trt
+from torch2trt._runtime import Names
 from torch2trt._runtime.foreign import signature_of
 from torch2trt._runtime.on_host import HostExecutor
 from torch2trt.flattener import Flattener
@@ -78,12 +79,12 @@ def test_a_shape_tensor_is_read_on_each_call(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=1, synchronize=int))
     engine = Reshaper()
-    executor = HostExecutor(engine, signature_of(engine, ["size", "x"], None, None, None), torch.device("cpu"))
+    executor = HostExecutor(engine, signature_of(engine, Names(["size", "x"])), torch.device("cpu"))
     assert_reshapes(lambda x, size: executor([size, x], None), "cpu")
 
 
 def test_names_and_ranges_come_from_the_engine():
-    signature = signature_of(Reshaper(), None, None, None, None)
+    signature = signature_of(Reshaper(), Names())
     assert [f"{port.name}: {port}" for port in signature.inputs] == ["x: float32[1..36]", "size: int32[2]"]
 
 
@@ -92,13 +93,13 @@ def test_names_and_ranges_come_from_the_engine():
     [
         ((["x"], None, None, None), r"has the inputs \['x', 'size'\].* input_names is \['x'\]"),
         ((None, ["z"], None, None), r"the outputs \['y'\].* output_names is \['z'\]"),
-        ((None, None, Flattener([0], 1), None), "input_flattener has 1 tensors"),
-        ((None, None, None, Flattener((0, 1), 2)), "output_flattener has 2 tensors"),
+        ((None, None, Flattener([0], 1).dict(), None), "input_flattener has 1 tensors"),
+        ((None, None, None, Flattener((0, 1), 2).dict()), "output_flattener has 2 tensors"),
     ],
 )
 def test_names_and_flatteners_must_fit_the_engine(given, text):
     with pytest.raises(ValueError, match=text):
-        signature_of(Reshaper(), *given)
+        signature_of(Reshaper(), Names(*given))
 
 
 @pytest.mark.parametrize(
@@ -110,7 +111,7 @@ def test_memory_that_is_not_laid_out_as_torchs_is_refused(monkeypatch, trait, te
     engine = Reshaper()
     vars(engine).update(trait)
     with pytest.raises(ValueError, match=text):
-        signature_of(engine, None, None, None, None)
+        signature_of(engine, Names())
 
 
 def build(define):

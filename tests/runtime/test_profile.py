@@ -12,8 +12,9 @@ from torch import nn
 
 from support import assert_same, convert, floats, on_device, scorer
 from torch2trt import TRTModule, _trt, torch2trt, trt
-from torch2trt._runtime import executor, profiling
+from torch2trt._runtime import Engine, executor, profiling
 from torch2trt._trt.layer_names import origin_of
+from torch2trt.trt_module import engine_of, module_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This engine is for TensorRT-RTX")
 CONV, RELU, ADD = "body.0 aten.convolution.default #1", "body.1 aten.relu.default #2", "aten.add.Tensor #13"
@@ -87,7 +88,7 @@ class TestWithAStandIn:
     @pytest.fixture
     def module(self, converted, monkeypatch):
         class Context:
-            output_names = tuple(port.name for port in converted._signature.outputs)
+            output_names = tuple(port.name for port in engine_of(converted).signature.outputs)
             dtypes = dict.fromkeys([*converted.input_names, *output_names], torch.float32)
 
             def __init__(self, engine, *_):
@@ -110,10 +111,8 @@ class TestWithAStandIn:
             profiling_verbosity=trt.ProfilingVerbosity.DETAILED,
             create_engine_inspector=lambda: SimpleNamespace(get_engine_information=lambda _: details),
         )
-        module = TRTModule()
-        vars(module).update(
-            _engine=engine, _signature=replace(converted._signature, limits={}), _device=torch.device("cpu")
-        )
+        engine.serialize, signature = bytes, replace(engine_of(converted).signature, limits={})
+        module = module_of(Engine(engine, signature, device=torch.device("cpu")))
         monkeypatch.setattr(executor, "Context", Context)
         monkeypatch.setattr(_trt, "has_gpu", lambda: True)
         monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)

@@ -13,6 +13,7 @@ import torch2trt
 from support import DEVICE, HAS_GPU, assert_matches_eager, assert_same, convert, floats, on_device, runner
 from support.scorer import UPSTREAM_04_KEYS, arguments, built, loaded, model
 from torch2trt import TRTModule
+from torch2trt.trt_module import engine_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This engine is for TensorRT-RTX")
 
@@ -144,7 +145,7 @@ class TestCopies:
         twins = duplicate(parent).to(DEVICE).eval()
         twin = twins["head"]
         assert twin is twins["same"] is not converted
-        assert (twin._signature, twin.check_int64) == (converted._signature, False)
+        assert (engine_of(twin).signature, twin.check_int64) == (engine_of(converted).signature, False)
         assert without_size(twin) == without_size(converted)
         assert twin.state_dict()["output_flattener"] == converted.state_dict()["output_flattener"]
         twin.input_names.append("other")
@@ -157,7 +158,7 @@ class TestCopies:
         twin = duplicate(TRTModule())
         assert twin.engine is None
         twin.load_state_dict(converted.state_dict())
-        assert twin._signature == converted._signature
+        assert engine_of(twin).signature == engine_of(converted).signature
 
     @pytest.mark.gpu
     def test_run_beside_the_original(self, converted, duplicate):

@@ -27,7 +27,7 @@ def run(options: argparse.Namespace) -> Outcome:
     inputs = samples.for_engine(options, signature)
     if inputs is None:
         inputs = samples.structure_of(signature).unflatten(samples.random(signature.inputs))
-    subjects = {"engine": file.module, **({"eager": models.load(options)} if options.model else {})}
+    subjects = {"engine": file.module(), **({"eager": models.load(options)} if options.model else {})}
     times = {}
     for name, subject in subjects.items():
         with models.users_code(f"Running {options.model if name == 'eager' else 'the engine'}", and_ours=True):

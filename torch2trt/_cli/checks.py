@@ -16,9 +16,9 @@ from .. import _trt, reference, verify
 from .._build import probes
 from .._build.half_sums_probe import ADDS_IN_FLOAT32
 from .._driver.verification import has_tf32
-from .._runtime.executor import Executor
+from .._runtime import executor_for
 from ..torch2trt import torch2trt
-from ..trt_module import TRTModule
+from ..trt_module import TRTModule, engine_of
 from . import machine
 
 _SHAPE = 1, 16, 32, 32
@@ -29,8 +29,8 @@ _WORST_INT8 = 0.05  # of the result, by RMS. Right engines have about 0.01
 
 def half_precision() -> tuple[bool, str]:
     converted = _in_half()
-    if (precision := converted._signature and converted._signature.precision) != "half":
-        return False, f"The engine fell back to {precision}."
+    if (signature := engine_of(converted).signature) and signature.precision != "half":
+        return False, f"The engine fell back to {signature.precision}."
     return _agrees(converted, _noise(*_SHAPE))
 
 
@@ -55,9 +55,7 @@ def int8(route: str) -> tuple[bool, str]:
 
 
 def graph_replay() -> tuple[bool, str]:
-    converted, x = _in_half(), _noise(*_SHAPE)
-    assert converted._signature is not None
-    executor = Executor(converted.engine, converted._signature, x.device)
+    executor, x = executor_for(engine_of(_in_half())), _noise(*_SHAPE)
     for _ in range(3):
         x.copy_(x.flip(1) + 0.5)  # new values at the same address, which a stale result would miss
         if (replayed := executor.replayed([x])) is None:

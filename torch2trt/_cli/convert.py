@@ -11,9 +11,10 @@ from .._base import files
 from .._base.capacity import is_out_of_memory
 from .._base.errors import ConversionError
 from .._ir.signature import LENGTHS_OUTPUT
+from .._runtime import Names
 from .._trt.plugins import library
 from ..torch2trt import torch2trt
-from ..trt_module import TRTModule
+from ..trt_module import TRTModule, engine_of
 from . import inspect, machine, models, output, samples, saved
 from .outcome import Exit, Failure, Outcome
 
@@ -32,8 +33,8 @@ def run(options: argparse.Namespace) -> Outcome:
     need_builder(options.target)
     arguments.update({name: getattr(options, name) for name in _PASSED_ON}, fp16_mode=options.fp16)
     module = converted(models.load(options), **arguments)
-    data = bytes(module.engine.serialize())
-    facts = inspect.facts_of(saved.Saved(path, kind, None, data, module))
+    engine, data = engine_of(module), bytes(module.engine.serialize())
+    facts = inspect.facts_of(saved.Saved(path, kind, None, data, engine, Names.of(engine.signature)))
     output.check(path, kind)  # a file may have come during the build
     if kind == "export":
         module.export(path)
@@ -45,7 +46,7 @@ def run(options: argparse.Namespace) -> Outcome:
         if facts["checks"] or facts["conditions"] or facts["limits"] or is_padded:
             warnings.warn("This engine's caller has checks to make. An export, -o folder/, lists them.", stacklevel=1)
     del facts["format_version"]
-    is_compared = options.verify and not module._target
+    is_compared = options.verify and not engine.target
     ending = "It was compared with eager on this GPU." if is_compared else "The engine was built, but not run."
     return Outcome(f"{inspect.text_of(facts)}\n\n{ending}", {**facts, "compared_with_eager": is_compared})
 

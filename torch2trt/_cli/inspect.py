@@ -22,34 +22,34 @@ def run(options: argparse.Namespace) -> Outcome:
         file.load()
         obstacle = None
     except Failure as failure:
-        obstacle = None if tensors.is_loaded(file.module.engine) else str(failure)
+        obstacle = None if tensors.is_loaded(file.engine.handle) else str(failure)
     facts = {**facts_of(file), "not_loaded_because": obstacle}
     return Outcome(text_of(facts) + (f"\n\nThe engine itself was not read. {obstacle}" if obstacle else ""), facts)
 
 
 def facts_of(file: saved.Saved) -> dict[str, Any]:
     """Tensors are described as in an export's manifest, with None for what cannot be known."""
-    module = file.module
-    entry = manifest.describe(module)
+    engine = file.engine
+    entry = manifest.describe(engine)
     if file.manifest and (file.manifest["checks"] is not None or entry["inputs"] is None):
         entry = file.manifest
-    if signature := module._signature:
+    if signature := engine.signature:
         for output, shape in zip(entry["outputs"], signature.output_shapes):
             output["shape"] = output["shape"] or [length if isinstance(length, int) else -1 for length in shape]
-    names = {"inputs": module.input_names, "outputs": module.output_names}
+    names = {"inputs": file.names.input_names, "outputs": file.names.output_names}
     return {
         "path": str(file.path),
         "kind": file.kind,
         "format_version": file.format_version,
         "engine_bytes": len(file.data),
-        "built_with": module._built_with or None,
+        "built_with": engine.built_with and str(engine.built_with),
         "precision": signature and signature.precision,
         **{side: entry[side] or [{"name": name} for name in names[side] or ()] or None for side in names},
         "conditions": entry["conditions"],
         "checks": entry["checks"],
         "limits": entry.get("limits"),  # a manifest of format 1 has none
         "plugins": library.named_in(file.data),
-        "routes": [route._asdict() for route in module.routes],
+        "routes": [route._asdict() for route in engine.routes],
     }
 
 

@@ -10,17 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-import torch
-
 from .._ir.signature import INDEX_OUTPUT, OVERFLOW_OUTPUT, Signature
 from .._runtime import checkpoint, suffixes
 from .._runtime.context import io_names
+from .._runtime.engine import RECOVERY, ZIP_MAGIC, Engine, Names, Platform
 from .._runtime.export import files
 from .._runtime.export.files import MANIFEST
 from .._runtime.export.manifest import Entry
 from .._runtime.foreign import signature_of
-from .._runtime.plan import RECOVERY, ZIP_MAGIC, Plan
-from ..trt_module import TRTModule
+from ..trt_module import TRTModule, module_of
 from .outcome import Exit, Failure
 
 _ENGINE_START = re.compile(rb"[a-z]trt.{0,12}\0", re.DOTALL)  # the first letter varies with the version
@@ -34,7 +32,8 @@ class Saved:
     kind: str  # "checkpoint", "export" or "engine"
     format_version: int | None
     data: Any  # the serialised engine
-    module: TRTModule  # whose engine is not loaded until `load` is called
+    engine: Engine  # not on the GPU until `load` is called
+    names: Names
     manifest: Entry | None = None
     other_keys: Sequence[str] = ()  # what the user has saved in the same checkpoint
 
@@ -51,23 +50,22 @@ class Saved:
 
     def load(self) -> Signature:
         """Puts the engine on the GPU."""
-        module = self.module
         try:
-            module._engine = module._engine.load()
+            handle = self.engine.load().handle
         except RuntimeError as error:
             raise Failure(f"{self.path}: {error}", Exit.UNAVAILABLE) from error
-        module._device = torch.device("cuda", torch.cuda.current_device())
-        if module._signature:
-            return module._signature
-        if not module.output_names:
-            checks = INDEX_OUTPUT, OVERFLOW_OUTPUT
-            module.output_names = [name for name in io_names(module.engine, "OUTPUT") if name not in checks]
-            module.output_names.sort(key=_place_of)
+        if self.engine.signature:
+            return self.engine.signature
+        if not self.names.output_names:
+            outputs = [name for name in io_names(handle, "OUTPUT") if name not in (INDEX_OUTPUT, OVERFLOW_OUTPUT)]
+            self.names = self.names._replace(output_names=sorted(outputs, key=_place_of))
         try:
-            parts = module.input_names, module.output_names, module.input_flattener, module.output_flattener
-            return signature_of(module.engine, *parts)
+            return signature_of(handle, self.names)
         except (TypeError, ValueError) as error:
             raise Failure(f"{self.path}: {error}") from error
+
+    def module(self) -> TRTModule:
+        return module_of(self.engine, self.names)
 
 
 def read(path: Path) -> Saved:
@@ -84,7 +82,7 @@ def read(path: Path) -> Saved:
         if not _ENGINE_START.match(start):
             raise Failure(f"{path} is not a checkpoint of torch2trt, an export or a TensorRT engine.")
         data = path.read_bytes()
-        return Saved(path, "engine", None, data, _module(Plan(data)))
+        return Saved(path, "engine", None, data, Engine(data), Names())
     except RuntimeError as error:
         raise Failure(str(error)) from error
 
@@ -95,12 +93,6 @@ def _place_of(output_name: str) -> float:
     return int(numbered[1]) if numbered else math.inf
 
 
-def _module(plan: Plan, **attributes: Any) -> TRTModule:
-    module = TRTModule()
-    vars(module).update(attributes, _engine=plan)
-    return module
-
-
 def _from_checkpoint(path: Path) -> Saved:
     state = checkpoint.read_file(path)
     keys = [str(key) for key in state] if isinstance(state, Mapping) else []
@@ -108,10 +100,9 @@ def _from_checkpoint(path: Path) -> Saved:
         if inner := [key[: -len(".engine")] for key in keys if key.endswith(".engine")]:
             raise Failure(f"{path} is of a larger module. Save its {' or '.join(inner)} alone, with .save(path).")
         raise Failure(f"{path} holds no engine. If these are PyTorch's weights, give them to convert as --weights.")
-    checkpoint.check_version(state, str(path))
-    plan, attributes = checkpoint.read(state, str(path))
-    module, others = _module(plan, **attributes), [key for key in keys if key not in checkpoint.KEYS]
-    return Saved(path, "checkpoint", state.get("format_version"), state["engine"], module, other_keys=others)
+    engine, names = checkpoint.read(state, str(path))
+    others = [key for key in keys if key not in checkpoint.KEYS]
+    return Saved(path, "checkpoint", state.get("format_version"), state["engine"], engine, names, other_keys=others)
 
 
 def _export(folder: Path) -> Saved:
@@ -129,10 +120,10 @@ def _export(folder: Path) -> Saved:
             if hashlib.sha256(content).hexdigest() != manifest["sha256"][name]:
                 raise Failure(f"{folder / name} does not match its checksum. {RECOVERY}")
         data = contents[manifest["engine"]]
-        built_with = " on ".join((manifest["built_with"] or {}).values())
+        built_with = Platform(**manifest["built_with"]) if manifest["built_with"] else None
         inputs = [tensor["name"] for tensor in manifest["inputs"] or ()]
         outputs = [tensor["name"] for tensor in manifest["outputs"] or () if tensor["role"] != "check"]
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise Failure(f"{folder} is not a whole export. {type(error).__name__}: {error}") from error
-    module = _module(Plan(data, built_with), _built_with=built_with, input_names=inputs, output_names=outputs)
-    return Saved(folder, "export", manifest["format_version"], data, module, manifest)
+    engine = Engine(data, built_with=built_with)
+    return Saved(folder, "export", manifest["format_version"], data, engine, Names(inputs, outputs), manifest)

@@ -11,7 +11,7 @@ import torch
 from .. import _trt, verify
 from .._base.errors import dtype_name, tensor_text
 from .._ir.signature import LENGTHS_OUTPUT, Signature
-from ..trt_module import TRTModule
+from ..trt_module import TRTModule, engine_of
 from . import convert, machine, models, samples, saved
 from .outcome import Exit, Failure, Outcome
 
@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> Outcome:
 
 def _on_the_gpu(file: saved.Saved, options: argparse.Namespace) -> tuple[Any, TRTModule, Any]:
     signature = file.load()
-    if file.module._signature is None:
+    if file.engine.signature is None:
         if any(port.name == LENGTHS_OUTPUT for port in signature.outputs):
             raise Failure(f"{file.path} gives padded results, which only a checkpoint cuts to length. Verify that.")
         # TensorRT 8 takes int32 where the model takes int64, and only a checkpoint records that.
@@ -46,13 +46,13 @@ def _on_the_gpu(file: saved.Saved, options: argparse.Namespace) -> tuple[Any, TR
         inputs = samples.asked_for(options, replace(signature, inputs=ports))
     else:
         inputs = samples.for_engine(options, signature)
-    return models.load(options), file.module, inputs
+    return models.load(options), file.module(), inputs
 
 
 def _afresh(file: saved.Saved, options: argparse.Namespace) -> tuple[Any, TRTModule, Any]:
     """With the shapes and precision that the file records."""
     file.check_header()
-    signature = file.module._signature
+    signature = file.engine.signature
     convert.need_builder(None)
     if signature is None:
         if not (options.shape or options.inputs):
@@ -73,8 +73,8 @@ def _afresh(file: saved.Saved, options: argparse.Namespace) -> tuple[Any, TRTMod
         arguments.update(input_names=[port.name for port in signature.inputs], fp16_mode=signature.precision == "half")
     model = models.load(options)
     module = convert.converted(model, **arguments)
-    if signature and module._signature:
-        _check_results_are_alike(signature, module._signature, f"{file.path} is not an engine of {options.model}")
+    if signature and (fresh := engine_of(module).signature):
+        _check_results_are_alike(signature, fresh, f"{file.path} is not an engine of {options.model}")
     return model, module, inputs
 
 

@@ -8,73 +8,70 @@ import json
 import os
 import zipfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Mapping
+from typing import Any, Mapping
 
 import torch
 
 from .._base import files
 from .._ir.routes import Route
 from .._ir.signature import Signature
-from ..flattener import Flattener
 from . import suffixes
-from .plan import RECOVERY, ZIP_MAGIC, Plan
-
-if TYPE_CHECKING:
-    from ..trt_module import TRTModule
+from .engine import RECOVERY, ZIP_MAGIC, Engine, Names, Platform
 
 FORMAT_VERSION = 5
-_NAME_KEYS = ("input_names", "output_names")
-_FLATTENER_KEYS = ("input_flattener", "output_flattener")
-_DESCRIBING_KEYS = (*_NAME_KEYS, *_FLATTENER_KEYS, "signature", "built_with", "target", "routes")
-REQUIRED_KEYS = ("engine", *_NAME_KEYS)
+_OLDEST_VERSION = 4
+_NVIDIAS_VERSION = 0  # its checkpoints have none
+_DESCRIBING_KEYS = (*Names._fields, "signature", "built_with", "target", "routes")
+REQUIRED_KEYS = ("engine", "input_names", "output_names")
 KEYS = ("engine", *_DESCRIBING_KEYS, "format_version", "engine_size", "checksum")
 
 
-def entries_of(module: TRTModule) -> dict[str, Any]:
-    engine = bytearray(module.engine.serialize())
-    flatteners = {key: getattr(module, key) for key in _FLATTENER_KEYS}
+def entries_of(engine: Engine, names: Names) -> dict[str, Any]:
+    data = bytearray(engine.handle.serialize())
     saved = {
-        "engine": engine,
-        "input_names": module.input_names and list(module.input_names),
-        "output_names": module.output_names and list(module.output_names),
+        "engine": data,
         # NVIDIA's loader takes a missing flattener, but not None.
-        **{key: flattener.dict() for key, flattener in flatteners.items() if flattener is not None},
+        **{key: value for key, value in names._asdict().items() if value is not None or key in REQUIRED_KEYS},
         "format_version": FORMAT_VERSION,
-        "signature": module._signature and module._signature.to_dict(),
-        "built_with": module._built_with,
-        "target": module._target,
-        "routes": [dict(route._asdict()) for route in module.routes],
-        "engine_size": len(engine),
+        "signature": engine.signature and engine.signature.to_dict(),
+        "built_with": str(engine.built_with or ""),
+        "target": engine.target,
+        "routes": [route._asdict() for route in engine.routes],
+        "engine_size": len(data),
     }
     return {**saved, "checksum": _checksum(saved)}
 
 
 def check_version(saved: Mapping[str, Any], subject: str) -> None:
-    version = saved.get("format_version", 0)
+    version = saved.get("format_version", _NVIDIAS_VERSION)
     if not isinstance(version, int):
         raise _corrupted(subject, f"its format version is {version!r}")
-    if version > FORMAT_VERSION:
+    if version != _NVIDIAS_VERSION and not _OLDEST_VERSION <= version <= FORMAT_VERSION:
         raise RuntimeError(
-            f"{subject} has format version {version}, and this torch2trt reads up to {FORMAT_VERSION}. "
-            "Upgrade torch2trt."
+            f"{subject} has format version {version}, and this torch2trt reads {_OLDEST_VERSION} to {FORMAT_VERSION}. "
+            + ("Upgrade torch2trt." if version > FORMAT_VERSION else "Convert the model again.")
         )
 
 
-def read(saved: Mapping[str, Any], subject: str) -> tuple[Plan, dict[str, Any]]:
-    """The engine, and the module's other attributes by name. TensorRT trusts its input, so damage is found here."""
+def read(saved: Mapping[str, Any], subject: str) -> tuple[Engine, Names]:
+    """The engine is not loaded yet. TensorRT trusts its input, so damage is found here."""
+    check_version(saved, subject)
     try:
-        if saved.get("format_version", 0) >= 4:
+        if saved.get("format_version"):
             _check_intact(saved, subject)
-        built_with, target = saved.get("built_with", ""), saved.get("target")
-        signature = Signature.from_dict(saved["signature"]) if saved.get("signature") else None
-        return Plan(saved["engine"], built_with, target, signature.dla_core if signature else 0), {
-            **{key: saved[key] for key in _NAME_KEYS},
-            **{key: Flattener.from_dict(saved[key]) if saved.get(key) else None for key in _FLATTENER_KEYS},
-            "_signature": signature,
-            "_built_with": built_with,
-            "_target": target,
-            "routes": tuple(Route(**route) for route in saved.get("routes", ())),  # format 1 has none
-        }
+        if saved["engine"] is None:
+            raise TypeError("engine is None")
+        tensorrt, _, gpu = saved.get("built_with", "").partition(" on ")
+        engine = Engine(
+            saved["engine"],
+            Signature.from_dict(saved["signature"]) if saved.get("signature") else None,
+            Platform(tensorrt, gpu) if tensorrt else None,
+            saved.get("target"),
+            tuple(Route(**route) for route in saved.get("routes", ())),
+        )
+        nestings = (saved.get(key) for key in ("input_flattener", "output_flattener"))
+        flatteners = ({"schema": x["schema"], "size": x["size"]} if x else None for x in nestings)
+        return engine, Names(saved["input_names"], saved["output_names"], *flatteners)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise _corrupted(subject, f"an entry is missing or malformed ({error!r})") from error
 

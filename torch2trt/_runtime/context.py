@@ -9,8 +9,8 @@ import torch
 from .. import _trt
 from .._ir.signature import Signature
 from .driver import OwnStream
+from .engine import Engine
 from .graphs import Addresses
-from .plan import Plan
 
 ALIGNMENT = 256
 
@@ -24,7 +24,7 @@ class Context:
         with torch.cuda.device(device), _trt.listening() as messages:
             handle = engine.create_execution_context() if handle is None else handle
             if is_dynamic and handle is not None and handle.active_optimization_profile < 0:
-                engine = Plan(engine.serialize()).load()  # TensorRT 8 gives a profile to one context at a time
+                engine = Engine(engine.serialize()).load().handle  # TensorRT 8 gives a profile to one context at a time
                 handle = engine.create_execution_context()
         self.engine, self.handle = engine, handle
         if self.handle is None:

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
 from .._base.errors import dtype_name, tensor_text
 from .._ir.signature import Signature, range_text
+from .engine import Engine, Names
 from .export import tensors
 
-if TYPE_CHECKING:
-    from ..trt_module import TRTModule
 
-
-def describe(module: TRTModule) -> str:
-    if module.engine is None:
+def describe(engine: Engine, names: Names) -> str:
+    if engine.handle is None:
         return "no engine"
-    signature = module._signature
+    signature = engine.signature
     precision = (signature and signature.precision) or "not recorded"
-    purpose = f", for {module._built_with}" if module._built_with else ""
-    engine = f"{_size_text(module._engine_bytes())}{purpose}{', not for a Jetson' if module._target else ''}"
-    ports = _of_signature(signature) if signature else _of_engine(module)
-    return "\n".join([*ports, f"precision: {precision}", f"engine: {engine}"])
+    facts = (
+        _size_text(engine.size),
+        engine.built_with and f"for {engine.built_with}",
+        engine.target and "not for a Jetson",
+    )
+    ports = _of_signature(signature) if signature else _of_engine(engine, names)
+    return "\n".join([*ports, f"precision: {precision}", f"engine: {', '.join(filter(None, facts))}"])
 
 
 def _of_signature(signature: Signature) -> list[str]:
@@ -38,19 +39,19 @@ def _of_signature(signature: Signature) -> list[str]:
     return lines
 
 
-def _of_engine(module: TRTModule) -> list[str]:
+def _of_engine(engine: Engine, names: Names) -> list[str]:
     """Also for an engine that a call would refuse, or that is only bytes."""
-    found, forms = tensors.read(module) or tensors.Tensors({}, {}), {}
+    found, forms = tensors.read(engine) or tensors.Tensors({}, {}), {}
     for name, x in found.inputs.items():
-        low, _, high = tensors.shape_range(module.engine, name)
+        low, _, high = tensors.shape_range(engine.handle, name)
         forms[name] = range_text(x.dtype, low, high)
     for name, y in found.outputs.items():
         forms[name] = tensor_text(y.dtype, ["?" if length < 0 else length for length in y.shape or ()])
 
-    def lines(side: str, names: Sequence[str]) -> list[str]:
-        return [f"{side} {name}: {forms[name]}" if name in forms else f"{side} {name}" for name in names]
+    def lines(side: str, listed: Sequence[str]) -> list[str]:
+        return [f"{side} {name}: {forms[name]}" if name in forms else f"{side} {name}" for name in listed]
 
-    inputs, outputs = module.input_names or list(found.inputs), module.output_names or list(found.outputs)
+    inputs, outputs = names.input_names or list(found.inputs), names.output_names or list(found.outputs)
     return lines("input", inputs) + lines("output", outputs)
 
 

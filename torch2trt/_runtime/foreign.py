@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any
 
 from .. import _trt
 from .._ir.signature import Input, Output, Signature
 from .._ir.structure import Structure
-from ..flattener import Flattener
 from .context import io_names
+from .engine import Names
 
 
-def signature_of(
-    engine: Any,
-    input_names: Sequence[str] | None,
-    output_names: Sequence[str] | None,
-    input_flattener: Flattener | None,
-    output_flattener: Flattener | None,
-) -> Signature:
+def signature_of(engine: Any, names: Names) -> Signature:
+    input_names, output_names, input_flattener, output_flattener = names
     _check_layout(engine)
     available = {mode: io_names(engine, mode) for mode in ("INPUT", "OUTPUT")}
     input_names, output_names = input_names or available["INPUT"], output_names or available["OUTPUT"]
@@ -26,16 +21,18 @@ def signature_of(
             f"The engine has the inputs {available['INPUT']} and the outputs {available['OUTPUT']}, "
             f"but input_names is {list(input_names)} and output_names is {list(output_names)}."
         )
-    if input_flattener is not None and input_flattener.size != len(input_names):
-        raise ValueError(f"input_flattener has {input_flattener.size} tensors, but the engine takes {input_names}.")
-    if output_flattener is not None and output_flattener.size > len(output_names):
-        raise ValueError(f"output_flattener has {output_flattener.size} tensors, but the engine gives {output_names}.")
+    if input_flattener and input_flattener["size"] != len(input_names):
+        raise ValueError(f"input_flattener has {input_flattener['size']} tensors, but the engine takes {input_names}.")
+    if output_flattener and output_flattener["size"] > len(output_names):
+        raise ValueError(
+            f"output_flattener has {output_flattener['size']} tensors, but the engine gives {output_names}."
+        )
     bare_outputs = 0 if len(output_names) == 1 else tuple(range(len(output_names)))
     return Signature(
         [_input(engine, name) for name in input_names],
         [Output(name, _trt.from_trt_dtype(engine.get_tensor_dtype(name))) for name in output_names],
-        Structure.from_schema(list(range(len(input_names))) if input_flattener is None else input_flattener.schema),
-        Structure.from_schema(bare_outputs if output_flattener is None else output_flattener.schema),
+        Structure.from_schema(list(range(len(input_names))) if input_flattener is None else input_flattener["schema"]),
+        Structure.from_schema(bare_outputs if output_flattener is None else output_flattener["schema"]),
     )
 
 

@@ -5,35 +5,32 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..._trt.plugins import library
+from ..engine import Engine, Platform
 from . import files, manifest, triton_model
 
-if TYPE_CHECKING:
-    from ...trt_module import TRTModule
 
-
-def export(module: TRTModule, folder: str | os.PathLike[str], triton: str | None) -> Path:
+def export(engine: Engine, folder: str | os.PathLike[str], triton: str | None) -> Path:
     """Returns the folder that has the manifest: `folder`, or the model's own in a Triton repository."""
-    if module.engine is None:
+    if engine.handle is None:
         raise RuntimeError("This TRTModule has no engine to export. Call load_state_dict() first, or pass one in.")
     destination = Path(folder) if triton is None else triton_model.folder_in(Path(folder), triton)
     engine_file = files.ENGINE if triton is None else files.TRITON_ENGINE
-    description = manifest.describe(module)
-    contents = {engine_file: bytes(module.engine.serialize())}
+    description = manifest.describe(engine)
+    contents = {engine_file: bytes(engine.handle.serialize())}
     if triton is not None:
         contents[files.TRITON_CONFIG] = triton_model.config(triton, description).encode()
     has_plugins = bool(library.named_in(contents[engine_file]))
     if has_plugins:
-        contents[files.PLUGINS] = _plugin_library(module._built_with)
+        contents[files.PLUGINS] = _plugin_library(engine.built_with)
     files.write(
         destination, contents, {"engine": engine_file, "plugins": files.PLUGINS if has_plugins else None, **description}
     )
     return destination
 
 
-def _plugin_library(built_with: str) -> bytes:
+def _plugin_library(built_with: Platform | None) -> bytes:
     """It is only read, so a machine that cannot load it can still pass it on."""
     try:
         path = Path(os.environ.get(library.VARIABLE) or library.find())
@@ -43,7 +40,8 @@ def _plugin_library(built_with: str) -> bytes:
             f"This engine needs torch2trt's plugins, and their library cannot be read: {reason}. "
             f"Set {library.VARIABLE} to the {library.FILE_NAME} that it was built with, or convert with plugins=False."
         ) from reason
-    needed, linked = re.match(r"TensorRT (\d+)", built_with), re.search(rb"libnvinfer\.so\.(\d+)", data)
+    needed = re.match(r"TensorRT (\d+)", built_with.tensorrt) if built_with else None
+    linked = re.search(rb"libnvinfer\.so\.(\d+)", data)
     if needed and linked and int(needed[1]) != int(linked[1]):
         raise RuntimeError(
             f"This engine is for {built_with}, but {path} is for TensorRT {int(linked[1])}. "

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, Dict, Sequence
+from typing import Any, Dict, Sequence
 
 import torch
 
-from ... import _trt
 from ..._base.errors import dtype_name
 from ..._ir.signature import INDEX_OUTPUT, LENGTHS_OUTPUT, OVERFLOW_OUTPUT, OVERFLOW_THRESHOLD, Input, Signature
 from ..._ir.sizes import Size
+from ..engine import Engine, Platform
 from . import tensors
 from .tensors import Tensor, Tensors
-
-if TYPE_CHECKING:
-    from ...trt_module import TRTModule
 
 Entry = Dict[str, Any]
 
 
-def describe(module: TRTModule) -> Entry:
-    engine, signature, found = module.engine, module._signature, tensors.read(module)
-    here = f"{_trt.version()} on {torch.cuda.get_device_name(module._device)}" if tensors.is_loaded(engine) else ""
-    entry: Entry = {"built_with": _platform(module._built_with), "loaded_with": _platform(here)}
+def describe(engine: Engine) -> Entry:
+    signature, found = engine.signature, tensors.read(engine)
+    here = Platform.of(engine.device) if tensors.is_loaded(engine.handle) else None
+    entry: Entry = {
+        "built_with": engine.built_with and engine.built_with._asdict(),
+        "loaded_with": here and here._asdict(),
+    }
     entry.update(dict.fromkeys(["inputs", "outputs", "checks", "conditions", "limits"]))
     if signature:
         found = found or _promised_by(signature)
@@ -34,14 +34,11 @@ def describe(module: TRTModule) -> Entry:
             for name, limit in signature.limits.items()
         ]
     elif found:
-        entry["inputs"] = [_input(name, x, None, tensors.shape_range(engine, name)) for name, x in found.inputs.items()]
+        entry["inputs"] = [
+            _input(name, x, None, tensors.shape_range(engine.handle, name)) for name, x in found.inputs.items()
+        ]
         entry["outputs"] = [_output(name, y) for name, y in found.outputs.items()]
     return entry
-
-
-def _platform(text: str) -> Entry | None:
-    tensorrt, _, gpu = text.partition(" on ")
-    return {"tensorrt": tensorrt, "gpu": gpu} if text else None
 
 
 def _promised_by(signature: Signature) -> Tensors:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ... import _trt
 from ..._base.errors import dtype_name
 from ..context import io_names
-
-if TYPE_CHECKING:
-    from ...trt_module import TRTModule
+from ..engine import Engine
 
 
 class Tensor(NamedTuple):
@@ -28,12 +26,12 @@ def is_loaded(engine: Any) -> bool:
     return hasattr(engine, "num_io_tensors")
 
 
-def read(module: TRTModule) -> Tensors | None:
+def read(engine: Engine) -> Tensors | None:
     """From the engine, or with no GPU from the network that it was built from. None if it is only bytes."""
-    engine, network = module.engine, module._network
-    if is_loaded(engine):
-        return Tensors(*(_of_engine(engine, mode) for mode in ("INPUT", "OUTPUT")))
-    if network is None or module._signature is None:  # a network does not have the shape ranges
+    network = engine.network
+    if is_loaded(engine.handle):
+        return Tensors(*(_of_engine(engine.handle, mode) for mode in ("INPUT", "OUTPUT")))
+    if network is None or engine.signature is None:  # a network does not have the shape ranges
         return None
     inputs, outputs = (
         map(network.get_input, range(network.num_inputs)),
