@@ -33,7 +33,7 @@ from . import (  # noqa: F401
     scans,
     scattering,
 )
-from .resize import fused_argmax, interpolate  # noqa: F401
+from .resize import interpolate  # noqa: F401
 from .selection import argmax, counted, ranking  # noqa: F401
 
 __all__ = list(vars(_package)["__all__"])  # NVIDIA's passes on all the names of its package

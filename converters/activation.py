@@ -6,6 +6,8 @@ import math
 
 import torch
 
+from torch2trt._trt import quirks
+
 from ._vocabulary import Net, Precision, Tensor, aten, axis_of, converter, fixed
 from .non_finite import keeping_nan
 from .pointwise import clamp
@@ -51,7 +53,7 @@ def hardtanh(net: Net, x: Tensor, min_val: float = -1, max_val: float = 1) -> Te
 @converter(aten.sigmoid.default)
 def sigmoid(net: Net, x: Tensor) -> Tensor:
     x = net.cast(x, net.result_dtype)
-    if net.node.origin in net.conversion.safeguards.near_poles:  # TensorRT 8's layer gives 0 below -17
+    if quirks.SIGMOID_UNDERFLOWS_EARLY and net.node.origin in net.env.safeguards.near_poles:
         wide = net.cast(x, torch.float32)
         return net.cast(net.div(1.0, net.add(net.unary("EXP", net.unary("NEG", wide)), 1.0)), x.dtype)
     return net.activation("SIGMOID", x)

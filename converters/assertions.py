@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torch2trt._capture.assertions import ASSERTED
+from torch2trt._ir.ops import ASSERTED
 
 from ._vocabulary import Net, Tensor, converter
 

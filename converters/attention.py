@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from torch2trt._capture.attention import ATTENTION, zeroes_masked_rows
+from torch2trt._ir.ops import ATTENTION, zeroes_masked_rows
 
 from ._vocabulary import Dim, Net, Precision, Tensor, converter
 
@@ -27,12 +27,12 @@ def attention(
     factor = net.div(1.0, net.unary("SQRT", net.cast(depth, torch.float32))) if scale is None else scale
     # Scaled first, so that half precision does not overflow in the product.
     scores = net.matmul(net.mul(query, net.cast(factor, query.dtype)), net.transpose(key, rank - 2, rank - 1))
-    # TensorRT 8 compiles every layer's work on a mask as one region, which with many results it offers only in half.
+    # The layers share what is made from a mask, for quirks.COMPILES_MASKS_AS_ONE_REGION.
     masking = mask, is_causal, query.shape[-2], key.shape[-2]
     scores, bias = net.cast(scores, torch.float32), net.once(("bias", *masking), lambda: _bias(net, *masking))
     weights = net.softmax(net.add(scores, bias) if bias else scores, rank - 1)
     result = net.matmul(net.cast(weights, value.dtype), value)
-    is_checked = net.node.origin in net.conversion.safeguards.checked_masks
+    is_checked = net.node.origin in net.env.safeguards.checked_masks
     if not (mask and bias and (is_checked or zeroes_masked_rows())):
         return result
     sees_any = net.once(("open rows", bias), lambda: _open_rows(net, bias))

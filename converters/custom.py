@@ -12,11 +12,11 @@ import torch
 
 from torch2trt import _trt
 from torch2trt._base.trees import leaves, map_leaves
-from torch2trt._capture.whole_ops import CUSTOM
 from torch2trt._compat.size_wrappers import Argument, dynamic_int
 from torch2trt._ir import user_converters
 from torch2trt._ir.converter_context import new_context
 from torch2trt._ir.graph import Value
+from torch2trt._ir.ops import CUSTOM
 from torch2trt._ir.registry import USERS_OP
 from torch2trt._lower.public_net import PublicNet
 from torch2trt._trt import weak_typing
@@ -26,7 +26,7 @@ from ._vocabulary import Dim, Net, Precision, Refused, Size, Tensor, converter
 
 @converter(CUSTOM, precision=Precision.EAGER)
 def custom(net: Net, tensors: Sequence[Tensor], sizes: Sequence[Dim], number: int) -> list[Tensor]:
-    call = net.conversion.calls[number]
+    call = net.env.custom_calls[number]
     name = call.sample.registration.method_str
     samples = [_sample_tensor(net, *pair) for pair in zip(leaves(torch.Tensor, call.sample.arguments), tensors)]
     args, kwargs = call.bind(samples, [_sample_size(net, *pair) for pair in zip(call.size_samples, sizes)])
@@ -36,8 +36,8 @@ def custom(net: Net, tensors: Sequence[Tensor], sizes: Sequence[Dim], number: in
         method_kwargs=kwargs,
         method_return=map_leaves(torch.Tensor, torch.Tensor.detach, call.sample.result),
         method_str=name,
-        torch2trt_kwargs=net.conversion.options.keywords(),
-        builder_config=net.conversion.builder_config,
+        torch2trt_kwargs=net.env.options.keywords(),
+        builder_config=net.env.builder_config,
         logger=_trt.logger(),
         _net=net,
         _submodule=net.node.location.submodule,

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, Sequence
 
 import torch
 
-from torch2trt._capture.bags import OFFSETS_ADVICE, OFFSETS_REFUSAL
-from torch2trt._capture.whole_ops import ONE_HOT
+from torch2trt._ir.ops import OFFSETS_ADVICE, OFFSETS_REFUSAL, ONE_HOT
 
 from ._vocabulary import Dim, Net, Refused, Tensor, aten, axis_of, converter
 

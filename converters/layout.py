@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, Sequence
 
-from torch2trt._capture.whole_ops import PIXEL_SHUFFLE, PIXEL_UNSHUFFLE
+from torch2trt._ir.ops import PIXEL_SHUFFLE, PIXEL_UNSHUFFLE
 
 from ._vocabulary import (
     Dim,

@@ -8,7 +8,7 @@ from typing import Any, Sequence
 
 import torch
 
-from torch2trt._capture.whole_ops import ADAPTIVE_MAX_POOL
+from torch2trt._ir.ops import ADAPTIVE_MAX_POOL
 
 from ._vocabulary import Dim, Net, Tensor, aten, converter, per_axis
 from .non_finite import max_pooled

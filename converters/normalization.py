@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any, Sequence
 
-from torch2trt._capture.norms import BATCH_NORM, CHANNEL_NORM
-from torch2trt._ir.graph import Graph, Node, Value
+from torch2trt._ir.ops import BATCH_NORM, CHANNEL_NORM
 
 from ._vocabulary import Dim, Net, Precision, Refused, Tensor, aten, converter
 
-_ROWS_AT_ONCE = 32  # a whole kernel in double would take four times its memory
 
-
-def _scale_and_shift(mean: Any, variance: Any, weight: Any, bias: Any, eps: float) -> tuple[Any, Any]:
+def scale_and_shift(mean: Any, variance: Any, weight: Any, bias: Any, eps: float) -> tuple[Any, Any]:
     scale = (variance.detach().double() + eps).rsqrt() * (1 if weight is None else weight.detach().double())
     return scale, (0 if bias is None else bias.detach().double()) - mean.detach().double() * scale
 
@@ -26,43 +22,9 @@ def batch_norm(
         centre, spread = (net.along(y, 1, x.ndim) for y in (mean, net.unary("SQRT", net.add(variance, eps))))
         return _affine(net, net.div(net.sub(x, centre), spread), weight, bias, 1)
     constants = [part and part.constant for part in (mean, variance, weight, bias)]
-    parts = _scale_and_shift(constants[0], constants[1], constants[2], constants[3], eps)
+    parts = scale_and_shift(constants[0], constants[1], constants[2], constants[3], eps)
     scale, shift = (net.constant(part.float().reshape(-1, *[1] * (x.ndim - 2))) for part in parts)
     return net.add(net.mul(x, scale), shift)
-
-
-def fold_batch_norms(graph: Graph) -> Graph:
-    """Folds a batch norm into the convolution before it, in double, so that half precision rounds only once."""
-    uses = Counter(graph.used_values())
-    foldable: dict[Value, Node] = {}
-
-    def are_constant(values: Sequence[Value | None]) -> bool:
-        return all(value is None or value.constant is not None for value in values)
-
-    def fold(node: Node) -> tuple[list[Node], list[Value]]:
-        if node.op is aten.convolution.default and are_constant(node.args[1:3]):
-            if uses[node.outputs[0]] == 1:
-                foldable[node.outputs[0]] = node
-        elif node.op is BATCH_NORM and node.args[0] in foldable and are_constant(node.args[1:5]):
-            return [_folded(foldable[node.args[0]], node)], node.outputs
-        return [node], node.outputs
-
-    return graph.replaced(fold)
-
-
-def _folded(convolution: Node, norm: Node) -> Node:
-    x, weight, bias, *geometry = convolution.args
-    mean, variance, gain, offset = (value and value.constant for value in norm.args[1:5])
-    scale, shift = _scale_and_shift(mean, variance, gain, offset, norm.args[5])
-    kernel = weight.constant.detach().clone()
-    is_transposed, groups = geometry[3], geometry[5]
-    # A transposed kernel has a row for each input channel, with the output channels of its group along the next axis.
-    by_row = scale.view(groups, -1).repeat_interleave(len(kernel) // groups, 0) if is_transposed else scale[:, None]
-    for rows, factors in zip(kernel.split(_ROWS_AT_ONCE), by_row.split(_ROWS_AT_ONCE)):
-        rows.copy_(rows.double() * factors.reshape(*factors.shape, *[1] * (kernel.ndim - 2)))
-    shift = shift if bias is None else shift + bias.constant.detach().double() * scale
-    weights = [Value.of(tensor.to(weight.dtype), is_learned=True) for tensor in (kernel, shift)]
-    return Node(convolution.op, (x, *weights, *geometry), {}, norm.outputs, convolution.location)
 
 
 def _standardised(net: Net, x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:

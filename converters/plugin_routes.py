@@ -11,7 +11,7 @@ import torch
 
 from torch2trt import _trt
 from torch2trt._build.probes import Assumption, Probe, first_doubt, witness
-from torch2trt._lower.context import Conversion
+from torch2trt._ir.environment import Environment
 from torch2trt._trt.plugins import library, specification
 from torch2trt._trt.plugins.settings import FILTERS, SOFTMAX, Argmax, Resize, ResizeArgmax, Settings, TopK
 
@@ -20,21 +20,21 @@ from ._vocabulary import Net, Tensor
 _SCORES = 1, 6, 5, 9  # the shape of the resizing probes' input
 
 
-def obstacle(conversion: Conversion, kind: type[Settings]) -> str | None:
-    if conversion.options.plugins is False:
+def obstacle(env: Environment, kind: type[Settings]) -> str | None:
+    if env.options.plugins is False:
         return "plugins=False was passed"
-    if not (conversion.is_for_this_gpu and _trt.has_plugins()):
+    if not (env.is_for_this_gpu and _trt.has_plugins()):
         return f"{_trt.version()} has no plugins"
     try:
         digest = library.load().digest
     except library.Unavailable as reason:
         _tell_once(str(reason))
         return str(reason)
-    return first_doubt(conversion, [assumption(kind, digest)])
+    return first_doubt(env, [assumption(kind, digest)])
 
 
 def note(net: Net, reason: str) -> None:
-    net.note_route("plugin", f"{reason}, and the plugin was probed on {witness(net.conversion)}")
+    net.note_route("plugin", f"{reason}, and the plugin was probed on {witness(net.env)}")
 
 
 def assumption(kind: type[Settings], digest: str) -> Assumption:

@@ -10,14 +10,15 @@ from typing import Sequence
 import torch
 
 from torch2trt._build import dla
-from torch2trt._build.probes import first_doubt
-from torch2trt._capture.whole_ops import ADAPTIVE_AVG_POOL
+from torch2trt._build.probes import Assumption, Probe, first_doubt
+from torch2trt._ir.ops import ADAPTIVE_AVG_POOL
 
-from . import assumptions
+from ._probing import noise
 from ._vocabulary import Dim, Net, Refused, Tensor, aten, converter, per_axis
 from .windows import adaptive_windows, summed
 
 _LARGEST_WINDOW = 100_000  # pixels; the layer's limit
+_TILE = 8, 8  # of a large image's average
 _PIXELS_PER_CHANNEL = 64  # from here, tiles pay
 _LARGEST_DLA_WINDOW = 8  # along each axis
 
@@ -81,22 +82,44 @@ converter(aten.avg_pool2d.default)(partial(_avg_pool, rank=2))
 converter(aten.avg_pool3d.default)(partial(_avg_pool, rank=3))
 
 
+def _probe_averages() -> Probe:
+    """Each image is also averaged after a convolution, which gives it another layout and so other kernels."""
+    channels = 16
+
+    def add_layers(net: Net, *images: Tensor) -> list[Tensor]:
+        same = torch.eye(channels, device="cpu")[..., None, None]
+        convolved = [net.convolution(x, same, None, (1, 1), (0, 0), (1, 1), 1) for x in images]
+        tiled = [net.pool("AVERAGE", x, _TILE, _TILE, (0, 0), (0, 0)) for x in (images[-1], convolved[-1])]
+        return [net.mean(x, [2, 3], keepdim=True) for x in (*images, *convolved, *tiled)]
+
+    def is_right(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> bool:
+        wanted = [x.float().mean((2, 3), keepdim=True) for x in (*inputs, *inputs, inputs[-1], inputs[-1])]
+        return all(torch.allclose(y.float(), mean, rtol=2.0**-10, atol=0) for y, mean in zip(outputs, wanted))
+
+    # In half, the sum of any two of these is infinite.
+    images = [noise([1, channels, *size], torch.float16) * 30000 + 33000 for size in ((7, 7), (64, 128))]
+    return Probe(add_layers, [images], is_right)
+
+
+AVERAGES_HALF_IN_FLOAT32 = Assumption("an average over a float16 image is added up in float32", _probe_averages)
+
+
 def _averages_half_well(net: Net) -> bool:
-    return not first_doubt(net.conversion, assumptions.of_global_pooling_in_half())
+    return not first_doubt(net.env, [AVERAGES_HALF_IN_FLOAT32])
 
 
 def _average_of_half(net: Net, x: Tensor) -> Tensor:
     """TensorRT shares the work out by channel, so large images with few channels are averaged in tiles first."""
     channels, *size = x.shape[1:]
-    lengths = [length for length in size if isinstance(length, int) and length % assumptions.TILE[0] == 0]
+    lengths = [length for length in size if isinstance(length, int) and length % _TILE[0] == 0]
     if len(lengths) == 2 and math.prod(lengths) >= _PIXELS_PER_CHANNEL * max(net.extremes(channels)[1], 64):
-        x = net.pool("AVERAGE", x, assumptions.TILE, assumptions.TILE, (0, 0), (0, 0))
+        x = net.pool("AVERAGE", x, _TILE, _TILE, (0, 0), (0, 0))
     return net.mean(x, [2, 3], keepdim=True)
 
 
 def average_on_a_dla(net: Net, x: Tensor) -> Tensor | None:
     """Of each image, by pooling, since a DLA has no such reduction. None without a DLA, or if no windows fit."""
-    if x.ndim != 4 or not dla.is_asked_for(net.conversion.options):
+    if x.ndim != 4 or not dla.is_asked_for(net.env.options):
         return None
     heights, widths = map(_dla_windows, x.shape[2:])
     if heights is None or widths is None or (x.dtype == torch.float16 and not _averages_half_well(net)):

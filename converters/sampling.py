@@ -1,6 +1,6 @@
 """`F.grid_sample` and `F.affine_grid`, as gathers with the arithmetic of torch's CUDA kernels.
 
-IGridSampleLayer is not used. It has no 5-D form, and on TensorRT 8.5 it pads with zeros and reflects unlike torch.
+IGridSampleLayer is not used. It has no 5-D form, and there is `quirks.GRID_SAMPLES_UNLIKE_TORCH`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import NamedTuple, Sequence
 
 import torch
 
-from torch2trt._capture.whole_ops import AFFINE_GRID, GRID_SAMPLE
+from torch2trt._ir.ops import AFFINE_GRID, GRID_SAMPLE
 
 from ._vocabulary import Dim, Net, Precision, Tensor, converter, larger
 from .resize.gathers import cubic_weights

@@ -7,6 +7,7 @@ import torch
 from torch2trt import _trt
 from torch2trt._build import engine_cache, probes, timing_cache
 from torch2trt._ir import registry, user_converters
+from torch2trt._trt import quirks
 from torch2trt._trt.plugins import library
 
 
@@ -76,7 +77,7 @@ def ctrl_c():
 @pytest.fixture
 def wary_of_views(monkeypatch):
     """Slices and joins as on TensorRT 8, whichever TensorRT is installed."""
-    monkeypatch.setattr(_trt, "mislays_dynamic_views", lambda: True)
+    monkeypatch.setattr(quirks, "MISLAYS_DYNAMIC_VIEWS", True)
 
 
 @pytest.fixture

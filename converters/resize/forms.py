@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Callable, NamedTuple, Sequence
 
-from torch2trt._capture.whole_ops import INTERPOLATE
 from torch2trt._ir.graph import Node
+from torch2trt._ir.ops import INTERPOLATE
 from torch2trt._trt.plugins.settings import FILTERS, Resize
 
 from .._vocabulary import Dim, Refused, aten

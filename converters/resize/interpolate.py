@@ -10,12 +10,13 @@ import torch
 from torch2trt import _trt
 from torch2trt._build.probes import first_doubt, witness
 from torch2trt._ir.sizes import evaluate
+from torch2trt._trt import quirks
 from torch2trt._trt.plugins.settings import Resize
 
-from .. import assumptions, plugin_routes
+from .. import plugin_routes
 from .._vocabulary import Dim, Net, Refused, Size, Tensor, converter
 from ..pooling import adaptive_avg_pool
-from . import gathers
+from . import assumptions, gathers
 from .coordinates import Axis
 from .forms import READERS, Form
 from .layer import Kind, layer_form, picks_torchs_pixels
@@ -35,14 +36,14 @@ def resize(net: Net, x: Tensor, *options: Any) -> Tensor:
     shape = [*x.shape[:2], *form.size]
     obstacle = _obstacle_to_the_layer(net, x, axes, kind)
     if obstacle is None:
-        net.note_route("layer", f"it samples where torch does, as probed on {witness(net.conversion)}")
+        net.note_route("layer", f"it samples where torch does, as probed on {witness(net.env)}")
         if not kind.is_nearest:
-            net.conversion.assume_finite(net.node)
+            net.env.assume_finite(net.node)
         return net.resize(x, shape, layer_form(kind, axes[0].is_aligned), _whole_scales(x.shape, shape))
     if _takes_the_plugin(net, form):
         plugin_routes.note(net, obstacle)
-        # TensorRT 8.5 cannot build a plugin right between the casts from and to bytes.
-        spaced = net.identity if x.dtype == torch.uint8 else lambda x: x
+        is_spaced = x.dtype == torch.uint8 and quirks.CANNOT_PUT_PLUGINS_BETWEEN_BYTE_CASTS
+        spaced = net.identity if is_spaced else lambda x: x
         (y,) = net.plugin(form.plugin_settings(x.dtype == torch.float16), spaced(x), form.size)
         return spaced(net.with_shape(y, shape))
     net.note_route("exact-layers", obstacle)
@@ -55,27 +56,27 @@ def resize(net: Net, x: Tensor, *options: Any) -> Tensor:
 
 
 def _takes_the_plugin(net: Net, form: Form) -> bool:
-    route = net.conversion.options.resize
+    route = net.env.options.resize
     # One thread would add up a whole plane, where a reduction shares that out.
     is_a_mean = form.kind.family == "area" and all(axis.target in (1, axis.source) for axis in form.axes)
     if route == "exact-layers" or (route == "auto" and is_a_mean):
         return False
-    obstacle = plugin_routes.obstacle(net.conversion, Resize)
+    obstacle = plugin_routes.obstacle(net.env, Resize)
     if obstacle and route == "plugin":
         raise Refused(f'resize="plugin" was passed, but {obstacle}')
     return not obstacle
 
 
 def _obstacle_to_the_layer(net: Net, x: Tensor, axes: Sequence[Axis], kind: Kind) -> str | None:
-    if (route := net.conversion.options.resize) != "auto":
+    if (route := net.env.options.resize) != "auto":
         return f'resize="{route}" was passed'
-    if net.node.location in net.conversion.options.unbuilt_resizes:
+    if net.node.location in net.env.options.unbuilt_resizes:
         return f"{_trt.version()} could not build the model with the resize layer"
     if kind.family == "area":
         return "the resize layer has no area mode"
     if kind.antialias and any(a.is_aligned or not net.is_at_most(a.source, a.target) for a in axes):
         return "the resize layer has no antialiasing"
-    if not kind.is_nearest and (origin := net.conversion.non_finite_source(net.node)):
+    if not kind.is_nearest and (origin := net.env.non_finite_source(net.node)):
         return f"the resize layer blends NaN and infinities unlike torch, and they may come from {origin}"
     for axis in axes:
         if axis.factor or kind.family == "nearest-exact":
@@ -85,7 +86,7 @@ def _obstacle_to_the_layer(net: Net, x: Tensor, axes: Sequence[Axis], kind: Kind
             for source, target in pairs:
                 if not picks_torchs_pixels(kind, source, target, axis.factor, len(axes)):
                     return f"the resize layer samples elsewhere than torch from {source} to {target} pixels"
-    return first_doubt(net.conversion, assumptions.of_the_resize_layer(kind, len(axes), x.dtype))
+    return first_doubt(net.env, assumptions.of_the_resize_layer(kind, len(axes), x.dtype))
 
 
 def _pairs_of_lengths(net: Net, axis: Axis) -> list[tuple[int, int]] | None:
@@ -107,7 +108,7 @@ def _pairs_of_lengths(net: Net, axis: Axis) -> list[tuple[int, int]] | None:
 
 
 def _whole_scales(shape: Sequence[Dim], new_shape: Sequence[Dim]) -> list[int] | None:
-    """DLA takes only scales, and only fixed shapes. TensorRT 8.5 cannot compile what follows a scaled dynamic axis."""
+    """DLA takes only scales, and only fixed shapes. Dynamic ones get none, for `quirks.CANNOT_SCALE_DYNAMIC_AXES`."""
     scales = [
         new // old
         for old, new in zip(shape, new_shape)

@@ -9,34 +9,30 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any, Sequence
 
+from torch2trt._ir.environment import Environment
 from torch2trt._ir.graph import Graph, Node, Value
-from torch2trt._lower.context import Conversion
 
 from .._vocabulary import aten, with_item
 from ..resize.forms import form_of
 from .patterns import ARITHMETIC, is_pointwise_convolution
 
 
-def spare_resizes(graph: Graph, conversion: Conversion) -> Graph:
-    if conversion.options.resize != "auto":
+def spare_resizes(graph: Graph, env: Environment) -> Graph:
+    if env.options.resize != "auto":
         return graph
     uses = Counter(graph.used_values())
     makers: dict[Value, Node] = {}  # of the values that have one reader
 
     def rewrite(node: Node) -> tuple[Sequence[Node], Sequence[Value]]:
         nodes = [node]
-        if (
-            is_pointwise_convolution(node)
-            and not conversion.non_finite_source(node)
-            and (maker := makers.get(node.args[0]))
-        ):
+        if is_pointwise_convolution(node) and not env.non_finite_source(node) and (maker := makers.get(node.args[0])):
             is_join = maker.op is aten.cat.default
             nodes = (_beside_a_broadcast(node, maker, makers) if is_join else _swapped(node, maker)) or nodes
         elif node.op in ARITHMETIC:
             nodes = [_with_a_broadcast(node, makers)]
         if nodes[-1].args is not node.args:
-            conversion.assume_finite(node)
-        if not (form_of(node) and conversion.non_finite_source(node)):
+            env.assume_finite(node)
+        if not (form_of(node) and env.non_finite_source(node)):
             makers.update((value, nodes[-1]) for value in node.outputs if uses[value] == 1)
         return nodes, node.outputs
 

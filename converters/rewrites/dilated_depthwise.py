@@ -14,12 +14,12 @@ from typing import Any, Sequence, Tuple
 
 import torch
 
-from torch2trt import _trt
 from torch2trt._base.errors import Location
 from torch2trt._base.trees import map_leaves
-from torch2trt._capture.whole_ops import ADAPTIVE_AVG_POOL
+from torch2trt._ir.environment import Environment
 from torch2trt._ir.graph import Graph, Node, Value
-from torch2trt._lower.context import Conversion
+from torch2trt._ir.ops import ADAPTIVE_AVG_POOL
+from torch2trt._trt import quirks
 
 from .._vocabulary import Dim, aten
 from .patterns import ARITHMETIC, is_pointwise_convolution
@@ -30,10 +30,10 @@ _ACTIVATIONS = (aten.relu, aten.leaky_relu, aten.hardtanh, aten.hardsigmoid, ate
 _ELEMENTWISE = (*ARITHMETIC, *(op.default for op in _ACTIVATIONS))
 
 
-def undilate_depthwise_convolutions(graph: Graph, conversion: Conversion) -> Graph:
-    if not _trt.is_known_to_dilate_slowly():
+def undilate_depthwise_convolutions(graph: Graph, env: Environment) -> Graph:
+    if not quirks.DILATES_SLOWLY:
         return graph
-    phases = _Phases(Counter(graph.used_values()), conversion.options.fp16_mode)
+    phases = _Phases(Counter(graph.used_values()), env.options.fp16_mode)
     return graph.replaced(phases.rewrite)
 
 

@@ -1,7 +1,7 @@
 """argmax and its kin, with eager's ties, NaN and infinities.
 
-ITopKLayer will not do: it skips NaN, gives the index -1 for a masked score, and promises nothing on ties. Putting
-that right costs more than these comparisons do. Floats go through a plugin where there is one.
+ITopKLayer will not do: making up for `quirks.TOPK_NEEDS_FINITE_KEYS` costs more than these comparisons do. Floats go
+through a plugin where there is one.
 """
 
 from __future__ import annotations
@@ -16,8 +16,9 @@ from torch2trt._trt.plugins.settings import Argmax
 from .. import plugin_routes
 from .._vocabulary import Net, Tensor, aten, axis_of, converter
 
-_LONGEST_SCAN = 24  # beyond this, TensorRT 8's build time grows steeply
-_MOST_SCANNED = 21 * 2**19  # scores, the most seen to build. At 19x1024x2048, 8.5's graph compiler does not return.
+# The most that were seen to build in good time: quirks.COMPILES_LONG_SCANS_SLOWLY.
+_LONGEST_SCAN = 24
+_MOST_SCANNED = 21 * 2**19  # scores
 
 
 def best_of(
@@ -72,7 +73,7 @@ def _by_reducing(
 def _first_best(net: Net, x: Tensor, axis: int, largest: bool, keeps_axis: bool = True) -> Tensor:
     """Without `keeps_axis` the axis may be dropped, which saves the plugin a reshape."""
     length = x.shape[axis]
-    if x.dtype.is_floating_point and not plugin_routes.obstacle(net.conversion, Argmax):
+    if x.dtype.is_floating_point and not plugin_routes.obstacle(net.env, Argmax):
         plugin_routes.note(net, "it reads the scores only once")
         keeps_axis |= x.ndim == 1
         (index,) = net.plugin(Argmax(x.dtype == torch.float16, axis, largest, keeps_axis), x)

@@ -14,8 +14,9 @@ from torch2trt._build.probes import first_doubt, witness
 from torch2trt._lower.reductions import LARGEST_EXACT
 from torch2trt._trt.plugins.settings import TopK
 
-from .. import assumptions, plugin_routes
+from .. import plugin_routes
 from .._vocabulary import Dim, Net, Tensor, aten, axis_of, ceil_div, converter, larger
+from .assumptions import KEY_LIMITS, LARGEST_K, of_the_topk_layer
 from .merge_sort import padded, stable_order
 
 _SHIFTS = {torch.float32: 2.0**64, torch.float16: 2.0**11}
@@ -46,13 +47,13 @@ def _first(net: Net, x: Tensor, k: Dim, dim: int, largest: bool, is_stable: bool
     axis, rank = axis_of(x, dim), max(x.ndim, 1)
     turned = net.transpose(net.with_rank(net.as_number(x), rank), axis, rank - 1)
     *others, length = turned.shape
-    if x.dtype.is_floating_point and not plugin_routes.obstacle(net.conversion, TopK):
+    if x.dtype.is_floating_point and not plugin_routes.obstacle(net.env, TopK):
         plugin_routes.note(net, "it is faster than the topk layer")
         settings = TopK(x.dtype == torch.float16, k if isinstance(k, int) else 0, largest)
         values, index = (net.with_shape(y, [*others, k]) for y in net.plugin(settings, turned, [k]))
     else:
         obstacle = _obstacle_to_the_layer(net, x, k, is_stable)
-        reason = obstacle or f"it was probed on {witness(net.conversion)}"
+        reason = obstacle or f"it was probed on {witness(net.env)}"
         net.note_route("exact-layers" if obstacle else "layer", reason)
         rows, most = net.reshape(turned, [math.prod(others), length]), max(net.extremes(k)[1], 1)
         index = net.narrow(stable_order(net, rows, largest) if obstacle else _ranked(net, rows, most, largest), 1, 0, k)
@@ -68,11 +69,11 @@ def _first(net: Net, x: Tensor, k: Dim, dim: int, largest: bool, is_stable: bool
 def _obstacle_to_the_layer(net: Net, x: Tensor, k: Dim, is_stable: bool) -> str | None:
     if is_stable and net.extremes(k)[1] <= _LONGEST_COMPARED_ROW:
         return "comparing is faster on short rows"
-    if net.extremes(k)[1] > assumptions.LARGEST_K:
-        return f"the topk layer gives at most {assumptions.LARGEST_K} results"
+    if net.extremes(k)[1] > LARGEST_K:
+        return f"the topk layer gives at most {LARGEST_K} results"
     if x.dtype in (torch.int32, torch.int64) and x.limit > LARGEST_EXACT:
         return "the topk layer ranks floats, which may round these integers"
-    return first_doubt(net.conversion, assumptions.of_the_topk_layer(x.dtype, is_stable))
+    return first_doubt(net.env, of_the_topk_layer(x.dtype, is_stable))
 
 
 def _ranked(net: Net, rows: Tensor, k: int, largest: bool) -> Tensor:
@@ -80,7 +81,7 @@ def _ranked(net: Net, rows: Tensor, k: int, largest: bool) -> Tensor:
         return _best_keys(net, net.cast(rows, torch.float32), k, largest)[1]
     # A float type has no keys to spare, so scores are ranked twice: with ties among the huge and among the tiny ones,
     # and with just those scaled into range and the rest at ±1. Each place comes from the ranking that knows it.
-    limit, shift = assumptions.KEY_LIMITS[rows.dtype], _SHIFTS[rows.dtype]
+    limit, shift = KEY_LIMITS[rows.dtype], _SHIFTS[rows.dtype]
     is_nan, magnitude = net.isnan(rows), net.unary("ABS", rows)
     is_tiny = net.lt(magnitude, 1 / limit)
     ordinary = net.where(is_nan, limit, net.where(is_tiny, 0.0, net.clip(rows, -limit, limit)))
@@ -97,7 +98,7 @@ def _ranked(net: Net, rows: Tensor, k: int, largest: bool) -> Tensor:
 def _best_keys(net: Net, keys: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
     """A row shorter than k, which a dynamic k allows, is padded with keys that rank last."""
     count, length = keys.shape
-    worst = assumptions.KEY_LIMITS[keys.dtype] * (-4 if largest else 4)
+    worst = KEY_LIMITS[keys.dtype] * (-4 if largest else 4)
     longest = net.extremes(length)[1]
     if k == 1 or longest < max(_SHORTEST_SPLIT_ROW, 16 * k) or net.extremes(count)[0] > _MOST_SPLIT_ROWS:
         enough = length if net.is_at_most(k, length) else larger(length, k)

@@ -6,13 +6,14 @@ from torch import nn
 
 from support import Net, assert_matches_eager, floats, layer_types
 from torch2trt import _trt
+from torch2trt._trt import quirks
 
 IN_HALF = {"fp16_mode": True, "tolerance": 1e-2}
 
 
 @pytest.fixture(autouse=True)
 def as_on_tensorrt_8(monkeypatch):
-    monkeypatch.setattr(_trt, "is_known_to_dilate_slowly", lambda: True)
+    monkeypatch.setattr(quirks, "DILATES_SLOWLY", True)
 
 
 def layers_of(converted, kind):

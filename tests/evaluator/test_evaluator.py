@@ -17,7 +17,7 @@ from torch2trt._evaluator.table import LAYERS
 from torch2trt._ir import registry
 from torch2trt._ir.options import Options
 from torch2trt.converters import assertions, indexing, quantization
-from torch2trt.converters.resize import fused_argmax
+from torch2trt.converters.rewrites import resize_argmax
 from torch2trt.converters.selection import counted
 
 WEIGHTS = np.array([1, 2, 3, 4], np.float32)
@@ -285,7 +285,7 @@ def test_the_table_of_cases_uses_every_converter(monkeypatch):
     reachable = [
         op for op in converters if op not in named and not op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
     ]
-    used.add(fused_argmax.interpolate_argmax)  # it needs the plugins, so heads.py has its cases
+    used.add(resize_argmax.interpolate_argmax)  # it needs the plugins, so heads.py has its cases
     used.add(quantization.quantized)  # test_int8.py
     used.add(indexing.embedding_bag)  # it only refuses, in test_embedding_bags.py
     used.add(assertions.asserted)  # test_hidden_state.py

@@ -12,8 +12,8 @@ from support import assert_same, convert, floats, needs_half, on_device, refusal
 from support.heads import FUSED, NOT_FUSED, upsampled
 from torch2trt import _trt
 from torch2trt._driver import building, pipeline
+from torch2trt._ir.environment import Environment
 from torch2trt._ir.options import Options
-from torch2trt._lower.context import Conversion
 from torch2trt._lower.net import Net
 from torch2trt._trt.plugins import library, specification
 from torch2trt._trt.plugins.settings import KINDS, SOFTMAX, Argmax, Resize, ResizeArgmax, TopK, number_codes
@@ -36,8 +36,8 @@ def plugins_of(monkeypatch):
             given = x.flatten()[: torch.Size(operand.shape).numel()].view(operand.shape)
             return [net.constant(y) for y in specification.results(settings, given)]
 
-        def obstacle(conversion, kind):
-            return "it is not wanted" if kind not in kinds or conversion.options.plugins is False else None
+        def obstacle(env, kind):
+            return "it is not wanted" if kind not in kinds or env.options.plugins is False else None
 
         monkeypatch.setattr(plugin_routes, "obstacle", obstacle)
         monkeypatch.setattr(Net, "plugin", stand_in)
@@ -147,10 +147,10 @@ def unbuilt(monkeypatch, tmp_path):
 def test_the_user_is_told_once_what_building_would_gain(unbuilt):
     with warnings.catch_warnings(record=True) as told:
         warnings.simplefilter("always")
-        assert "plugins=False" in plugin_routes.obstacle(Conversion([], Options(plugins=False), None, True), TopK)
+        assert "plugins=False" in plugin_routes.obstacle(Environment(Options(plugins=False), True), TopK)
         assert not told
         for kind in KINDS.values():
-            assert "has not been built" in plugin_routes.obstacle(Conversion([], Options(), None, True), kind)
+            assert "has not been built" in plugin_routes.obstacle(Environment(is_for_this_gpu=True), kind)
     assert len(told) == 1
     assert re.search(r"times faster.*python -m torch2trt\.plugins build", str(told[0].message))
 

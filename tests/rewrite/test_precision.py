@@ -24,7 +24,7 @@ from support import (
 )
 from torch2trt import BuildError, ConversionError, _trt, tensorrt_converter, trt
 from torch2trt._driver import building
-from torch2trt._trt import weak_typing
+from torch2trt._trt import quirks, weak_typing
 
 LARGE = floats(1, 64, 2048) * 1e6
 
@@ -138,7 +138,7 @@ def test_linear_layers_as_convolutions(monkeypatch):
         scaled = torch.addmm(weight[0], rows, weight, beta=0.5)
         return biased(x), plain(x), scaled, torch.addmm(rows[:, :4], rows, weight), torch.bmm(x[:1], weight[None])
 
-    monkeypatch.setattr(_trt, "can_pin_linear_layers", lambda: False)
+    monkeypatch.setattr(quirks, "CANNOT_PIN_LINEAR_LAYERS", True)
     model = Net(forward, biased=nn.Linear(8, 5), plain=nn.Linear(8, 3, bias=False), weight=floats(8, 4) / 8)
     options = {"fp16_mode": True, "max_batch_size": 4, "also": [[floats(4, 3, 8)]], "tolerance": HALF_TOLERANCE}
     assert "MATRIX_MULTIPLY" not in layer_types(assert_matches_eager(model, floats(2, 3, 8), **options))

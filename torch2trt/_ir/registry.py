@@ -75,7 +75,7 @@ def fused(graph: Graph, conversion: object | None) -> Graph:
     _load_built_ins()
     steps: list[Callable[[Graph], Graph]] = [
         *_MERGERS,
-        *(partial(fuse, conversion=conversion) for fuse in _FUSIONS if conversion is not None),
+        *(partial(fuse, env=conversion) for fuse in _FUSIONS if conversion is not None),
     ]
     for step in [_disguised, *steps, _revealed] if user_converters.ATEN_CONVERTERS else steps:
         graph = step(graph).pruned()

@@ -76,7 +76,9 @@ class Lowering:
             self.net.unconfirmed = []
             first_layer = self.net.network.num_layers
             refusal = None if node in skipped else self._add_node(node)
-            problem = Problem(f"{node}: {refusal}.", node.location, refusal.advice) if refusal else skipped.get(node)
+            problem = skipped.get(node)
+            if refusal:
+                problem = Problem(f"{node}: {refusal}.", node.location, refusal.advice, reason=str(refusal))
             self._note(node, range(first_layer, self.net.network.num_layers), problem, isinstance(refusal, Misshapen))
             if problem:
                 self.problems.append(problem)
@@ -188,9 +190,9 @@ class Lowering:
     def _guard(self, node: Node) -> None:
         net = self.net
         if is_users(node) or node.outputs[0].dtype == torch.float16:  # half sums may overflow where eager's do not
-            net.conversion.assume_finite(node)
-        limit = net.conversion.safeguards.checked.get(node.origin)
-        if limit is None or net.conversion.non_finite_source(node):
+            net.env.assume_finite(node)
+        limit = net.env.safeguards.checked.get(node.origin)
+        if limit is None or net.env.non_finite_source(node):
             return
         what = "NaN or an infinity" if math.isinf(limit) else f"NaN, an infinity or a value beyond {limit:.3g}"
         for x in map(self._tensors.__getitem__, factors_of(node)):

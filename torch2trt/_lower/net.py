@@ -8,13 +8,13 @@ from typing import Any, Callable, Collection, Sequence
 
 import torch
 
+from .._ir.environment import Environment
 from .._ir.graph import Node, Value
 from .._ir.routes import Route
 from .._ir.sizes import Dim, Shape, Size
 from .._trt import weak_typing
 from .._trt.plugins import library
 from .._trt.plugins.settings import Settings
-from .context import Conversion
 from .layers import Tensor, storage_dtype
 from .quantizing import Quantizing
 from .shaping import with_item
@@ -34,9 +34,13 @@ class ResizeForm:
 class Net(Quantizing):
     node: Node  # the one being converted
     used: set[Value]
-    conversion: Conversion
+    conversion: Any
     own_plugin_layers = 0
     has_loops = False
+
+    @property
+    def env(self) -> Environment:
+        return self.conversion
 
     @property
     def result_shape(self) -> Shape:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from .. import _trt
 from .._ir.sizes import Dim, Size
+from .._trt import quirks
 from .indices import Indices
 from .layers import Tensor
 from .shaping import is_fixed
@@ -31,4 +31,4 @@ class Views(Indices):
 
 
 def _is_at_risk(lengths: Sequence[Dim]) -> bool:
-    return _trt.mislays_dynamic_views() and not is_fixed(lengths)
+    return bool(quirks.MISLAYS_DYNAMIC_VIEWS) and not is_fixed(lengths)

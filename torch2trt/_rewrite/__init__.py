@@ -7,9 +7,9 @@ from typing import Collection
 
 from .._base.errors import Location
 from .._capture import Capture
+from .._ir.environment import Environment
 from .._ir.graph import Graph
 from .._ir.registry import fused
-from .._lower.context import Conversion
 from .decompose import decomposed
 from .fold import folded
 from .padded import Padded, padded
@@ -27,7 +27,7 @@ def simplified(captured: Capture) -> Padded:
 
 def rewrite(
     captured: Capture,
-    conversion: Conversion,
+    conversion: Environment,
     in_half: bool,
     kept: Collection[str] = (),
     to_widen: Collection[Location] = (),

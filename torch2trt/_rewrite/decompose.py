@@ -8,9 +8,7 @@ import torch
 from torch._decomp import decomposition_table
 
 from .._base.trees import leaves, map_leaves
-from .._capture.guards import counterexamples
-from .._capture.recorder import CaptureStopped, Recorder
-from .._capture.symbols import Guard, Symbols
+from .._capture.tracing import CaptureStopped, Guard, Recorder, Symbols, counterexamples
 from .._ir.graph import Graph, Node, Value
 from .._ir.registry import find_converter
 from .._ir.sizes import Size

@@ -6,8 +6,8 @@ import torch
 
 from .._base.autocast import without_autocast
 from .._base.trees import map_leaves
-from .._capture.whole_ops import CUSTOM
 from .._ir.graph import Graph, Node, Value, call_op
+from .._ir.ops import CUSTOM
 
 
 def folded(graph: Graph) -> Graph:

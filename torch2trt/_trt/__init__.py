@@ -1,4 +1,4 @@
-"""Finds TensorRT, and holds the differences between its versions. Features are found by attribute."""
+"""Finds TensorRT, and holds what its versions have or lack, found by attribute. Their faults are in `quirks`."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ def has_calibrator() -> bool:
 
 def can_quantize_explicitly() -> bool:
     """Our Q/DQ layers are for strongly typed networks."""
-    return _has_strong_typing()
+    return has_strong_typing()
 
 
 def lacks_dla_support() -> bool:
@@ -115,12 +115,12 @@ def lacks_dla_support() -> bool:
     return (10, 8) <= tuple(map(int, library().__version__.split(".")[:2])) < (11, 4)
 
 
-def _has_strong_typing() -> bool:
+def has_strong_typing() -> bool:
     return hasattr(library().NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
 
 
 def is_strongly_typed() -> bool:
-    return _has_strong_typing() and not _is_weakly_typed.get()
+    return has_strong_typing() and not _is_weakly_typed.get()
 
 
 @contextlib.contextmanager
@@ -138,19 +138,9 @@ def can_pin_linear_layers() -> bool:
     return is_strongly_typed()
 
 
-def is_known_to_dilate_slowly() -> bool:
-    """TensorRT 8 has a fast kernel for a dilated depthwise convolution in half precision only if that is 3x3."""
-    return not _has_strong_typing()
-
-
 def is_known_to_add_in_half() -> bool:
     """TensorRT 8 adds in float32 only in a first convolution, or one with a GELU. Later versions are probed."""
-    return not _has_strong_typing()
-
-
-def mislays_dynamic_views() -> bool:
-    """Seen in 8.5's graph compiler. `_lower/views.py` says how."""
-    return not _has_strong_typing()
+    return not has_strong_typing()
 
 
 def waits_on_the_default_stream() -> bool:
@@ -196,7 +186,7 @@ def read_weights(weights: Any) -> Any:
 
 def add_cast(network: Any, tensor: Any, dtype: Any) -> Any:
     """An identity layer cannot convert int64, so only TensorRT 8 uses one."""
-    layer = network.add_cast(tensor, dtype) if _has_strong_typing() else network.add_identity(tensor)
+    layer = network.add_cast(tensor, dtype) if has_strong_typing() else network.add_identity(tensor)
     if not is_strongly_typed():
         layer.set_output_type(0, dtype)
     return layer
@@ -205,7 +195,7 @@ def add_cast(network: Any, tensor: Any, dtype: Any) -> Any:
 def add_integer_fill(network: Any) -> Any:
     """A linspace layer that makes int32, whose shape, start and step are still to be set."""
     trt = library()
-    if _has_strong_typing():
+    if has_strong_typing():
         return network.add_fill((0,), trt.FillOperation.LINSPACE, trt.int32)
     layer = network.add_fill((0,), trt.FillOperation.LINSPACE)
     layer.set_output_type(0, trt.int32)
@@ -220,7 +210,7 @@ def mark_output(network: Any, tensor: Any, dtype: Any) -> None:
 
 def takes_max_workspace_size() -> bool:
     """Scripts pass 32 MiB out of habit. NVIDIA's torch2trt applies it on TensorRT 8 only, so they rely on that."""
-    return not _has_strong_typing()
+    return not has_strong_typing()
 
 
 def set_optimization_level(config: Any, level: int) -> None:
@@ -239,7 +229,7 @@ def leave_out_vendor_libraries(config: Any) -> None:
 
 
 def compile_dynamic_shapes_symbolically(config: Any) -> None:
-    """8.6 does so by default. Otherwise 8.5 pads tensors to a few fixed shapes, and gets some reshapes wrong."""
+    """For `quirks.MISSHAPES_PADDED_TENSORS`."""
     feature = getattr(getattr(library(), "PreviewFeature", None), "FASTER_DYNAMIC_SHAPES_0805", None)
     if feature is not None:
         config.set_preview_feature(feature, True)

@@ -13,8 +13,7 @@ from typing import Any, Collection, Iterator
 from .. import _trt
 from .._base import interrupts
 from .._base.errors import BuildError
-from .._build import dla
-from . import layer_names
+from . import dla, layer_names
 
 # The graph compiler takes none of these, so each ends a region of it.
 _NEVER_COMPILED = ("CONVOLUTION", "POOLING", "RESIZE", "SHAPE", "PLUGIN_V2")
@@ -64,7 +63,7 @@ def hold_parsed(config: Any, network: Any, allows_half: bool, calibrates: bool) 
 def allowing_half(config: Any, network: Any, model_name: str) -> Iterator[None]:
     """Goes around the build, and raises if float32 values would have to pass through half precision."""
     trt, needs_selector = _trt.library(), may_compile_float32(network)
-    if needs_selector and _trt.count_layers(network, "LOOP_OUTPUT"):  # 8.5 offers it no kernel for a loop
+    if needs_selector and _trt.count_layers(network, "LOOP_OUTPUT"):  # quirks.CANNOT_BUILD_LOOPS_WITH_A_SELECTOR
         raise UnsafeInHalf(
             f"{_trt.version()} cannot keep float32 values from being rounded in a network that has both half "
             f"precision and a loop, as {model_name} has for NMS.\nConvert NMS by itself, in float32, to let the "
@@ -109,7 +108,7 @@ def is_on_a_dla(context: Any, choices: list[Any], on_a_dla: Collection[str]) -> 
 
 
 def select_float32_edges(context: Any, choices: list[Any], only_in_half: list[str]) -> list[int]:
-    """A compiled region ignores pins at its edges: the builder makes them all half or all float32, as is faster."""
+    """For `quirks.IGNORES_PINS_AT_REGION_EDGES`."""
     half = _trt.library().float16
     is_compiled = context.name.startswith("{ForeignNode")
     edges = range(context.num_inputs + context.num_outputs if is_compiled else 0)

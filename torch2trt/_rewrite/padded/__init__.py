@@ -12,8 +12,7 @@ from typing import Any, Callable, Sequence
 import torch
 
 from ..._base.errors import Location, Problem, Refused
-from ..._capture.recorder import CaptureStopped
-from ..._capture.symbols import Symbols
+from ..._capture.tracing import CaptureStopped, Symbols
 from ..._ir.graph import Graph, Node, Value
 from ..._ir.registry import find_converter
 from ..._ir.sizes import Size

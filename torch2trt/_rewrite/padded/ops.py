@@ -2,7 +2,7 @@
 
 import torch
 
-from ..._capture.own_ops import define
+from ..._ir.ops import define
 
 # Gives `x`, and has the call fail if `is_faulty` is true anywhere.
 CHECKED = define("checked(Tensor x, Tensor is_faulty, str reason) -> Tensor", None, lambda x, *_: x.new_empty(x.shape))

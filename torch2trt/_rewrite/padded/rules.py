@@ -9,7 +9,7 @@ import torch
 
 from ..._base.errors import Refused
 from ..._base.trees import map_leaves
-from ..._capture import norms, whole_ops
+from ..._ir import ops
 from ..._ir.graph import Node, Value
 from ..._ir.schemas import by_name
 from ..._ir.sizes import Size
@@ -27,7 +27,7 @@ _ALONG_DIM = """select slice split split_with_sizes unbind flip _softmax _log_so
 _BY_IMAGE = (
     *(aten.convolution.default, aten.max_pool2d_with_indices.default, aten.avg_pool2d.default),
     *(aten.native_layer_norm.default, aten.native_group_norm.default, aten._prelu_kernel.default),
-    *(whole_ops.INTERPOLATE, whole_ops.ADAPTIVE_AVG_POOL, whole_ops.GRID_SAMPLE, norms.BATCH_NORM),
+    *(ops.INTERPOLATE, ops.ADAPTIVE_AVG_POOL, ops.GRID_SAMPLE, ops.BATCH_NORM),
 )
 
 
@@ -104,7 +104,7 @@ def _roi_align(step: Step, node: Node) -> Any:
 
 def _by_image(step: Step, node: Node) -> Any:
     is_across_rows = node.op is aten.native_layer_norm.default and len(node.args[1]) == len(node.args[0].shape)
-    weights = [] if node.op is whole_ops.GRID_SAMPLE else node.inputs[1:]
+    weights = [] if node.op is ops.GRID_SAMPLE else node.inputs[1:]
     if is_across_rows or any(counted_axes(step, x) for x in weights) or counted_axes(step, node.outputs[0]) != [0]:
         raise Refused(CANNOT)
     if any(counted_axes(step, x) not in ([], [0]) for x in node.inputs):

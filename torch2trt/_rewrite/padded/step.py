@@ -9,8 +9,7 @@ import torch
 
 from ..._base.errors import Location, Refused
 from ..._base.trees import leaves
-from ..._capture.recorder import Recorder
-from ..._capture.symbols import Symbols
+from ..._capture.tracing import Recorder, Symbols
 from ..._ir.graph import Node, Value
 from ..._ir.sizes import Size
 from .ops import CHECKED

@@ -12,15 +12,15 @@ from typing import Any, Sequence
 
 import torch
 
-from torch2trt._capture.own_ops import define
+from torch2trt._ir.environment import Environment
 from torch2trt._ir.graph import Graph, Node, Value
+from torch2trt._ir.ops import define
 from torch2trt._ir.signature import DTYPES
-from torch2trt._lower.context import Conversion
 from torch2trt._trt.plugins.settings import LOG_SOFTMAX, NO_SOFTMAX, SOFTMAX, ResizeArgmax
 
 from .. import plugin_routes
 from .._vocabulary import Dim, Net, Tensor, aten, converter, with_item
-from .forms import Form, form_of
+from ..resize.forms import Form, form_of
 
 INTERPOLATE_ARGMAX = define("interpolate_argmax(Tensor x, SymInt[] size, Any settings) -> Tensor", None, None)
 
@@ -46,8 +46,8 @@ class _Head:
         return self.moves[-1][1] if self.moves else 1
 
 
-def fuse_resize_with_argmax(graph: Graph, conversion: Conversion) -> Graph:
-    if conversion.options.resize == "exact-layers":
+def fuse_resize_with_argmax(graph: Graph, env: Environment) -> Graph:
+    if env.options.resize == "exact-layers":
         return graph
     uses = Counter(graph.used_values())
     heads: dict[Value, _Head] = {}
@@ -55,7 +55,7 @@ def fuse_resize_with_argmax(graph: Graph, conversion: Conversion) -> Graph:
     def fuse(node: Node) -> tuple[Sequence[Node], Sequence[Value]]:
         first = node.args[0] if node.args and isinstance(node.args[0], Value) else None
         head = heads.get(first) if first else None
-        if head and _is_label_search(node, head, uses) and not plugin_routes.obstacle(conversion, ResizeArgmax):
+        if head and _is_label_search(node, head, uses) and not plugin_routes.obstacle(env, ResizeArgmax):
             return _fused(node, head), node.outputs
         head = (head and _continued(node, head)) or _started(node)
         if head and uses[node.outputs[0]] == 1:
