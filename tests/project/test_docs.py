@@ -2,10 +2,14 @@
 
 A page's samples run in order, in an empty folder, with no names but those that they define. Where there is no GPU,
 `on_this_machine` and `evaluated_engines` stand in for one, and nothing else does.
+
+In the guide, a text block right after a sample is what the sample must print. Output that depends on the machine comes
+after a sentence that names the machine, and is not compared.
 """
 
 import contextlib
 import doctest
+import functools
 import json
 import re
 import textwrap
@@ -17,21 +21,31 @@ import pytest
 import torch2trt
 from support import HAS_GPU
 from torch2trt import TRTModule, _trt
-from torch2trt._driver import pipeline
 from torch2trt._ir import user_converters
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-NOTEBOOKS = [ROOT / "notebooks" / "README.md", *sorted(ROOT.glob("notebooks/*.ipynb"))]
+DOCS = ROOT / "docs"
+GUIDE = sorted(DOCS.glob("guide/*.md"))
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+OTHERS = [ROOT / "CHANGELOG.md", ROOT / "notebooks" / "README.md", *sorted(ROOT.glob("notebooks/*.ipynb"))]
 OPTIONAL = "torchvision", "timm", "matplotlib", "safetensors", "onnx"
-QUOTING = {"architecture.md": "converters/activation.py"}  # its sample is the product's own code
+SAMPLE = re.compile(r"(?ms)^ *```(?:python3?|py|pycon)\n(.*?)^ *```(?:\n\n```text\n(.*?)^```)?")
+QUOTE = re.compile(r"# ((?:converters|torch2trt)/\S+\.py)\n")  # the first line of the product's own code
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def blocks_of(page):
+    """Each block of Python, and the text right after it."""
+    return [(textwrap.dedent(code), text) for code, text in SAMPLE.findall(page.read_text("utf-8"))]
 
 
 def samples_of(page):
-    return [
-        textwrap.dedent(code)
-        for code in re.findall(r"(?ms)^ *```(?:python3?|py|pycon)\n(.*?)^ *```", page.read_text("utf-8"))
-    ]
+    if page in (DOCS / "reference" / "api.md", DOCS / "architecture.md"):  # test_api.py runs the docstrings' examples
+        return []
+    return [(code, text) for code, text in blocks_of(page) if not QUOTE.match(code)]
 
 
 def on_this_machine(code):
@@ -52,13 +66,13 @@ def refusal_of(code):
 @pytest.fixture
 def conversions(monkeypatch):
     """Each model that has been converted, with its inputs and the result."""
-    made, convert = [], pipeline.convert
+    made, convert = [], torch2trt.torch2trt
 
-    def recording(model, inputs, arguments):
-        made.append((model, inputs, convert(model, inputs, arguments)))
+    def recording(model, inputs, **options):
+        made.append((model, inputs, convert(model, inputs, **options)))
         return made[-1][-1]
 
-    monkeypatch.setattr(pipeline, "convert", recording)
+    monkeypatch.setattr(torch2trt, "torch2trt", recording)
     return made
 
 
@@ -86,33 +100,42 @@ def run(code, path, names):
 
 @pytest.mark.filterwarnings("ignore:This engine is for")
 @pytest.mark.usefixtures("evaluated_engines")
-@pytest.mark.parametrize("page", [p for p in PAGES if samples_of(p) and p.name not in QUOTING], ids=lambda p: p.name)
-def test_the_samples_run_and_their_engines_agree_with_eager(page, conversions, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", [page for page in PAGES if samples_of(page)], ids=name_of)
+def test_the_samples_run_and_their_engines_agree_with_eager(page, conversions, tmp_path, monkeypatch, capsys):
     samples, names, checked = samples_of(page), {"__name__": "__main__"}, 0
     for package in OPTIONAL:
-        if re.search(rf"(?m)^(>>> )?(import|from) {package}\b", "".join(samples)):
+        if any(re.search(rf"(?m)^(>>> )?(import|from) {package}\b", code) for code, _ in samples):
             pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(user_converters, "ATEN_CONVERTERS", {})
-    for number, code in enumerate(samples, 1):
+    for number, (code, text) in enumerate(samples, 1):
         with refusal_of(code):
-            run(on_this_machine(code), tmp_path / f"sample_{number}.py", names)
+            run(on_this_machine(code), tmp_path / f"example_{number}.py", names)
+        printed = capsys.readouterr().out.replace(f"{tmp_path}/", "")
+        if text and page in GUIDE:
+            assert printed == text
         for model, inputs, converted in conversions[checked:]:
             report = torch2trt.verify(model, converted, inputs)
             assert report, f"sample {number}:\n{report}"
         checked = len(conversions)
 
 
-@pytest.mark.parametrize("page, source", QUOTING.items())
-def test_quoted_code_is_the_products(page, source):
-    (sample,) = samples_of(ROOT / "docs" / page)
-    assert sample in (ROOT / source).read_text("utf-8")
+@pytest.mark.parametrize("page", GUIDE, ids=name_of)
+def test_a_guide_opens_with_a_conversion(page):
+    assert "torch2trt(" in samples_of(page)[0][0]
+
+
+def test_quoted_code_is_the_products():
+    for code, _ in [block for page in PAGES for block in blocks_of(page)]:
+        if quote := QUOTE.match(code):
+            assert code[quote.end() :] in (ROOT / quote[1]).read_text("utf-8")
 
 
 def test_the_readmes_example_has_five_lines():
-    assert len([line for line in samples_of(ROOT / "README.md")[0].splitlines() if line]) == 5
+    assert len([line for line in samples_of(ROOT / "README.md")[0][0].splitlines() if line]) == 5
 
 
+@functools.lru_cache(maxsize=None)
 def tokens_of(page):
     text = page.read_text("utf-8")
     if page.suffix == ".ipynb":
@@ -139,15 +162,17 @@ def anchors_of(page):
     tokens = tokens_of(page)
     headings = [text for opening, text in zip(tokens, tokens[1:]) if opening.type == "heading_open"]
     titles = ["".join(part.content for part in heading.children) for heading in headings]
-    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+    slugs = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+    return {f"{slug}-{repeat}" if repeat else slug for slug in slugs for repeat in range(slugs.count(slug))}
 
 
-@pytest.mark.parametrize("page", [*PAGES, *NOTEBOOKS], ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", [*PAGES, *OTHERS], ids=name_of)
 def test_links_lead_somewhere(page):
     links = links_of(page)
     assert [str(path) for path, _ in links if not path.exists()] == []
     assert [f"{path.name}#{anchor}" for path, anchor in links if anchor and anchor not in anchors_of(path)] == []
 
 
-def test_the_readme_links_every_page():
-    assert set(PAGES[1:]) - {path for path, _ in links_of(ROOT / "README.md")} == set()
+def test_the_index_links_every_page():
+    linked = {path for path, _ in links_of(DOCS / "index.md")}
+    assert set(PAGES) - linked == {ROOT / "README.md", DOCS / "index.md"}
