@@ -14,7 +14,7 @@ import pytest
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parents[1]
-PLUGIN_LIBRARY = "torch2trt/_plugins/libtorch2trt_ops.so"
+PLUGIN_LIBRARY = "torch2trt/_trt/plugins/libtorch2trt_ops.so"
 LEFTOVERS = [
     PLUGIN_LIBRARY,
     f"build/lib/{PLUGIN_LIBRARY}",
@@ -35,7 +35,7 @@ LOAD = """
 import sys, torch, torch2trt
 loaded = torch2trt.TRTModule()
 loaded.load_state_dict(torch.load("model.pth"))
-stages = "_driver", "_capture", "_rewrite", "_lower", "converters"
+stages = "_driver", "_capture", "_safety", "_rewrite", "_lower", "_build", "_numerics", "_evaluator", "converters"
 print(loaded.output_names, [stage for stage in stages if f"torch2trt.{stage}" in sys.modules])
 """
 
@@ -158,6 +158,12 @@ def test_an_installed_package_converts_and_loads(source, environment, package_fi
         assert "float32[1, 3, 4, 4]" in run(command, "inspect", "model.pth", cwd=environment.folder).stdout
 
 
+def test_the_wheel_holds_the_converters_subpackages(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        names = set(archive.namelist())
+    assert {f"torch2trt/converters/{name}/__init__.py" for name in ("resize", "selection", "rewrites")} <= names
+
+
 def test_leftovers_stay_out_of_the_distributions(sdist, wheel):
     with tarfile.open(sdist) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
@@ -220,6 +226,6 @@ def test_the_python_of_jetpack_4_is_told_what_to_use(checkout, tmp_path):
     for arguments, advice in [
         (["-m", "pip", "install", "."], "On JetPack 4, use NVIDIA's torch2trt"),
         (["setup.py", "install"], "On JetPack 4, use NVIDIA's torch2trt"),
-        (["scripts/environment.py", "demo"], "docs/jetson.md"),
+        (["scripts/environment.py", "demo"], "docs/guide/jetson.md"),
     ]:
         assert advice in run(tmp_path / "old" / "bin" / "python", *arguments, cwd=checkout, succeeds=False).stderr

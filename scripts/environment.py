@@ -27,6 +27,7 @@ PACKAGES = {
     "demo": DEMO,
     "test": {**RUNNER, **DEMO, "matplotlib": "matplotlib"},
     "lint": {"ruff": "ruff", "mypy": "mypy", "importlinter": "import-linter"},
+    "docs": {"mkdocs": "mkdocs>=1.6,<2", "material": "mkdocs-material"},
     "floor": RUNNER,
 }
 # tritonclient.grpc imports the last two.
@@ -193,7 +194,8 @@ def main():
     purpose = parser.parse_args().purpose
     if sys.version_info < (3, 8):  # noqa: UP036
         sys.exit(
-            "torch2trt needs Python 3.8 or later. Name one in the PYTHON variable. On a Jetson, see docs/jetson.md."
+            "torch2trt needs Python 3.8 or later. Name one in the PYTHON variable. "
+            "On a Jetson, see docs/guide/jetson.md."
         )
     environment = Environment(ROOT / (".venv-floor" if purpose == "floor" else ".venv"))
     if not environment.python.exists() or environment.missing("torch"):

@@ -1,4 +1,4 @@
-"""Converts whole models, compares each with eager, and fills in this machine's columns of docs/models.md."""
+"""Converts whole models, compares each with eager, and fills in this machine's columns of docs/results/models.md."""
 
 import argparse
 import contextlib
@@ -19,7 +19,7 @@ from torch2trt._base.trees import leaves, map_leaves
 from torch2trt._capture.locations import call_model
 from zoo_models import FAMILIES, MODELS
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "models.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "results" / "models.md"
 FLOAT32_BOUND, HALF_BOUND = 1e-3, 2
 NOT_RUN, PRECISIONS = "not run", ["float32", "half"]
 

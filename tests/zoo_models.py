@@ -1,4 +1,4 @@
-"""The models of docs/models.md. Each comes unedited from its own library."""
+"""The models of docs/results/models.md. Each comes unedited from its own library."""
 
 import copy
 from dataclasses import dataclass, field

@@ -43,7 +43,7 @@ def test_a_contender_that_hangs_or_dies_costs_only_its_own_cell(rows):
 
 def test_the_report_has_the_ratios_and_the_failures(rows, tmp_path):
     report.write({"machine": {"gpu": "GPU", "tensorrt": "8.5", "torch": "2.1"}, "workloads": rows}, tmp_path)
-    page = (tmp_path / "performance.md").read_text()
+    page = (tmp_path / "speed.md").read_text()
     assert f"| {HEAD} | 5.0 | 10.0 | 20.0 | failed | 40.0 | 40.0 | **4.00x** | **2.00x** |  |" in page
     assert f"- {MODEL}, ONNX route: the process ended" in page
-    assert MODEL in (tmp_path / "performance.svg").read_text()
+    assert MODEL in (tmp_path / "speed.svg").read_text()
