@@ -2,6 +2,7 @@
 
 import copy
 from collections import OrderedDict
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,8 +17,8 @@ from torch2trt import _trt, trt
 from torch2trt._driver import building
 from torch2trt._driver import request as _request
 from torch2trt._ir.options import Options
-from torch2trt._numerics import sums as _sums
-from torch2trt._numerics.sums import simulation
+from torch2trt._numerics import simulation, widening
+from torch2trt._rewrite.fold import folded
 
 WIDENING = {"fp16_mode": True, "widen_sums": True}
 
@@ -27,7 +28,11 @@ def captured(model, *inputs):
 
 
 def widened(model, *inputs, kept=()):
-    return [location.submodule for location in _sums.products_to_widen(captured(model, *inputs), True, kept)]
+    capture = captured(model, *inputs)
+    return [
+        location.submodule
+        for location in widening.products_to_widen(replace(capture, graph=folded(capture.graph)), True, kept)
+    ]
 
 
 def precisions(converted, *kinds):
@@ -144,7 +149,7 @@ def test_all_are_widened_if_the_simulation_fails(monkeypatch):
 
 def test_the_number_of_runs_is_bounded(monkeypatch):
     runs, run_graph = [], simulation.run_graph
-    monkeypatch.setattr(_sums, "_MOST_GROUPS", 3)
+    monkeypatch.setattr(widening, "_MOST_GROUPS", 3)
     monkeypatch.setattr(simulation, "run_graph", lambda *args: runs.append(1) or run_graph(*args))
     assert widened(nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(9))), torch.randn(4, 1024))
     assert len(runs) == 3 + 3
@@ -152,7 +157,7 @@ def test_the_number_of_runs_is_bounded(monkeypatch):
 
 def test_the_choice_leaves_the_random_state_alone():
     capture, state = captured(short_then_long(), torch.zeros(1, 8, 6, 6)), torch.get_rng_state()
-    assert _sums.products_to_widen(capture, True, ())
+    assert widening.products_to_widen(capture, True, ())
     assert torch.equal(state, torch.get_rng_state())
 
 

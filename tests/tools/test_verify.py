@@ -19,7 +19,8 @@ from torch2trt import ListDataset, TRTModule, torch2trt, verify
 from torch2trt._ir.limits import Limit
 from torch2trt._ir.signature import Input, Output, Signature
 from torch2trt._ir.structure import Structure
-from torch2trt._numerics import eager, fresh
+from torch2trt._numerics import eager
+from torch2trt._tools.verify import random_calls
 from torch2trt._tools.verify.subject import Subject
 
 PRECISIONS = {"float32": {}, "half": {"fp16_mode": True}, "int8": {"int8_mode": True}}
@@ -239,7 +240,7 @@ def test_shapes_between_meet_the_conditions():
         return x.view(-1, 4).sum(1) + y
 
     converted = convert(pairs, floats(8), floats(2), min_shapes=[(8,), (2,)], max_shapes=[(400,), (100,)])
-    across = fresh.shapes_across(converted._signature, is_foreign=False)
+    across = random_calls.shapes_across(converted._signature, is_foreign=False)
     assert len(across) > 3 and all(x == 4 * y for (x,), (y,) in across.values())
 
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .._base.errors import Location
 from .._base.trees import leaves
 from .._ir.schemas import acceptable, by_name, written_tensors
-from .writes import races
+from .races import races
 
 _RANKINGS = ("argmax", "argmin", "max", "min", "topk", "sort", "argsort")
 _MOVES = re.compile(r"to_copy|clone|flip|roll|repeat|upsample_nearest(_exact)?\dd|pixel_(un)?shuffle")
@@ -69,9 +69,15 @@ class Ranking:
     may_reorder_ties: bool
     follows_a_choice: bool
 
+    def is_in_range(self, indices: torch.Tensor) -> bool:
+        length = self.scores.shape[self.axis] if self.axis is not None and self.scores.ndim else self.scores.numel()
+        return bool(((indices >= 0) & (indices < length)).all())
+
 
 @dataclass(frozen=True)
-class Origin:
+class Lineage:
+    """Where a tensor of an eager run comes from."""
+
     location: Location | None = None
     follows_a_choice: bool = False
     ranking: Ranking | None = None  # if these are its indices, perhaps moved or cast
@@ -86,15 +92,15 @@ class Decisions(TorchDispatchMode):
         self.has_nan = False
         self.has_half = False
         self._locate = locate
-        self._origins: dict[int, Origin] = {}  # by storage, with `sources` in the order of memory
+        self._lineages: dict[int, Lineage] = {}  # by storage, with `sources` in the order of memory
         self._has_branched = False
 
-    def origin_of(self, x: torch.Tensor) -> Origin:
-        origin = self._origins.get(storage_of(x), Origin())
-        if (in_memory := origin.sources) is None:
-            return origin
+    def lineage_of(self, x: torch.Tensor) -> Lineage:
+        lineage = self._lineages.get(storage_of(x), Lineage())
+        if (in_memory := lineage.sources) is None:
+            return lineage
         view = x.shape, x.stride(), x.storage_offset()
-        return replace(origin, sources=lambda: in_memory().as_strided(*view))
+        return replace(lineage, sources=lambda: in_memory().as_strided(*view))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, step, name = kwargs or {}, len(self.ops), name_of(op)
@@ -103,8 +109,8 @@ class Decisions(TorchDispatchMode):
         self.ops.append(op)
         result = op(*acceptable(op, args), **kwargs)
         given = by_name(op, args, kwargs)
-        origins = list(map(self.origin_of, leaves(torch.Tensor, given)))
-        follows = self._has_branched or races(op, args) or any(origin.follows_a_choice for origin in origins)
+        lineages = list(map(self.lineage_of, leaves(torch.Tensor, given)))
+        follows = self._has_branched or races(op, args) or any(lineage.follows_a_choice for lineage in lineages)
         if name == "local_scalar_dense":  # Python has the value now, and may do anything with it
             self._has_branched = follows
         for place, y in enumerate(made_by(op, args, kwargs, result)):
@@ -125,10 +131,10 @@ class Decisions(TorchDispatchMode):
                 ties = may_reorder_ties(op, given)
                 ranking = Ranking(step, args[0].clone(), self.choices[step, place], axis, ties, follows)
                 sources = _in_memory(y, partial(torch.arange, y.numel(), device="cpu"))
-            elif _MOVES.fullmatch(name) and len(origins) == 1 and origins[0].sources:
-                ranking = origins[0].ranking
-                sources = _in_memory(y, partial(_moved, op, origins[0].sources, args[1:], kwargs))
-            self._origins[storage_of(y)] = Origin(self._locate(), follows or chooses, ranking, sources)
+            elif _MOVES.fullmatch(name) and len(lineages) == 1 and lineages[0].sources:
+                ranking = lineages[0].ranking
+                sources = _in_memory(y, partial(_moved, op, lineages[0].sources, args[1:], kwargs))
+            self._lineages[storage_of(y)] = Lineage(self._locate(), follows or chooses, ranking, sources)
         return result
 
 

@@ -1,23 +1,19 @@
-"""Runs the model or its captured graph as the oracle, and leaves it, its inputs and torch as they were."""
+"""A call in eager that an oracle can repeat, and that leaves the model, its inputs and torch as they were."""
 
 from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch
-from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._base.errors import Location
 from .._base.trees import leaves, map_leaves
-from .._capture import Capture, Run, Sandbox, dependence_on_history, run_graph
-from .._capture.locations import Locator, call_model
+from .._capture import Capture, Run, run_graph
 from .._ir.graph import Node
 from .._ir.schemas import acceptable, by_name
-from .._tools.verify.subject import Call, Subject, called
 from .full_float32 import full_float32
 
 _INDEX_PARAMETERS = ("index", "indices", "offsets", "repeats", "target")
@@ -36,36 +32,6 @@ class Eager:
     running: Callable[[Any, Given], ContextManager[list[torch.Tensor]]]
     locate: Callable[[], Location | None] = lambda: None
     learned: Sequence[torch.Tensor] = ()  # those that are no longer of the class Parameter
-
-
-def of_model(model: Any, sandbox: Sandbox, subject: Subject, call: Call, device: torch.device) -> Eager:
-    @contextlib.contextmanager
-    def running(mode: Any, given: Given) -> Iterator[list[torch.Tensor]]:
-        torch.clear_autocast_cache()  # or a second run would skip the first's casts
-        with torch.inference_mode(False), torch.no_grad():
-            inputs = [given(x.detach().to(device, copy=True)) for x in call.tensors]
-            with sandbox.eager():
-                with full_float32(), IndexGuard(), mode:  # type: ignore[no-untyped-call]
-                    result = _called_on(model, call, inputs)
-                try:
-                    tensors = subject.arranged(result, inputs)
-                except ValueError as error:
-                    raise Misnested(error) from error
-                yield tensors
-
-    return Eager(running, Locator(model).here)
-
-
-def hidden_state(model: Any, sandbox: Sandbox, call: Call, device: torch.device) -> str:
-    """How the model's result depends on earlier calls, which no engine's does. Empty if it does not."""
-    with torch.inference_mode(False), torch.no_grad():
-        inputs = [x.detach().to(device) for x in call.tensors]
-        problem = dependence_on_history(sandbox, partial(_called_on, model, call), inputs)
-    return f"{problem.what} It is used {problem.location.with_source()}" if problem else ""
-
-
-def _called_on(model: Any, call: Call, inputs: Sequence[torch.Tensor]) -> Any:
-    return call_model(called, [model, call.structure.unflatten(inputs), call.keywords])
 
 
 def of_graph(captured: Capture, run: Run) -> Eager:
@@ -89,14 +55,6 @@ def is_uninitialised(node: Node) -> bool:
 
 def as_in_an_engine(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     return [torch.zeros_like(y) for y in results] if is_uninitialised(node) else results
-
-
-def refuse_training(model: Any) -> None:
-    for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
-        drops = isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
-        learns = isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats
-        if module.training and (drops or learns):
-            raise ValueError(f"{name or type(module).__name__} is in training mode. Call model.eval() first.")
 
 
 class IndexGuard(TorchDispatchMode):

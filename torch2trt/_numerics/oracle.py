@@ -8,7 +8,8 @@ import torch
 
 from .decisions import Decisions
 from .eager import Eager, Misnested
-from .rounding import Noisy, Rounding
+from .noise import Noisy
+from .rounding import Rounding
 from .tolerances import Scales, Sizes
 
 _DRAWS = (4, 12)  # the first settles most doubts
@@ -25,12 +26,12 @@ class Oracle:
         self.problem = ""  # why no results can agree, as when they are nested unlike the engine's
         try:
             with eager.running(self.decisions, lambda x: x) as tensors:
-                self.results, self.origins = _copied(tensors), list(map(self.decisions.origin_of, tensors))
+                self.results, self.lineages = _copied(tensors), list(map(self.decisions.lineage_of, tensors))
         except Misnested as error:
-            self.results, self.origins, self.problem = [], [], str(error)
+            self.results, self.lineages, self.problem = [], [], str(error)
         is_capped = rounding.is_coarse and not self.decisions.has_half  # or eager is no better
         self.scales = {n: Scales(y, rounding, is_capped) for n, y in enumerate(self.results) if y.is_floating_point()}
-        rankings = [origin.ranking for origin in self.origins if origin.ranking]
+        rankings = [lineage.ranking for lineage in self.lineages if lineage.ranking]
         self._scores = {ranking.step: ranking.scores for ranking in rankings if ranking.scores.is_floating_point()}
         self._squares: dict[int, torch.Tensor] = {}  # of the scores' moves, summed over the quiet draws
         self._flips: dict[int, float] = {}
@@ -40,7 +41,7 @@ class Oracle:
 
     def tolerances(self, number: int, got: torch.Tensor, row_axis: int | None = None) -> Iterator[torch.Tensor]:
         """Ever wider ones for a float output, from more and more runs with every choice held as it was."""
-        is_smooth = row_axis is None and not self.origins[number].follows_a_choice
+        is_smooth = row_axis is None and not self.lineages[number].follows_a_choice
         own = self.scales[number].moves_to(got) if is_smooth else None
 
         def from_draws(count: int, loud: list[dict[int, Sizes]]) -> torch.Tensor:

@@ -1,15 +1,15 @@
-"""Keeps NaN, infinities and overflow from becoming plausible numbers. docs/architecture.md has the method."""
+"""Keeps NaN, infinities and overflow from becoming plausible numbers."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import warnings
 from dataclasses import replace
-from typing import Collection
+from typing import Collection, Iterable, Sequence
 
 import torch
 
-from .._build.int8.batches import Batches
 from .._capture import Capture
 from .._capture.inputs import is_varied
 from .._ir.graph import Graph
@@ -17,10 +17,12 @@ from .._ir.limits import Limit, peak
 from .._ir.options import Options
 from .._ir.safeguards import Safeguards as Safeguards
 from .._ir.signature import DTYPES
+from .._numerics import is_product
 from .._rewrite import as_computed
-from . import ops, roles
+from . import roles
 from .search import Search
 
+Batches = Iterable[Sequence[torch.Tensor]]
 _BEYOND_CALIBRATION, _BATCHES_READ = 8, 8
 
 
@@ -34,7 +36,7 @@ def safeguards_for(
     if any(x.constant is None and x.dtype not in DTYPES for x in graph.used_values()):
         return Safeguards()  # lowering refuses it
     found = Search(graph, captured).safeguards()
-    exact = (found.non_finite.get(node.origin) for node in graph.nodes if ops.is_product(node))
+    exact = (found.non_finite.get(node.origin) for node in graph.nodes if is_product(node))
     if not is_varied(captured.runs[0].inputs) and (source := next(filter(None, exact), None)):
         warnings.warn(
             f"On this sample, whose values are all the same, the model has NaN or infinities from {source}. An engine "
@@ -53,7 +55,7 @@ def safeguards_for(
 
 def _within(calibration: Batches, graph: Graph, found: Safeguards) -> Safeguards:
     """INT8 saturates beyond the calibrated ranges, so inputs on another scale are refused."""
-    peaks = [list(map(peak, calibration[number])) for number in range(min(len(calibration), _BATCHES_READ))]
+    peaks = [list(map(peak, batch)) for batch in itertools.islice(calibration, _BATCHES_READ)]
     wide = (torch.int32, torch.int64)
     quantities = [number for number, x in enumerate(graph.inputs) if x.dtype in wide and roles.reaches_floats(graph, x)]
     limits = {

@@ -20,6 +20,7 @@ from .._ir.ops import ATTENTION, zeroes_masked_rows
 from .._ir.safeguards import factors_of, is_users
 from .._ir.schemas import by_name, scalar_operands
 from .._ir.sizes import Lengths, Size, evaluate
+from .._numerics import is_product
 from . import ops
 from .extents import Extent
 
@@ -68,7 +69,7 @@ class Exposure:
         """Where NaN or infinities among the node's operands may come from."""
         if node in self.checked:
             return None
-        return self._first_source(factors_of(node) if ops.is_product(node) else node.inputs)
+        return self._first_source(factors_of(node) if is_product(node) else node.inputs)
 
     def kinds_in(self, x: Value) -> frozenset[str]:
         return self._extents[x].non_finite if x in self.sources else frozenset()
@@ -80,7 +81,7 @@ class Exposure:
         return next((self.sources[x] for x in values if x in self.sources), None)
 
     def _visit(self, node: Node) -> None:
-        exposed = [x for x in factors_of(node) if x in self.sources] if ops.is_product(node) or is_users(node) else []
+        exposed = [x for x in factors_of(node) if x in self.sources] if is_product(node) or is_users(node) else []
         # An exact product costs several, and so would every later one. That is for those that the sample needs it in.
         if exposed and not any(self.on_sample[x].non_finite for x in exposed):
             self.checked[node] = not is_users(node) and any(self._extents[x].has_infinities for x in exposed)
@@ -137,7 +138,7 @@ class Exposure:
             return _ANY.plus("nan")
         if node in self.checked and is_users(node):
             return _any(y)
-        if ops.is_product(node) and not self.source_for(node):
+        if is_product(node) and not self.source_for(node):
             added = set(ops.computed_floats(node)).difference(factors_of(node))
             return _ANY.plus(*(kind for x in added for kind in self._extent(x).non_finite))
         if y is not node.outputs[0] and not y.dtype.is_floating_point:
@@ -175,7 +176,7 @@ class Exposure:
 
     @functools.cached_property
     def _before_products(self) -> set[Node]:
-        factors = [x for node in self.graph.nodes if ops.is_product(node) for x in factors_of(node)]
+        factors = [x for node in self.graph.nodes if is_product(node) for x in factors_of(node)]
         return set(self.graph.pruned(factors).nodes)
 
     def _may_be_of_nothing(self, node: Node) -> bool:

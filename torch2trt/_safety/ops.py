@@ -8,7 +8,7 @@ import torch
 
 from .._base.trees import leaves
 from .._ir.graph import Node, Value
-from .._ir.registry import Precision, find_converter
+from .._ir.registry import find_converter
 from .._ir.safeguards import is_users
 from .._ir.schemas import by_name
 
@@ -50,11 +50,6 @@ def is_pointwise(node: Node) -> bool:
 def passes_on(node: Node) -> bool:
     """Whether each of its results comes from single values of its operands, with no sum over them."""
     return is_pointwise(node) or name_of(node) in COPIES | PICKS
-
-
-def is_product(node: Node) -> bool:
-    converter = find_converter(node.op)
-    return converter is not None and converter.precision is Precision.HALF
 
 
 def is_opaque(node: Node) -> bool:

@@ -8,6 +8,7 @@ import torch
 
 from .._ir.graph import Graph, Node, Value
 from .._ir.safeguards import factors_of
+from .._numerics import is_product
 from . import ops
 
 
@@ -25,7 +26,7 @@ def near_poles(graph: Graph) -> list[Node]:
         if leads_there or ops.pole_operand(node):
             nodes.append(node)
             delicate.update(ops.data_of(node) if leads_there else filter(None, [ops.pole_operand(node)]))
-        if ops.is_product(node) and not unsquashed.isdisjoint(node.outputs):
+        if is_product(node) and not unsquashed.isdisjoint(node.outputs):
             nodes.append(node)
         elif passes_on and not unsquashed.isdisjoint(node.outputs) and ops.name_of(node) not in ops.SQUASHES:
             unsquashed.update(ops.data_of(node))

@@ -10,6 +10,7 @@ from typing import Mapping, Sequence
 import torch
 
 from .._capture import Capture
+from .._capture.inputs import HARSH
 from .._ir.graph import Graph, Node, Value
 from .._ir.limits import NON_FINITE, Limit
 from .._ir.safeguards import Safeguards, factors_of
@@ -17,7 +18,7 @@ from . import lengths, ops, roles
 from .exposure import Exposure
 from .extents import Extent
 from .headroom import MARGIN, Headroom, Magnitudes, largest_bearable
-from .trials import PATTERNS, Outcome, Source, Trials
+from .trials import Outcome, Source, Trials
 
 # An engine must take this multiple of its sample's values, and at least those of normalised photographs.
 _BEYOND_THE_SAMPLE, _ORDINARY = 1.5, 6.0
@@ -32,7 +33,7 @@ class Search:
         self._graph, self._headroom = graph, Headroom(graph)
         self._has_half = bool(self._headroom.in_half)
         # Float32 has so much room that it matters little which inputs are the harshest.
-        self._patterns = PATTERNS if self._has_half else PATTERNS[:1]
+        self._patterns = HARSH if self._has_half else HARSH[:1]
         runs = filter(None, [captured.runs[0], lengths.run_at_the_greatest(graph, captured)])
         self._trials = [Trials(graph, run, captured.custom_calls) for run in runs]
         others = [Trials(graph, run, captured.custom_calls).seen for run in lengths.other_runs(captured)]

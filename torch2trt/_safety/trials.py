@@ -10,6 +10,7 @@ import torch
 
 from .._base.trees import leaves, replace_leaves
 from .._capture import Run, run_graph
+from .._capture.inputs import drawn
 from .._ir.custom_calls import CustomCall
 from .._ir.graph import Graph, Node, Value
 from .._ir.limits import peak
@@ -19,8 +20,6 @@ from . import ops
 from .extents import Extent
 
 Source = Union[Value, Node]  # an input, or a product whose operands are checked
-PATTERNS = ("signs", "blocks", "positive", "negative", "spikes", "sample")
-_BLOCK, _SHARE_OF_SPIKES = 8, 0.05
 _QUERIES_AT_ONCE = 256
 
 
@@ -84,7 +83,7 @@ class Trials:
                 return tensor
             tensor = tensor.nan_to_num(0.0, 0.0, 0.0)
             if node in magnitudes:
-                tensor = _drawn(pattern, tensor, magnitudes[node], generator)
+                tensor = drawn(pattern, tensor, generator, magnitudes[node])
                 outcome.operands[node] = magnitudes[node]
             return tensor
 
@@ -109,14 +108,14 @@ class Trials:
             if node.count_made and ops.name_of(node) != "nonzero":
                 return [torch.arange(all_rows[node], device=results[0].device)]
             if node in self._tables:  # any of its rows may be the next to be looked up
-                results = [_drawn(pattern, results[0], self._tables[node], generator)]
+                results = [drawn(pattern, results[0], generator, self._tables[node])]
             return [measured(node, y, tensor) for y, tensor in zip(node.outputs, results)]
 
         def given(x: Value, sample: torch.Tensor) -> torch.Tensor:
             if x.dtype == torch.bool:
-                return _drawn(pattern, sample.float(), 1, generator) > 0
-            tensor = _drawn(pattern, sample, magnitudes[x], generator) if x in magnitudes else sample
-            return tensor.masked_fill(_drawn("signs", sample, 1, generator) > 0, planted[x]) if x in planted else tensor
+                return drawn(pattern, sample.float(), generator) > 0
+            tensor = drawn(pattern, sample, generator, magnitudes[x]) if x in magnitudes else sample
+            return tensor.masked_fill(drawn("signs", sample, generator) > 0, planted[x]) if x in planted else tensor
 
         inputs = [measured(None, x, given(x, sample)) for x, sample in zip(self._graph.inputs, self._run.inputs)]
         try:
@@ -144,24 +143,6 @@ def _tiled(x: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     if x.shape == shape or not x.numel():
         return x if x.shape == shape else x.new_zeros(shape)
     return x.flatten().repeat(-(-shape.numel() // x.numel()))[: shape.numel()].view(shape)
-
-
-def _drawn(pattern: str, like: torch.Tensor, magnitude: float, generator: torch.Generator) -> torch.Tensor:
-    def uniform(shape: Sequence[int]) -> torch.Tensor:
-        return torch.rand(tuple(shape), generator=generator, device=generator.device).to(like.device, torch.float32)
-
-    if pattern == "sample":
-        unit = like.float() / (peak(like) or 1)
-    elif pattern in ("positive", "negative"):
-        unit = torch.full_like(like, 1 if pattern == "positive" else -1, dtype=torch.float32)
-    elif pattern == "blocks":  # like a photograph at full contrast
-        unit = (uniform([*like.shape[:-2], *(-(-n // _BLOCK) for n in like.shape[-2:])]) - 0.5).sign_()
-        for axis in range(like.ndim)[-2:]:
-            unit = unit.index_select(axis, torch.arange(like.shape[axis], device=like.device) // _BLOCK)
-    else:
-        unit = (uniform(like.shape) - 0.5).sign_()
-        unit = unit.mul_(uniform(like.shape) < _SHARE_OF_SPIKES) if pattern == "spikes" else unit
-    return (unit.clamp_(min=0) if like.dtype == torch.uint8 else unit).mul_(magnitude).to(like.dtype)
 
 
 def _peak_score(query: torch.Tensor, key: torch.Tensor, scale: float | None) -> float:

@@ -10,15 +10,15 @@ import torch
 from ..._base.errors import ConversionError
 from ..._capture import Run
 from ..._ir.graph import Graph, Node, Value
+from ..._numerics import Finding
 from ..._numerics.eager import is_uninitialised
-from ..._numerics.findings import Finding
 from .engines import Engine, Engines
-from .judge import GROSS_SHARE, Departure, Judge, Survey
+from .judge import SMALLEST_ERROR, Departure, Judge, Survey, peak
 from .marks import Marks, windows
-from .measures import SMALLEST_ERROR, peak
 
 MOST_BYTES = 1 << 30  # of marked values at once, with no GPU
 _MOST_REFUSALS = 8
+_FAR_OFF = 0.25  # of the largest value
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,8 @@ class Inspection:
             if finding and (not finding.agrees or (not self.faint and _is_faint(finding))):
                 largest = max(map(peak, (finding.want, *(given[x] for x in segment.inputs))))
                 if finding.agrees:
-                    allowed = judge.large_share * peak(finding.want)
-                    self.faint = Mismatch(segment.nodes, run, replace(finding, allowed=allowed), largest)
+                    worst = finding.difference, judge.large_share * peak(finding.want)
+                    self.faint = Mismatch(segment.nodes, run, replace(finding, worst=worst), largest)
                 else:
                     yield Mismatch(segment.nodes, run, finding, largest)
         for y, departure in self.judge.departures(run, got).items():
@@ -99,7 +99,7 @@ class Inspection:
 
 def _is_faint(finding: Finding) -> bool:
     """Far off, but it passes for being tiny. That matters only if a later op scales it up."""
-    return GROSS_SHARE * peak(finding.want) < finding.difference <= SMALLEST_ERROR and peak(finding.want) > 0
+    return _FAR_OFF * peak(finding.want) < finding.difference <= SMALLEST_ERROR and peak(finding.want) > 0
 
 
 def _takes_bad_indices(segment: Graph, failure: str) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Mapping, Sequence
@@ -10,17 +9,14 @@ from typing import Any, Mapping, Sequence
 import torch
 
 from ..._capture import Capture, Run, run_graph
-from ..._driver.verification import rounding_of
+from ..._ir import limits
 from ..._ir.graph import Graph, Node, Value
 from ..._ir.sizes import Size
+from ..._numerics import Finding, Rounding, compare_with_graph, differs
 from ..._numerics.eager import as_in_an_engine
-from ..._numerics.findings import Finding, compare
 from ..._numerics.full_float32 import full_float32
-from .measures import SLIGHT_SHARE, SMALLEST_ERROR, difference, peak
-from .rankings import Rankings
 
-GROSS_SHARE = 0.25
-_LARGE_SHARES = {"float32": SLIGHT_SHARE, "tf32": 2.0**-5, "half": 2.0**-5, "int8": GROSS_SHARE}
+SMALLEST_ERROR = 1e-6  # that is worth a word
 
 
 @dataclass(frozen=True)
@@ -47,8 +43,7 @@ class Judge:
 
     @property
     def large_share(self) -> float:
-        """An error beyond this share of the largest value is worth a word, even if rounding explains it."""
-        return _LARGE_SHARES[self.precision]
+        return Rounding(self.precision).large
 
     def is_large(self, error: float, want: torch.Tensor) -> bool:
         return want.is_floating_point() and error > max(self.large_share * peak(want), SMALLEST_ERROR)
@@ -77,7 +72,7 @@ class Judge:
 
         def note(node: Node, results: Sequence[torch.Tensor]) -> None:
             wanted = {y: want for y, want in zip(node.outputs, results) if y in got}
-            errors = {y: difference(got[y], want) for y, want in wanted.items()}
+            errors = {y: _difference(got[y], want) for y, want in wanted.items()}
             if flipped.intersection(node.inputs) or any(e and not y.dtype.is_floating_point for y, e in errors.items()):
                 flipped.update(node.outputs)
             found.update({y: Departure(e, self.is_large(e, wanted[y]), y in flipped) for y, e in errors.items()})
@@ -91,41 +86,42 @@ class Judge:
         # A length that depends on values may differ from eager's.
         axes = ((n, own) for value, x in known.items() for n, own in zip(value.shape, x.shape) if isinstance(n, Size))
         lengths = {**{n.args[0]: own for n, own in axes if n.op == "axis"}, **run.lengths}
-        fed, rankings = Run(run.label, inputs, lengths), Rankings()
+        fed = Run(run.label, inputs, lengths)
         try:
-            (want,) = self._in_eager(segment, fed, mode=rankings)
+            self._in_eager(segment, fed)
         except torch.cuda.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError, KeyError):  # such as for the largest of no rows, where a near-tie left none
             return None
-        ranking, are_indices = rankings.behind(want) or (None, False)
-        if ranking is None or got.shape != want.shape or ranking.scores.isnan().any():
-            return self._compared(segment, fed, ["Its result"], [got], is_inside=True)[0]
-        own, true = (ranking.picked(result, are_indices) for result in (got, want))
-        assert true is not None
-        share = SLIGHT_SHARE if len(segment.nodes) == 1 else self.large_share
-        name = "Its result"
-        if are_indices:
-            name = "The score at its indices" if own is not None else "One of its indices is out of range, so its score"
-        error = math.inf if own is None else difference(own, true)
-        unit = "" if true.is_floating_point() else f"{true.numel():,} values"
-        location = segment.nodes[-1].location
-        return Finding(name, location, true if own is None else own, true, error, share * peak(true), unit)
+        return self._compared(segment, fed, ["Its result"], [got], is_inside=True)[0]
 
     def _compared(
         self, graph: Graph, run: Run, names: Sequence[str], got: Sequence[torch.Tensor], is_inside: bool = False
     ) -> list[Finding]:
         """An op inside the model may follow a product that is not in `graph`."""
-        rounding = rounding_of(self.precision, is_everywhere=is_inside and self.precision != "float32")
-        return compare(replace(self.captured, graph=graph), run, names, got, rounding)
+        rounding = Rounding.in_a_conversion(self.precision, is_everywhere=is_inside and self.precision != "float32")
+        return compare_with_graph(replace(self.captured, graph=graph), run, names, got, rounding)
 
-    def _in_eager(
-        self, graph: Graph, run: Run, note: Any = lambda node, results: None, mode: Any = None
-    ) -> list[torch.Tensor]:
+    def _in_eager(self, graph: Graph, run: Run, note: Any = lambda node, results: None) -> None:
         def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
             results = as_in_an_engine(node, args, results)
             note(node, results)
             return results
 
-        with full_float32(), mode or contextlib.nullcontext():
-            return run_graph(graph, run.inputs, run.lengths, self.captured.custom_calls, after)
+        with full_float32():
+            run_graph(graph, run.inputs, run.lengths, self.captured.custom_calls, after)
+
+
+def peak(x: torch.Tensor) -> float:
+    """The largest finite magnitude of floats."""
+    return limits.peak(x) if x.is_floating_point() else 0.0
+
+
+def _difference(got: torch.Tensor, want: torch.Tensor) -> float:
+    """The largest error of floats, and otherwise a count."""
+    if got.shape != want.shape:
+        return math.inf
+    is_other = differs(got, want)
+    if not want.is_floating_point() or not is_other.any():
+        return float(is_other.sum())
+    return float(torch.where(is_other, got.float() - want.float(), 0).abs().nan_to_num(math.inf, math.inf).max())

@@ -10,7 +10,7 @@ from ..._build.int8.ranges import QUANTIZED
 from ..._ir.graph import Graph, Value
 from ..._ir.registry import Precision, find_converter
 from ..._lower import Step
-from ..._numerics.findings import Finding
+from ..._numerics import Finding
 
 HALF_MAX, HALF_TINY = torch.finfo(torch.float16).max, torch.finfo(torch.float16).tiny
 _LIMIT = 0.9 * HALF_MAX  # the engine's values are not quite eager's
@@ -24,7 +24,7 @@ def has_overflowed(finding: Finding, largest: float) -> bool:
     return largest > HALF_MAX or bool((want.isfinite() & ~got.isfinite()).any())
 
 
-def cure(
+def submodules_to_keep(
     graph: Graph, steps: Sequence[Step], peaks: Mapping[Value, float], culprits: Sequence[Step], kept: Collection[str]
 ) -> list[str]:
     """Names for `keep_float32`, with which no step takes or gives a large value in half precision."""

@@ -17,14 +17,13 @@ from ..._ir import user_converters
 from ..._ir.graph import Node, Value
 from ..._ir.ops import CUSTOM
 from ..._lower import Step
-from ..._numerics.findings import Finding
+from ..._numerics import Finding
 from .diagnosis import BUILT_UP, FAULTY_LAYER, OVERFLOW, Diagnosis
 from .engines import Engines, Outcome
 from .inspection import Inspection, Mismatch
-from .judge import Judge
+from .judge import Judge, peak
 from .marks import Marks
-from .measures import peak
-from .overflow import HALF_MAX, HALF_TINY, cure, has_overflowed
+from .overflow import HALF_MAX, HALF_TINY, has_overflowed, submodules_to_keep
 
 
 def search(engines: Engines) -> Diagnosis:
@@ -159,7 +158,8 @@ class _Search:
     def _overflow(self, mismatch: Mismatch, symptom: str) -> Diagnosis:
         engines, largest = self._engines, mismatch.largest
         culprits = [step for step in engines.steps_of(mismatch.nodes) if step.is_rounded]
-        names = cure(self._captured.graph, engines.steps, self._inspection.survey.peaks, culprits, self._request.kept)
+        peaks = self._inspection.survey.peaks
+        names = submodules_to_keep(self._captured.graph, engines.steps, peaks, culprits, self._request.kept)
         reach = f"Its values reach {largest:.3g}" if largest > HALF_MAX else "A value inside it is too large"
         evidence = f"{reach} on {_described(mismatch.run)}, and half precision ends at {HALF_MAX:.0f}."
         advice = f"Convert with keep_float32={names}, to hold the large values in float32 until they are small again."

@@ -13,7 +13,7 @@ from typing import Any, Sequence
 import numpy as np
 import torch
 
-from .report import Figures
+from ..._numerics import Finding
 
 _SIDE = 256  # pixels, at most
 _SMALLEST_IMAGE, _MOST_LISTED = 8, 8
@@ -37,11 +37,11 @@ class Illustration:
         return f"<p>{escape(self.caption)}</p><table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
 
 
-def illustrated(
-    figures: Figures, label: str, got: torch.Tensor, want: torch.Tensor, wrong: torch.Tensor | None
-) -> Illustration:
+def illustrated(label: str, finding: Finding) -> Illustration:
+    figures, got, want, wrong = finding.figures, finding.got, finding.want, finding.wrong
+    sides = {"eager": want, "engine": got}
     if wrong is None or not want.numel():
-        rows = [[side, *map(_text, x[:_MOST_LISTED])] for side, x in map(_side, ("eager", "engine"), (want, got))]
+        rows = [[side, *map(_text, torch.atleast_1d(x)[:_MOST_LISTED])] for side, x in sides.items()]
         return Illustration(f"{figures.name} on {label}, from its start", listed=rows)
     is_float = want.is_floating_point()
     a, b = (x.double().numpy() if is_float else x.long().numpy() for x in (want, got))
@@ -52,7 +52,6 @@ def illustrated(
     if axes is None:
         order = np.argsort(-badness, axis=None, kind="stable")[:_MOST_LISTED]
         places = [str([int(n) for n in np.unravel_index(place, a.shape)]) for place in order]
-        sides = {"eager": want, "engine": got}
         values = [[side, *map(_text, x.flatten()[order.tolist()])] for side, x in sides.items()]
         return Illustration(f"{figures.name} on {label}, where it differs most", listed=[["at", *places], *values])
     worst = np.unravel_index(badness.argmax(), a.shape)
@@ -73,10 +72,6 @@ def illustrated(
     index = ", ".join(":" if isinstance(part, slice) else str(part) for part in plane)
     pictures = map(_png, (*map(_fitted, shown), difference))
     return Illustration(f"{figures.name}[{index}] on {label}", list(zip(titles, pictures)))
-
-
-def _side(name: str, x: torch.Tensor) -> tuple[str, torch.Tensor]:
-    return name, torch.atleast_1d(x)
 
 
 def _text(x: torch.Tensor) -> str:

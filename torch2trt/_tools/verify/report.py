@@ -2,78 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from html import escape
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import Any, Sequence
 
 from ..._base.errors import tensor_text
-
-if TYPE_CHECKING:
-    from .pictures import Illustration
+from ..._numerics import Figures
+from .pictures import Illustration
 
 _HEADINGS = ("call", "output", "", "max error", "mean error", "tolerance", "differ", "near-ties", "")
 _FIGURES = range(3, 8)  # the columns that are set to the right
 _MOST_CALLS, _MOST_FAULTS = 8, 8
 _LOOSE, _FEW = 0.25, 16  # a share of an output's magnitude or of its values, and a count
-
-
-@dataclass(frozen=True)
-class Figures:
-    """One output of one call. A float differs if it is beyond the tolerance."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    location: str
-    unit: str = "values"
-    compared: int = 0
-    differing: int = 0
-    near_ties: int = 0
-    non_finite: int = 0  # of the differing ones
-    max_error: float | None = None
-    mean_error: float | None = None
-    tolerance: float | None = None  # the widest. A channel of smaller values has less
-    magnitude: float | None = None
-    problem: str = ""
-    detail: str = ""  # of the worst value that nothing explains
-
-    def counted(self, compared: int, differing: int, near_ties: int, non_finite: int) -> Figures:
-        return replace(self, compared=compared, differing=differing, near_ties=near_ties, non_finite=non_finite)
-
-    @property
-    def agrees(self) -> bool:
-        return not self.problem and self.differing == self.near_ties
-
-    @property
-    def severity(self) -> tuple[bool, int, int, int]:
-        return not self.agrees, self.differing - self.near_ties, self.differing, self.compared
-
-    @property
-    def is_loose(self) -> bool:
-        is_wide = bool(self.tolerance and self.magnitude and self.tolerance > _LOOSE * self.magnitude)
-        return is_wide or self.near_ties > max(_LOOSE * self.compared, _FEW)
-
-    @property
-    def fault(self) -> str:
-        text = self.problem or (
-            f"differs in {self.differing - self.near_ties:,} of {max(self.compared, self.differing):,} {self.unit} "
-            f"that {'near-ties do' if self.tolerance is None else 'rounding does'} not explain"
-        )
-        text += f", with NaN or an infinity in {self.non_finite:,}" if self.non_finite else ""
-        where = self.location and f"It is computed in {self.location}."
-        return " ".join(filter(None, (f"{self.name} {text}.", self.detail, where)))
-
-    def cells(self) -> list[str]:
-        errors = ["" if x is None else f"{x:.2g}" for x in (self.max_error, self.mean_error, self.tolerance)]
-        counts = [f"{self.differing:,}{' rows' * (self.unit == 'rows')}", f"{self.near_ties:,}"]
-        verdict = "DIFFERS" if not self.agrees else "ok" if self.compared else "nothing to compare"
-        return [
-            self.name,
-            tensor_text(self.dtype, self.shape),
-            *errors,
-            *(["", ""] if self.problem else counts),
-            verdict,
-        ]
 
 
 @dataclass(frozen=True)
@@ -114,7 +54,7 @@ class Report:
     ) -> None:
         self._model, self._ran, self._place, self._precision = model, ran, place, precision
         self._outcomes, self._illustrations, self._notes = outcomes, illustrations, list(notes)
-        if loose := dict.fromkeys(y.name for call in outcomes for y in call.outputs if y.is_loose):
+        if loose := dict.fromkeys(y.name for call in outcomes for y in call.outputs if _is_loose(y)):
             self._notes.append(f"Rounding or ties leave so much of {', '.join(loose)} open that a fault could hide.")
         if ran == "evaluator":
             self._notes.append("The evaluator shows what the network means. Only a GPU shows what the engine does.")
@@ -188,7 +128,7 @@ class Report:
     def _rows(self) -> list[list[str]]:
         rows = []
         for call in self._shown():
-            lines = [y.cells() for y in call.outputs] or [[*[""] * 7, "DIFFERS" if call.differs else "skipped"]]
+            lines = [_cells(y) for y in call.outputs] or [[*[""] * 7, "DIFFERS" if call.differs else "skipped"]]
             rows += [["" if number else call.title, *cells] for number, cells in enumerate(lines)]
         return rows
 
@@ -199,10 +139,32 @@ class Report:
                 remarks.setdefault(reason, f"On {call.label}: {reason}")
             for output in call.outputs:
                 if not output.agrees:
-                    remarks.setdefault(output.name, f"On {call.label}: {output.fault}")
+                    remarks.setdefault(output.name, f"On {call.label}: {_fault(output)}")
         hidden = len(self._outcomes) - len(self._shown())
         more = [f"The table leaves out {_calls(hidden)}, which to_dict() has."] if hidden else []
         return [*list(remarks.values())[:_MOST_FAULTS], *more, *self._notes]
+
+
+def _is_loose(y: Figures) -> bool:
+    is_wide = bool(y.tolerance and y.magnitude and y.tolerance > _LOOSE * y.magnitude)
+    return is_wide or y.near_ties > max(_LOOSE * y.compared, _FEW)
+
+
+def _fault(y: Figures) -> str:
+    text = y.problem or (
+        f"differs in {y.differing - y.near_ties:,} of {max(y.compared, y.differing):,} {y.unit} "
+        f"that {'near-ties do' if y.tolerance is None else 'rounding does'} not explain"
+    )
+    text += f", with NaN or an infinity in {y.non_finite:,}" if y.non_finite else ""
+    where = y.location and f"It is computed in {y.location}."
+    return " ".join(filter(None, (f"{y.name} {text}.", y.detail, where)))
+
+
+def _cells(y: Figures) -> list[str]:
+    errors = ["" if x is None else f"{x:.2g}" for x in (y.max_error, y.mean_error, y.tolerance)]
+    counts = ["", ""] if y.problem else [f"{y.differing:,}{' rows' * (y.unit == 'rows')}", f"{y.near_ties:,}"]
+    verdict = "DIFFERS" if not y.agrees else "ok" if y.compared else "nothing to compare"
+    return [y.name, tensor_text(y.dtype, y.shape), *errors, *counts, verdict]
 
 
 def _calls(count: int) -> str:

@@ -13,10 +13,9 @@ from ..._base.trees import leaves
 from ..._driver.arguments import as_arguments, read_samples
 from ..._ir.signature import Signature
 from ..._ir.structure import Structure
+from ..._numerics import REFUSALS as REFUSALS
 from ...trt_module import TRTModule
 from ..reference import reference
-
-REFUSALS = (OverflowError, ValueError, IndexError)  # what a call raises for values that its engine cannot take
 
 
 def called(function: Callable[..., Any], arguments: Sequence[Any], keywords: Sequence[str]) -> Any:

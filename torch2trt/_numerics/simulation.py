@@ -8,15 +8,14 @@ from typing import Any, Callable, Collection, Sequence
 
 import torch
 
-from ..._base.trees import map_leaves
-from ..._capture import Capture, Run, run_graph
-from ..._capture.inputs import is_varied
-from ..._ir.graph import Graph, Node, Value
-from ..._ir.ops import ATTENTION
-from ..fresh import drawn
+from .._base.trees import map_leaves
+from .._capture import Capture, Run, run_graph
+from .._capture.inputs import drawn, is_varied
+from .._ir.graph import Graph, Node, Value
+from .._ir.limits import peak
+from .._ir.ops import ATTENTION
 from .products import Sums, is_product, steps_of_a_score, without_bias
-
-_VARIANCE_PER_STEP = 2e-8  # as a share of the result's square. It fits TensorRT 8.5's sums of 576 and of 4,608 terms
+from .rounding import error_of_a_half_sum, seeded
 
 Change = Callable[[Node, Any, torch.Tensor], torch.Tensor]
 
@@ -37,8 +36,7 @@ def _is_image(x: torch.Tensor) -> bool:
 
 def _with_images(run: Run, kind: str) -> Run:
     generator = torch.Generator().manual_seed(0)
-    inputs = [drawn(x.dtype, x.shape, kind, None, generator).to(x.device) if _is_image(x) else x for x in run.inputs]
-    return replace(run, inputs=inputs)
+    return replace(run, inputs=[drawn(kind, x, generator) if _is_image(x) else x for x in run.inputs])
 
 
 class Simulation:
@@ -63,13 +61,11 @@ class Simulation:
         return self._error(lambda node, args, y: _rounded(y) if node in nodes else y, rounding_operands=nodes)
 
     def error_of_half_sums(self, products: Collection[Node]) -> float:
-        generators: dict[torch.device, torch.Generator] = {}
+        generator = seeded(0)
 
         def relative_errors(like: torch.Tensor, steps: int) -> torch.Tensor:
-            if like.device not in generators:
-                generators[like.device] = torch.Generator(like.device).manual_seed(0)
-            noise = torch.randn(like.shape, generator=generators[like.device], dtype=like.dtype, device=like.device)
-            return noise.mul_(math.sqrt(steps * _VARIANCE_PER_STEP))
+            noise = torch.randn(like.shape, generator=generator(like.device), dtype=like.dtype, device=like.device)
+            return noise.mul_(error_of_a_half_sum(steps))
 
         def noisy(node: Node, args: Any, y: torch.Tensor) -> torch.Tensor:
             if node not in products:
@@ -138,5 +134,5 @@ def _rounded(x: torch.Tensor) -> torch.Tensor:
 
 
 def _relative_variance(got: torch.Tensor, want: torch.Tensor) -> float:
-    largest = float(want.abs().nan_to_num_(0.0, 0.0).max()) if want.numel() else 0.0
+    largest = peak(want)
     return float((got - want).float().nan_to_num_(0.0, 0.0, 0.0).div_(largest).square_().mean()) if largest else 0.0

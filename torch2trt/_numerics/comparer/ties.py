@@ -8,8 +8,8 @@ from typing import Iterable
 import numpy as np
 import torch
 
-from .decisions import Ranking
-from .rounding import Rounding
+from ..decisions import Ranking
+from ..rounding import Rounding
 
 _TOO_MANY_TO_LIST = 6
 FIRST_DRAWS, _GROSS = 10, 32  # so many values that stay put in those, and over half of the doubted, end the search
@@ -72,7 +72,7 @@ def unforeseen(novelty: float) -> float:
     return 2 * novelty + 4 * math.sqrt(novelty)
 
 
-def witnessed(
+def among_alternatives(
     got: torch.Tensor,
     want: torch.Tensor,
     doubted: torch.Tensor,

@@ -1,0 +1,71 @@
+"""The products, which are convolutions, matrix products and attention, and the sums that they make."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._base.trees import leaves
+from .._ir.graph import Node
+from .._ir.ops import ATTENTION
+from .rounding import TERMS_PER_STEP
+
+aten = torch.ops.aten
+_WITH_A_BIAS = (aten.addmm.default, aten.baddbmm.default)
+_PRODUCTS = (aten.convolution.default, aten.mm.default, aten.bmm.default, *_WITH_A_BIAS, ATTENTION)
+# In multiplications, on a GPU such as Orin's: moving one value at twice its width, and the kernels that cast.
+_COST_OF_A_VALUE, _COST_OF_CASTS = 200, 10**8
+
+
+@dataclass(frozen=True)
+class Sums:
+    steps: int  # in each
+    cost: int  # of making them in float32
+
+    @staticmethod
+    def of(node: Node, args: Any, result: torch.Tensor) -> Sums:
+        terms = _terms(node, args, result)
+        values = sum(x.numel() for x in leaves(torch.Tensor, (args, result)))
+        steps = _steps_by_pixel(args) if node.op is aten.convolution.default else None
+        return Sums(
+            steps or math.ceil(terms / TERMS_PER_STEP),
+            terms * result.numel() + _COST_OF_A_VALUE * values + _COST_OF_CASTS,
+        )
+
+
+def is_product(node: Node) -> bool:
+    return node.op in _PRODUCTS and node.outputs[0].dtype in (torch.float32, torch.float16)
+
+
+def without_bias(node: Node, args: Any, result: torch.Tensor) -> torch.Tensor:
+    """A kernel adds the bias last, so that plays no part in the roundings before."""
+    if node.op in _WITH_A_BIAS:
+        return result.sub(args[0], alpha=node.kwargs.get("beta", 1))
+    if node.op is aten.convolution.default and args[2] is not None:
+        return result.sub(args[2].reshape(-1, *[1] * (result.ndim - 2)))
+    return result
+
+
+def steps_of_a_score(key: torch.Tensor) -> int:
+    """The last counts twice: it rounds the whole of a short sum, where an average step rounds half."""
+    return math.ceil(key.shape[-1] / TERMS_PER_STEP) + 1
+
+
+def _steps_by_pixel(args: Any) -> int | None:
+    """A plain convolution's step takes one pixel's channels, however few. A usual stem has a kernel of its own."""
+    _, weight, _, stride, _, _, is_transposed, _, groups = args
+    channels, *window = weight.shape[1:]
+    if is_transposed or groups > 1 or (channels <= 8 and set(stride) == {2} and max(window) <= 7):
+        return None
+    return int(math.prod(window) * math.ceil(channels / TERMS_PER_STEP))
+
+
+def _terms(node: Node, args: Any, result: torch.Tensor) -> int:
+    if node.op is not aten.convolution.default:
+        return int(args[2 if node.op is ATTENTION else -1].shape[-2])
+    x, weight, is_transposed = args[0], args[1], args[6]
+    terms: int = math.prod(weight.shape[1:])
+    return terms * x.numel() // max(result.numel(), 1) if is_transposed else terms
