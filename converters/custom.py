@@ -45,7 +45,7 @@ def custom(net: Net, tensors: Sequence[Tensor], sizes: Sequence[Dim], number: in
     with context as ctx, _users_code(net, name):
         call.sample.registration.converter(ctx)
         handles = [getattr(result, "_trt", None) for result in leaves(torch.Tensor, ctx.method_return)]
-    if len(handles) != len(call.results) or not all(isinstance(handle, net.trt.ITensor) for handle in handles):
+    if len(handles) != len(call.results) or not all(isinstance(y, _trt.library().ITensor) for y in handles):
         raise Refused(f"the converter for {name} must set ._trt on each tensor of ctx.method_return, to an ITensor")
     return [_as_eager(net, _adopt(net, handle), value, name) for handle, value in zip(handles, call.results)]
 

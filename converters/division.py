@@ -7,6 +7,8 @@ from dataclasses import replace
 
 import torch
 
+from torch2trt._lower.layers import is_narrowed
+
 from ._vocabulary import Dim, Net, Operand, Precision, Size, Tensor, aten, ceil_div, converter
 from .pointwise import trunc
 
@@ -81,7 +83,7 @@ def _integer_quotient(net: Net, x: Operand, other: Operand, rounds_down: bool) -
     x, other = _integer_operands(net, x, other)
     if length is not None and x.within is not None:
         return net.cast(replace(net.quotient(x, other), within=ceil_div(x.within, length)), net.result_dtype)
-    if net.is_narrowed(x.dtype) and (other.constant is None or bool((other.constant == -1).any())):
+    if is_narrowed(x.dtype) and (other.constant is None or bool((other.constant == -1).any())):
         net.watch(net.div(net.cast(x, torch.float32), net.cast(other, torch.float32)))
     quotient = net.divmod(x, other, has_negatives=True)[0] if rounds_down else net.quotient(x, other)
     return net.cast(quotient, net.result_dtype)

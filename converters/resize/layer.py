@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torch2trt._lower.net import ResizeForm
+from torch2trt._lower.operators import ResizeForm
 
 
 class Kind(NamedTuple):

@@ -18,7 +18,7 @@ from torch2trt._ir.graph import Graph, Node
 from torch2trt._lower.public_net import PublicNet
 
 aten = torch.ops.aten
-PAGE = (Path(__file__).parents[2] / "docs" / "custom-converters.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "guide" / "custom-converters.md").read_text()
 SAMPLES = re.findall(r"(?s)```python\n(.*?)```", PAGE)
 X = floats(2, 3, 4)
 BATCHES = {"max_batch_size": 4, "also": [[floats(1, 3, 4)], [floats(4, 3, 4)]]}

@@ -13,8 +13,8 @@ import torch
 from .. import _trt
 from .._base.errors import Refused, dtype_name
 from .._ir.signature import DTYPES, beyond_int32
-from .._ir.sizes import Dim, Shape, Size
-from .._trt import weak_typing
+from .._ir.sizes import AxisRanges, Dim, Shape, Size
+from .._trt import quirks, weak_typing
 
 T = TypeVar("T")
 
@@ -42,7 +42,11 @@ def storage_dtype(dtype: torch.dtype) -> torch.dtype:
         raise Refused(f"TensorRT cannot compute with {dtype_name(dtype)}")
     if dtype == torch.uint8:
         return torch.float32  # holds every sum and product of two bytes, and is the only type uint8 casts to
-    return torch.int32 if dtype == torch.int64 and not _trt.has_int64() else dtype
+    return torch.int32 if is_narrowed(dtype) else dtype
+
+
+def is_narrowed(dtype: torch.dtype) -> bool:
+    return dtype == torch.int64 and not _trt.has_int64()
 
 
 def may_be_equal(a: Shape, b: Shape) -> bool:
@@ -50,14 +54,17 @@ def may_be_equal(a: Shape, b: Shape) -> bool:
 
 
 class Layers:
-    def __init__(self, network: Any, uses_half: bool, messages: list[str]) -> None:
+    """What the functions of the vocabulary share: the network, and what has been added to it so far."""
+
+    def __init__(self, network: Any, uses_half: bool, messages: list[str], ranges: AxisRanges) -> None:
         self.trt = _trt.library()
-        self.network = network
+        self.network, self.ranges = network, ranges
         self.label = ""  # starts the name of each new layer
         self.arrays: list[Any] = []  # TensorRT borrows weights, so they must live as long as the network
         self.sources: dict[Size, tuple[Any, int]] = {}  # a tensor and axis that have each dynamic length
+        self.size_handles: dict[Any, Any] = {}  # the shape tensors made so far
+        self.magnitudes: list[Tensor] = []  # of int64 results that may not fit in 32 bits; each call checks them
         self.unconfirmed: list[Tensor] = []  # their shapes were not asked of TensorRT
-        self.uses_half = uses_half
         self.pins_precisions = uses_half and not _trt.is_strongly_typed()
         self.unpinned: tuple[str, ...] = ()  # the types of layer whose precision is now left to the builder
         self._messages = messages
@@ -85,7 +92,10 @@ class Layers:
     def handle(self, x: Tensor) -> Any:
         """The ITensor, for passing to TensorRT."""
         if x.handle is None:
-            x.handle = self._add_constant(x)
+            assert x.constant is not None
+            values = x.constant.flatten()
+            is_hidden = values[:1].isinf().any() and (values == values[0]).all() and quirks.LOSES_UNIFORM_INFINITIES
+            x.handle = self._add_hidden(values[0], x.shape) if is_hidden else self._add_constant(x.constant)
         return x.handle
 
     def result(
@@ -145,15 +155,33 @@ class Layers:
         self.finish(layer)
         return layer.get_output(0)
 
-    def _add_constant(self, x: Tensor) -> Any:
-        assert x.constant is not None
-        storage = storage_dtype(x.dtype)
-        if storage == torch.int32 and (value := beyond_int32(x.constant)) is not None:
-            raise Refused(f"{value} does not fit this TensorRT's 32-bit integers")
+    def _add_constant(self, value: torch.Tensor) -> Any:
+        storage = storage_dtype(value.dtype)
+        if storage == torch.int32 and (number := beyond_int32(value)) is not None:
+            raise Refused(f"{number} does not fit this TensorRT's 32-bit integers")
         stored = torch.int32 if storage == torch.bool else storage  # TensorRT 8 has no bool weights
-        layer = self.network.add_constant(tuple(x.constant.shape), self.weights(x.constant, stored))
+        layer = self.network.add_constant(tuple(value.shape), self.weights(value, stored))
         self.finish(layer)
         return self.convert(layer.get_output(0), storage)
+
+    def _add_hidden(self, value: torch.Tensor, shape: Shape) -> Any:
+        """A constant of one value, which comes out of a pooling layer so that the graph compiler cannot see it."""
+
+        def pooled() -> Any:
+            square = self._add_constant(value.expand(1, 1, 2, 2))
+            layer = self.network.add_pooling_nd(square, self.trt.PoolingType.AVERAGE, (2, 2))
+            layer.stride_nd, layer.pre_padding, layer.post_padding = (2, 2), (0, 0), (0, 0)
+            return self.result(layer, value.dtype).handle
+
+        handle, ones = self.once(("hidden", value.dtype, float(value)), pooled), (1,) * len(shape)
+        if len(shape) != 4:
+            layer = self.network.add_shuffle(handle)
+            layer.zero_is_placeholder, layer.reshape_dims = False, ones
+            handle = self.result(layer, value.dtype, shape=ones).handle
+        if shape != ones:
+            layer = self.network.add_slice(handle, (0,) * len(shape), shape, tuple(int(n == 1) for n in shape))
+            handle = self.result(layer, value.dtype, shape=shape).handle
+        return handle
 
     def _rejection(self) -> Refused:
         return Refused(f"TensorRT rejected its layers:{_trt.quoted(self._messages[-3:])}")

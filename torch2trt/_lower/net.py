@@ -1,46 +1,134 @@
-"""The vocabulary that converters speak. This part adds the layers that have attributes."""
+"""`Net`, the vocabulary that converters speak."""
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, replace
-from typing import Any, Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Collection, Sequence, TypeVar
 
 import torch
 
+from .._base.errors import Refused
 from .._ir.environment import Environment
 from .._ir.graph import Node, Value
 from .._ir.routes import Route
-from .._ir.sizes import Dim, Shape, Size
+from .._ir.sizes import AxisRanges, Dim, Shape, Size
 from .._trt import weak_typing
 from .._trt.plugins import library
 from .._trt.plugins.settings import Settings
-from .layers import Tensor, storage_dtype
-from .quantizing import Quantizing
-from .shaping import with_item
+from . import arithmetic, operators, reductions, shaping, views
+from .layers import Layers, Tensor, storage_dtype
+
+if TYPE_CHECKING:
+    from typing_extensions import Concatenate, ParamSpec
+
+    P = ParamSpec("P")
+    R = TypeVar("R")
 
 
-@dataclass(frozen=True)
-class ResizeForm:
-    """The settings of an IResizeLayer, under TensorRT's names."""
-
-    mode: str
-    coordinates: str
-    rounding: str = "FLOOR"
-    cubic_coefficient: float = -0.75
-    excludes_outside: bool = False
+def _method(function: Callable[Concatenate[Layers, P], R]) -> Callable[Concatenate[Net, P], R]:
+    """`net.f(x)` is `f(net.layers, x)`."""
+    return lambda net, /, *args, **kwargs: function(net.layers, *args, **kwargs)
 
 
-class Net(Quantizing):
-    node: Node  # the one being converted
-    used: set[Value]
-    conversion: Any
-    own_plugin_layers = 0
-    has_loops = False
+class Net:
+    """A network in the making, and the node whose converter is adding to it."""
 
-    @property
-    def env(self) -> Environment:
-        return self.conversion
+    node: Node
+    used: set[Value]  # the values that something reads
+
+    def __init__(
+        self, network: Any, uses_half: bool, messages: list[str], ranges: AxisRanges, env: Environment | None = None
+    ) -> None:
+        self.layers = Layers(network, uses_half, messages, ranges)
+        self.network, self.ranges, self.uses_half, self.env = network, ranges, uses_half, env or Environment()
+        self.arrays, self.pins_precisions = self.layers.arrays, self.layers.pins_precisions
+        self.routes: list[Route] = []
+        self.index_faults: list[Tensor] = []  # each call fails unless all are 0
+        self.fault_reasons: list[str] = []  # one for each; empty for an index that is out of range
+        self.own_plugin_layers = 0
+        self.has_loops = False
+
+    def _set_conversion(self, conversion: Any) -> None:
+        self.env, self.routes = conversion, conversion.routes
+
+    conversion = property(fset=_set_conversion)
+
+    # Tensors, and TensorRT's own.
+    constant = _method(Layers.constant)
+    with_shape = _method(Layers.with_shape)
+    identity = _method(Layers.identity)
+    once = _method(Layers.once)
+    handle = _method(Layers.handle)
+    wrap = _method(Layers.wrap)
+    convert = _method(Layers.convert)
+    weights = _method(Layers.weights)
+
+    # What is known of sizes.
+    extremes = _method(shaping.extremes)
+    is_at_most = _method(shaping.is_at_most)
+    may_be_zero = _method(shaping.may_be_zero)
+    size_handle = _method(shaping.size_handle)
+    as_indices = _method(shaping.as_indices)
+    positions = _method(shaping.positions)
+
+    # Moving data.
+    reshape = _method(shaping.reshape)
+    with_rank = _method(shaping.with_rank)
+    along = _method(shaping.along)
+    permute = _method(shaping.permute)
+    transpose = _method(shaping.transpose)
+    expand = _method(shaping.expand)
+    gather = _method(shaping.gather)
+    take = _method(shaping.take)
+    scatter = _method(shaping.scatter)
+    narrow = _method(views.narrow)
+    concat = _method(views.concat)
+
+    # Element by element, with torch's promotion and broadcasting.
+    cast = _method(arithmetic.cast)
+    as_number = _method(arithmetic.as_number)
+    promote = _method(arithmetic.promote)
+    elementwise = _method(arithmetic.elementwise)
+    unary = _method(arithmetic.unary)
+    magnitude = _method(arithmetic.magnitude)
+    add = _method(arithmetic.add)
+    sub = _method(arithmetic.sub)
+    mul = _method(arithmetic.mul)
+    div = _method(arithmetic.div)
+    multiply_add = _method(arithmetic.multiply_add)
+    quotient = _method(arithmetic.quotient)
+    divmod = _method(arithmetic.divmod)
+    maximum = _method(arithmetic.maximum)
+    minimum = _method(arithmetic.minimum)
+    clip = _method(arithmetic.clip)
+    eq = _method(arithmetic.eq)
+    ne = _method(arithmetic.ne)
+    lt = _method(arithmetic.lt)
+    gt = _method(arithmetic.gt)
+    logical = _method(arithmetic.logical)
+    all_of = _method(arithmetic.all_of)
+    isnan = _method(arithmetic.isnan)
+    is_beyond = _method(arithmetic.is_beyond)
+    where = _method(arithmetic.where)
+    watch = _method(arithmetic.watch)
+
+    # Along axes.
+    reduce_layer = _method(arithmetic.reduce_layer)
+    mean = _method(reductions.mean)
+    best = _method(reductions.best)
+    sum = _method(reductions.sum)
+
+    # Layers that have attributes.
+    activation = _method(operators.activation)
+    prelu = _method(operators.prelu)
+    softmax = _method(operators.softmax)
+    matmul = _method(operators.matmul)
+    convolution = _method(operators.convolution)
+    deconvolution = _method(operators.deconvolution)
+    pool = _method(operators.pool)
+    resize = _method(operators.resize)
+    topk = _method(operators.topk)
+    quantized = _method(operators.quantized)
 
     @property
     def result_shape(self) -> Shape:
@@ -58,134 +146,51 @@ class Net(Quantizing):
 
     def note_route(self, route: str, reason: str) -> None:
         """Tells the user how the op was built."""
-        self.conversion.routes.append(Route(str(self.node), str(self.node.location), route, reason))
+        self.routes.append(Route(str(self.node), str(self.node.location), route, reason))
 
     def meets_non_finite(self) -> bool:
         """Whether the op needs a form that is exact for NaN and infinities. Otherwise it is kept from them."""
-        return self._meets(self.conversion.safeguards.non_finite)
+        return self._meets(self.env.safeguards.non_finite)
 
     def meets_infinities(self) -> bool:
         """Likewise, for a form that is cheaper with NaN alone."""
-        return self._meets(self.conversion.safeguards.infinite)
+        return self._meets(self.env.safeguards.infinite)
 
     def _meets(self, locations: Collection[int]) -> bool:
         if self.node.origin not in locations:
-            self.conversion.assume_finite(self.node)
+            self.env.assume_finite(self.node)
         return self.node.origin in locations
 
-    def activation(self, kind: str, x: Tensor, alpha: float | None = None, beta: float | None = None) -> Tensor:
-        if not x.ndim:
-            return self.reshape(self.activation(kind, self.with_rank(x, 1), alpha, beta), ())
-        layer = self.network.add_activation(self.handle(x), getattr(self.trt.ActivationType, kind))
-        if alpha is not None:
-            layer.alpha = alpha
-        if beta is not None:
-            layer.beta = beta
-        return self.result(layer, x.dtype, shape=x.shape)
+    def fail_where(self, is_faulty: Tensor, reason: str = "") -> None:
+        """Has each call fail if any element is true. The call then waits for the GPU."""
+        if 0 not in is_faulty.shape and (is_faulty.constant is None or is_faulty.constant.any()):
+            faults = self.best("MAX", self.cast(is_faulty, torch.int32), range(is_faulty.ndim), False)
+            self.index_faults.append(self.reshape(faults, [1]))
+            self.fault_reasons.append(reason)
 
-    def prelu(self, x: Tensor, slopes: Tensor) -> Tensor:
-        layer = self.network.add_parametric_relu(self.handle(x), self.handle(self.with_rank(slopes, x.ndim)))
-        return self.result(layer, x.dtype, shape=x.shape)
-
-    def softmax(self, x: Tensor, axis: int) -> Tensor:
-        layer = self.network.add_softmax(self.handle(x))
-        layer.axes = 1 << axis
-        return self.result(layer, x.dtype, shape=x.shape)
-
-    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        plain = self.trt.MatrixOperation.NONE
-        b = self._quantized_weights(b.constant, a.dtype, b.ndim - 1) if a.is_quantized and b.constant is not None else b
-        layer = self.network.add_matrix_multiply(self.handle(a), plain, self.handle(b), plain)
-        is_plain = a.shape[:-2] == b.shape[:-2]
-        return self.result(layer, a.dtype, shape=[*a.shape[:-1], b.shape[-1]] if is_plain else None)
-
-    def convolution(
-        self,
-        x: Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        stride: Sequence[int],
-        padding: Sequence[int],
-        dilation: Sequence[int],
-        groups: int,
-    ) -> Tensor:
-        kernel = self._quantized_weights(weight, x.dtype, 0) if x.is_quantized else None
-        weights = self.weights(None if kernel else weight, x.dtype), self.weights(bias, x.dtype)
-        layer = self.network.add_convolution_nd(self.handle(x), len(weight), tuple(weight.shape[2:]), *weights)
-        if kernel:
-            layer.set_input(1, kernel.handle)
-        layer.stride_nd, layer.padding_nd, layer.dilation_nd = tuple(stride), tuple(padding), tuple(dilation)
-        layer.num_groups = groups
-        settings = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation)
-        lengths = [(n + 2 * pad - (size - 1) * gap - 1) // step + 1 for n, size, step, pad, gap in settings]
-        return self.result(layer, x.dtype, shape=[x.shape[0], len(weight), *lengths])
-
-    def deconvolution(
-        self,
-        x: Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        stride: Sequence[int],
-        crops: tuple[Sequence[int], Sequence[int]],
-        dilation: Sequence[int],
-        groups: int,
-    ) -> Tensor:
-        """`crops` are taken off the result, before and after."""
-        kernel = self._quantized_weights(weight, x.dtype, 1) if x.is_quantized and groups == 1 else None
-        weights = self.weights(None if kernel else weight, x.dtype), self.weights(bias, x.dtype)
-        channels, window = weight.shape[1] * groups, tuple(weight.shape[2:])
-        layer = self.network.add_deconvolution_nd(self.handle(x), channels, window, *weights)
-        if kernel:
-            layer.set_input(1, kernel.handle)
-        layer.stride_nd, layer.dilation_nd, layer.num_groups = tuple(stride), tuple(dilation), groups
-        layer.pre_padding, layer.post_padding = map(tuple, crops)
-        return self.result(layer, x.dtype)
-
-    def pool(
-        self,
-        kind: str,
-        x: Tensor,
-        window: Sequence[int],
-        stride: Sequence[int],
-        before: Sequence[int],
-        after: Sequence[int],
-        counts_padding: bool = False,
-    ) -> Tensor:
-        layer = self.network.add_pooling_nd(self.handle(x), getattr(self.trt.PoolingType, kind), tuple(window))
-        layer.stride_nd, layer.pre_padding, layer.post_padding = tuple(stride), tuple(before), tuple(after)
-        layer.average_count_excludes_padding = not counts_padding
-        return self.result(layer, x.dtype)
-
-    def resize(self, x: Tensor, shape: Sequence[Dim], form: ResizeForm, scales: Sequence[int] | None = None) -> Tensor:
-        """One IResizeLayer. Only whole `scales` may stand for the shape: float32 rounds the others unlike torch."""
-        dynamic_shape = None if scales else self.dynamic_shape(shape)
-        layer = self.network.add_resize(self.handle(x))
-        if scales:
-            layer.scales = [float(scale) for scale in scales]
-        elif dynamic_shape is None:
-            layer.shape = tuple(shape)
-        else:
-            layer.set_input(1, dynamic_shape)
-        layer.resize_mode = getattr(self.trt.InterpolationMode, form.mode)
-        layer.coordinate_transformation = getattr(self.trt.ResizeCoordinateTransformation, form.coordinates)
-        layer.nearest_rounding = getattr(self.trt.ResizeRoundMode, form.rounding)
-        layer.cubic_coeff, layer.exclude_outside = form.cubic_coefficient, int(form.excludes_outside)
-        # For a single pixel with aligned corners the formula would divide by zero; torch takes the first.
-        selector = self.trt.ResizeSelector
-        layer.selector_for_single_pixel = selector.UPPER if form.coordinates == "ALIGN_CORNERS" else selector.FORMULA
-        return self.result(layer, x.dtype, shape=shape)
-
-    def topk(self, x: Tensor, k: int, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
-        """One ITopKLayer, with int32 indices. It can be trusted only with finite, normal numbers."""
-        operation = self.trt.TopKOperation.MAX if largest else self.trt.TopKOperation.MIN
-        layer = self.network.add_topk(self.handle(x), operation, k, 1 << axis)
-        values = self.with_shape(self.result(layer, x.dtype), with_item(x.shape, axis, k))
-        limit = self.extremes(x.shape[axis])[1]
-        return values, replace(values, dtype=torch.int32, handle=layer.get_output(1), limit=limit)
+    def checked_indices(self, index: Tensor, length: Dim, counts_from_end: bool = False) -> Tensor:
+        """int32 indices that are safe to use. The check waits for the GPU, so it is left out where it cannot fail."""
+        if length == 0:
+            raise Refused("it indexes an empty axis")
+        if index.within is not None and self.is_at_most(index.within, length):
+            return self.cast(index, torch.int32)
+        is_valid = False
+        if index.constant is not None:
+            shortest = self.extremes(length)[0]
+            is_valid = bool(((index.constant >= -shortest * counts_from_end) & (index.constant < shortest)).all())
+            counts_from_end &= bool((index.constant < 0).any())
+        if counts_from_end:
+            from_end = self.elementwise("SUM", index, self.cast(length, index.dtype))  # cannot overflow where chosen
+            index = self.where(self.lt(index, 0), from_end, index)
+        if not is_valid:
+            safe = self.clip(index, 0, length - 1)
+            self.fail_where(self.ne(index, safe))
+            index = safe
+        return self.as_indices(self.cast(index, torch.int32), length)
 
     def fixed_point(self, start: Tensor, step: Callable[[Tensor], Tensor]) -> Tensor:
         """Applies `step` to floats until they no longer change."""
-        self.has_loops = True
+        trt, self.has_loops = self.layers.trt, True
         loop, inputs = self.network.add_loop(), (self.handle(start), self.handle(self.cast(True, torch.bool)))
         value, goes_on = map(loop.add_recurrence, inputs)
         before = self.with_shape(self.wrap(value.get_output(0), start.dtype), start.shape)
@@ -193,10 +198,10 @@ class Net(Quantizing):
         change = self.reduce_layer("MAX", self.unary("ABS", self.sub(after, before)), range(start.ndim), keepdim=False)
         value.set_input(1, self.handle(after))
         goes_on.set_input(1, self.handle(self.gt(change, 0.0)))
-        limit = loop.add_trip_limit(goes_on.get_output(0), self.trt.TripLimit.WHILE)
-        last = loop.add_loop_output(value.get_output(0), self.trt.LoopOutput.LAST_VALUE)
+        limit = loop.add_trip_limit(goes_on.get_output(0), trt.TripLimit.WHILE)
+        last = loop.add_loop_output(value.get_output(0), trt.LoopOutput.LAST_VALUE)
         for layer in (value, goes_on, limit, last):
-            self.finish(layer, pin=lambda _: None)  # they compute nothing
+            self.layers.finish(layer, pin=lambda _: None)  # they compute nothing
         return self.with_shape(self.wrap(last.get_output(0), start.dtype), start.shape)
 
     def plugin(self, settings: Settings, x: Tensor, sizes: Sequence[Dim] = ()) -> list[Tensor]:
@@ -208,25 +213,7 @@ class Net(Quantizing):
         plugin = library.create(settings)
         self.arrays.append(plugin)
         layer = self.network.add_plugin_v2(operands, plugin)
-        self.finish(layer, functools.partial(weak_typing.pin_own_plugin, is_half=settings.is_half))
+        self.layers.finish(layer, functools.partial(weak_typing.pin_own_plugin, is_half=settings.is_half))
         self.own_plugin_layers += 1
         outputs = map(layer.get_output, range(layer.num_outputs))
-        return [self.wrap(output, torch.int32 if output.dtype == self.trt.int32 else x.dtype) for output in outputs]
-
-    def _add_constant(self, x: Tensor) -> Any:
-        """TensorRT 8's graph compiler turns a uniform infinity into 1e38, even one that it has to compute.
-
-        It cannot see through a pooling layer.
-        """
-        assert x.constant is not None
-        values = x.constant.flatten()
-        if not (values[:1].isinf().any() and (values == values[0]).all()):
-            return super()._add_constant(x)
-        add_constant = super()._add_constant
-
-        def pooled() -> Tensor:
-            square = self.wrap(add_constant(self.constant(values[:1].expand(1, 1, 2, 2))), x.dtype)
-            return self.pool("AVERAGE", square, (2, 2), (2, 2), (0, 0), (0, 0))
-
-        infinity = self.once(("infinity", x.dtype, float(values[0])), pooled)
-        return self.expand(self.reshape(infinity, [1] * x.ndim), x.shape).handle
+        return [self.wrap(y, torch.int32 if y.dtype == self.layers.trt.int32 else x.dtype) for y in outputs]

@@ -1,4 +1,4 @@
-"""Keeps TensorRT 8's graph compiler from the dynamic slices and concatenations that it gets wrong."""
+"""Slices and concatenations, in forms that are safe from `quirks.MISLAYS_DYNAMIC_VIEWS`."""
 
 from __future__ import annotations
 
@@ -6,29 +6,27 @@ from typing import Sequence
 
 from .._ir.sizes import Dim, Size
 from .._trt import quirks
-from .indices import Indices
-from .layers import Tensor
-from .shaping import is_fixed
+from . import shaping
+from .arithmetic import add, as_number, cast, mul
+from .layers import Layers, Tensor
 
 
-class Views(Indices):
-    def narrow(self, x: Tensor, axis: int, start: Dim, length: Dim, step: int = 1) -> Tensor:
-        """Where a dynamic slice of a fixed axis ends a compiled region, it is wrong or aborts the process."""
-        if isinstance(x.shape[axis], Size) or not _is_at_risk([start, length]):
-            return super().narrow(x, axis, start, length, step)
-        places = self.positions(length)
-        places = places if step == 1 else self.mul(places, step)
-        places = places if start == 0 else self.add(places, start)
-        return self.cast(self.take(self.as_number(x), axis, places), x.dtype)
+def narrow(layers: Layers, x: Tensor, axis: int, start: Dim, length: Dim, step: int = 1) -> Tensor:
+    if isinstance(x.shape[axis], Size) or not _is_at_risk([start, length]):
+        return shaping.narrow(layers, x, axis, start, length, step)
+    places = shaping.positions(layers, length)
+    places = places if step == 1 else mul(layers, places, step)
+    places = places if start == 0 else add(layers, places, start)
+    return cast(layers, shaping.take(layers, as_number(layers, x), axis, places), x.dtype)
 
-    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
-        """Where a dynamic concatenation ends a compiled region, its parts are written whole, one after another."""
-        is_interleaved = len(tensors) > 1 and any(length != 1 for length in tensors[0].shape[:axis])
-        if not (is_interleaved and _is_at_risk([length for x in tensors for length in x.shape])):
-            return super().concat(tensors, axis)
-        joined = super().concat([self.as_number(x) for x in tensors], axis)
-        return self.cast(self.identity(joined), tensors[0].dtype)
+
+def concat(layers: Layers, tensors: Sequence[Tensor], axis: int) -> Tensor:
+    is_interleaved = len(tensors) > 1 and any(length != 1 for length in tensors[0].shape[:axis])
+    if not (is_interleaved and _is_at_risk([length for x in tensors for length in x.shape])):
+        return shaping.concat(layers, tensors, axis)
+    joined = shaping.concat(layers, [as_number(layers, x) for x in tensors], axis)
+    return cast(layers, layers.identity(joined), tensors[0].dtype)
 
 
 def _is_at_risk(lengths: Sequence[Dim]) -> bool:
-    return bool(quirks.MISLAYS_DYNAMIC_VIEWS) and not is_fixed(lengths)
+    return bool(quirks.MISLAYS_DYNAMIC_VIEWS) and not shaping.is_fixed(lengths)

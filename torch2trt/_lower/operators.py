@@ -1,0 +1,165 @@
+"""The vocabulary for TensorRT's layers that have attributes, such as convolutions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Sequence
+
+import torch
+
+from .. import _trt
+from .._ir.sizes import Dim
+from .layers import Layers, Tensor
+from .shaping import dynamic_shape, extremes, reshape, with_item, with_rank
+
+LARGEST_STEP = 127  # of INT8
+
+
+@dataclass(frozen=True)
+class ResizeForm:
+    """The settings of an IResizeLayer, under TensorRT's names."""
+
+    mode: str
+    coordinates: str
+    rounding: str = "FLOOR"
+    cubic_coefficient: float = -0.75
+    excludes_outside: bool = False
+
+
+def activation(layers: Layers, kind: str, x: Tensor, alpha: float | None = None, beta: float | None = None) -> Tensor:
+    if not x.ndim:
+        return reshape(layers, activation(layers, kind, with_rank(layers, x, 1), alpha, beta), ())
+    layer = layers.network.add_activation(layers.handle(x), getattr(layers.trt.ActivationType, kind))
+    if alpha is not None:
+        layer.alpha = alpha
+    if beta is not None:
+        layer.beta = beta
+    return layers.result(layer, x.dtype, shape=x.shape)
+
+
+def prelu(layers: Layers, x: Tensor, slopes: Tensor) -> Tensor:
+    layer = layers.network.add_parametric_relu(layers.handle(x), layers.handle(with_rank(layers, slopes, x.ndim)))
+    return layers.result(layer, x.dtype, shape=x.shape)
+
+
+def softmax(layers: Layers, x: Tensor, axis: int) -> Tensor:
+    layer = layers.network.add_softmax(layers.handle(x))
+    layer.axes = 1 << axis
+    return layers.result(layer, x.dtype, shape=x.shape)
+
+
+def matmul(layers: Layers, a: Tensor, b: Tensor) -> Tensor:
+    plain = layers.trt.MatrixOperation.NONE
+    if a.is_quantized and b.constant is not None:
+        b = _quantized_weights(layers, b.constant, a.dtype, b.ndim - 1)
+    layer = layers.network.add_matrix_multiply(layers.handle(a), plain, layers.handle(b), plain)
+    is_plain = a.shape[:-2] == b.shape[:-2]
+    return layers.result(layer, a.dtype, shape=[*a.shape[:-1], b.shape[-1]] if is_plain else None)
+
+
+def convolution(
+    layers: Layers,
+    x: Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
+    kernel = _quantized_weights(layers, weight, x.dtype, 0) if x.is_quantized else None
+    weights = layers.weights(None if kernel else weight, x.dtype), layers.weights(bias, x.dtype)
+    layer = layers.network.add_convolution_nd(layers.handle(x), len(weight), tuple(weight.shape[2:]), *weights)
+    if kernel:
+        layer.set_input(1, kernel.handle)
+    layer.stride_nd, layer.padding_nd, layer.dilation_nd = tuple(stride), tuple(padding), tuple(dilation)
+    layer.num_groups = groups
+    settings = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation)
+    lengths = [(n + 2 * pad - (size - 1) * gap - 1) // step + 1 for n, size, step, pad, gap in settings]
+    return layers.result(layer, x.dtype, shape=[x.shape[0], len(weight), *lengths])
+
+
+def deconvolution(
+    layers: Layers,
+    x: Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    stride: Sequence[int],
+    crops: tuple[Sequence[int], Sequence[int]],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
+    """`crops` are taken off the result, before and after."""
+    kernel = _quantized_weights(layers, weight, x.dtype, 1) if x.is_quantized and groups == 1 else None
+    weights = layers.weights(None if kernel else weight, x.dtype), layers.weights(bias, x.dtype)
+    channels, window = weight.shape[1] * groups, tuple(weight.shape[2:])
+    layer = layers.network.add_deconvolution_nd(layers.handle(x), channels, window, *weights)
+    if kernel:
+        layer.set_input(1, kernel.handle)
+    layer.stride_nd, layer.dilation_nd, layer.num_groups = tuple(stride), tuple(dilation), groups
+    layer.pre_padding, layer.post_padding = map(tuple, crops)
+    return layers.result(layer, x.dtype)
+
+
+def pool(
+    layers: Layers,
+    kind: str,
+    x: Tensor,
+    window: Sequence[int],
+    stride: Sequence[int],
+    before: Sequence[int],
+    after: Sequence[int],
+    counts_padding: bool = False,
+) -> Tensor:
+    layer = layers.network.add_pooling_nd(layers.handle(x), getattr(layers.trt.PoolingType, kind), tuple(window))
+    layer.stride_nd, layer.pre_padding, layer.post_padding = tuple(stride), tuple(before), tuple(after)
+    layer.average_count_excludes_padding = not counts_padding
+    return layers.result(layer, x.dtype)
+
+
+def resize(
+    layers: Layers, x: Tensor, shape: Sequence[Dim], form: ResizeForm, scales: Sequence[int] | None = None
+) -> Tensor:
+    """One IResizeLayer. Only whole `scales` may stand for the shape: float32 rounds the others unlike torch."""
+    computed = None if scales else dynamic_shape(layers, shape)
+    layer = layers.network.add_resize(layers.handle(x))
+    if scales:
+        layer.scales = [float(scale) for scale in scales]
+    elif computed is None:
+        layer.shape = tuple(shape)
+    else:
+        layer.set_input(1, computed)
+    layer.resize_mode = getattr(layers.trt.InterpolationMode, form.mode)
+    layer.coordinate_transformation = getattr(layers.trt.ResizeCoordinateTransformation, form.coordinates)
+    layer.nearest_rounding = getattr(layers.trt.ResizeRoundMode, form.rounding)
+    layer.cubic_coeff, layer.exclude_outside = form.cubic_coefficient, int(form.excludes_outside)
+    # For a single pixel with aligned corners the formula would divide by zero; torch takes the first.
+    selector = layers.trt.ResizeSelector
+    layer.selector_for_single_pixel = selector.UPPER if form.coordinates == "ALIGN_CORNERS" else selector.FORMULA
+    return layers.result(layer, x.dtype, shape=shape)
+
+
+def topk(layers: Layers, x: Tensor, k: int, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
+    """One ITopKLayer, with int32 indices. It can be trusted only with finite, normal numbers."""
+    operation = layers.trt.TopKOperation.MAX if largest else layers.trt.TopKOperation.MIN
+    layer = layers.network.add_topk(layers.handle(x), operation, k, 1 << axis)
+    values = layers.with_shape(layers.result(layer, x.dtype), with_item(x.shape, axis, k))
+    limit = extremes(layers, x.shape[axis])[1]
+    return values, replace(values, dtype=torch.int32, handle=layer.get_output(1), limit=limit)
+
+
+def quantized(layers: Layers, x: Tensor, limits: torch.Tensor, axis: int = 0) -> Tensor:
+    """Q/DQ layers. `limits` are the magnitudes of INT8's ends: one, or one for each place along `axis`."""
+    scales = layers.constant((limits.float() / LARGEST_STEP).clamp(min=torch.finfo(x.dtype).tiny).to(x.dtype))
+    handle = layers.handle(x)
+    for add, dtype in ((layers.network.add_quantize, torch.int8), (layers.network.add_dequantize, x.dtype)):
+        layer = add(handle, layers.handle(scales), _trt.to_trt_dtype(dtype))
+        layer.axis = axis
+        layers.finish(layer)
+        handle = layer.get_output(0)
+    return replace(layers.with_shape(layers.wrap(handle, x.dtype), x.shape), is_quantized=True)
+
+
+def _quantized_weights(layers: Layers, weight: torch.Tensor, dtype: torch.dtype, axis: int) -> Tensor:
+    limits = weight.detach().abs().movedim(axis, 0).flatten(1).amax(1)
+    return quantized(layers, layers.constant(weight.to(dtype)), limits, axis)
