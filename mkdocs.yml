@@ -13,6 +13,8 @@ markdown_extensions:
       permalink: true
       slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}  # GitHub's anchors
 
+hooks: [scripts/site_hooks.py]
+
 validation:  # --strict fails on each of these
   omitted_files: warn
   absolute_links: warn
@@ -44,7 +46,6 @@ nav:
       - reference/comparison.md
       - reference/plugins.md
       - reference/formats.md
-      - reference/terms.md
   - Results:
       - results/tested.md
       - Speed: results/speed.md

@@ -81,7 +81,7 @@ def section(title, body):
     if title in COLUMNS:
         entries = [entry.partition(":") for entry in re.split(r"\n(?=\S)", body)]
         return table(COLUMNS[title], [(spelled(names.split(", ")), text) for names, _, text in entries])
-    return code(body) if title.startswith("Example") else f"**{title}:** {body}"
+    return f"Example:\n\n{code(body)}" if title.startswith("Example") else f"**{title}:** {body}"
 
 
 def docstring(thing):
