@@ -43,7 +43,7 @@ def blocks_of(page):
 
 
 def samples_of(page):
-    if page in (DOCS / "reference" / "api.md", DOCS / "architecture.md"):  # test_api.py runs the docstrings' examples
+    if page == DOCS / "reference" / "api.md":  # test_api.py runs the docstrings' examples
         return []
     return [(code, text) for code, text in blocks_of(page) if not QUOTE.match(code)]
 
