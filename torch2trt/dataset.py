@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import itertools
 import os
 import pickle
-import shutil
 import warnings
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator
+from typing import IO, Any, Callable, Iterable, Iterator
 
 import torch
 
@@ -24,9 +24,10 @@ __all__ = ["Dataset", "DatasetRecorder", "FolderDataset", "ListDataset", "Tensor
 
 
 class Dataset:
-    """A subclass defines `__len__`, `__getitem__` and, to be recorded into, `insert`.
+    """The base of collections of a model's inputs. An item is one call's arguments, batch axis included.
 
-    Methods with `flat` give one entry for each tensor: in a list if it is true, or else nested like an item.
+    A subclass defines `__len__`, `__getitem__` and, to be recorded into, `insert`. Methods with `flat` give one entry
+    for each tensor: in a list if it is true, or else nested like an item.
     """
 
     def __len__(self) -> int:
@@ -101,7 +102,7 @@ class Dataset:
 
 
 class DatasetRecorder:
-    """While it is entered, inserts a copy of the positional arguments of each call of `module`."""
+    """A context manager that inserts into `dataset` a copy of the positional arguments of each call of `module`."""
 
     def __init__(self, dataset: Dataset, module: torch.nn.Module) -> None:
         self.dataset, self.module = dataset, module
@@ -124,6 +125,8 @@ class DatasetRecorder:
 
 
 class ListDataset(Dataset):
+    """A dataset that keeps its items in the list `items`."""
+
     def __init__(self, items: Iterable[Any] | None = None) -> None:
         self.items = [] if items is None else list(items)
 
@@ -138,13 +141,20 @@ class ListDataset(Dataset):
 
 
 class TensorBatchDataset(Dataset):
-    """Joins what is inserted along axis 0, and gives it back in batches of 1."""
+    """A dataset that joins what is inserted along axis 0, and gives it back in batches of 1."""
 
     def __init__(self, tensors: Any = None) -> None:
         self.tensors: list[torch.Tensor] = []
         self._structure = Structure(["any"])
         if tensors is not None:
             self.insert(tensors)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_structure": self._structure.tree}  # so that the pickle names no private class
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        saved = state["_structure"]
+        vars(self).update(state, _structure=saved if isinstance(saved, Structure) else Structure(saved))
 
     def __len__(self) -> int:
         return len(self.tensors[0]) if self.tensors else 0
@@ -172,7 +182,9 @@ class TensorBatchDataset(Dataset):
 
 
 class FolderDataset(Dataset):
-    """Has one item in each `*.pth` file of a folder, in the order of their names as strings."""
+    """A dataset with one item in each `*.pth` file of a folder, in the order of their names as strings. An item may
+    hold only tensors, numbers, strings and plain containers.
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = folder
@@ -188,7 +200,8 @@ class FolderDataset(Dataset):
     def __getitem__(self, index: int) -> Any:
         path = self.file_paths()[index]
         try:
-            return _load(path, None if torch.cuda.is_available() else "cpu")
+            with open(path, "rb") as file:
+                return _load(file, None if torch.cuda.is_available() else "cpu")
         except OSError:
             raise
         except Exception as error:  # damage shows as any of a dozen types
@@ -198,41 +211,28 @@ class FolderDataset(Dataset):
 
     def insert(self, item: Any) -> None:
         """Writes `input_<n>.pth`. A reader sees all of it or nothing, and other writers may share the folder."""
-        with self._free_name() as (draft, path):
-            with open(draft, "wb") as file:
-                torch.save(_copied(item), file)  # of a view, torch would save the whole storage
-                file.flush()
-                os.fsync(file.fileno())
-            try:
-                _load(draft, "cpu")
-            except pickle.UnpicklingError as error:
-                raise TypeError("An item may hold only tensors, numbers, strings, lists, tuples and dicts.") from error
-            os.replace(draft, path)
-
-    @contextlib.contextmanager
-    def _free_name(self) -> Iterator[tuple[Path, Path]]:
-        """Making a folder claims a name atomically, also on a memory card that has no hard links."""
+        torch.save(_copied(item), buffer := io.BytesIO())  # of a view, torch would save the whole storage
+        try:
+            _load(buffer, "cpu")
+        except pickle.UnpicklingError as error:
+            raise TypeError("An item may hold only tensors, numbers, strings, lists, tuples and dicts.") from error
         taken = set(os.listdir(self.folder))
-        for name in (f"input_{number}.pth" for number in itertools.count()):
-            if name in taken:
-                continue
+        for name in itertools.filterfalse(taken.__contains__, map("input_{}.pth".format, itertools.count())):
             claim, path = Path(self.folder, f".{name}.writing"), Path(self.folder, name)
             try:
-                claim.mkdir()
+                claim.mkdir()  # it is atomic, also on a memory card that has no hard links
             except FileExistsError:
                 continue
             try:
                 if not os.path.lexists(path):  # another writer may have finished since the listing
-                    yield claim / "draft", path
-                    return
+                    return files.write(path, buffer.getbuffer())
             finally:
-                shutil.rmtree(claim)
+                claim.rmdir()
 
 
-def _load(path: str | Path, device: str | None) -> Any:
-    with open(path, "rb") as file:
-        files.check_archive(file)
-        return torch.load(file, map_location=device, weights_only=True)
+def _load(file: IO[bytes], device: str | None) -> Any:
+    files.check_archive(file)
+    return torch.load(file, map_location=device, weights_only=True)
 
 
 def _copied(item: Any) -> Any:

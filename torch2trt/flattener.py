@@ -13,7 +13,10 @@ _Saved = Dict[str, Any]
 
 
 class Flattener:
-    """`schema` is nested like the value, with each tensor's index in its place and None for everything else."""
+    """Takes the tensors out of nested lists, tuples and dicts, and puts them back.
+
+    `schema` is nested like the value, with each tensor's index in its place and None for everything else.
+    """
 
     def __init__(self, schema: Any, size: int) -> None:
         self.schema = schema

@@ -13,14 +13,17 @@ _LOCATIONS = {"cuda": "DEVICE", "cpu": "HOST"}
 
 
 def torch_dtype_to_trt(dtype: torch.dtype) -> Any:
+    """The `trt.DataType` that carries a torch dtype. On TensorRT 8 that is int32 for int64."""
     return _trt.to_trt_dtype(dtype)
 
 
 def torch_dtype_from_trt(dtype: Any) -> torch.dtype:
+    """The torch dtype of a `trt.DataType`."""
     return _trt.from_trt_dtype(dtype)
 
 
 def torch_device_to_trt(device: torch.device | str) -> Any:
+    """The `trt.TensorLocation` of a torch device."""
     kind = torch.device(device).type
     if kind not in _LOCATIONS:
         raise TypeError(f"TensorRT has no location for the device {device}.")
@@ -28,6 +31,7 @@ def torch_device_to_trt(device: torch.device | str) -> Any:
 
 
 def torch_device_from_trt(device: Any) -> torch.device:
+    """The torch device of a `trt.TensorLocation`."""
     for kind, name in _LOCATIONS.items():
         if getattr(device, "name", None) == name:
             return torch.device(kind)

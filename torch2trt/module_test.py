@@ -10,6 +10,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @dataclass
 class ModuleTest:
+    """An entry of `MODULE_TESTS`: a function that makes a module, and the arguments of its `add_module_test`."""
+
     module_fn: Callable[..., Any]
     dtype: Any
     device: Any

@@ -35,15 +35,35 @@ _ONCE_PICKLED = ("routes", "_signature", "_built_with", "_target", "_engine_size
 
 
 class TRTModule(torch.nn.Module):
-    """Runs a TensorRT engine on the current CUDA stream, or raises. It never falls back to PyTorch.
+    """An `nn.Module` that runs a TensorRT engine, or raises. It never falls back to PyTorch.
 
-    `engine` is an `ICudaEngine`, a serialised engine, the path of one, or None until `load_state_dict` is called.
+    It stays on the GPU that it was converted or first loaded on: `.to()`, `.half()` and `.eval()` change nothing.
+    `state_dict()`, pickling and `copy.deepcopy` work, also inside another module. Threads that share a module take
+    turns. To run side by side, give each a deep copy.
 
-    Repeated calls replay a CUDA graph where that is known to be safe. Set `cuda_graphs` to False to prevent it, or to
-    True to allow it beside other threads and for any engine.
+    Args:
+        engine: An `ICudaEngine` on the current GPU, a serialised engine or the path of one. Leave it out to call
+            `load_state_dict` later.
+        input_names: The engine's inputs, in the order of a call's tensors. By default the engine's own order.
+        output_names: The outputs to return, in order. By default all.
+        input_flattener: How those tensors are nested in the arguments. By default each is one argument.
+        output_flattener: How the result is nested. By default it is one tensor, or a tuple.
 
-    On TensorRT 8, an int64 value beyond int32 raises. Set `check_int64` to False to save that check's wait for the GPU;
-    such a value then gives a wrong result.
+    Attributes:
+        cuda_graphs: By default, None, repeated calls replay a CUDA graph where that is known to be safe. False prevents
+            it. True allows it for any engine and beside other threads, whose `torch.cuda.synchronize()` then fails
+            during a capture.
+        check_int64: On TensorRT 8, an int64 value beyond int32 raises. False saves that check's wait for the GPU, and
+            such a value then gives a wrong result. It is not saved in a checkpoint.
+        input_names: The names of the engine's inputs.
+        output_names: The names of its outputs.
+        input_flattener: The nesting of the arguments.
+        output_flattener: The nesting of the result.
+
+    Example:
+        x = torch.rand(1, 3, 32, 32).cuda()
+        torch2trt.torch2trt(nn.Conv2d(3, 8, 3).cuda().eval(), [x]).save("model_trt.pth")
+        print(torch2trt.TRTModule.load("model_trt.pth"))
     """
 
     cuda_graphs: bool | None = None
@@ -77,11 +97,12 @@ class TRTModule(torch.nn.Module):
 
     @property
     def routes(self) -> tuple[Route, ...]:
+        """A `Route` for each resize, topk and sort: how it was built, and why."""
         return self._engine.routes
 
     @property
     def network(self) -> Any:
-        """The `INetworkDefinition`, if it was kept. It may outlive this module."""
+        """The `INetworkDefinition`, or None after `keep_network=False` or loading. It may outlive this module."""
         engine = self._engine
         if engine.network is not None and engine.borrowed is not None:
             _LENT.setdefault(engine.network, engine.borrowed)
@@ -93,7 +114,7 @@ class TRTModule(torch.nn.Module):
 
     @property
     def context(self) -> Any:
-        """The `IExecutionContext`."""
+        """The `IExecutionContext`. Reading or setting it turns CUDA graphs off, unless `cuda_graphs` is True."""
         return None if self.engine is None else self._prepared().share_context()
 
     @context.setter
@@ -102,6 +123,15 @@ class TRTModule(torch.nn.Module):
             self._executor, self._given_context = None, context
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        """Enqueues the engine on the current CUDA stream. It takes what the model takes, and returns new tensors.
+
+        Raises:
+            TypeError: For a wrong count of arguments or a wrong dtype.
+            ValueError: For a wrong nesting, device or shape, or NaN or an infinity that the engine is not built for.
+            OverflowError: For a value that is too large for the engine.
+            IndexError: For an index that is out of range.
+            RuntimeError: If there is no GPU, or TensorRT fails.
+        """
         executor = self._executor or self._prepared()
         return executor(executor.signature.bind(inputs, named), self.cuda_graphs, self.check_int64)
 
@@ -113,7 +143,10 @@ class TRTModule(torch.nn.Module):
     def profile(self, /, *inputs: Any, **named: Any) -> Profile:
         """Times each TensorRT layer on the GPU, and names its submodules. The inputs are a call's, and are not changed.
 
-        It runs in a context of its own, so calls of this module are not affected.
+        It runs the engine 35 times in a context of its own, so calls of this module are not affected.
+
+        Returns:
+            A `Profile`, with each layer's median over the last 25 runs.
         """
         if self.engine is not None and not _trt.has_gpu():
             raise RuntimeError("A GPU is needed to time an engine's layers, and PyTorch finds none.")
@@ -124,29 +157,47 @@ class TRTModule(torch.nn.Module):
         return measure(executor, executor.signature.bind(inputs, named), self.check_int64)
 
     def enable_profiling(self) -> None:
-        """Has TensorRT print each layer's time after each call, unless `context.profiler` is set already."""
+        """Has TensorRT print each layer's time after each call, unless `context.profiler` is set. Ends CUDA graphs."""
         context = self._prepared().share_context()
         self.cuda_graphs = False
         if context.profiler is None:
             context.profiler = _trt.library().Profiler()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes what `torch.save(self.state_dict(), path)` would, but never leaves a part of the file."""
+        """Writes what `torch.save(self.state_dict(), path)` would, in one step. A file that it replaces keeps its mode.
+
+        Raises:
+            ValueError: If the name promises another format, as `.engine` and `.onnx` do.
+            PermissionError: If the file is read-only.
+        """
         if self.engine is None:
             raise RuntimeError("This TRTModule has no engine to save.")
         checkpoint.write_file(self.state_dict(), path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> TRTModule:
-        """Reads a file that holds a `state_dict()` onto the current GPU, or says what is wrong with the file."""
+        """Reads a checkpoint, ours or NVIDIA's, onto the current GPU. It holds machine code, so trust its source.
+
+        Raises:
+            RuntimeError: If the file is truncated or corrupted, is for another TensorRT or GPU, or needs a plugin that
+                is missing. The message says which, and what to do.
+        """
         module = cls()
         module.load_state_dict(checkpoint.read_file(path))
         return module
 
     def export(self, folder: str | os.PathLike[str], *, triton: str | None = None) -> Path:
-        """Writes the plain engine, the plugin library if it is used, and a manifest.
+        """Writes the plain engine, the plugin library if it is used, and a manifest, for programs without Python.
 
-        `triton` names the model and lays the folder out as a Triton model repository.
+        Args:
+            folder: It is made if need be. An earlier export in it is replaced, and other files are left alone.
+            triton: A name for the model. `folder` is then laid out as a Triton model repository.
+
+        Returns:
+            The folder that has the manifest.
+
+        Raises:
+            FileExistsError: If it would replace a file that no export wrote. Nothing is written then.
         """
         return export(self._engine, folder, triton)
 

@@ -1,4 +1,4 @@
-"""Versions that compare with strings by number, as in `trt_version() >= "8.6"`."""
+"""The versions of TensorRT and torch."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from . import _trt
 
 
 class Version(TorchVersion):
+    """A version string with `major` and `minor`, which compares by number, as in `trt_version() >= "8.6"`."""
+
     def __ne__(self, other: object) -> bool:
         return not self == other
 
@@ -27,10 +29,10 @@ class Version(TorchVersion):
 
 
 def trt_version() -> Version:
-    """TensorRT-RTX counts from 1 but has the interface of 10, which is what a converter asks about."""
+    """TensorRT's version. It is 10.0 for TensorRT-RTX, which counts from 1 but has that version's interface."""
     return Version("10.0" if _trt.builds_without_gpu() else _trt.library().__version__)
 
 
 def torch_version() -> Version:
-    """Only the release: JetPack's 2.5.0a0+872d972e41.nv24.08 would otherwise come before 2.5."""
+    """The release of torch, with no suffix: JetPack's 2.5.0a0+872d972e41.nv24.08 would come before 2.5."""
     return Version(".".join(re.findall(r"\d+", torch.__version__)[:3]))

@@ -1,4 +1,4 @@
-// Runs the folder that TRTModule.export() wrote, on raw files. docs/deployment.md says how to build it.
+// Runs the folder that TRTModule.export() wrote, on raw files. See docs/guide/cpp-and-triton.md.
 #include <algorithm>
 #include <cctype>
 #include <cstdio>

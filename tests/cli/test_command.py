@@ -19,7 +19,8 @@ from torch2trt import TRTModule, _trt
 from torch2trt._base.errors import Location
 from torch2trt._build import probes as _probes
 from torch2trt._capture.locations import call_model
-from torch2trt._cli import bench, convert, doctor, machine, main, models, saved, shapes, trials, verify
+from torch2trt._cli import bench, convert, doctor, machine, main, models, saved, shapes, verify
+from torch2trt._cli.doctor import trials
 from torch2trt._cli.outcome import Exit, Failure
 from torch2trt._cli.parser import parse
 from torch2trt._driver import pipeline

@@ -8,7 +8,8 @@ import torch
 from support import HAS_GPU
 from support.adding_in_half import adding_in_half
 from torch2trt._build import probes
-from torch2trt._cli import checks, doctor, isolation, machine, trials
+from torch2trt._cli import doctor, machine
+from torch2trt._cli.doctor import checks, isolation, trials
 from torch2trt._cli.outcome import Exit
 
 NAMES = [pytest.param(name, marks=[pytest.mark.gpu] * ("replay" in name)) for name in checks.by_name()]

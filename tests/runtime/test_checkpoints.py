@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from support import DEVICE, assert_same, convert, floats
-from support.released import FORMAT_4
+from support.released import FOLDER, FORMAT_4
 from support.scorer import UPSTREAM_04_KEYS, UPSTREAM_05_KEYS, arguments, built, loaded, model, saved_and_read
 from torch2trt import TRTModule, _trt
 from torch2trt._cli import saved
@@ -63,16 +63,52 @@ def test_formats_before_the_first_release_are_refused(converted, version):
         loaded({**converted.state_dict(), "format_version": version})
 
 
-def test_format_4_as_released_is_read_whole(tmp_path):
-    torch.save(FORMAT_4, tmp_path / "old.pth")
-    module = saved.read(tmp_path / "old.pth").module()  # the engine is a stand-in, so it is not loaded
-    again = module.state_dict()
-    assert again["signature"].items() >= FORMAT_4["signature"].items()
-    new = dict.fromkeys(["signature", "format_version", "checksum"])
-    assert {**again, **new} == {**FORMAT_4, **new}
-    assert not engine_of(module).signature.limits
-    with pytest.raises(RuntimeError, match="checksum"):
-        checkpoint.read({**FORMAT_4, "input_names": ["x", "at"]}, "It")
+class TestWhatTheReleaseWrote:
+    @pytest.fixture(autouse=True)
+    def unloaded(self, monkeypatch):
+        monkeypatch.setattr(_trt, "has_gpu", lambda: False)  # its engine is a stand-in
+
+    @staticmethod
+    def assert_is_whole(module):
+        again = module.state_dict()
+        assert again["signature"].items() >= FORMAT_4["signature"].items()
+        new = dict.fromkeys(["signature", "format_version", "checksum"])
+        assert {**again, **new} == {**FORMAT_4, **new}
+        assert not engine_of(module).signature.limits
+        assert module.routes[0].route == "layer"
+
+    def test_a_checkpoint(self):
+        assert torch.load(FOLDER / "checkpoint.pth") == FORMAT_4
+        self.assert_is_whole(TRTModule.load(FOLDER / "checkpoint.pth"))
+        self.assert_is_whole(saved.read(FOLDER / "checkpoint.pth").module())
+        with pytest.raises(RuntimeError, match="checksum"):
+            checkpoint.read({**FORMAT_4, "input_names": ["x", "at"]}, "It")
+
+    def test_a_pickled_module(self):
+        module = torch.load(FOLDER / "module.pt", weights_only=False)
+        self.assert_is_whole(module)
+        assert (module.check_int64, module.note, module.network) == (False, "the user's", None)
+        assert b"torch2trt._" not in pickle.dumps(module)
+
+    def test_a_pickled_module_with_no_engine(self):
+        module = torch.load(FOLDER / "empty_module.pt", weights_only=False)
+        assert (module.engine, module.input_names, module.routes) == (None, ["x"], ())
+
+    def test_a_pickled_dataset(self):
+        dataset = torch.load(FOLDER / "dataset.pt", weights_only=False)
+        for each in (dataset, pickle.loads(pickle.dumps(dataset))):
+            assert_same(each[1], [{"x": torch.ones(1)}, 3], 0)
+        assert b"torch2trt._" not in pickle.dumps(dataset)
+
+    def test_an_export(self):
+        file = saved.read(FOLDER / "export")
+        assert (file.format_version, file.data) == (1, FORMAT_4["engine"])
+        assert (str(file.engine.built_with), file.names.input_names) == (FORMAT_4["built_with"], ["at", "x"])
+
+
+def test_a_pickle_names_no_private_module():
+    converted = convert(nn.Upsample(scale_factor=2), floats(1, 1, 3))
+    assert converted.routes and b"torch2trt._" not in pickle.dumps(converted)
 
 
 def test_format_4_is_read_without_its_optional_entries(converted):

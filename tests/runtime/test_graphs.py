@@ -8,7 +8,7 @@ from torch import nn
 
 import torch2trt
 from support import Net, assert_same, convert, floats
-from torch2trt._runtime import driver, graphs
+from torch2trt._runtime import cuda, graphs
 
 WARM_UP = 30
 
@@ -159,6 +159,6 @@ class TestOnAGpu:
     def test_a_capture_that_fails_costs_only_speed(self, model, converted, monkeypatch):
         x = image()
         converted(x)
-        monkeypatch.setattr(converted._executor, "_record", lambda *_: driver.call("cuCtxSynchronize"))
+        monkeypatch.setattr(converted._executor, "_record", lambda *_: cuda.call("cuCtxSynchronize"))
         assert_same(warmed_up(converted, x)(x.normal_()), model(x), 1e-5)
         assert count_graphs(converted) == 0

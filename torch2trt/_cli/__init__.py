@@ -1,4 +1,4 @@
-"""The `torch2trt` command. docs/command.md describes it."""
+"""The `torch2trt` command. docs/reference/command.md describes it."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from typing import Any
 from .. import _trt
 from .._base import files
 from .._base.capacity import is_out_of_memory
-from .._base.errors import ConversionError
+from .._base.errors import ConversionError, FailsInEager
 from .._ir.signature import LENGTHS_OUTPUT
 from .._runtime import Names
 from .._trt.plugins import library
@@ -74,6 +74,6 @@ def converted(model: Any, **arguments: Any) -> TRTModule:
 def _exit_for(error: ConversionError) -> Exit:
     if isinstance(error.__cause__, library.Unavailable) or is_out_of_memory(error.__cause__):
         return Exit.UNAVAILABLE
-    if isinstance(error, (TypeError, ValueError)) or str(error).startswith("The model fails in eager PyTorch"):
+    if isinstance(error, (TypeError, ValueError, FailsInEager)):
         return Exit.USAGE
     return Exit.MISMATCH if str(error).startswith("The engine that") else Exit.REFUSED

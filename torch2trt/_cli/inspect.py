@@ -9,7 +9,7 @@ from .._base.errors import tensor_text
 from .._ir.limits import Limit
 from .._ir.routes import Route
 from .._ir.signature import range_text
-from .._runtime.export import manifest, tensors
+from .._runtime.export import manifest
 from .._trt.plugins import library
 from . import machine, saved
 from .outcome import Failure, Outcome, one_line, table
@@ -22,7 +22,7 @@ def run(options: argparse.Namespace) -> Outcome:
         file.load()
         obstacle = None
     except Failure as failure:
-        obstacle = None if tensors.is_loaded(file.engine.handle) else str(failure)
+        obstacle = None if file.engine.is_loaded else str(failure)
     facts = {**facts_of(file), "not_loaded_because": obstacle}
     return Outcome(text_of(facts) + (f"\n\nThe engine itself was not read. {obstacle}" if obstacle else ""), facts)
 

@@ -75,7 +75,7 @@ def _jetson() -> str | None:
 
 def _torch_source() -> str:
     if _jetson():
-        return "install a CUDA build of torch for your JetPack. docs/jetson.md says where each is."
+        return "install a CUDA build of torch for your JetPack. docs/guide/jetson.md says where each is."
     return "pip install --upgrade --force-reinstall torch"
 
 

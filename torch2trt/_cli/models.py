@@ -109,9 +109,8 @@ def _line_of(error: BaseException) -> Location:
     """The innermost line outside Python's library and installed packages, and failing that outside torch."""
     ours, python = (str(Path(file).parent) + os.sep for file in (Path(__file__).parent, os.__file__))
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith((ours, python, "<")) and not re.search(
-            r"(site|dist)-packages", frame.filename
-        ):
+        is_installed = re.search(r"(site|dist)-packages", frame.filename)
+        if not (is_installed or frame.filename.startswith((ours, python, "<"))):
             return Location(frame.filename, frame.lineno or 0)
     place = Locator(None).of_error(error)
     return Location() if place.file.startswith((python, "<")) and "-packages" not in place.file else place

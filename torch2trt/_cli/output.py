@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from .._base import files as _files
+from .._base import files
 from .._runtime import suffixes
-from .._runtime.export import files
+from .._runtime.export import folder
 from . import saved
 from .outcome import Failure
 
@@ -36,14 +36,14 @@ def check(path: Path, kind: str) -> None:
         raise Failure(f"{path} is not a {'folder' if kind == 'export' else 'plain file'}.")
     if kind == "export":
         try:
-            files.check_room(real, [files.ENGINE], {})
+            folder.check_room(real, [folder.ENGINE], {})
         except FileExistsError as error:
             raise Failure(f"{path} holds a file that this would replace. {error}") from error
     elif os.path.exists(real):
         _check_is_ours(path)
-        _files.check_replaceable(path)
+        files.check_replaceable(path)
     try:
-        with _files.scratch_in(real if os.path.isdir(real) else real.parent) as scratch:
+        with files.scratch_in(real if os.path.isdir(real) else real.parent) as scratch:
             Path(scratch, real.name or "probe").touch()
     except OSError as error:
         raise Failure(f"{path} cannot be written: {error.strerror}.") from error

@@ -68,52 +68,31 @@ def _add_model_and_inputs(parser: argparse.ArgumentParser) -> None:
     add("--weights", type=_path, metavar="FILE", help="a state dict, a training checkpoint or a safetensors file")
     add("--weights-key", metavar="KEY", help="which set of weights to take, such as ema, where the file has several")
     add("--pretrained", action="store_true", help="download the weights of a torchvision or timm model")
-    add(
-        "--model-arg",
-        type=_keyword,
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="an argument of the class or factory, such as num_classes=21",
-    )
+    purpose = "an argument of the class or factory, such as num_classes=21"
+    add("--model-arg", type=_keyword, action="append", default=[], metavar="NAME=VALUE", help=purpose)
     add("--allow-pickle", action="store_true", help="read weights or inputs whose file may run code")
     add = parser.add_argument_group("its inputs").add_argument
-    add(
-        shapes.OPTION,
-        type=shapes.parse,
-        action="extend",
-        default=[],
-        help="one for each input: 1x3x224x224, 1x128:int64, 1..8x3x224x224 for a range, mask=1x128:bool by keyword",
-    )
+    forms = "1x3x224x224, 1x128:int64, 1..8x3x224x224 for a range, mask=1x128:bool by keyword"
+    add(shapes.OPTION, type=shapes.parse, action="extend", default=[], help=f"one for each input: {forms}")
     add("--inputs", type=_path, metavar="FILE", help="a tensor, or a list or dict of arguments, from torch.save")
 
 
 def _add_conversion(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the conversion").add_argument
+
+    def switch(name: str, on: str, off: str) -> None:
+        add(f"--{name}", action="store_true", default=None, help=on)
+        add(f"--no-{name}", action="store_false", default=None, dest=name.replace("-", "_"), help=off)
+
     add("--fp16", action="store_true", help="compute in half precision where that is safe")
-    add(
-        "--keep-float32",
-        type=lambda names: names.split(","),
-        action="extend",
-        default=[],
-        metavar="NAME[,NAME]",
-        help="submodules that --fp16 leaves alone",
-    )
-    add("--widen-sums", action="store_true", default=None, help="make the sums that matter in float32, on any GPU")
-    add(
-        "--no-widen-sums",
-        action="store_false",
-        default=None,
-        dest="widen_sums",
-        help="leave all sums in half, for speed",
-    )
+    purpose, names = "submodules that --fp16 leaves alone", partial(str.split, sep=",")
+    add("--keep-float32", type=names, action="extend", default=[], metavar="NAME[,NAME]", help=purpose)
+    switch("widen-sums", "make the sums that matter in float32, on any GPU", "leave all sums in half, for speed")
     add("--resize", choices=["auto", "exact-layers", "plugin"], default="auto", help="force a route for resizes")
-    add("--plugins", action="store_true", default=None, help="fail if the plugin library is not built")
-    add("--no-plugins", action="store_false", default=None, dest="plugins", help="make an engine that needs no library")
+    switch("plugins", "fail if the plugin library is not built", "make an engine that needs no library")
     add("--workspace-limit", type=partial(_count, 0), metavar="BYTES", help="the most scratch memory for a layer")
-    add(
-        "--optimization-level", type=int, choices=range(6), metavar="0..5", help="5 searches longest. From TensorRT 8.6"
-    )
+    purpose = "5 searches longest. From TensorRT 8.6"
+    add("--optimization-level", type=int, choices=range(6), metavar="0..5", help=purpose)
     add("--for-profiling", action="store_true", help="keep the layers' details, at some cost to each launch")
     add("--target", metavar="GPU", help="with TensorRT-RTX, the GPU to build for, such as sm_89")
     add("--no-verify", action="store_false", dest="verify", help="skip the comparison with eager")

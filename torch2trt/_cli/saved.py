@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import math
 import re
 from dataclasses import dataclass
@@ -12,12 +10,11 @@ from typing import Any, Mapping, Sequence
 
 from .._ir.signature import INDEX_OUTPUT, OVERFLOW_OUTPUT, Signature
 from .._runtime import checkpoint, suffixes
-from .._runtime.context import io_names
 from .._runtime.engine import RECOVERY, ZIP_MAGIC, Engine, Names, Platform
-from .._runtime.export import files
-from .._runtime.export.files import MANIFEST
+from .._runtime.export import folder
 from .._runtime.export.manifest import Entry
 from .._runtime.foreign import signature_of
+from .._runtime.tensors import io_names
 from ..trt_module import TRTModule, module_of
 from .outcome import Exit, Failure
 
@@ -70,11 +67,11 @@ class Saved:
 
 def read(path: Path) -> Saved:
     """Needs neither a GPU nor TensorRT."""
-    if path.is_dir() or path.name == MANIFEST:
-        return _export(path if path.is_dir() else path.parent)
-    with open(path, "rb") as file:
-        start = file.read(_ENGINE_HEADER_BYTES)
     try:
+        if path.is_dir() or path.name == folder.MANIFEST:
+            return _export(path if path.is_dir() else path.parent)
+        with open(path, "rb") as file:
+            start = file.read(_ENGINE_HEADER_BYTES)
         if start.startswith((ZIP_MAGIC, _PICKLE_MAGIC)):
             return _from_checkpoint(path)
         if not start and suffixes.names_an_engine(path):
@@ -105,25 +102,13 @@ def _from_checkpoint(path: Path) -> Saved:
     return Saved(path, "checkpoint", state.get("format_version"), state["engine"], engine, names, other_keys=others)
 
 
-def _export(folder: Path) -> Saved:
+def _export(path: Path) -> Saved:
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest["format"] == files.UNFINISHED:
-            raise Failure(f"The export to {folder} was stopped before its end. Export again.")
-        if manifest["format"] != files.FORMAT or manifest["format_version"] not in files.READ_VERSIONS:
-            raise Failure(f"{folder / MANIFEST} is not a manifest that this torch2trt reads.")
-        names = [name for name in (manifest["engine"], manifest["plugins"]) if name]
-        if strangers := [name for name in names if name not in files.NAMES]:
-            raise Failure(f"{folder / MANIFEST} names {strangers[0]!r}, which is no file of an export.")
-        contents = {name: (folder / name).read_bytes() for name in names}
-        for name, content in contents.items():
-            if hashlib.sha256(content).hexdigest() != manifest["sha256"][name]:
-                raise Failure(f"{folder / name} does not match its checksum. {RECOVERY}")
-        data = contents[manifest["engine"]]
-        built_with = Platform(**manifest["built_with"]) if manifest["built_with"] else None
+        manifest, data = folder.read(path)
+        built_with = Platform(*map(str, manifest["built_with"].values())) if manifest["built_with"] else None
         inputs = [tensor["name"] for tensor in manifest["inputs"] or ()]
         outputs = [tensor["name"] for tensor in manifest["outputs"] or () if tensor["role"] != "check"]
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise Failure(f"{folder} is not a whole export. {type(error).__name__}: {error}") from error
+        raise Failure(f"{path} is not a whole export. {type(error).__name__}: {error}") from error
     engine = Engine(data, built_with=built_with)
-    return Saved(folder, "export", manifest["format_version"], data, engine, Names(inputs, outputs), manifest)
+    return Saved(path, "export", manifest["format_version"], data, engine, Names(inputs, outputs), manifest)

@@ -16,8 +16,8 @@ _DTYPES = {
     **{dtype_name(dtype): dtype for dtype in DTYPES},
     **dict.fromkeys(["float", "fp32"], torch.float32),
     **dict.fromkeys(["half", "fp16"], torch.float16),
-    **dict.fromkeys(["long"], torch.int64),
-    **dict.fromkeys(["int"], torch.int32),
+    "long": torch.int64,
+    "int": torch.int32,
 }
 _BY = "[,xX*\N{MULTIPLICATION SIGN}]"
 _DTYPE = rf"(?:torch\.)?(?:{'|'.join(_DTYPES)})"

@@ -17,7 +17,7 @@ _WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "m
 _AVERAGED = re.compile(r"(?i:(?<![a-z])(ema|swa)(?![a-z]))|E(MA|ma)|(?i:shadow|averaged_model)")
 _AVERAGE_COUNT = "n_averaged"  # AveragedModel's own buffer
 _MOST_LEVELS = 6
-_KEYS_SHOWN = 5
+KEYS_SHOWN = 5
 
 
 def chosen(saved: Any, key: str | None, own: State, path: Path) -> Any:
@@ -60,8 +60,8 @@ def as_named_in(own: State, found: Any) -> State:
 
 
 def listed(keys: Sequence[object]) -> str:
-    more = f" and {len(keys) - _KEYS_SHOWN} more" if len(keys) > _KEYS_SHOWN else ""
-    return ", ".join(map(str, keys[:_KEYS_SHOWN])) + more or "no keys"
+    more = f" and {len(keys) - KEYS_SHOWN} more" if len(keys) > KEYS_SHOWN else ""
+    return ", ".join(map(str, keys[:KEYS_SHOWN])) + more or "no keys"
 
 
 def _option(name: str) -> str:
@@ -105,9 +105,9 @@ def _parts(value: Any) -> dict[str, Any]:
         return dict(value.named_children())
     if isinstance(value, (list, tuple)):
         return {str(index): item for index, item in enumerate(value) if _may_hold_weights(item)}
-    return (
-        {**_by_prefix(value), **{str(key): item for key, item in value.items()}} if isinstance(value, Mapping) else {}
-    )
+    if isinstance(value, Mapping):
+        return {**_by_prefix(value), **{str(key): item for key, item in value.items()}}
+    return {}
 
 
 def _at(saved: Any, key: str, own: State, path: Path) -> Any:

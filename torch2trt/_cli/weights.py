@@ -14,11 +14,10 @@ from .._base import files
 from .._base.errors import dtype_name
 from . import machine
 from .outcome import Failure
-from .weight_sets import State, as_named_in, listed
+from .weight_sets import KEYS_SHOWN, State, as_named_in, listed
 
 _ARGUMENT_KEYS = ("hyper_parameters", "hparams", "model_args", "model_kwargs")
 _OTHER_ARGUMENTS = "If the model was made with other arguments, give them as in --model-arg num_classes=21."
-_KEYS_SHOWN = 5
 
 
 def read(path: Path, allow_pickle: bool) -> Any:
@@ -59,7 +58,7 @@ def load_into(model: torch.nn.Module, found: Any, path: Path) -> None:
         missing, unexpected = model.load_state_dict(state, strict=False)
     except RuntimeError as error:
         lines = str(error).splitlines()[1:]
-        raise _misfit(path, [line.strip() for line in lines[:_KEYS_SHOWN]] or [str(error)]) from error
+        raise _misfit(path, [line.strip() for line in lines[:KEYS_SHOWN]] or [str(error)]) from error
     # safetensors keeps one name of weights that are tied.
     loaded = {id(own[key]) for key in state if key in own}
     missing = [key for key in missing if id(own.get(key)) not in loaded]
@@ -77,7 +76,7 @@ def _check_dtypes(state: State, own: State, path: Path) -> None:
         if not key.endswith("num_batches_tracked") and (loss := _loss(value, own[key].dtype))
     ]
     if reasons:
-        raise _misfit(path, reasons[:_KEYS_SHOWN], "Save the weights in the model's own dtypes.")
+        raise _misfit(path, reasons[:KEYS_SHOWN], "Save the weights in the model's own dtypes.")
 
 
 def _loss(value: torch.Tensor, dtype: torch.dtype) -> str | None:

@@ -9,6 +9,7 @@ import torch
 from .. import _trt
 from .._ir import user_converters
 from .._ir.converter_context import current_net, get_conversion_context
+from .._runtime.tensors import io_names
 from .size_wrappers import IntWrapper
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,7 +23,14 @@ def tensorrt_converter(
     The converter reads `tensor._trt` of `ctx.method_args`, adds layers to `ctx.network`, and sets `_trt` on each
     tensor of `ctx.method_return`. The function itself is never traced, so it may use numpy or an extension.
 
-    With `is_real=False` the function is converted as usual, and `converter` is only shown its calls on the samples.
+    Args:
+        method: The function, or its dotted name, such as `"torch.nn.functional.relu"`.
+        is_real: If false, the function is converted as usual, and `converter` is only shown its calls on the samples.
+        enabled: If false, nothing is registered.
+        imports: Ignored. The modules of a dotted name are imported as needed.
+
+    Returns:
+        A decorator, which gives `converter` back unchanged.
     """
 
     def register(converter: F) -> F:
@@ -41,6 +49,7 @@ def get_arg(ctx: Any, name: str, pos: int, default: Any) -> Any:
 
 
 def add_trt_constant(network: Any, tensor: torch.Tensor) -> Any:
+    """An ITensor that holds the values of `tensor`."""
     net = _net(network)
     return net.handle(net.constant(tensor))
 
@@ -88,6 +97,7 @@ def trt_(network: Any, *tensors: Any) -> Any:
 
 
 def torch_dim_resolve_negative(dim: int | Sequence[int], ndim: int) -> tuple[int, ...]:
+    """A tuple of these axes, counted from the front."""
     return tuple(axis + ndim if axis < 0 else axis for axis in ([dim] if isinstance(dim, int) else dim))
 
 
@@ -109,19 +119,22 @@ def set_layer_precision(ctx: Any, layer: Any) -> None:
 
 
 def trt_num_inputs(engine: Any) -> int:
-    names = map(engine.get_tensor_name, range(engine.num_io_tensors))
-    return sum(engine.get_tensor_mode(name).name == "INPUT" for name in names)
+    """The number of inputs of an `ICudaEngine`."""
+    return len(io_names(engine, "INPUT"))
 
 
 def trt_num_outputs(engine: Any) -> int:
-    return int(engine.num_io_tensors) - trt_num_inputs(engine)
+    """The number of outputs of an `ICudaEngine`."""
+    return len(io_names(engine, "OUTPUT"))
 
 
 def default_input_names(num_inputs: int) -> list[str]:
+    """`input_0`, `input_1` and so on."""
     return [f"input_{index}" for index in range(num_inputs)]
 
 
 def default_output_names(num_outputs: int) -> list[str]:
+    """`output_0`, `output_1` and so on."""
     return [f"output_{index}" for index in range(num_outputs)]
 
 

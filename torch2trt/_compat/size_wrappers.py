@@ -14,7 +14,7 @@ from typing import Any, Callable, Iterable, Iterator, Tuple
 
 import torch
 
-from .. import _trt as _tensorrt
+from .. import _trt
 from .._ir.converter_context import current_net
 
 _is_wrapping = contextvars.ContextVar("is_wrapping", default=True)
@@ -39,7 +39,7 @@ def _operators(function: Callable[[int, int], int], operation: str) -> tuple[Any
         a, b = make_int_wrapper(left), make_int_wrapper(right)
 
         def lower() -> Any:
-            kind = getattr(_tensorrt.library().ElementWiseOperation, operation)
+            kind = getattr(_trt.library().ElementWiseOperation, operation)
             return current_net().network.add_elementwise(a._trt, b._trt, kind).get_output(0)
 
         value = function(int(a), int(b))
@@ -49,7 +49,7 @@ def _operators(function: Callable[[int, int], int], operation: str) -> tuple[Any
 
 
 class IntWrapper(int):
-    """Through `+`, `-`, `*` and `//`, its `_trt` follows dynamic axes."""
+    """A length in a converter: an int with a shape tensor as `_trt`, which follows `+`, `-`, `*` and `//`."""
 
     _lower: Callable[[], Any] | None = None  # only if it is dynamic
 
@@ -62,11 +62,13 @@ class IntWrapper(int):
     def _trt(self) -> Any:
         if self._lower:
             return self._lower()
-        net, dtype = current_net(), torch.int64 if _tensorrt.has_int64() else torch.int32
+        net, dtype = current_net(), torch.int64 if _trt.has_int64() else torch.int32
         return net.network.add_constant((1,), net.weights(torch.tensor([int(self)]), dtype)).get_output(0)
 
 
 class SizeWrapper(Tuple[Any, ...]):
+    """A shape in a converter: a tuple of `IntWrapper`s, with a shape tensor as `_trt`."""
+
     @property
     def _trt(self) -> Any:
         layer = current_net().network.add_concatenation([make_int_wrapper(length)._trt for length in self])
@@ -78,10 +80,12 @@ class SizeWrapper(Tuple[Any, ...]):
 
 
 def make_int_wrapper(x: int) -> IntWrapper:
+    """`x` as an `IntWrapper`."""
     return x if isinstance(x, IntWrapper) else IntWrapper(x)
 
 
 def make_size_wrapper(args: Iterable[int]) -> SizeWrapper:
+    """These lengths as a `SizeWrapper`."""
     return SizeWrapper(map(make_int_wrapper, args))
 
 

@@ -6,9 +6,18 @@ from typing import NamedTuple
 
 
 class Route(NamedTuple):
+    """How one resize, topk or sort was built, or another operation that went through a plugin.
+
+    Attributes:
+        op: The call, with its inputs' dtypes and shapes.
+        where: Its submodule, file and line.
+        route: `"layer"` for TensorRT's own, `"plugin"`, `"exact-layers"` or `"copy"`.
+        reason: Why that route was taken.
+    """
+
     op: str
     where: str
-    route: str  # "layer" for TensorRT's own, "plugin", "exact-layers", or "copy"
+    route: str
     reason: str
 
     def __str__(self) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import copy
+from dataclasses import dataclass, field, fields, replace
 from itertools import zip_longest
 from typing import Any, Mapping, Sequence
 
@@ -105,6 +106,11 @@ class Signature:
         return self.parameters[len(self.parameters) - self.keyword_only :]
 
     @property
+    def returned(self) -> list[Output]:
+        """The outputs that are in the model's result, without the new values of its inputs."""
+        return self.outputs[: len(self.outputs) - len(self.written_inputs)]
+
+    @property
     def may_be_zero(self) -> frozenset[str]:
         """The dynamic axes that a call may leave empty."""
         return self.empty_calls.axes if self.empty_calls else frozenset()
@@ -123,13 +129,10 @@ class Signature:
         if not named and not self.keyword_only:
             return positional
         count, rest = len(self.input_structure.tree[1]), self.parameters[len(positional) :]
-        if (
-            len(positional) > count - self.keyword_only
-            or len(positional) + len(rest) != count
-            or named.keys() != set(rest)
-        ):
+        by_position = count - self.keyword_only
+        if len(positional) > by_position or len(positional) + len(rest) != count or named.keys() != set(rest):
             names = [*self.parameters, *["_"] * (count - len(self.parameters))]
-            names[count - self.keyword_only : count - self.keyword_only] = ["*"] * bool(self.keyword_only)
+            names[by_position:by_position] = ["*"] * bool(self.keyword_only)
             raise TypeError(
                 f"This module was converted with the arguments ({', '.join(names)}), "
                 f"but was given {len(positional)} by position and {list(named)} by name."
@@ -197,12 +200,11 @@ class Signature:
         """What the model returns from a call that does not need the engine."""
         assert self.empty_calls
         shapes = shapes_at(self.empty_calls.shapes, axis_lengths(self.inputs, [x.shape for x in inputs]))
-        return self.output_structure.unflatten(
-            [
-                torch.empty(shape, dtype=port.dtype, device="cpu" if port.on_host else inputs[0].device)
-                for port, shape in zip(self.outputs, shapes)
-            ]
-        )
+        tensors = [
+            torch.empty(shape, dtype=port.dtype, device="cpu" if port.on_host else inputs[0].device)
+            for port, shape in zip(self.outputs, shapes)
+        ]
+        return self.output_structure.unflatten(tensors)
 
     def narrow(
         self, tensors: Sequence[torch.Tensor], dtypes: Mapping[str, torch.dtype], check_int64: bool = True
@@ -231,9 +233,8 @@ class Signature:
                         "This TensorRT computes integers in 32 bits. Keep the values smaller, or use TensorRT 10."
                     )
         if self.index_sites:
-            for site, is_faulty, reason in zip_longest(
-                self.index_sites, results[INDEX_OUTPUT].tolist(), self.fault_reasons
-            ):
+            faults = results[INDEX_OUTPUT].tolist()
+            for site, is_faulty, reason in zip_longest(self.index_sites, faults, self.fault_reasons):
                 if is_faulty:
                     raise ValueError(f"{reason} {site}") if reason else IndexError(f"An index is out of range {site}")
         tensors, lengths = [], None
@@ -263,47 +264,28 @@ class Signature:
     def to_dict(self) -> dict[str, Any]:
         """Plain containers only, so that `torch.load(weights_only=True)` reads it."""
         return {
+            **vars(self),
             "inputs": [{**vars(port), "dtype": dtype_name(port.dtype)} for port in self.inputs],
             "outputs": [{**vars(port), "dtype": dtype_name(port.dtype)} for port in self.outputs],
             "input_structure": self.input_structure.tree,
             "output_structure": self.output_structure.tree,
             "conditions": [[to_lists(condition.test), condition.where] for condition in self.conditions],
-            "overflow_sites": self.overflow_sites,
-            "index_sites": self.index_sites,
-            "is_replayable": self.is_replayable,
-            "fault_reasons": self.fault_reasons,
-            "written_inputs": self.written_inputs,
-            "parameters": self.parameters,
-            "keyword_only": self.keyword_only,
-            "dla_core": self.dla_core,
-            "precision": self.precision,
-            "output_shapes": self.output_shapes,
             "empty_calls": self.empty_calls and self.empty_calls.to_dict(),
-            "needs_dense": self.needs_dense,
             "limits": {name: [limit.magnitude, list(limit.takes)] for name, limit in self.limits.items()},
         }
 
     @staticmethod
     def from_dict(saved: Mapping[str, Any]) -> Signature:
-        return Signature(
-            [Input(**{**port, "dtype": getattr(torch, port["dtype"])}) for port in saved["inputs"]],
-            [Output(**{**port, "dtype": getattr(torch, port["dtype"])}) for port in saved["outputs"]],
-            Structure(saved["input_structure"]),
-            Structure(saved["output_structure"]),
-            [Condition(from_lists(test), where) for test, where in saved["conditions"]],
-            list(saved["overflow_sites"]),
-            list(saved.get("index_sites", ())),  # format 1 has none
-            saved.get("is_replayable", False),
-            list(saved.get("fault_reasons", ())),  # these come with format 3
-            list(saved.get("written_inputs", ())),
-            list(saved.get("parameters", ())),
-            saved.get("keyword_only", 0),
-            saved.get("dla_core", 0),  # format 4
-            saved.get("precision"),  # these are optional in format 4
-            list(saved.get("output_shapes", ())),
-            EmptyCalls.from_dict(saved["empty_calls"]) if saved.get("empty_calls") else None,
-            saved.get("needs_dense", ""),  # these come with format 5
-            {name: Limit(magnitude, tuple(takes)) for name, (magnitude, takes) in saved.get("limits", {}).items()},
+        """A field that an earlier format lacks has its default."""
+        return replace(
+            Signature(**{each.name: copy.copy(saved[each.name]) for each in fields(Signature) if each.name in saved}),
+            inputs=[Input(**{**port, "dtype": getattr(torch, port["dtype"])}) for port in saved["inputs"]],
+            outputs=[Output(**{**port, "dtype": getattr(torch, port["dtype"])}) for port in saved["outputs"]],
+            input_structure=Structure(saved["input_structure"]),
+            output_structure=Structure(saved["output_structure"]),
+            conditions=[Condition(from_lists(test), where) for test, where in saved["conditions"]],
+            empty_calls=EmptyCalls.from_dict(saved["empty_calls"]) if saved.get("empty_calls") else None,
+            limits={name: Limit(most, tuple(takes)) for name, (most, takes) in saved.get("limits", {}).items()},
         )
 
 

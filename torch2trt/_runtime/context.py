@@ -8,9 +8,10 @@ import torch
 
 from .. import _trt
 from .._ir.signature import Signature
-from .driver import OwnStream
+from .cuda import OwnStream
 from .engine import Engine
 from .graphs import Addresses
+from .tensors import io_names
 
 ALIGNMENT = 256
 
@@ -75,8 +76,3 @@ class Context:
             return tuple(self.handle.get_tensor_shape(name))
         except (RuntimeError, ValueError, TypeError):  # a shape that TensorRT could not work out has no rank
             return (-1,)
-
-
-def io_names(engine: Any, mode: str | None = None) -> list[str]:
-    names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-    return [name for name in names if mode in (None, engine.get_tensor_mode(name).name)]

@@ -7,8 +7,8 @@ from typing import Sequence
 
 from .._base.errors import dtype_name, tensor_text
 from .._ir.signature import Signature, range_text
+from . import tensors
 from .engine import Engine, Names
-from .export import tensors
 
 
 def describe(engine: Engine, names: Names) -> str:
@@ -16,13 +16,10 @@ def describe(engine: Engine, names: Names) -> str:
         return "no engine"
     signature = engine.signature
     precision = (signature and signature.precision) or "not recorded"
-    facts = (
-        _size_text(engine.size),
-        engine.built_with and f"for {engine.built_with}",
-        engine.target and "not for a Jetson",
-    )
+    purpose = f", for {engine.built_with}" if engine.built_with else ""
+    summary = f"{_size_text(engine.size)}{purpose}{', not for a Jetson' if engine.target else ''}"
     ports = _of_signature(signature) if signature else _of_engine(engine, names)
-    return "\n".join([*ports, f"precision: {precision}", f"engine: {', '.join(filter(None, facts))}"])
+    return "\n".join([*ports, f"precision: {precision}", f"engine: {summary}"])
 
 
 def _of_signature(signature: Signature) -> list[str]:
@@ -32,8 +29,7 @@ def _of_signature(signature: Signature) -> list[str]:
         written = ", written in place" if number in signature.written_inputs else ""
         limit = f", {signature.limits[given.name]}" if given.name in signature.limits else ""
         lines.append(f"input {given.name}: {given}{empty}{limit}{written}")
-    results = list(zip_longest(signature.outputs, signature.output_shapes))
-    for port, shape in results[: len(results) - len(signature.written_inputs)]:
+    for port, shape in zip_longest(signature.returned, signature.output_shapes[: len(signature.returned)]):
         form = dtype_name(port.dtype) if shape is None else tensor_text(port.dtype, shape)
         lines.append(f"output {port.name}: {form}")
     return lines

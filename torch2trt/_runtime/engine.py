@@ -52,7 +52,7 @@ class Names(NamedTuple):
             inputs,
             outputs,
             {"schema": signature.input_structure.schema(), "size": len(inputs)},
-            {"schema": signature.output_structure.schema(), "size": len(outputs) - len(signature.written_inputs)},
+            {"schema": signature.output_structure.schema(), "size": len(signature.returned)},
         )
 
 
@@ -83,6 +83,10 @@ class Engine:
         platform = Platform(_trt.version(), target) if target else Platform.of(device)
         engine = Engine(data, signature, platform, target, tuple(routes))
         return engine if target else engine.load(device)
+
+    @property
+    def is_loaded(self) -> bool:
+        return hasattr(self.handle, "num_io_tensors")
 
     @property
     def size(self) -> int | None:

@@ -7,8 +7,8 @@ from typing import Any
 from .. import _trt
 from .._ir.signature import Input, Output, Signature
 from .._ir.structure import Structure
-from .context import io_names
 from .engine import Names
+from .tensors import io_names, shape_range
 
 
 def signature_of(engine: Any, names: Names) -> Signature:
@@ -27,10 +27,11 @@ def signature_of(engine: Any, names: Names) -> Signature:
         raise ValueError(
             f"output_flattener has {output_flattener['size']} tensors, but the engine gives {output_names}."
         )
+    dtypes = {name: _trt.from_trt_dtype(engine.get_tensor_dtype(name)) for name in (*input_names, *output_names)}
     bare_outputs = 0 if len(output_names) == 1 else tuple(range(len(output_names)))
     return Signature(
-        [_input(engine, name) for name in input_names],
-        [Output(name, _trt.from_trt_dtype(engine.get_tensor_dtype(name))) for name in output_names],
+        [Input(name, dtypes[name], *shape_range(engine, name)) for name in input_names],
+        [Output(name, dtypes[name]) for name in output_names],
         Structure.from_schema(list(range(len(input_names))) if input_flattener is None else input_flattener["schema"]),
         Structure.from_schema(bare_outputs if output_flattener is None else output_flattener["schema"]),
     )
@@ -43,9 +44,3 @@ def _check_layout(engine: Any) -> None:
     for name in io_names(engine):
         if (layout := engine.get_tensor_format(name).name) != "LINEAR":
             raise ValueError(f"The engine's {name} has the format {layout}. Build it with LINEAR inputs and outputs.")
-
-
-def _input(engine: Any, name: str) -> Input:
-    shape = tuple(engine.get_tensor_shape(name))
-    low, usual, high = map(tuple, engine.get_tensor_profile_shape(name, 0)) if -1 in shape else [shape] * 3
-    return Input(name, _trt.from_trt_dtype(engine.get_tensor_dtype(name)), low, usual, high)

@@ -12,7 +12,7 @@ from collections import Counter
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Callable, Tuple
 
-from . import driver
+from . import cuda
 
 Addresses = Tuple[int, ...]
 
@@ -79,21 +79,21 @@ def is_only_thread() -> bool:
 class _Graph:
     def __init__(self, enqueue: Callable[[int], None]) -> None:
         self._handle = c_void_p()
-        self._launch, self._destroy = driver.library().cuGraphLaunch, driver.library().cuGraphExecDestroy
+        self._launch, self._destroy = cuda.library().cuGraphLaunch, cuda.library().cuGraphExecDestroy
         self._launch.argtypes = c_void_p, c_void_p
-        stream, recording = driver.OwnStream(), c_void_p()
+        stream, recording = cuda.OwnStream(), c_void_p()
         try:
-            driver.call("cuStreamBeginCapture_v2", stream.handle, _THREAD_LOCAL)
+            cuda.call("cuStreamBeginCapture_v2", stream.handle, _THREAD_LOCAL)
             try:
                 enqueue(stream.address)
             finally:
-                driver.call("cuStreamEndCapture", stream.handle, byref(recording))
+                cuda.call("cuStreamEndCapture", stream.handle, byref(recording))
             if not all(map(_stays_on_the_device, _nodes(recording))):
                 raise RuntimeError("the engine reads host memory, which may have changed by the time of a replay")
-            driver.call("cuGraphInstantiateWithFlags", byref(self._handle), recording, c_uint64(0))
+            cuda.call("cuGraphInstantiateWithFlags", byref(self._handle), recording, c_uint64(0))
         finally:
             if recording:
-                driver.library().cuGraphDestroy(recording)
+                cuda.library().cuGraphDestroy(recording)
 
     def launch(self, stream: int) -> bool:
         return not self._launch(self._handle, stream)
@@ -105,20 +105,20 @@ class _Graph:
 
 def _nodes(graph: c_void_p) -> list[c_void_p]:
     count = c_size_t()
-    driver.call("cuGraphGetNodes", graph, None, byref(count))
+    cuda.call("cuGraphGetNodes", graph, None, byref(count))
     nodes = (c_void_p * count.value)()
     if count.value:
-        driver.call("cuGraphGetNodes", graph, nodes, byref(count))
+        cuda.call("cuGraphGetNodes", graph, nodes, byref(count))
     return list(map(c_void_p, nodes))
 
 
 def _stays_on_the_device(node: c_void_p) -> bool:
     kind = c_int()
-    driver.call("cuGraphNodeGetType", node, byref(kind))
+    cuda.call("cuGraphNodeGetType", node, byref(kind))
     if kind.value != _COPY_NODE:
         return kind.value in (_KERNEL_NODE, _FILL_NODE, _EMPTY_NODE)
     copy = _Copy()
-    driver.call("cuGraphMemcpyNodeGetParams", node, byref(copy))
+    cuda.call("cuGraphMemcpyNodeGetParams", node, byref(copy))
     return bool(copy.source_memory == _DEVICE_MEMORY)
 
 

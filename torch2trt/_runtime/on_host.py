@@ -6,8 +6,8 @@ from typing import Any, Sequence
 
 import torch
 
-from .context import io_names
 from .executor import Executor
+from .tensors import io_names
 
 
 def host_names(engine: Any) -> set[str]:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 from .. import _trt
 from .._trt import layer_names
-
-if TYPE_CHECKING:
-    from .executor import Executor
+from .executor import Executor
 
 _WARM_UP_RUNS, _RUNS = 10, 25
 _WIDEST_ALIGNED = 48
@@ -23,22 +21,40 @@ _NOTES = {
 
 @dataclass(frozen=True)
 class LayerTime:
-    name: str  # TensorRT's
+    """The time of one TensorRT layer, and the parts of the model that it computes.
+
+    Attributes:
+        name: TensorRT's name for the layer.
+        milliseconds: The median over the timed runs.
+        submodules: Names from `model.named_modules()`, where `""` is the model's own `forward`. Empty if unknown.
+        operations: The operations in the layer.
+        is_complete: False if the layer holds more than these, or if its name does not tell.
+    """
+
+    name: str
     milliseconds: float
-    submodules: tuple[str, ...]  # "" is the model's own forward
+    submodules: tuple[str, ...]
     operations: tuple[str, ...]
-    is_complete: bool  # otherwise the layer holds more than these
+    is_complete: bool
 
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    layers: tuple[LayerTime, ...]  # in the order in which they run
+    """What `TRTModule.profile` measured. It prints as a table, with the slowest layer first.
+
+    Attributes:
+        layers: A `LayerTime` for each layer, in the order in which they run.
+    """
+
+    layers: tuple[LayerTime, ...]
 
     @property
     def milliseconds(self) -> float:
+        """The layers' sum. Timing them adds overhead and leaves CUDA graphs out, so it is not a call's latency."""
         return sum(layer.milliseconds for layer in self.layers)
 
     def to_dict(self) -> dict[str, Any]:
+        """The same facts as plain containers, for JSON."""
         layers = [
             {**vars(layer), "submodules": list(layer.submodules), "operations": list(layer.operations)}
             for layer in self.layers

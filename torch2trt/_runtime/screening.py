@@ -17,7 +17,7 @@ from typing import Any, Mapping, Sequence
 import torch
 
 from .._ir.limits import NON_FINITE, Limit
-from . import driver
+from . import cuda
 
 _THREADS, _MOST_BLOCKS, _VALUES_PER_THREAD = 256, 1024, 4
 _FORMS = {  # how a value is stored, and how it becomes a float
@@ -102,7 +102,7 @@ class _Check:
         self._report_to.value = 0 if asserts else self._status.data_ptr()
         blocks = min(-(-self.count // (_THREADS * _VALUES_PER_THREAD)), _MOST_BLOCKS)
         shape = blocks, 1, 1, _THREADS, 1, 1
-        driver.call("cuLaunchKernel", self._kernel, *shape, 0, c_void_p(stream), self._parameters, None)
+        cuda.call("cuLaunchKernel", self._kernel, *shape, 0, c_void_p(stream), self._parameters, None)
 
 
 def source(dtype: torch.dtype) -> str:
@@ -116,6 +116,6 @@ def source(dtype: torch.dtype) -> str:
 def _kernel(dtype: torch.dtype, device: int) -> c_void_p:
     """A module belongs to the current device."""
     module, kernel = c_void_p(), c_void_p()
-    driver.call("cuModuleLoadData", byref(module), source(dtype).encode())
-    driver.call("cuModuleGetFunction", byref(kernel), module, b"screen")
+    cuda.call("cuModuleLoadData", byref(module), source(dtype).encode())
+    cuda.call("cuModuleGetFunction", byref(kernel), module, b"screen")
     return kernel

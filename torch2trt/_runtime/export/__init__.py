@@ -1,4 +1,4 @@
-"""Writes an engine for programs without Python. docs/deployment.md has the format."""
+"""Writes an engine for programs without Python. docs/reference/formats.md has the format."""
 
 from __future__ import annotations
 
@@ -8,24 +8,26 @@ from pathlib import Path
 
 from ..._trt.plugins import library
 from ..engine import Engine, Platform
-from . import files, manifest, triton_model
+from . import folder, manifest, triton_model
 
 
-def export(engine: Engine, folder: str | os.PathLike[str], triton: str | None) -> Path:
-    """Returns the folder that has the manifest: `folder`, or the model's own in a Triton repository."""
+def export(engine: Engine, path: str | os.PathLike[str], triton: str | None) -> Path:
+    """Returns the folder that has the manifest: `path`, or the model's own in a Triton repository."""
     if engine.handle is None:
         raise RuntimeError("This TRTModule has no engine to export. Call load_state_dict() first, or pass one in.")
-    destination = Path(folder) if triton is None else triton_model.folder_in(Path(folder), triton)
-    engine_file = files.ENGINE if triton is None else files.TRITON_ENGINE
+    destination = Path(path) if triton is None else triton_model.folder_in(Path(path), triton)
+    engine_file = folder.ENGINE if triton is None else folder.TRITON_ENGINE
     description = manifest.describe(engine)
     contents = {engine_file: bytes(engine.handle.serialize())}
     if triton is not None:
-        contents[files.TRITON_CONFIG] = triton_model.config(triton, description).encode()
+        contents[folder.TRITON_CONFIG] = triton_model.config(triton, description).encode()
     has_plugins = bool(library.named_in(contents[engine_file]))
     if has_plugins:
-        contents[files.PLUGINS] = _plugin_library(engine.built_with)
-    files.write(
-        destination, contents, {"engine": engine_file, "plugins": files.PLUGINS if has_plugins else None, **description}
+        contents[folder.PLUGINS] = _plugin_library(engine.built_with)
+    folder.write(
+        destination,
+        contents,
+        {"engine": engine_file, "plugins": folder.PLUGINS if has_plugins else None, **description},
     )
     return destination
 

@@ -10,21 +10,18 @@ import torch
 from ..._base.errors import dtype_name
 from ..._ir.signature import INDEX_OUTPUT, LENGTHS_OUTPUT, OVERFLOW_OUTPUT, OVERFLOW_THRESHOLD, Input, Signature
 from ..._ir.sizes import Size
+from .. import tensors
 from ..engine import Engine, Platform
-from . import tensors
-from .tensors import Tensor, Tensors
+from ..tensors import Tensor, Tensors
 
 Entry = Dict[str, Any]
 
 
 def describe(engine: Engine) -> Entry:
     signature, found = engine.signature, tensors.read(engine)
-    here = Platform.of(engine.device) if tensors.is_loaded(engine.handle) else None
-    entry: Entry = {
-        "built_with": engine.built_with and engine.built_with._asdict(),
-        "loaded_with": here and here._asdict(),
-    }
-    entry.update(dict.fromkeys(["inputs", "outputs", "checks", "conditions", "limits"]))
+    here = Platform.of(engine.device) if engine.is_loaded else None
+    entry: Entry = dict.fromkeys(["built_with", "loaded_with", "inputs", "outputs", "checks", "conditions", "limits"])
+    entry.update(built_with=engine.built_with and engine.built_with._asdict(), loaded_with=here and here._asdict())
     if signature:
         found = found or _promised_by(signature)
         entry["inputs"], entry["outputs"] = _inputs(signature, found), _outputs(signature, found)
@@ -58,7 +55,7 @@ def _roles(signature: Signature) -> dict[str, str]:
 
 def _new_values(signature: Signature) -> dict[str, str]:
     """For each input that the model writes to, the output that has its new values."""
-    last = signature.outputs[len(signature.outputs) - len(signature.written_inputs) :]
+    last = signature.outputs[len(signature.returned) :]
     return {signature.inputs[number].name: port.name for number, port in zip(signature.written_inputs, last)}
 
 

@@ -12,14 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .. import _trt, reference, verify
-from .._build import probes
-from .._build.half_sums_probe import ADDS_IN_FLOAT32
-from .._driver.verification import has_tf32
-from .._runtime import executor_for
-from ..torch2trt import torch2trt
-from ..trt_module import TRTModule, engine_of
-from . import machine
+from ... import _trt, reference, verify
+from ..._build import probes
+from ..._build.half_sums_probe import ADDS_IN_FLOAT32
+from ..._driver.verification import has_tf32
+from ..._runtime import executor_for
+from ...torch2trt import torch2trt
+from ...trt_module import TRTModule, engine_of
+from .. import machine
 
 _SHAPE = 1, 16, 32, 32
 _BEYOND_HALF = 1e6

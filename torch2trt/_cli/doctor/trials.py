@@ -9,13 +9,14 @@ from typing import Callable, NamedTuple
 
 import torch
 
-from .. import verify
-from .._build import probes
-from .._trt.plugins import library
-from .._trt.plugins.settings import KINDS
-from ..torch2trt import torch2trt
-from . import checks, machine
-from .failures import five_failures
+from ... import verify
+from ..._build import probes
+from ..._trt.plugins import library
+from ..._trt.plugins.settings import KINDS
+from ...torch2trt import torch2trt
+from .. import machine
+from . import checks
+from .five_failures import five_failures
 
 # A type checker knows these only by their place in the checkout.
 assumptions = importlib.import_module("torch2trt.converters.assumptions")

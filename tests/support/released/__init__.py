@@ -1,5 +1,8 @@
-"""A checkpoint as commit 0043d75 saves it, with a few bytes in the place of its engine."""
+"""Files that the release at commit 0043d75 wrote, by `write.py`, and what its checkpoint holds."""
 
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
 FORMAT_4 = {
     "engine": bytearray(b"ftrt stands for an engine"),
     "input_names": ["at", "x"],

@@ -1,4 +1,4 @@
-"""Puts an export on disk. The manifest's checksums tell an earlier export's files from the user's."""
+"""An export on disk. The manifest's checksums tell an earlier export's files from the user's."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any, Collection, Iterable, Mapping
 
 from ..._base import files
 from ..._trt.plugins.library import FILE_NAME
+from ..engine import RECOVERY
 
 MANIFEST = "manifest.json"
 ENGINE = "model.engine"
@@ -19,7 +20,6 @@ TRITON_CONFIG = "config.pbtxt"
 NAMES = (ENGINE, PLUGINS, TRITON_ENGINE, TRITON_CONFIG)  # so that a manifest cannot have another file read or removed
 FORMAT = "torch2trt-export"
 FORMAT_VERSION = 2
-READ_VERSIONS = (1, FORMAT_VERSION)
 # In the manifest's place while files are replaced. No reader takes the mixture for an export, and the next export
 # knows both the old files and the new for its own.
 UNFINISHED = "torch2trt-unfinished-export"
@@ -43,6 +43,22 @@ def write(folder: Path, contents: Mapping[str, bytes], description: Mapping[str,
         else:
             _replace(folder, staged, earlier, checksums)
     files.sync_folder(folder.parent if is_new else folder)
+
+
+def read(folder: Path) -> tuple[dict[str, Any], bytes]:
+    """The manifest and the engine. A refusal is a RuntimeError, and a malformed manifest may raise any kind."""
+    manifest = json.loads((folder / MANIFEST).read_bytes())
+    if manifest["format"] == UNFINISHED:
+        raise RuntimeError(f"The export to {folder} was stopped before its end. Export again.")
+    if not _is_readable(manifest):
+        raise RuntimeError(f"{folder / MANIFEST} is not a manifest that this torch2trt reads.")
+    names = [name for name in (manifest["engine"], manifest["plugins"]) if name]
+    if strangers := [name for name in names if name not in NAMES]:
+        raise RuntimeError(f"{folder / MANIFEST} names {strangers[0]!r}, which is no file of an export.")
+    contents = {name: (folder / name).read_bytes() for name in names}
+    if damaged := [name for name in names if _checksum(contents[name]) != manifest["sha256"][name]]:
+        raise RuntimeError(f"{folder / damaged[0]} does not match its checksum. {RECOVERY}")
+    return manifest, contents[manifest["engine"]]
 
 
 def check_room(folder: Path, names: Collection[str], coming: Mapping[str, str]) -> dict[str, str]:
@@ -92,11 +108,15 @@ def _recorded_checksums(folder: Path) -> list[dict[str, str]]:
         manifest = json.loads(path.read_bytes()) if path.is_file() and not path.is_symlink() else {}
         if manifest["format"] == UNFINISHED:
             return [dict(manifest["old"]), dict(manifest["new"])]
-        if manifest["format"] == FORMAT and manifest["format_version"] in READ_VERSIONS:
+        if _is_readable(manifest):
             return [dict(manifest["sha256"])]
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         pass
     raise _in_the_way(path, "is not a manifest that this torch2trt writes")
+
+
+def _is_readable(manifest: Mapping[str, Any]) -> bool:
+    return manifest["format"] == FORMAT and manifest["format_version"] in (1, FORMAT_VERSION)
 
 
 def _checksum_of(folder: Path, name: str) -> str:

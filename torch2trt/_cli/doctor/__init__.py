@@ -12,9 +12,10 @@ import textwrap
 import warnings
 from typing import Any
 
-from .._base.trees import map_leaves
-from . import isolation, machine
-from .outcome import Exit, Outcome, table
+from ..._base.trees import map_leaves
+from .. import machine
+from ..outcome import Exit, Outcome, table
+from . import isolation
 
 _LABELS = {
     "torch2trt": "torch2trt",
