@@ -61,11 +61,12 @@ size_t Tensor::count() const { return bytes.size() / element_of(dtype).size; }
 double Tensor::number(size_t index) const {
   if (dtype == DataType::kFLOAT) return read_as<float>(*this, index);
   if (dtype == DataType::kINT32) return read_as<int32_t>(*this, index);
+  if (dtype == DataType::kUINT8) return read_as<uint8_t>(*this, index);
   if (dtype == DataType::kHALF) return from_half(static_cast<int>(read_as<uint16_t>(*this, index)));
 #if NV_TENSORRT_MAJOR >= 10
   if (dtype == DataType::kINT64) return read_as<int64_t>(*this, index);
 #endif
-  throw std::runtime_error(text() + " holds neither floats nor wide integers");
+  throw std::runtime_error(text() + " holds no numbers that this program reads");
 }
 
 void Tensor::narrow(size_t axis, int64_t length) {

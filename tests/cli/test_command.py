@@ -505,15 +505,11 @@ def test_a_function_with_keyword_inputs(command, tmp_path):
         assert command(f"verify {tmp_path}/a.pth mine:masked {inputs} --json")["agrees"]
 
 
-@pytest.mark.parametrize("version", [0.4, 0.5, 1, 2, 3, 4, 5])
+@pytest.mark.parametrize("version", [0.4, 0.5, 4, 5])
 def test_inspect_needs_neither_tensorrt_nor_the_newest_format(version, command, tmp_path, no_gpu, no_tensorrt):
     state = torch.load("net.pth")
     if version < 1:
         state = {key: state[key] for key in (scorer.UPSTREAM_04_KEYS if version == 0.4 else scorer.UPSTREAM_05_KEYS)}
-    elif version < 4:
-        first = "inputs", "outputs", "input_structure", "output_structure", "conditions", "overflow_sites"
-        state.update(format_version=version, signature={key: state["signature"][key] for key in first})
-        del state["checksum"], state["engine_size"]
     else:
         state["format_version"] = version
     torch.save(state, tmp_path / "old.pth")

@@ -1,5 +1,6 @@
 """The check of a call's inputs on the GPU."""
 
+import copy
 import shutil
 import subprocess
 import sys
@@ -14,15 +15,15 @@ import torch
 import torch.nn.functional as F
 
 from support import assert_same, convert, floats
-from torch2trt import _trt
 from torch2trt._ir.limits import Limit
 from torch2trt._runtime import screening
+from torch2trt._trt import quirks
 
 DTYPES = [torch.float32, torch.float16, torch.int32, torch.int64]
 
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs CUDA's assembler")
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.uint8])
 def test_the_kernel_assembles(dtype, tmp_path):
     (tmp_path / "screen.ptx").write_text(screening.source(dtype))
     subprocess.run(["ptxas", "-arch=sm_87", "screen.ptx", "-o", "screen.cubin"], cwd=tmp_path, check=True)
@@ -46,6 +47,18 @@ def test_the_kernel_finds_one_value_anywhere(dtype, takes):
                 screen.reset()
                 screen.launch([0, x.data_ptr()], torch.cuda.current_stream().cuda_stream)
                 assert screen.passes(torch.cuda.current_stream()) == passes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("value", [100, 101, 255])
+def test_the_kernel_reads_bytes(value):
+    screen = screening.Screen({"x": Limit(100.0)}, {"x": torch.uint8})
+    x = torch.zeros(1026, dtype=torch.uint8, device="cuda")
+    x[1024], x[1025] = value, 200  # the last is not its to read
+    screen.set_counts([1025])
+    screen.reset()
+    screen.launch([x.data_ptr()], torch.cuda.current_stream().cuda_stream)
+    assert screen.passes(torch.cuda.current_stream()) == (value == 100)
 
 
 @pytest.fixture(scope="module")
@@ -130,8 +143,9 @@ def test_a_callers_own_graph_fails_an_assertion():
 
 @pytest.mark.gpu
 def test_the_detour_from_the_default_stream_keeps_the_order(rectifier, monkeypatch):
-    monkeypatch.setattr(_trt, "waits_on_the_default_stream", lambda: True)
-    monkeypatch.setattr(rectifier, "cuda_graphs", False)
+    monkeypatch.setattr(quirks, "WAITS_ON_THE_DEFAULT_STREAM", True)
+    rectifier = copy.deepcopy(rectifier)  # a context reads the quirk when it is made
+    rectifier.cuda_graphs = False
     x = torch.zeros(4, 64, device="cuda")
     unchecked = convert(torch.neg, x)
     for module, sign in ((rectifier, 1), (unchecked, -1)):

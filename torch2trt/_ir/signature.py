@@ -236,7 +236,9 @@ class Signature:
             faults = results[INDEX_OUTPUT].tolist()
             for site, is_faulty, reason in zip_longest(self.index_sites, faults, self.fault_reasons):
                 if is_faulty:
-                    raise ValueError(f"{reason} {site}") if reason else IndexError(f"An index is out of range {site}")
+                    error = ValueError(f"{reason} {site}") if reason else IndexError(f"An index is out of range {site}")
+                    vars(error)["site"] = site  # for diagnose
+                    raise error
         tensors, lengths = [], None
         for port in self.outputs:
             tensor = results[port.name]

@@ -8,6 +8,7 @@ import torch
 
 from .. import _trt
 from .._ir.signature import Signature
+from .._trt import quirks
 from .cuda import OwnStream
 from .engine import Engine
 from .graphs import Addresses
@@ -39,6 +40,7 @@ class Context:
         self._names = self.input_names + self.output_names
         # An empty tensor may have the address 0, but TensorRT wants a distinct one for each.
         self._spare = torch.empty((len(self._names), ALIGNMENT), dtype=torch.uint8, device=device)
+        self._avoids_the_default_stream = bool(quirks.WAITS_ON_THE_DEFAULT_STREAM)
         self._detour: OwnStream | None = None
 
     def set_shapes(self, shapes: dict[str, tuple[int, ...]]) -> list[tuple[tuple[int, ...], torch.dtype]]:
@@ -53,7 +55,7 @@ class Context:
 
     def enqueue(self, addresses: Addresses, stream: int) -> None:
         """`addresses` are the inputs', and then the outputs'."""
-        if stream or not _trt.waits_on_the_default_stream():
+        if stream or not self._avoids_the_default_stream:
             return self._enqueue(addresses, stream)
         self._detour = self._detour or OwnStream()
         default, detour = torch.cuda.default_stream(), torch.cuda.ExternalStream(self._detour.address)

@@ -17,6 +17,7 @@ from ..._build import probes
 from ..._build.half_sums_probe import ADDS_IN_FLOAT32
 from ..._driver.verification import has_tf32
 from ..._runtime import executor_for
+from ..._trt import quirks
 from ...torch2trt import torch2trt
 from ...trt_module import TRTModule, engine_of
 from .. import machine
@@ -36,7 +37,7 @@ def half_precision() -> tuple[bool, str]:
 
 def half_sums() -> tuple[bool, str]:
     """The probe is run afresh, and later conversions go by its verdict."""
-    adds_in_half = _trt.is_known_to_add_in_half() or not probes.renew(ADDS_IN_FLOAT32)
+    adds_in_half = quirks.ADDS_IN_HALF or not probes.renew(ADDS_IN_FLOAT32)
     x, weight = _noise(1, 512, 14, 14).relu(), _noise(64, 512, 3, 3) / 64
     converted = _converted(lambda x: F.conv2d(x, weight), x, fp16_mode=True, widen_sums=adds_in_half)
     exact, in_eager_half = F.conv2d(x, weight), F.conv2d(x.half().float(), weight.half().float()).half().float()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import itertools
 from functools import partial
 from typing import Callable, NamedTuple
 
@@ -21,12 +20,6 @@ from .five_failures import five_failures
 # A type checker knows these only by their place in the checkout.
 assumptions = importlib.import_module("torch2trt.converters.assumptions")
 plugin_routes = importlib.import_module("torch2trt.converters.plugin_routes")
-Kind = importlib.import_module("torch2trt.converters.resize.layer").Kind
-
-_RESIZES = [
-    *itertools.product(map(Kind, ("nearest", "nearest-exact", "linear")), (1, 2, 3)),
-    *((kind, 2) for kind in (Kind("cubic"), Kind("linear", antialias=True), Kind("cubic", antialias=True))),
-]
 
 
 class Trial(NamedTuple):
@@ -35,11 +28,8 @@ class Trial(NamedTuple):
 
 
 def of_probes() -> list[Trial]:
-    claims = []
-    for dtype in (torch.float32, torch.float16):
-        claims += [each for kind, rank in _RESIZES for each in assumptions.of_the_resize_layer(kind, rank, dtype)]
-        claims += [each for is_stable in (False, True) for each in assumptions.of_the_topk_layer(dtype, is_stable)]
-    trials = [Trial(each.claim, partial(_probe, each)) for each in claims + assumptions.of_global_pooling_in_half()]
+    claims = [*assumptions.of_layers(torch.float32), *assumptions.of_layers(torch.float16)]
+    trials = [Trial(each.claim, partial(_probe, each)) for each in claims]
     try:
         digest = library.load().digest
     except library.Unavailable:
