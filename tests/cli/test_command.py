@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import inspect
 import json
 import os
 import pickle
@@ -25,7 +26,6 @@ from torch2trt._cli.outcome import Exit, Failure
 from torch2trt._cli.parser import parse
 from torch2trt._driver import pipeline
 from torch2trt._ir.limits import Limit
-from torch2trt.converters import assumptions
 from torch2trt.trt_module import engine_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This engine is for TensorRT-RTX")
@@ -602,7 +602,9 @@ def test_doctor_outlives_a_trial_that_fails_or_kills_its_process(command, monkey
 def test_doctor_knows_every_kind_of_probe():
     claims = [trial.run.args[0] for trial in pickle.loads(pickle.dumps(trials.of_probes()))]
     tried = {getattr(claim.probe, "func", claim.probe) for claim in claims}
-    makers = {f for f in vars(assumptions).values() if getattr(f, "__annotations__", {}).get("return") == "Probe"}
+    families = [module for name, module in sys.modules.items() if name.startswith("torch2trt.converters.")]
+    members = [f for module in families if module is not trials.plugin_routes for f in vars(module).values()]
+    makers = {f for f in members if inspect.isfunction(f) and f.__annotations__.get("return") == "Probe"}
     assert makers and makers <= tried
     assert len({claim.claim for claim in claims}) == len(claims)
 

@@ -107,8 +107,8 @@ class Engine:
                     "call torch2trt.reference(converted)(*inputs)."
                     + (f" The engine is {self._purpose()}" if self.target else "")
                 )
-            with torch.cuda.device(device := device or _current_gpu()):
-                self.handle, self.device = self._deserialised(), device
+            with torch.cuda.device(device or _current_gpu()):
+                self.handle, self.device = self._deserialised(), _current_gpu()
         self.device = self.device or _current_gpu()  # an ICudaEngine does not say which GPU it is on
         return self
 
