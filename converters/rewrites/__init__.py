@@ -1,13 +1,3 @@
-"""The rewrites of the whole graph, in the order in which they run."""
+"""The passes over the whole graph that know particular ops. `PASSES`, in `torch2trt._rewrite`, puts them in order."""
 
-from torch2trt._ir.registry import fusion, merger
-
-from .around_resizes import spare_resizes
-from .batch_norms import fold_batch_norms
-from .dilated_depthwise import undilate_depthwise_convolutions
-from .resize_argmax import fuse_resize_with_argmax
-
-merger(fold_batch_norms)
-fusion(spare_resizes)  # it may bring a resize up to an argmax
-fusion(fuse_resize_with_argmax)
-fusion(undilate_depthwise_convolutions)
+from . import around_resizes, batch_norms, dilated_depthwise, resize_argmax  # noqa: F401

@@ -11,19 +11,21 @@ from typing import Any, Sequence
 
 from torch2trt._ir.environment import Environment
 from torch2trt._ir.graph import Graph, Node, Value
+from torch2trt._ir.registry import rewrite
 
 from .._vocabulary import aten, with_item
 from ..resize.forms import form_of
 from .patterns import ARITHMETIC, is_pointwise_convolution
 
 
+@rewrite
 def spare_resizes(graph: Graph, env: Environment) -> Graph:
     if env.options.resize != "auto":
         return graph
     uses = Counter(graph.used_values())
     makers: dict[Value, Node] = {}  # of the values that have one reader
 
-    def rewrite(node: Node) -> tuple[Sequence[Node], Sequence[Value]]:
+    def spare(node: Node) -> tuple[Sequence[Node], Sequence[Value]]:
         nodes = [node]
         if is_pointwise_convolution(node) and not env.non_finite_source(node) and (maker := makers.get(node.args[0])):
             is_join = maker.op is aten.cat.default
@@ -36,7 +38,7 @@ def spare_resizes(graph: Graph, env: Environment) -> Graph:
             makers.update((value, nodes[-1]) for value in node.outputs if uses[value] == 1)
         return nodes, node.outputs
 
-    return graph.replaced(rewrite)
+    return graph.replaced(spare)
 
 
 def _single_pixel(operand: Any, makers: dict[Value, Node]) -> Value | None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from typing import Sequence
 
+from torch2trt._ir.environment import Environment
 from torch2trt._ir.graph import Graph, Node, Value
 from torch2trt._ir.ops import BATCH_NORM
+from torch2trt._ir.registry import rewrite
 
 from .._vocabulary import aten
 from ..normalization import scale_and_shift
@@ -14,7 +16,8 @@ from ..normalization import scale_and_shift
 _ROWS_AT_ONCE = 32  # a whole kernel in double would take four times its memory
 
 
-def fold_batch_norms(graph: Graph) -> Graph:
+@rewrite
+def fold_batch_norms(graph: Graph, env: Environment) -> Graph:
     uses = Counter(graph.used_values())
     foldable: dict[Value, Node] = {}
 

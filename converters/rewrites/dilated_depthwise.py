@@ -1,8 +1,8 @@
-"""Takes the dilation out of large depthwise convolutions, for which TensorRT 8 has no fast kernel in half precision.
+"""Takes the dilation out of large depthwise convolutions in half precision, for `quirks.DILATES_SLOWLY`.
 
 With a dilation of 2, the pixels in even rows and even columns meet only each other, and so do the other three kinds.
-These phases become a batch of small images. They stay apart through the pixelwise layers around the convolution, so
-that the pixels are moved where the channels are few, and once for a run of blocks.
+So each image is split into four subimages, which join the batch. They stay apart through the pixelwise layers around
+the convolution, so that the pixels are moved where the channels are few, and once for a run of blocks.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from torch2trt._base.trees import map_leaves
 from torch2trt._ir.environment import Environment
 from torch2trt._ir.graph import Graph, Node, Value
 from torch2trt._ir.ops import ADAPTIVE_AVG_POOL
+from torch2trt._ir.registry import rewrite
 from torch2trt._trt import quirks
 
 from .._vocabulary import Dim, aten
@@ -30,32 +31,32 @@ _ACTIVATIONS = (aten.relu, aten.leaky_relu, aten.hardtanh, aten.hardsigmoid, ate
 _ELEMENTWISE = (*ARITHMETIC, *(op.default for op in _ACTIVATIONS))
 
 
+@rewrite
 def undilate_depthwise_convolutions(graph: Graph, env: Environment) -> Graph:
     if not quirks.DILATES_SLOWLY:
         return graph
-    phases = _Phases(Counter(graph.used_values()), env.options.fp16_mode)
-    return graph.replaced(phases.rewrite)
+    return graph.replaced(_Splitter(Counter(graph.used_values()), env.options.fp16_mode).replacement)
 
 
 @dataclass
-class _Phases:
-    """Every value keeps its usual form beside its phases. Whichever is not read is pruned."""
+class _Splitter:
+    """Every value keeps its usual form beside its split one. Whichever is not read is pruned."""
 
     uses: Counter[Value]
     fp16_mode: bool
     _makers: dict[Value, Node] = field(default_factory=dict)
-    _twins: dict[tuple[Value, Steps], Value] = field(default_factory=dict)
-    _made_with: dict[Value, Steps] = field(default_factory=dict)
+    _splits: dict[tuple[Value, Steps], Value] = field(default_factory=dict)
+    _split_by: dict[Value, Steps] = field(default_factory=dict)
     _nodes: list[Node] = field(default_factory=list)
     _location: Location = field(default_factory=Location)
 
-    def rewrite(self, node: Node) -> tuple[Sequence[Node], Sequence[Value]]:
+    def replacement(self, node: Node) -> tuple[Sequence[Node], Sequence[Value]]:
         self._nodes, self._location = [], node.location
-        carried = next((self._made_with[x] for x in node.inputs if x in self._made_with), None)
+        carried = next((self._split_by[x] for x in node.inputs if x in self._split_by), None)
         if steps := self._dilation(node):
             x, weight, bias, stride, padding, _, *rest = node.args
             padding = [amount // step for amount, step in zip(padding, steps)]
-            self._add_twin(node, (self._phased(x, steps), weight, bias, stride, padding, [1, 1], *rest), steps)
+            self._add_split(node, (self._split(x, steps), weight, bias, stride, padding, [1, 1], *rest), steps)
             self._join(node.outputs[0], steps)
         elif carried and _is_pixelwise(node):
             self._redo(node, carried)
@@ -80,15 +81,15 @@ class _Phases:
         is_whole = all(isinstance(length, int) and length % step == 0 for length, step in lengths)
         return (dilation[0], dilation[1]) if is_whole and 0 not in x.shape else None
 
-    def _phased(self, x: Value, steps: Steps) -> Value:
-        if (x, steps) not in self._twins:
+    def _split(self, x: Value, steps: Steps) -> Value:
+        if (x, steps) not in self._splits:
             if self._comes_from_fewer(x, x.shape[1]):
                 self._redo(self._makers[x], steps)
             else:
                 batch, channels, height, width = x.shape
                 tiles = self._view(x, batch, channels, height // steps[0], steps[0], width // steps[1], steps[1])
-                self._twins[x, steps] = self._view(self._permute(tiles, 0, 3, 5, 1, 2, 4), *_shape_of_phases(x, steps))
-        return self._twins[x, steps]
+                self._splits[x, steps] = self._view(self._permute(tiles, 0, 3, 5, 1, 2, 4), *_split_shape(x, steps))
+        return self._splits[x, steps]
 
     def _comes_from_fewer(self, x: Value, channels: Dim) -> bool:
         """Whether pixelwise layers that serve nothing else lead to `x` from fewer channels."""
@@ -105,7 +106,7 @@ class _Phases:
     def _redo(self, node: Node, steps: Steps) -> None:
         def operand(x: Value) -> Value:
             if _has_pixels_of(x, node.outputs[0]):
-                return self._phased(x, steps)
+                return self._split(x, steps)
             if len(x.shape) < 4 or x.shape[0] == 1:
                 return x
             batch, channels, count = *x.shape[:2], math.prod(steps)
@@ -114,27 +115,27 @@ class _Phases:
             return self._view(repeated, batch * count, channels, 1, 1)
 
         if node.op is aten.convolution.default:
-            self._add_twin(node, (operand(node.args[0]), *node.args[1:]), steps)
+            self._add_split(node, (operand(node.args[0]), *node.args[1:]), steps)
         else:
-            self._add_twin(node, map_leaves(Value, operand, node.args), steps)
+            self._add_split(node, map_leaves(Value, operand, node.args), steps)
 
     def _average(self, node: Node, steps: Steps) -> None:
-        """The phases are equally large, so the average is that of their averages."""
-        x, count = self._twins[node.args[0], steps], math.prod(steps)
+        """The subimages are equally large, so the average is that of their averages."""
+        x, count = self._splits[node.args[0], steps], math.prod(steps)
         each = self._add(ADAPTIVE_AVG_POOL, (x, [1, 1]), (*x.shape[:2], 1, 1))
         gathered = self._permute(self._view(each, node.args[0].shape[0], count, x.shape[1], 1), 0, 2, 1, 3)
         self._nodes.append(replace(node, args=(gathered, *node.args[1:])))
 
-    def _add_twin(self, node: Node, args: tuple[Any, ...], steps: Steps) -> None:
+    def _add_split(self, node: Node, args: tuple[Any, ...], steps: Steps) -> None:
         y = node.outputs[0]
-        self._twins[y, steps] = replace(y, shape=_shape_of_phases(y, steps))
-        self._nodes.append(replace(node, args=args, outputs=[self._twins[y, steps]]))
+        self._splits[y, steps] = replace(y, shape=_split_shape(y, steps))
+        self._nodes.append(replace(node, args=args, outputs=[self._splits[y, steps]]))
 
     def _join(self, y: Value, steps: Steps) -> None:
-        twin = self._twins[y, steps]
-        tiles = self._permute(self._view(twin, y.shape[0], *steps, *twin.shape[1:]), 0, 3, 4, 1, 5, 2)
+        split = self._splits[y, steps]
+        tiles = self._permute(self._view(split, y.shape[0], *steps, *split.shape[1:]), 0, 3, 4, 1, 5, 2)
         self._nodes.append(Node(aten.view.default, (tiles, list(y.shape)), {}, [y], self._location))
-        self._made_with[y] = steps
+        self._split_by[y] = steps
 
     def _view(self, x: Value, *shape: Dim) -> Value:
         return self._add(aten.view.default, (x, list(shape)), shape)
@@ -148,7 +149,7 @@ class _Phases:
         return y
 
 
-def _shape_of_phases(x: Value, steps: Steps) -> tuple[Dim, ...]:
+def _split_shape(x: Value, steps: Steps) -> tuple[Dim, ...]:
     return x.shape[0] * math.prod(steps), x.shape[1], x.shape[2] // steps[0], x.shape[3] // steps[1]
 
 

@@ -15,6 +15,7 @@ import torch
 from torch2trt._ir.environment import Environment
 from torch2trt._ir.graph import Graph, Node, Value
 from torch2trt._ir.ops import define
+from torch2trt._ir.registry import rewrite
 from torch2trt._ir.signature import DTYPES
 from torch2trt._trt.plugins.settings import LOG_SOFTMAX, NO_SOFTMAX, SOFTMAX, ResizeArgmax
 
@@ -46,6 +47,7 @@ class _Head:
         return self.moves[-1][1] if self.moves else 1
 
 
+@rewrite
 def fuse_resize_with_argmax(graph: Graph, env: Environment) -> Graph:
     if env.options.resize == "exact-layers":
         return graph

@@ -53,7 +53,7 @@ def test_a_run_of_dilated_blocks_moves_its_pixels_twice_and_where_channels_are_f
     assert [tuple(shape)[1:] for shape in moved] == [(2, 3, 2, 5, 2), (2, 2, 2, 3, 5)]
 
 
-def test_whatever_reads_the_phases_gets_eagers_values():
+def test_whatever_reads_the_subimages_gets_eagers_values():
     def forward(x, uneven, spread, near):
         y = spread(x)
         kept_apart = y * x, y * x[:, :1], y + x[:1, :, :1, :1], 2 / (y.sigmoid() + 1), spread(y), uneven(y)

@@ -95,7 +95,9 @@ class Layers:
             assert x.constant is not None
             values = x.constant.flatten()
             is_hidden = values[:1].isinf().any() and (values == values[0]).all() and quirks.LOSES_UNIFORM_INFINITIES
-            x.handle = self._add_hidden(values[0], x.shape) if is_hidden else self._add_constant(x.constant)
+            x.handle = (
+                self._add_hidden(values[0], tuple(x.constant.shape)) if is_hidden else self._add_constant(x.constant)
+            )
         return x.handle
 
     def result(

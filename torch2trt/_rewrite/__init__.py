@@ -1,52 +1,112 @@
-"""Rewrite: from the captured graph to one that is ready to lower."""
+"""Rewrite: from the captured graph to one that is ready to lower, by the passes in `PASSES`."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Collection
+import enum
+from dataclasses import dataclass, field, replace
+from typing import Callable, Collection, Sequence
 
-from .._base.errors import Location
+from .._base.errors import Location, Problem
 from .._capture import Capture
 from .._ir.environment import Environment
-from .._ir.graph import Graph
-from .._ir.registry import fused
+from .._ir.graph import Graph, Value
+from .._ir.registry import find_rewrite
 from .decompose import decomposed
 from .fold import folded
-from .padded import Padded, padded
-from .precision import assign_precisions
+from .padded import Trims, padded
+from .precision import with_precisions
+from .users_ops import around_users_ops
 
 
-def simplified(captured: Capture) -> Padded:
-    """The part that needs no TensorRT."""
-    graph = folded(decomposed(folded(captured.graph), captured.symbols))
-    result = padded(graph, captured.symbols, captured.count_conditions)
-    return (
-        result if result.graph is graph else replace(result, graph=folded(decomposed(result.graph, captured.symbols)))
-    )
+@dataclass(frozen=True)
+class Rewriting:
+    """A graph on its way through the passes, and what they go by. Each pass makes a new one."""
+
+    graph: Graph  # once it is padded, its last output holds the lengths of the others, if any depends on values
+    captured: Capture
+    env: Environment = field(default_factory=Environment)
+    in_half: bool = False
+    kept: Collection[str] = ()  # the submodules that stay in float32
+    to_widen: Collection[Location] = ()  # the products that must add in float32
+    kept_values: Collection[Value] = ()
+    trims: Trims = ()
+    problems: Sequence[Problem] = ()
+
+
+Pass = Callable[[Rewriting], Rewriting]
+
+
+def _fold_constants(r: Rewriting) -> Rewriting:
+    return replace(r, graph=folded(r.graph))
+
+
+def _decompose(r: Rewriting) -> Rewriting:
+    return replace(r, graph=decomposed(r.graph, r.captured.symbols))
+
+
+def _pad_counts(r: Rewriting) -> Rewriting:
+    if not r.captured.symbols.counts:
+        return replace(r, trims=[[] for _ in r.graph.outputs])
+    graph, trims, problems = padded(r.graph, r.captured.symbols, r.captured.count_conditions)
+    return _fold_constants(_decompose(replace(r, graph=graph, trims=trims, problems=problems)))
+
+
+def _note_kept_values(r: Rewriting) -> Rewriting:
+    """A fused node will have the location of one of its parts, and the results of the last."""
+    return replace(r, kept_values={y for n in r.graph.nodes if n.location.submodule in r.kept for y in n.outputs})
+
+
+def _of_converters(name: str) -> Pass:
+    """A pass that knows particular ops, and so is in `converters/rewrites/`."""
+    return lambda r: replace(r, graph=around_users_ops(find_rewrite(name), r.graph, r.env))
+
+
+def _choose_precisions(r: Rewriting) -> Rewriting:
+    graph = with_precisions(r.graph, r.in_half, r.kept, r.kept_values, r.to_widen, r.env.safeguards.beyond_half)
+    return replace(r, graph=graph)
+
+
+class For(enum.Flag):
+    """Which of the three functions below runs a pass."""
+
+    ENGINE = enum.auto()  # rewrite
+    CHECK = enum.auto()  # simplified
+    TORCH = enum.auto()  # as_computed
+    ALL = ENGINE | CHECK | TORCH
+
+
+PASSES: list[tuple[Pass, For]] = [
+    (_fold_constants, For.ALL),
+    (_decompose, For.ALL),
+    (_fold_constants, For.ALL),
+    (_pad_counts, For.ENGINE | For.CHECK),
+    (_note_kept_values, For.ENGINE),
+    (_of_converters("fold_batch_norms"), For.ENGINE | For.TORCH),
+    (_of_converters("spare_resizes"), For.ENGINE),  # it may bring a resize up to an argmax
+    (_of_converters("fuse_resize_with_argmax"), For.ENGINE),
+    (_of_converters("undilate_depthwise_convolutions"), For.ENGINE),
+    (_choose_precisions, For.ENGINE | For.TORCH),
+]
 
 
 def rewrite(
-    captured: Capture,
-    conversion: Environment,
-    in_half: bool,
-    kept: Collection[str] = (),
-    to_widen: Collection[Location] = (),
-) -> Padded:
-    """`kept` are the submodules that stay in float32, and `to_widen` the products that must add in it."""
-    result = simplified(captured)
-    kept_values = {y for node in result.graph.nodes if node.location.submodule in kept for y in node.outputs}
-    result.graph = fused(result.graph, conversion)
-    for node in result.graph.nodes:
-        # A fused node has the location of one of its parts, and the results of the last.
-        node.is_kept = node.location.submodule in kept or not kept_values.isdisjoint(node.outputs)
-    assign_precisions(result.graph, in_half, to_widen, conversion.safeguards.beyond_half)
-    return result
+    captured: Capture, env: Environment, in_half: bool, kept: Collection[str] = (), to_widen: Collection[Location] = ()
+) -> Rewriting:
+    return _run(For.ENGINE, Rewriting(captured.graph, captured, env, in_half, kept, to_widen))
+
+
+def simplified(captured: Capture) -> Rewriting:
+    """The part that needs no TensorRT."""
+    return _run(For.CHECK, Rewriting(captured.graph, captured))
 
 
 def as_computed(captured: Capture, in_half: bool, kept: Collection[str]) -> Graph:
     """A graph that PyTorch can run, whose values are those that the engine computes, in the same precisions."""
-    graph = fused(folded(decomposed(folded(captured.graph), captured.symbols)), conversion=None)
-    for node in graph.nodes:
-        node.is_kept = node.location.submodule in kept
-    assign_precisions(graph, in_half)
-    return graph
+    return _run(For.TORCH, Rewriting(captured.graph, captured, in_half=in_half, kept=kept)).graph
+
+
+def _run(purpose: For, rewriting: Rewriting) -> Rewriting:
+    for run, purposes in PASSES:
+        if purpose in purposes:
+            rewriting = run(rewriting)
+    return rewriting

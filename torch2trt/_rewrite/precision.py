@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Collection
 
 import torch
@@ -16,13 +17,23 @@ from .._ir.sizes import Size
 _HALF = torch.finfo(torch.float16)
 
 
-def assign_precisions(
-    graph: Graph, fp16_mode: bool, to_widen: Collection[Location] = (), beyond_half: Collection[int] = ()
-) -> None:
+def with_precisions(
+    graph: Graph,
+    fp16_mode: bool,
+    kept: Collection[str],
+    kept_values: Collection[Value],
+    to_widen: Collection[Location],
+    beyond_half: Collection[int],
+) -> Graph:
+    """`kept` are submodules, and `beyond_half` origins. Both stay in float32, as do the makers of `kept_values`."""
+    nodes = [
+        replace(node, is_kept=node.location.submodule in kept or any(y in kept_values for y in node.outputs))
+        for node in graph.nodes
+    ]
     in_half: set[Value] = set()  # float32 in eager, and in the engine half or widened from that
     makers: dict[Value, int] = {}
     origins = {location.origin for location in to_widen}
-    for place, node in enumerate(graph.nodes):
+    for place, node in enumerate(nodes):
         node.precision = _choose(node, in_half, fp16_mode and not node.is_kept)
         if node.origin in beyond_half and _would_be_half(node):
             node.precision = torch.float32
@@ -35,10 +46,11 @@ def assign_precisions(
         elif _has_precision(node, Precision.OPERANDS) and node.precision == torch.float16:
             # An activation or a residual sum fuses into the last product before it, if the two have one precision.
             earlier = [makers[x] for x in node.inputs if x in makers and x.dtype.is_floating_point]
-            node.is_widened = bool(earlier) and graph.nodes[max(earlier)].is_widened
+            node.is_widened = bool(earlier) and nodes[max(earlier)].is_widened
         if node.is_widened:
             node.precision = torch.float32
         makers.update(dict.fromkeys(node.outputs, place))
+    return replace(graph, nodes=nodes)
 
 
 def _would_be_half(node: Node) -> bool:

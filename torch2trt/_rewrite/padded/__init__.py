@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, List, Sequence
 
 import torch
 
@@ -19,29 +19,24 @@ from ..._ir.sizes import Size
 from .rules import apply_rule
 from .step import Counts, Step
 
+Trims = Sequence[List[List[int]]]  # for each output, pairs of an axis and the place of its length
+
 _ADVICE = (
     "Keep a fixed shape, with torch.where or topk, or move this out of the converted module.\n"
     "Later lines that use its result were not checked."
 )
 
 
-@dataclass
-class Padded:
-    graph: Graph  # with counts, its last output holds the lengths of the others
-    trims: list[list[list[int]]]  # for each output, pairs of an axis and the place of its length
-    problems: list[Problem] = field(default_factory=list)
-
-
-def padded(graph: Graph, symbols: Symbols, conditions: Sequence[tuple[Size, Location]]) -> Padded:
-    """`conditions` are those on counts, which the engine must check."""
-    if not symbols.counts:
-        return Padded(graph, [[] for _ in graph.outputs])
+def padded(
+    graph: Graph, symbols: Symbols, conditions: Sequence[tuple[Size, Location]]
+) -> tuple[Graph, Trims, list[Problem]]:
+    """`conditions` are those on counts, which the engine must check. The lengths become one more output."""
     rewriter = _Rewriter(symbols)
     for node in graph.nodes:
         rewriter.add(node)
     if rewriter.problems:
         kept = rewriter.nodes
-        return Padded(Graph(graph.inputs, kept, [node.outputs[0] for node in kept]), [], rewriter.problems)
+        return Graph(graph.inputs, kept, [node.outputs[0] for node in kept]), [], rewriter.problems
     lengths = list(dict.fromkeys(n for y in graph.outputs for n in y.shape if symbols.is_counted(n)))
     trims = [[[axis, lengths.index(n)] for axis, n in enumerate(y.shape) if n in lengths] for y in graph.outputs]
     outputs = [rewriter.twins.get(y, y) for y in graph.outputs]
@@ -50,7 +45,7 @@ def padded(graph: Graph, symbols: Symbols, conditions: Sequence[tuple[Size, Loca
             (outputs[0],) = rewriter.trace(location, partial(Step.require, test=test, carrier=outputs[0]))
     if lengths:
         outputs += rewriter.trace(Location(), lambda step: torch.stack([step.count(n) for n in lengths]).int())
-    return Padded(Graph(graph.inputs, rewriter.nodes, outputs).pruned(), trims)
+    return Graph(graph.inputs, rewriter.nodes, outputs).pruned(), trims, []
 
 
 @dataclass
