@@ -13,6 +13,7 @@ from torch import nn
 import torch2trt
 import workloads
 from timing import with_a_synchronise
+from torch2trt.trt_module import engine_of
 
 ROUNDS, CALLS_IN_A_ROW = 15, 100
 
@@ -64,9 +65,9 @@ def main():
         model, x = WORKLOADS[name]()
         checked = torch2trt.torch2trt(model, [x], fp16_mode=True, plugins=False)
         unchecked = copy.deepcopy(checked)
-        unchecked._signature = replace(checked._signature, limits={})
+        engine_of(unchecked).signature = replace(engine_of(checked).signature, limits={})
         torch.testing.assert_close(checked(x), unchecked(x), rtol=0, atol=0)
-        print(f"{name}, {checked._signature.limits['input_0']}")
+        print(f"{name}, {engine_of(checked).signature.limits['input_0']}")
         print(f"  one call and a synchronise: {compared(with_a_synchronise, checked, unchecked, x)}")
         print(f"  calls in a row: {compared(in_a_row, checked, unchecked, x)}", flush=True)
 

@@ -1,5 +1,6 @@
 """What a conversion costs outside TensorRT's builder, in CPU time and memory. It needs Linux, and no GPU."""
 
+import contextlib
 import multiprocessing
 import os
 import re
@@ -12,7 +13,9 @@ import torchvision
 from torch import nn
 
 import torch2trt
-from torch2trt._driver.request import Request
+from torch2trt._driver import pipeline
+from torch2trt._driver.opening import opened
+from torch2trt._driver.precautions import with_precautions
 
 
 class Block(nn.Module):
@@ -50,13 +53,14 @@ def megabytes(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
-def with_capture_and_sums(request, with_capture=Request.with_capture):
+@contextlib.contextmanager
+def opened_with_precautions(*arguments, **keywords):
     """`check` leaves out the safeguards and the choice of sums, which a conversion makes."""
-    request, captured = with_capture(request)
-    return request.with_safeguards(captured).with_sums_chosen(captured), captured
+    with opened(*arguments, **keywords) as request:
+        yield with_precautions(request)
 
 
-@mock.patch.object(Request, "with_capture", with_capture_and_sums)
+@mock.patch.object(pipeline, "opened", opened_with_precautions)
 def measure(name):
     make, shape, options = ROWS[name]
     torch.set_num_threads(1)

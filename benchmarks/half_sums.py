@@ -33,10 +33,10 @@ def measured(trial, want, widen_sums):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=WITH_LONG_SUMS, help="image models from docs/models.md")
+    parser.add_argument("names", nargs="*", default=WITH_LONG_SUMS, help="image models from docs/results/models.md")
     names = parser.parse_args().names
     if unknown := [name for name in names if name not in MODELS]:
-        parser.error(f"docs/models.md has no {unknown[0]!r}")
+        parser.error(f"docs/results/models.md has no {unknown[0]!r}")
     torch.backends.cudnn.allow_tf32 = False  # eager is the oracle
     for name in names:
         torch.manual_seed(0)

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 from . import _trt
 from ._compat import star_names
 from ._compat.star_names import *  # noqa: F403
-from ._ir.options import KEYWORDS, checked_options
+from ._ir.options import KEYWORDS
+from ._tools.entrance import options_for
 from .dataset import Dataset as Dataset
 from .trt_module import TRTModule as TRTModule
+from .trt_module import module_of
 
 _CALIBRATION = ("DatasetCalibrator", "DEFAULT_CALIBRATION_ALGORITHM")
 if not TYPE_CHECKING:  # a type checker cannot read a computed list, and follows the imports instead
@@ -70,44 +72,75 @@ def torch2trt(
     The result computes what eager PyTorch does, or this raises `ConversionError` with the reason and the line.
 
     Args:
+        module: An `nn.Module` in eval mode and on the GPU, or a plain function. It is run a few times, and left as
+            it was.
         inputs: A list of sample arguments, or a dict of them by name. Tensors may be nested in lists, tuples, dicts
             and dataclasses. A `Dataset` also gives the default shapes and calibration data.
-        input_names, output_names: The engine's name for each tensor.
+        input_names: The engine's name for each input tensor. The default is its keyword, or `input_0` and so on.
+            A dict's tensors are in the order of their sorted keys.
+        output_names: The same for the outputs. The default is `output_0` and so on.
         log_level: A `trt.Logger` severity from which TensorRT's messages are printed.
         fp16_mode: Computes in half precision where that is safe. Inputs and outputs keep their dtypes.
-        max_workspace_size: The builder's scratch memory in bytes, on TensorRT 8. See `workspace_limit`.
+        max_workspace_size: The builder's scratch memory in bytes, on TensorRT 8 only. See `workspace_limit`.
+        strict_type_constraints: Has no effect, since precisions are always obeyed.
         keep_network: Keeps the network as `.network`, which `torch2trt.reference` needs.
-        int8_mode, int8_calib_dataset, int8_calib_algorithm: Quantises products with weights, by ranges from that data.
-        use_onnx, onnx_opset: Goes through PyTorch's ONNX exporter, and uses no converter.
-        default_device_type, device_types, dla_core, gpu_fallback: Place the model, or submodules, on a DLA.
-        min_shapes, opt_shapes, max_shapes: Shapes nested like `inputs`. An axis is dynamic where min and max differ.
-        max_batch_size: Lets axis 0 of every input range from 1 to this.
-        target: With TensorRT-RTX, the GPU to build for, such as "sm_89". With no GPU the default is "sm_86".
-        resize: "auto" uses TensorRT's resize layer where that is exact. "exact-layers" and "plugin" force those
-            routes. The result's `routes` says how each resize was built, and why.
+        int8_mode: Quantises convolutions and linear layers to INT8.
+        int8_calib_dataset: The inputs on which INT8's ranges are measured, by default `inputs`. It is anything with
+            a length and items by number, such as a list or one stacked tensor. An item is a call's arguments or a
+            bare tensor, with or without the batch axis.
+        int8_calib_algorithm: A `trt.CalibrationAlgoType`. The default is `ENTROPY_CALIBRATION_2`.
+        use_onnx: Goes through PyTorch's ONNX exporter, and uses no converter.
+        default_device_type: `trt.DeviceType.DLA` places every layer on a Jetson's DLA. It needs fixed shapes.
+        dla_core: Which DLA to use.
+        gpu_fallback: False fails the build if a layer cannot run on the DLA.
+        device_types: A dict from submodules to device types. The innermost submodule decides.
+        min_shapes: The least shape of each input, nested like `inputs`. The default is the sample's.
+        max_shapes: The greatest shapes. An axis is dynamic where these differ from `min_shapes`.
+        opt_shapes: The shapes to tune for. The default is the sample's.
+        onnx_opset: The opset for `use_onnx`.
+        max_batch_size: Lets axis 0 of every input range from 1 to this. Beside it, `min_shapes` and `max_shapes`
+            must give that same range, or vary only other axes.
+        avg_timing_iterations: How often the builder times each kernel.
+        target: With TensorRT-RTX, the GPU to build for, such as `"sm_89"`. With no GPU the default is `"sm_86"`.
+        resize: `"auto"` uses TensorRT's resize layer where that is exact. `"exact-layers"` builds each resize from
+            simpler layers, and `"plugin"` with our kernel. The result's `routes` says how each was built, and why.
         plugins: By default torch2trt's plugins are used if they have been built. False makes an engine that needs no
             library, and True fails if the library is missing.
         build_cache: Keeps kernels' timings and the last engines on disk, and reuses them.
         verify: On a GPU, compares the new engine with eager on a few inputs. One that differs by more than rounding
             explains is built again in a safer way, or else is an error.
-        int8_calib_cache: The path of a file that keeps the calibration.
-        keep_float32: Submodules, or their names, that fp16_mode and int8_mode leave alone, with their children.
+        int8_calib_cache: The path of a file that keeps the calibration. If it exists, no data is needed.
+        keep_float32: Submodules that `fp16_mode` and `int8_mode` leave alone, with their children. Give the modules,
+            or their names in `named_modules()`. `""` is the whole model.
         widen_sums: TensorRT's half kernels also add in half. This runs in float32 or TF32 those products that would
-            make the error much more than eager half's. It is the default under fp16_mode on a GPU with TF32, unless
-            a probe shows that this TensorRT adds in float32 there.
-        int8_route: "calibrator" is TensorRT's own, and "qdq" is Q/DQ layers, from TensorRT 10. "auto" takes the
-            calibrator where there is one, and Q/DQ if that cannot build the model.
-        workspace_limit: The most scratch memory that a layer may use, in bytes, on every TensorRT.
+            make the error much more than eager half's. It is the default under `fp16_mode` on a GPU with TF32,
+            unless a test shows that this TensorRT adds in float32 there.
+        int8_route: `"calibrator"` is TensorRT's own, and `"qdq"` is Q/DQ layers, from TensorRT 10. `"auto"` takes
+            the calibrator where there is one, and Q/DQ if that cannot build the model.
+        workspace_limit: The most scratch memory that a layer may use, in bytes. By default TensorRT may take all of
+            the GPU's memory.
         optimization_level: From 0, the quickest build, to 5, the longest search for kernels. From TensorRT 8.6.
         for_profiling: From TensorRT 8.6, keeps the submodules of compiled kernels for `profile()`. Such an engine
             launches more slowly in Triton and in other programs that load it bare.
         **kwargs: Shown to custom converters as `ctx.torch2trt_kwargs`.
 
-    Precisions are always obeyed, whatever `strict_type_constraints` says.
+    Returns:
+        A `TRTModule`, which is called as `module` is.
+
+    Raises:
+        UnsupportedOpError: The model does something that an engine cannot reproduce.
+        BuildError: TensorRT cannot build the network.
+        ConversionError: The base of both. It is also raised if the model fails in eager, or no engine agrees with it.
+
+    Example:
+        >>> model = nn.Sequential(nn.Conv2d(3, 21, 1), nn.Upsample(scale_factor=8, mode="bilinear")).eval().cuda()
+        >>> x = torch.rand(1, 3, 32, 32).cuda()
+        >>> converted = torch2trt.torch2trt(model, [x], max_batch_size=4)
+        >>> converted.save("model.pth")
     """
     known = {name: value for name, value in locals().items() if name in KEYWORDS}
-    options = checked_options(module, inputs, {**known, **kwargs})
+    options = options_for(module, inputs, {**known, **kwargs})
 
-    from ._driver.pipeline import convert  # here, so that loading a saved engine does not import the tracer
+    from ._driver.pipeline import convert
 
-    return convert(module, inputs, options)
+    return module_of(convert(module, inputs, options))

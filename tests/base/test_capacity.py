@@ -55,6 +55,7 @@ def test_a_range_at_the_limit():
 
 
 def test_the_limits_are_those_in_the_docs():
-    table = (Path(__file__).parents[2] / "docs" / "usage.md").read_text("utf-8").partition("## Limits")[2]
+    page = Path(__file__).parents[2] / "docs" / "reference" / "limits.md"
+    table = page.read_text("utf-8").partition("## Size limits")[2]
     for name, limit in vars(capacity).items():
         assert not name.startswith("MOST_") or f"| {limit:,}" in table, name

@@ -15,7 +15,7 @@ from torch import nn
 from support import assert_matches_eager, convert, floats
 from torch2trt import trt
 from torch2trt._base import interrupts
-from torch2trt._driver import building
+from torch2trt._build import building
 
 pytestmark = pytest.mark.usefixtures("ctrl_c")
 HAS_MONITOR = hasattr(trt, "IProgressMonitor")

@@ -7,8 +7,8 @@ from torch import nn
 from support import convert, floats
 from support.adding_in_half import adding_in_half
 from torch2trt import _trt, trt
-from torch2trt._build import half_sums_probe, probes
-from torch2trt._driver import building
+from torch2trt._build import building, half_sums_probe, probes
+from torch2trt._trt import quirks
 
 HAS_LEVELS = hasattr(trt.IBuilderConfig, "builder_optimization_level")
 
@@ -56,10 +56,10 @@ def test_the_probe_tells_half_sums_from_float32_ones():
 @pytest.mark.parametrize("holds", [False, True])
 def test_a_later_tensorrt_is_probed_once(monkeypatch, tmp_path, holds):
     runs = []
-    monkeypatch.setattr(_trt, "is_known_to_add_in_half", lambda: False)
+    monkeypatch.setattr(quirks, "ADDS_IN_HALF", False)
     monkeypatch.setattr(probes, "_cache_folder", lambda: tmp_path)
     monkeypatch.setattr(probes, "holds", lambda *_, **__: runs.append(holds) or holds)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
     for _ in range(2):
         monkeypatch.setattr(probes, "_verdicts", {})  # as in a new process
         assert half_sums_probe.adds_in_half() != holds
@@ -67,6 +67,6 @@ def test_a_later_tensorrt_is_probed_once(monkeypatch, tmp_path, holds):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not _trt.is_known_to_add_in_half(), reason="nothing is known of this TensorRT's sums")
+@pytest.mark.skipif(not quirks.ADDS_IN_HALF, reason="nothing is known of this TensorRT's sums")
 def test_the_probe_finds_the_half_sums_of_tensorrt_8():
     assert not probes.holds(half_sums_probe.ADDS_IN_FLOAT32, on_gpu=True)

@@ -11,7 +11,8 @@ from support import as_module, assert_matches_eager, convert, floats, layer_type
 from torch2trt import _trt, trt
 from torch2trt._build import definition, dla
 from torch2trt._runtime import engine
-from torch2trt._trt import weak_typing
+from torch2trt._trt import quirks, weak_typing
+from torch2trt._trt.dla import layers_on_it
 from torch2trt.trt_module import engine_of
 
 DLA, GPU = types.SimpleNamespace(name="DLA"), types.SimpleNamespace(name="GPU")
@@ -28,7 +29,8 @@ def config(monkeypatch):
     config, configure = mock.Mock(), dla.Placement.configure
     flags = types.SimpleNamespace(BuilderFlag=types.SimpleNamespace(GPU_FALLBACK="fallback"))
     monkeypatch.setattr(definition, "configure", lambda *_: config)
-    monkeypatch.setattr(dla, "_trt", types.SimpleNamespace(library=lambda: flags, lacks_dla_support=lambda: False))
+    monkeypatch.setattr(dla, "_trt", types.SimpleNamespace(library=lambda: flags))
+    monkeypatch.setattr(quirks, "LACKS_DLA", False)
     monkeypatch.setattr(dla.Placement, "configure", lambda self, _, c: configure(self, mock.Mock(num_DLA_cores=2), c))
     return config
 
@@ -128,7 +130,7 @@ def test_the_selector_tells_its_subgraphs_from_compiled_regions(name, offers, is
         get_device_type=lambda layer: GPU,
         can_run_on_DLA=lambda layer: layer.can_run,
     )
-    assert dla.layers_on_it(config, types.SimpleNamespace(num_layers=5, get_layer=layers.__getitem__)) == layers[:3]
+    assert layers_on_it(config, types.SimpleNamespace(num_layers=5, get_layer=layers.__getitem__)) == layers[:3]
     dtypes = {"half": trt.float16, "int8": trt.int8, "float32": trt.float32}
     context = types.SimpleNamespace(name=name, num_inputs=1, num_outputs=1)
     choices = [choice(dtypes[offer]) for offer in offers.split()]

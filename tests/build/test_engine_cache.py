@@ -12,8 +12,7 @@ import torch2trt
 from support import Net, assert_matches_eager, convert, floats
 from torch2trt import _trt
 from torch2trt._base import cache
-from torch2trt._build import engine_cache, timing_cache
-from torch2trt._driver import building
+from torch2trt._build import building, engine_cache, timing_cache
 
 X = floats(1, 2, 4, 4)
 GAINS = floats(2, 1, 1)

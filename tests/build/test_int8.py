@@ -10,7 +10,8 @@ from torch import nn
 
 import torch2trt
 from support import Net, as_module, assert_same, convert, floats, layer_types, needs_half, on_device, runner
-from torch2trt import _trt, dataset_calibrator
+from torch2trt import _trt
+from torch2trt._build.int8 import calibrator
 from torch2trt._build.int8.batches import Batches
 from torch2trt._build.int8.cache import CalibrationCache
 from torch2trt._build.int8.calibrating import calibrating
@@ -175,7 +176,7 @@ class TestTheCalibratorWithAStandInBuilder:
         """Drives the calibrator as TensorRT does, and gives what it was fed."""
         flags = types.SimpleNamespace(INT8="int8", OBEY_PRECISION_CONSTRAINTS="obey")
         monkeypatch.setattr(_trt, "library", lambda: types.SimpleNamespace(BuilderFlag=flags))
-        monkeypatch.setattr(dataset_calibrator, "_as_bound", lambda x: x)
+        monkeypatch.setattr(calibrator, "_as_bound", lambda x: x)
         monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
 
         def calibrate(batches, path=None):

@@ -23,7 +23,6 @@ from torch2trt._build import probes
 from torch2trt._evaluator import arithmetic, resizing
 from torch2trt._evaluator.table import LAYERS
 from torch2trt.converters import assumptions
-from torch2trt.converters.resize.layer import Kind
 
 
 @pytest.fixture(autouse=True)
@@ -141,20 +140,12 @@ def test_an_engine_is_right_when_every_probe_fails(monkeypatch):
     assert not {"RESIZE", "TOPK"} & set(layer_types(converted))
 
 
-def every_assumption(dtype):
-    kinds = [(Kind(family), rank) for family in ("nearest", "nearest-exact", "linear") for rank in (1, 2, 3)]
-    kinds += [(Kind("cubic"), 2), (Kind("cubic", True), 2), (Kind("linear", True), 2)]
-    listed = [each for kind, rank in kinds for each in assumptions.of_the_resize_layer(kind, rank, dtype)]
-    listed += assumptions.of_global_pooling_in_half() if dtype == torch.float16 else []
-    return listed + [each for is_stable in (False, True) for each in assumptions.of_the_topk_layer(dtype, is_stable)]
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_every_assumption_holds_where_it_was_measured(dtype):
     on_gpu = torch.cuda.is_available()
     if on_gpu and not _trt.version().startswith("TensorRT 8.5"):
         pytest.skip("another TensorRT may differ, which is what the probes are for")
-    assert [each.claim for each in every_assumption(dtype) if not probes.holds(each, on_gpu)] == []
+    assert [each.claim for each in assumptions.of_layers(dtype) if not probes.holds(each, on_gpu)] == []
 
 
 class TestTheCache:

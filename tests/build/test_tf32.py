@@ -7,8 +7,9 @@ from torch import nn
 
 import torch2trt
 from support import HAS_GPU, Net, as_module, assert_same, convert, floats, layer_types, on_device, runner
-from torch2trt import _trt, trt
-from torch2trt._driver import building
+from torch2trt import trt
+from torch2trt._build import building
+from torch2trt._trt import quirks
 
 pytestmark = pytest.mark.skipif(HAS_GPU and torch.cuda.get_device_capability() < (8, 0), reason="this GPU has no TF32")
 IMAGE = floats(1, 16, 32, 32)
@@ -115,7 +116,7 @@ def test_a_blur_has_nothing_to_gain(allow, uses_tf32):
 
 def test_a_linear_layer_spelled_as_a_convolution_is_still_a_matrix_product(allow, flags, monkeypatch):
     allow()
-    monkeypatch.setattr(_trt, "can_pin_linear_layers", lambda: False)
+    monkeypatch.setattr(quirks, "CANNOT_PIN_LINEAR_LAYERS", True)
     model = Net(lambda x, body, head: head(body(x)), body=backbone(), head=nn.Linear(30, 8))
     converted = convert(model, IMAGE, fp16_mode=True, widen_sums=False, keep_float32=["head"])
     assert layer_types(converted).count("CONVOLUTION") == 2

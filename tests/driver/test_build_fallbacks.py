@@ -10,8 +10,8 @@ from torch import nn
 import torch2trt
 from support import Net, assert_matches_eager, assert_points_at, convert, floats, layer_types, refusal
 from torch2trt import _trt
-from torch2trt._build import faults
-from torch2trt._driver import building
+from torch2trt._build import building, faults
+from torch2trt._driver import attempts
 
 X = floats(1, 2, 4, 4)
 ANY_SIZE = {"min_shapes": [(1, 3, 9, 9)], "max_shapes": [(1, 3, 64, 64)]}
@@ -129,7 +129,7 @@ def test_the_line_of_a_true_failure(monkeypatch):
         pooled = F.max_pool2d(y, 8)
         return y + F.interpolate(pooled, scale_factor=8)
 
-    monkeypatch.setattr(building, "_fallback", lambda *_: None)
+    monkeypatch.setattr(attempts, "FALLBACKS", ())
     message = refusal(Net(forward, conv=nn.Conv2d(3, 4, 1)), floats(1, 3, 20, 30), **ANY_SIZE)
     assert_points_at(message, "F.interpolate(pooled")
 

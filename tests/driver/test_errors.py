@@ -36,7 +36,7 @@ class Detector(nn.Module):
 
 
 def test_one_error_lists_every_op_and_the_first_value_branch_before_any_build(monkeypatch):
-    monkeypatch.setattr("torch2trt._driver.building.build", lambda *_: pytest.fail("the build started"))
+    monkeypatch.setattr("torch2trt._build.building.build", lambda *_: pytest.fail("the build started"))
     with pytest.raises(torch2trt.UnsupportedOpError) as caught:
         convert(Detector(), X)
     message = str(caught.value)

@@ -19,7 +19,7 @@ from support import (
     on_device,
     runner,
 )
-from torch2trt._driver import building
+from torch2trt._build import building
 from torch2trt._lower.net import Net as Layers
 from torch2trt._trt.weak_typing import UnsafeInHalf
 

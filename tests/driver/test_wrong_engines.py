@@ -10,15 +10,17 @@ from torch import nn
 import torch2trt
 from support import Net, as_module, assert_same, checked_conversions, convert, floats, on_device, runner
 from torch2trt import trt
-from torch2trt._driver import pipeline
+from torch2trt._build import building
+from torch2trt._driver import verification
 from torch2trt._runtime.executor import Executor
+from torch2trt.trt_module import engine_of, module_of
 
 aten = torch.ops.aten
 
 
 @pytest.fixture(autouse=True)
 def builds():
-    with checked_conversions(), mock.patch.object(pipeline, "built_from", wraps=pipeline.built_from) as spy:
+    with checked_conversions(), mock.patch.object(building, "built", wraps=building.built) as spy:
         yield spy
 
 
@@ -50,7 +52,7 @@ def test_only_the_layers_at_fault_leave_half_precision(plant, builds, length, fa
     model, x = chain(length), on_device(floats(1, 8, 8, 8))
     with pytest.warns(UserWarning, match=re.escape(f"With keep_float32={kept} it agrees")) as caught:
         converted = convert(model, x, fp16_mode=True, widen_sums=False)
-    assert caught[0].filename.endswith("support.py") and builds.call_count <= 8
+    assert caught[0].filename.endswith("models.py") and builds.call_count <= 8
     assert submodules_in_half(converted) == [number for number in range(length) if str(number) not in kept]
     assert_same(runner(converted)(x), model(x).detach(), 2e-2)
 
@@ -95,7 +97,7 @@ def test_a_layer_for_which_int8_is_too_coarse_is_cured():
         model[1].bias[0], model[2].weight[:, 0] = 2000, 0
     with pytest.warns(UserWarning, match=r"With keep_float32=\[.*'2'.*\] it agrees"):
         converted = convert(model, x, int8_mode=True, int8_route="qdq")
-    assert converted._signature.precision == "int8"
+    assert engine_of(converted).signature.precision == "int8"
     assert (runner(converted)(x) - model(x)).abs().mean() < 0.1 * model(x).abs().mean()
 
 
@@ -110,11 +112,11 @@ def test_int8_that_was_calibrated_on_zeros_is_compared_on_other_values():
 
 @pytest.mark.parametrize(("spoil", "is_replayable"), [(torch.clone, True), (torch.neg, False), (lambda y: None, True)])
 def test_a_replay_that_differs_is_turned_off(monkeypatch, spoil, is_replayable):
-    def calls(built, module):
-        return lambda given: runner(module)(*given), lambda given: spoil(torch.sin(*given))
+    def calls(engine):
+        return lambda given: runner(module_of(engine))(*given), lambda given: spoil(torch.sin(*given))
 
-    monkeypatch.setattr(pipeline, "_plain_and_replayed", calls)
-    assert convert(torch.sin, floats(9))._signature.is_replayable == is_replayable
+    monkeypatch.setattr(verification, "_plain_and_replayed", calls)
+    assert engine_of(convert(torch.sin, floats(9))).signature.is_replayable == is_replayable
 
 
 @pytest.mark.gpu
@@ -128,5 +130,5 @@ def test_a_real_replay_is_compared(monkeypatch):
     monkeypatch.setattr("torch2trt._runtime.executor.is_only_thread", lambda: True)
     monkeypatch.setattr(Executor, "replayed", replayed)
     x = on_device(floats(9))
-    assert convert(Net(torch.sin), x)._signature.is_replayable
+    assert engine_of(convert(Net(torch.sin), x)).signature.is_replayable
     assert_same(replays, [x.sin()], 1e-5)

@@ -4,6 +4,7 @@ import inspect
 import itertools
 import logging
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,8 +14,9 @@ from torch import nn
 import torch2trt
 from support import DEVICE
 from torch2trt._driver import pipeline
-from torch2trt._driver.request import Request
+from torch2trt._driver.opening import opened
 from torch2trt._ir.options import Options
+from torch2trt._runtime import Engine
 
 X = torch.ones(2, 3, device=DEVICE)
 PARAMETERS = inspect.signature(torch2trt.torch2trt).parameters
@@ -25,8 +27,13 @@ NUMBERS = [name for name, each in PARAMETERS.items() if each.annotation in ("int
 @pytest.fixture
 def received(monkeypatch):
     """The arguments as the conversion gets them."""
-    monkeypatch.setattr(pipeline, "convert", lambda model, inputs, options: options.keywords())
-    return lambda **options: torch2trt.torch2trt(torch.relu, [X], **options)
+    monkeypatch.setattr(pipeline, "convert", convert := mock.Mock(return_value=Engine()))
+
+    def received(**options):
+        torch2trt.torch2trt(torch.relu, [X], **options)
+        return convert.call_args.args[2].keywords()
+
+    return received
 
 
 @pytest.mark.parametrize("name", FLAGS)
@@ -116,9 +123,9 @@ def test_max_batch_size_overrides_no_range(shapes):
         (torch2trt.ListDataset([[X], [X[:1]]]), {}, "float32[1..4, 3]"),
     ],
 )
-def test_max_batch_size_beside_shapes_that_agree(inputs, shapes, taken, monkeypatch):
-    monkeypatch.setattr(pipeline, "convert", Request.of)
-    assert str(*torch2trt.torch2trt(torch.relu, inputs, max_batch_size=4, **shapes).ports) == taken
+def test_max_batch_size_beside_shapes_that_agree(inputs, shapes, taken):
+    with opened(torch.relu, inputs, Options(max_batch_size=4, **shapes), builds=False) as request:
+        assert str(*request.ports) == taken
 
 
 @pytest.mark.parametrize("shape", [{4, 3}, "43", b"\4\3", {4: 0, 3: 0}, (True, 3), (4.0, 3), itertools.count(), 4])

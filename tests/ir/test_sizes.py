@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from support import assert_matches_eager, floats, on_device, runner
 from torch2trt._base.errors import Refused
-from torch2trt._capture.guards import counterexamples
+from torch2trt._capture.tracing import counterexamples
 from torch2trt._ir.sizes import AxisRanges, Size, evaluate
 
 N, LONGEST = Size.axis("n"), 2**31 - 1

@@ -13,7 +13,8 @@ from random_weights import scenes, settle_norms
 from support import DEVICE, HAS_GPU, Net, as_module, checked_conversions, convert, floats, on_device
 from support.adding_in_half import adding_in_half
 from torch2trt import verify
-from torch2trt._driver import pipeline
+from torch2trt._base.errors import WrongEngine
+from torch2trt._driver import attempts, verification
 
 PRECISIONS = pytest.mark.parametrize("fp16_mode", [False, True], ids=["float32", "half"])
 
@@ -44,13 +45,13 @@ def assert_fails(model, engine, x, fp16_mode):
 
 def judged_after_a_build(model, engine, x, fp16_mode=True):
     """The first mismatch of a function that stands in for the model's engine."""
-    stand_ins = {
-        "_engine_to_verify": lambda *_: lambda given: engine(*given),
-        "cured": lambda first, *_: first.mismatch,
-    }
-    with mock.patch.multiple(pipeline, **stand_ins):
-        found = convert(model, x, fp16_mode=fp16_mode, widen_sums=False)
-    return found if isinstance(found, str) else ""
+    stand_in = mock.patch.object(verification, "_plain_call", lambda _: lambda given: engine(*given))
+    with stand_in, mock.patch.object(attempts, "FALLBACKS", ()):
+        try:
+            convert(model, x, fp16_mode=fp16_mode, widen_sums=False)
+        except WrongEngine as error:
+            return str(error)
+    return ""
 
 
 class Detector(nn.Module):

@@ -14,8 +14,9 @@ from cases import HALF_TOLERANCE
 from support import HAS_GPU, Net, as_module, assert_matches_eager, convert, needs_half, on_device, runner
 from support.adding_in_half import adding_in_half, product_in_half
 from torch2trt import _trt, trt
-from torch2trt._driver import building
-from torch2trt._driver import request as _request
+from torch2trt._build import building
+from torch2trt._driver import precautions
+from torch2trt._driver.opening import opened
 from torch2trt._ir.options import Options
 from torch2trt._numerics import simulation, widening
 from torch2trt._rewrite.fold import folded
@@ -24,7 +25,8 @@ WIDENING = {"fp16_mode": True, "widen_sums": True}
 
 
 def captured(model, *inputs):
-    return _request.Request.of(as_module(model), on_device(list(inputs)), Options()).captured()
+    with opened(as_module(model), on_device(list(inputs)), Options(), builds=False) as request:
+        return request.captured
 
 
 def widened(model, *inputs, kept=()):
@@ -200,8 +202,8 @@ def test_tf32_stays_off_beside_a_product_that_must_be_exact(builds):
     ],
 )
 def test_when_sums_are_widened(monkeypatch, builds, adds_in_half, has_tf32, options, is_widened):
-    monkeypatch.setattr(_request, "adds_in_half", lambda: adds_in_half)
-    monkeypatch.setattr(_request, "has_tf32", lambda device: has_tf32)
+    monkeypatch.setattr(precautions, "adds_in_half", lambda: adds_in_half)
+    monkeypatch.setattr(precautions, "has_tf32", lambda device: has_tf32)
     converted = convert(short_then_long(), torch.randn(1, 8, 6, 6), fp16_mode=True, **options)
     assert precisions(converted, "CONVOLUTION") == ["half", "float32" if is_widened else "half"]
     assert builds == [is_widened]

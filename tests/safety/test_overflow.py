@@ -19,7 +19,7 @@ from support import (
     runner,
 )
 from torch2trt import _trt, trt
-from torch2trt._driver import request as _request
+from torch2trt._driver import precautions
 
 SHAPE = 1, 3, 16, 16
 
@@ -232,7 +232,7 @@ def test_a_calibration_that_was_saved_without_safeguards_still_serves(tmp_path, 
     model, x = as_module(Net(lambda x, body: body(x.sqrt()), body=stack(1))), on_device(torch.rand(SHAPE))
     options = {"int8_mode": True, "int8_calib_cache": tmp_path / "calibration.json"}
     with monkeypatch.context() as released:
-        released.setattr(_request.Request, "with_safeguards", lambda request, captured: request)
+        released.setattr(precautions, "with_safeguards", lambda request: request)
         want = convert(model, x, **options)(x)
     saved = options["int8_calib_cache"].read_bytes()
     torch.testing.assert_close(convert(model, x, **options)(x), want, atol=0.05, rtol=0)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from unittest import mock
 
 from torch2trt import _trt
-from torch2trt._driver import building, request
+from torch2trt._build import building, request
 from torch2trt._trt import weak_typing
 
 MOST, MOST_POINTWISE = 10, 2  # each pointwise kernel is compiled before it is timed

@@ -22,8 +22,8 @@ from support import (
     runner,
 )
 from torch2trt import aten_converter, tensorrt_converter, trt
-from torch2trt._driver import building
-from torch2trt._driver.request import Request
+from torch2trt._build import building
+from torch2trt._driver import precautions
 from torch2trt._ir import user_converters
 from torch2trt._lower import Lowering
 from torch2trt._tools.diagnose import inspection
@@ -173,7 +173,7 @@ def test_indices_that_a_later_line_rejects(plant):
 @pytest.fixture
 def unguarded(monkeypatch):
     """As for an overflow that a conversion cannot foresee, such as one inside a user's layers."""
-    monkeypatch.setattr(Request, "with_safeguards", lambda request, captured: request)
+    monkeypatch.setattr(precautions, "with_safeguards", lambda request: request)
 
 
 def test_an_overflow_that_the_conversion_avoids_is_no_fault():

@@ -1,4 +1,4 @@
-"""The most that a conversion takes. docs/usage.md states these."""
+"""The most that a conversion takes. docs/reference/limits.md states these."""
 
 from __future__ import annotations
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 import linecache
 import re
+import sys
 import textwrap
+import warnings
 from dataclasses import dataclass, field
 from typing import Sequence
 
@@ -81,6 +83,14 @@ class FailsInEager(ConversionError):
 
 class WrongEngine(ConversionError):
     """An engine was built, and differs from eager by more than rounding explains."""
+
+
+def warn_caller(text: str) -> None:
+    """The warning names the line that called torch2trt."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in ("torch2trt", "contextlib"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, stacklevel=level)
 
 
 def report(model_name: str, problems: Sequence[Problem]) -> UnsupportedOpError:

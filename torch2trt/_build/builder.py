@@ -14,8 +14,8 @@ from .._base.errors import BuildError
 from .._ir.options import Options
 from .._ir.signature import Input
 from .._trt import layer_names, weak_typing
-from . import progress as _progress
 from . import timing_cache
+from .progress import Progress
 
 
 def configure(builder: Any, inputs: Sequence[Input], options: Options, target: str | None = None) -> Any:
@@ -55,7 +55,7 @@ def build(
 ) -> Any:
     """`borrowed` is what the network points into. After a Ctrl-C, the builder may need it longer than the caller."""
     layer_names.keep_in_metadata(network)
-    job, progress = interrupts.Job(), _progress.Progress(model_name)
+    job, progress = interrupts.Job(), Progress(model_name)
     device = torch.cuda.current_device() if _trt.has_gpu() else None
 
     def work() -> Any:

@@ -3,90 +3,101 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Callable, ContextManager, Sequence
 
 from .. import _trt
 from .._base.errors import ConversionError, report
 from .._capture import Capture
-from .._driver import arguments
-from .._driver.request import Request
-from .._ir.graph import Graph
+from .._ir.environment import Environment
 from .._ir.limits import Limit
 from .._ir.registry import has_users_ops
 from .._ir.routes import Route
 from .._ir.safeguards import Safeguards
-from .._ir.signature import LENGTHS_OUTPUT, Output, Signature
+from .._ir.signature import LENGTHS_OUTPUT, Signature
 from .._lower import Lowering, Step, uses_half
-from .._lower.context import Conversion
 from .._lower.needed_limits import needed_limits
 from .._lower.net import Net
 from .._lower.unconvertible import check
 from .._rewrite import rewrite
 from .._rewrite.fold import folded
 from .._trt import weak_typing
-from . import engine_cache, onnx
+from . import engine_cache, onnx, tf32
 from .builder import configure
 from .int8.cache import CalibrationCache
 from .int8.calibrating import calibrating
 from .int8.choice import quantizable
 from .int8.ranges import with_ranges
+from .interface import signature_for
+from .request import Request
 
 
-@dataclass
+@dataclass(frozen=True)
 class Definition:
+    """A network and its builder's settings, ready to build."""
+
+    request: Request
     builder: Any
     config: Any
     network: Any
     signature: Signature
     borrowed: object  # what the network points into, and must not outlive
-    uses_half: bool
     pins_half: bool = False
     has_plugins: bool = False
-    routes: list[Route] = field(default_factory=list)
+    routes: Sequence[Route] = ()
     digest: str | None = None  # the graph's, if its engine may be cached
     steps: Sequence[Step] = ()  # none for an ONNX model
     around_the_build: Callable[[], ContextManager[Any]] = contextlib.nullcontext
 
+    @property
+    def is_rounded(self) -> bool:
+        return self.signature.precision in ("half", "int8")
 
-def define(
-    request: Request, captured: Capture, target: str | None, messages: list[str], is_for_this_gpu: bool
-) -> Definition:
-    options, builder = request.options, _trt.library().Builder(_trt.logger())
-    config = configure(builder, request.ports, options, target)
+
+def define(request: Request, messages: list[str], builds: bool = True) -> Definition:
+    """Unless it `builds`, nothing is asked of a GPU."""
+    options, captured, builder = request.options, request.captured, _trt.library().Builder(_trt.logger())
+    config = configure(builder, request.ports, options, request.target)
     if request.placement:
         request.placement.configure(builder, config)
+    has_tf32 = builds and tf32.is_available(request.target, request.device)
+    allowed = tf32.Allowed.in_eager(captured.graph)
+    if has_tf32 and not (request.lowers_precision or options.use_onnx):
+        captured = tf32.with_exact_products(captured, allowed)
     if options.use_onnx:
-        definition = _parsed(request, captured, builder, config)
+        made = _parsed(request, builder, config)
     else:
-        conversion = Conversion(captured.custom_calls, options, config, is_for_this_gpu, safeguards=request.safeguards)
-        definition = _lowered(request, captured, builder, conversion, messages)
-    if request.calibration and request.calibrates:
-        owner = partial(engine_cache.fingerprint_of_tensors, captured.graph, definition.network, _trt.version())
-        cache, algorithm = _calibration_cache(request, owner), options.int8_calib_algorithm
-        if request.safeguards.changes_layers and cache.is_anothers():
-            # A table is tied to the layers' numbers, and one that version 1.0.0 saved knows no safeguards among them.
-            plain = replace(request, safeguards=Safeguards(request.safeguards.limits))
-            return define(plain, captured, target, messages, is_for_this_gpu)
-        definition.around_the_build = partial(calibrating, builder, config, request.calibration, algorithm, cache)
-    return definition
+        is_for_this_gpu = builds and request.target is None
+        env = Environment(options, is_for_this_gpu, request.safeguards, captured.custom_calls, config)
+        made = _lowered(request, captured, builder, env, messages)
+    uses_tf32 = has_tf32 and tf32.switch_on_if_harmless(config, made.network, made.steps, allowed)
+    precision = "int8" if request.calibration else made.signature.precision or ("tf32" if uses_tf32 else "float32")
+    made = replace(made, signature=replace(made.signature, precision=precision))
+    if not (request.calibration and request.calibrates):
+        return made
+    cache = _calibration_cache(
+        request, partial(engine_cache.fingerprint_of_tensors, captured.graph, made.network, _trt.version())
+    )
+    if request.safeguards.changes_layers and cache.is_anothers():
+        # A table is tied to the layers' numbers, and one that version 1.0.0 saved knows no safeguards among them.
+        return define(replace(request, safeguards=Safeguards(request.safeguards.limits)), messages, builds)
+    calibrate = partial(calibrating, builder, config, request.calibration, options.int8_calib_algorithm, cache)
+    return replace(made, around_the_build=calibrate)
 
 
-def _lowered(
-    request: Request, captured: Capture, builder: Any, conversion: Conversion, messages: list[str]
-) -> Definition:
+def _lowered(request: Request, captured: Capture, builder: Any, env: Environment, messages: list[str]) -> Definition:
     marked = _with_ranges(request, captured) if request.calibration and not request.calibrates else captured
     # With a calibrator, the builder chooses the precision of all that may be quantised.
     in_half = request.options.fp16_mode and not request.calibrates
-    rewritten = rewrite(marked, conversion, in_half, request.kept, request.to_widen)
-    graph, trims = rewritten.graph, rewritten.trims
-    is_beyond_a_digest = conversion.calls or has_users_ops(graph) or request.calibration or request.placement
+    rewritten = rewrite(marked, env, in_half, request.kept, request.to_widen)
+    graph, trims, safeguards = rewritten.graph, rewritten.trims, request.safeguards
+    is_beyond_a_digest = env.custom_calls or has_users_ops(graph) or request.calibration or request.placement
+    # Now, since lowering empties the graph, to free each weight that it has copied.
     digest = engine_cache.graph_digest(graph) if request.caches_timings and not is_beyond_a_digest else None
     has_half = uses_half(graph) or (request.calibrates and request.options.fp16_mode)
-    net = Net(_trt.create_network(builder), has_half or request.calibrates, messages, captured.symbols.ranges)
-    net.conversion = conversion
-    guarded = {*request.safeguards.non_finite, *request.safeguards.beyond_half}
+    net = Net(_trt.create_network(builder), has_half or request.calibrates, messages, captured.symbols.ranges, env)
+    guarded = {*safeguards.non_finite, *safeguards.beyond_half}
     quantised = {node for node in quantizable(graph) if node.origin not in guarded} if request.calibrates else set()
     lowering = Lowering(net, left_to_the_builder=quantised)
     lowering.add_nodes(graph, [port.name for port in request.ports], skipped=check(graph))
@@ -96,7 +107,7 @@ def _lowered(
     if problems or captured.output_structure is None:
         raise report(request.model_name, problems)
 
-    signature = _signature(request, captured, graph, trims)
+    signature = signature_for(request, graph, trims)
     # Only the engine knows the lengths that a user's layers make, so it checks the conditions on those.
     lowering.add_assertions([test for test in captured.conditions if test not in signature.conditions])
     lowering.mark_outputs(graph, [*(port.name for port in signature.outputs), *[LENGTHS_OUTPUT] * any(trims)])
@@ -105,33 +116,54 @@ def _lowered(
     if request.placement:
         for step in lowering.steps:
             for layer in map(net.network.get_layer, step.layers):
-                request.placement.place(conversion.builder_config, layer, step.location.submodule)
+                request.placement.place(env.builder_config, layer, step.location.submodule)
 
     # A loop's test and a user's plugin may do work on the host, which a graph would leave out.
     is_plain = _trt.count_layers(net.network, "PLUGIN") == net.own_plugin_layers and not net.has_loops
     signature = replace(
         signature,
+        precision="half" if has_half else None,
         overflow_sites=lowering.overflow_sites,
         index_sites=lowering.index_sites,
         is_replayable=is_plain and not request.placement,
         fault_reasons=net.fault_reasons,
-        limits=_by_name(
-            request, needed_limits(lowering.steps, conversion.trusting, graph.inputs, request.safeguards.limits)
-        ),
+        limits=_by_name(request, needed_limits(lowering.steps, env.assumed_finite, graph.inputs, safeguards.limits)),
     )
     return Definition(
+        request,
         builder,
-        conversion.builder_config,
+        env.builder_config,
         net.network,
         signature,
         (builder, net.arrays),
-        has_half,
         pins_half=has_half and net.pins_precisions,
         has_plugins=bool(net.own_plugin_layers),
-        routes=conversion.routes,
+        routes=net.routes,
         digest=digest,
         steps=lowering.steps,
     )
+
+
+def _parsed(request: Request, builder: Any, config: Any) -> Definition:
+    """What capture refuses, such as a branch on a value, the exporter would freeze with no error."""
+    graph = request.captured.graph
+    if request.captured.problems:
+        raise report(request.model_name, request.captured.problems)
+    if request.calibration and not request.calibrates:
+        raise ConversionError(f"{_trt.version()} has no calibrator for an ONNX model. Convert without use_onnx.")
+    if request.placement and request.placement.by_submodule:
+        raise ConversionError("An ONNX model has no submodules for device_types. Convert without use_onnx.")
+    has_half = request.options.fp16_mode or uses_half(graph)
+    signature = replace(
+        signature_for(request, graph, [[] for _ in graph.outputs]),
+        precision="half" if has_half else None,
+        limits=_by_name(request, request.safeguards.limits),
+    )
+    network = _trt.create_network(builder)
+    parser = onnx.parse(request, network, [port.name for port in signature.outputs])
+    if not _trt.is_strongly_typed():
+        weak_typing.hold_parsed(config, network, has_half, request.calibrates)
+    return Definition(request, builder, config, network, signature, (builder, parser))
 
 
 def _by_name(request: Request, limits: dict[int, Limit]) -> dict[str, Limit]:
@@ -153,47 +185,3 @@ def _calibration_cache(request: Request, owner: Callable[[], str]) -> Calibratio
     """Finding the owner hashes every weight, so that is done only for a file."""
     path = request.options.int8_calib_cache
     return CalibrationCache(path, "" if path is None else owner())
-
-
-def _parsed(request: Request, captured: Capture, builder: Any, config: Any) -> Definition:
-    """What capture refuses, such as a branch on a value, the exporter would freeze with no error."""
-    if captured.problems:
-        raise report(request.model_name, captured.problems)
-    if request.calibration and not request.calibrates:
-        raise ConversionError(f"{_trt.version()} has no calibrator for an ONNX model. Convert without use_onnx.")
-    if request.placement and request.placement.by_submodule:
-        raise ConversionError("An ONNX model has no submodules for device_types. Convert without use_onnx.")
-    signature = _signature(request, captured, captured.graph, [[] for _ in captured.graph.outputs])
-    signature = replace(signature, limits=_by_name(request, request.safeguards.limits))
-    network = _trt.create_network(builder)
-    parser = onnx.parse(request, captured, network, [port.name for port in signature.outputs])
-    has_half = request.options.fp16_mode or uses_half(captured.graph)
-    if not _trt.is_strongly_typed():
-        weak_typing.hold_parsed(config, network, has_half, request.calibrates)
-    return Definition(builder, config, network, signature, (builder, parser), has_half)
-
-
-def _signature(request: Request, captured: Capture, graph: Graph, trims: Sequence[Any]) -> Signature:
-    assert captured.output_structure is not None
-    input_names = [port.name for port in request.ports]
-    written = [f"{input_names[number]}_after" for number in captured.written_inputs]
-    taken = [*input_names, *written, *[LENGTHS_OUTPUT] * any(trims)]
-    names = arguments.tensor_names(request.options.output_names, len(trims) - len(written), "output", taken)
-    input_axes = {name for port in request.ports for name in port.dynamic_axes.values()}
-    structure, parameters, keyword_only = arguments.as_arguments(request.model, request.structure)
-    return Signature(
-        request.ports,
-        [
-            Output(name, y.dtype, y.device.type != request.device.type, own)
-            for name, y, own in zip([*names, *written], graph.outputs, trims)
-        ],
-        structure,
-        captured.output_structure,
-        [condition for condition in captured.conditions if condition.test.axes <= input_axes],
-        written_inputs=captured.written_inputs,
-        parameters=parameters,
-        keyword_only=keyword_only,
-        dla_core=request.placement.core if request.placement else 0,
-        empty_calls=captured.empty_calls,
-        needs_dense=captured.needs_dense,
-    )

@@ -13,6 +13,8 @@ from .._base.errors import ConversionError
 from .._capture.locations import submodule_names
 from .._ir.options import Options
 from .._ir.signature import Input
+from .._trt import quirks
+from .._trt.dla import is_dla
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Placement:
                 raise TypeError(f"A device type must be trt.DeviceType.GPU or trt.DeviceType.DLA, not {device_type!r}.")
         if not is_asked_for(options):
             return None
-        if _is_dla(default) and any(port.dynamic_axes for port in ports):
+        if is_dla(default) and any(port.dynamic_axes for port in ports):
             raise ValueError("A DLA takes only fixed shapes. Leave out min_shapes, max_shapes and max_batch_size.")
         names = submodule_names(model)
         if strangers := [type(module).__name__ for module in given if id(module) not in names]:
@@ -43,7 +45,7 @@ class Placement:
 
     def configure(self, builder: Any, config: Any) -> None:
         cores = getattr(builder, "num_DLA_cores", 0)
-        if _trt.lacks_dla_support():
+        if quirks.LACKS_DLA:
             raise ConversionError(
                 f"A DLA was asked for, but {_trt.version()} supports none: NVIDIA left it out of 10.8 to 11.3. "
                 "Use 10.7 or earlier, as in JetPack 6, or 11.4.1. Or leave out default_device_type and device_types."
@@ -71,18 +73,4 @@ class Placement:
 
 
 def is_asked_for(options: Options) -> bool:
-    return any(map(_is_dla, (options.default_device_type, *(options.device_types or {}).values())))
-
-
-def layers_on_it(config: Any, network: Any) -> list[Any]:
-    """Those that are placed on a DLA, and that it can run."""
-    return [
-        layer
-        for layer in map(network.get_layer, range(network.num_layers))
-        if _is_dla(config.get_device_type(layer) if config.is_device_type_set(layer) else config.default_device_type)
-        and config.can_run_on_DLA(layer)
-    ]
-
-
-def _is_dla(device_type: Any) -> bool:
-    return getattr(device_type, "name", None) == "DLA"
+    return any(map(is_dla, (options.default_device_type, *(options.device_types or {}).values())))

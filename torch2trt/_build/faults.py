@@ -5,12 +5,10 @@ from __future__ import annotations
 import re
 import textwrap
 import time
-from dataclasses import replace
 from typing import Any, Callable, Sequence
 
 from .._base.errors import ConversionError, Location
 from .._capture import Capture
-from .._ir.structure import Structure
 from .._lower import Step
 from .._trt import layer_names
 
@@ -59,13 +57,7 @@ def _first_nodes(captured: Capture, count: int) -> Capture:
     read = {value for node in graph.nodes[:count] for value in node.inputs}
     needed = set(graph.used_values())
     ends = [y for node in graph.nodes[:count] for y in node.outputs if y in needed and y not in read]
-    return replace(
-        captured,
-        graph=graph.pruned(ends),
-        output_structure=Structure(["list", [["tensor", number] for number in range(len(ends))]]),
-        conditions=[],
-        written_inputs=[],
-    )
+    return captured.part(ends)
 
 
 def _listed(heading: str, locations: Sequence[Location]) -> str:

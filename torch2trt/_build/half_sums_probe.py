@@ -7,9 +7,9 @@ from typing import Sequence
 import torch
 import torch.nn.functional as F
 
-from .. import _trt
 from .._lower.layers import Tensor
 from .._lower.net import Net
+from .._trt import quirks
 from . import probes
 
 # Channels in and out, window and image. The builder picks a kernel for each shape, so these are a backbone's.
@@ -20,7 +20,7 @@ _TOLERATED = 1.5  # times the error of rounding the exact result. Added in half,
 
 def adds_in_half() -> bool:
     """TensorRT 8 is known to, whichever kernels a probe would get. A probe that cannot run shows nothing better."""
-    return _trt.is_known_to_add_in_half() or not probes.holds_on_this_gpu(ADDS_IN_FLOAT32)
+    return bool(quirks.ADDS_IN_HALF) or not probes.holds_on_this_gpu(ADDS_IN_FLOAT32)
 
 
 def _long_sums() -> probes.Probe:

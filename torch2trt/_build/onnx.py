@@ -15,12 +15,11 @@ import torch
 
 from .. import _trt
 from .._base.errors import ConversionError
-from .._capture import Capture
+from .._capture import Capture, Sandbox
 from .._capture.locations import call_model
-from .._capture.sandbox import Sandbox
 from .._capture.unused_draws import unused_draws_untraced
-from .._driver.request import Request
 from .._ir.structure import Structure
+from .request import Request
 
 _ADVICE = "Try another onnx_opset, or convert without use_onnx."
 
@@ -28,10 +27,11 @@ _ADVICE = "Try another onnx_opset, or convert without use_onnx."
 class _Flat(torch.nn.Module):
     """Takes and gives the engine's tensors, in its order."""
 
-    def __init__(self, request: Request, captured: Capture, casts_to_half: bool) -> None:
+    def __init__(self, request: Request, casts_to_half: bool) -> None:
         super().__init__()
         self.model, self._structure, self._casts_to_half = request.model, request.structure, casts_to_half
-        self._written, self._dtypes = captured.written_inputs, [y.dtype for y in captured.graph.outputs]
+        self._written = request.captured.written_inputs
+        self._dtypes = [y.dtype for y in request.captured.graph.outputs]
 
     def forward(self, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
         inputs = [x.clone() if number in self._written else x for number, x in enumerate(given)]
@@ -42,14 +42,15 @@ class _Flat(torch.nn.Module):
         return tuple(y if y.dtype == dtype else y.to(dtype) for y, dtype in zip(results, self._dtypes))
 
 
-def parse(request: Request, captured: Capture, network: Any, output_names: Sequence[str]) -> Any:
+def parse(request: Request, network: Any, output_names: Sequence[str]) -> Any:
     """Fills the network, and gives the parser, which owns its weights."""
+    captured = request.captured
     if any(captured.symbols.is_counted(length) for y in captured.graph.outputs for length in y.shape):
         raise ConversionError("A result's length depends on values, which use_onnx cannot return. Convert without it.")
     parser = _trt.library().OnnxParser(network, _trt.logger())
     with tempfile.TemporaryDirectory() as folder:  # a model beyond 2 GB needs files
         path = os.path.join(folder, "model.onnx")
-        _export(request, captured, output_names, path)
+        _export(request, output_names, path)
         if not parser.parse_from_file(path):
             errors = [str(parser.get_error(index)) for index in range(parser.num_errors)]
             raise ConversionError(
@@ -58,9 +59,9 @@ def parse(request: Request, captured: Capture, network: Any, output_names: Seque
     return parser
 
 
-def _export(request: Request, captured: Capture, output_names: Sequence[str], path: str) -> None:
+def _export(request: Request, output_names: Sequence[str], path: str) -> None:
     # A strongly typed builder chooses no precisions, so the casts must be in the model.
-    flat = _Flat(request, captured, request.options.fp16_mode and _trt.is_strongly_typed())
+    flat = _Flat(request, request.options.fp16_mode and _trt.is_strongly_typed())
     options: dict[str, Any] = {
         "input_names": [port.name for port in request.ports],
         "output_names": list(output_names),
@@ -75,10 +76,10 @@ def _export(request: Request, captured: Capture, output_names: Sequence[str], pa
     try:
         with Sandbox(request.model).restored(), torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # capture has settled what the tracer would warn of
-            with unused_draws_untraced(captured):
+            with unused_draws_untraced(request.captured):
                 torch.onnx.export(flat, tuple(x.clone() for x in request.samples), path, **options)
     except Exception as error:
-        reason = _fault_of_the_package() or f"{error}{_place_of(error, captured)}\n{_ADVICE}"
+        reason = _fault_of_the_package() or f"{error}{_place_of(error, request.captured)}\n{_ADVICE}"
         raise ConversionError(f"PyTorch cannot export {request.model_name} to ONNX: {reason}") from error
 
 

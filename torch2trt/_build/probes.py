@@ -12,19 +12,20 @@ from typing import Callable, Iterable, Sequence
 import torch
 
 from .. import _trt
-from .._base import cache
+from .._base import cache, files
 from .._base.autocast import without_autocast
 from .._base.errors import Refused
 from .._evaluator import Evaluator
+from .._ir.environment import Environment
 from .._ir.graph import Value
 from .._ir.options import Options
 from .._ir.signature import Input
 from .._ir.sizes import AxisRanges
 from .._lower import Lowering
-from .._lower.context import Conversion
 from .._lower.layers import Tensor
 from .._lower.net import Net
-from ..trt_module import TRTModule
+from .._runtime import Engine, Names, executor_for
+from .._runtime.engine import Platform
 from .builder import build, configure
 
 _REVISION = 1  # raise it whenever a probe changes, so that saved verdicts lapse
@@ -46,11 +47,11 @@ class Assumption:
 _verdicts: dict[tuple[str, str], bool] = {}
 
 
-def first_doubt(conversion: Conversion, assumptions: Iterable[Assumption]) -> str | None:
+def first_doubt(env: Environment, assumptions: Iterable[Assumption]) -> str | None:
     """Why a route that leans on these may not be taken, of which the user is warned too. None if all hold."""
     for assumption in assumptions:
-        if not _verdict(assumption, witness(conversion), conversion.is_for_this_gpu):
-            doubt = f"a probe of {witness(conversion)} did not show that {assumption.claim}"
+        if not _verdict(assumption, tried_on(env), env.is_for_this_gpu):
+            doubt = f"a probe of {tried_on(env)} did not show that {assumption.claim}"
             warnings.warn(f"torch2trt takes a slower, exact route, because {doubt}.", stacklevel=1)
             return doubt
     return None
@@ -60,20 +61,20 @@ def holds_on_this_gpu(assumption: Assumption) -> bool:
     return _verdict(assumption, _this_gpu(), on_gpu=True)
 
 
-def _verdict(assumption: Assumption, witness: str, on_gpu: bool) -> bool:
-    key = witness, assumption.claim
+def _verdict(assumption: Assumption, machine: str, on_gpu: bool) -> bool:
+    key = machine, assumption.claim
     if key not in _verdicts:
         _verdicts[key] = _saved_verdict(assumption, key) if on_gpu else holds(assumption, on_gpu=False)
     return _verdicts[key]
 
 
-def witness(conversion: Conversion) -> str:
+def tried_on(env: Environment) -> str:
     """What the probes run on. An engine for another GPU cannot run here, so the evaluator stands in."""
-    return _this_gpu() if conversion.is_for_this_gpu else "the reference evaluator"
+    return _this_gpu() if env.is_for_this_gpu else "the reference evaluator"
 
 
 def _this_gpu() -> str:
-    return f"{_trt.version()} on {torch.cuda.get_device_name()}"
+    return str(Platform.of(None))
 
 
 def renew(assumption: Assumption) -> bool:
@@ -112,8 +113,8 @@ def _runner(probe: Probe, on_gpu: bool) -> Callable[[Sequence[torch.Tensor]], Se
             return lambda tensors: list(evaluator(dict(zip(inputs, tensors))).values())
         config = configure(builder, ports, Options())
         plan = build(builder, net.network, config, net.pins_precisions, "a probe", messages, borrowed=net.arrays)
-    engine = TRTModule(plan, inputs, outputs)
-    return lambda tensors: engine(*tensors) if len(outputs) > 1 else [engine(*tensors)]
+    run = executor_for(Engine(plan), Names(inputs, outputs))
+    return lambda tensors: run(tensors, None) if len(outputs) > 1 else [run(tensors, None)]
 
 
 def _cache_folder() -> Path:
@@ -139,5 +140,8 @@ def _saved_verdict(assumption: Assumption, key: tuple[str, str]) -> bool:
 def _new_verdict(assumption: Assumption, key: tuple[str, str]) -> bool:
     verdict = holds(assumption, on_gpu=True)
     with contextlib.suppress(OSError):
-        cache.write(_path_for(key), json.dumps({"on": key[0], "claim": key[1], "holds": verdict}).encode())
+        files.write(_path_for(key), json.dumps({"on": key[0], "claim": key[1], "holds": verdict}).encode())
     return verdict
+
+
+witness = tried_on

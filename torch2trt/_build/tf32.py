@@ -18,7 +18,7 @@ from .._ir import user_converters
 from .._ir.graph import Graph, Node, Value
 from .._ir.sizes import Dim
 from .._lower import Step
-from .._numerics.sums.products import is_product
+from .._numerics import has_tf32, is_product
 from .._rewrite.fold import folded
 from .._rewrite.padded.ops import SURVIVORS
 
@@ -47,7 +47,7 @@ class Allowed:
 
 
 def is_available(target: str | None, device: torch.device) -> bool:
-    return int(target[3:]) >= 80 if target else torch.cuda.get_device_capability(device) >= (8, 0)
+    return int(target[3:]) >= 80 if target else has_tf32(device)
 
 
 def with_exact_products(captured: Capture, allowed: Allowed) -> Capture:

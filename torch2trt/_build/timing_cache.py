@@ -10,34 +10,34 @@ from typing import Any, Iterator
 import torch
 
 from .. import _trt
-from .._base import cache as _cache
+from .._base import cache
 
 
 @contextlib.contextmanager
 def attached(config: Any) -> Iterator[None]:
     """Goes around the build, once `config` is complete. A file that is damaged or cannot be written is no error."""
     path = _path(config)
-    with _trt.muted():  # 8.5 says that it will not use a cache with no compiled region, and then does
-        cache = config.create_timing_cache(_cache.read_checked(path))
-        if cache is None or not config.set_timing_cache(cache, False):
-            cache = config.create_timing_cache(b"")
-            config.set_timing_cache(cache, False)
+    with _trt.muted():  # quirks.WARNS_OF_A_USABLE_TIMING_CACHE
+        timings = config.create_timing_cache(cache.read_checked(path))
+        if timings is None or not config.set_timing_cache(timings, False):
+            timings = config.create_timing_cache(b"")
+            config.set_timing_cache(timings, False)
     yield
     with contextlib.suppress(OSError), _only_writer(path), _trt.muted():
-        saved = _cache.read_checked(path)  # another build may have added to it meanwhile
+        saved = cache.read_checked(path)  # another build may have added to it meanwhile
         if saved and (theirs := config.create_timing_cache(saved)) is not None:
-            cache.combine(theirs, False)
-        if (merged := bytes(cache.serialize())) != saved:
-            _cache.write_checked(path, merged)
+            timings.combine(theirs, False)
+        if (merged := bytes(timings.serialize())) != saved:
+            cache.write_checked(path, merged)
 
 
 def _cache_folder() -> Path:
-    return _cache.folder() / "timings"
+    return cache.folder() / "timings"
 
 
 def _path(config: Any) -> Path:
     """A cached choice is not checked again, so builds that may choose from other kernels get other files."""
-    return _cache_folder() / f"{_cache.name_for(setting(config))}.bin"
+    return _cache_folder() / f"{cache.name_for(setting(config))}.bin"
 
 
 def setting(config: Any) -> object:

@@ -1,143 +1,100 @@
-"""Finds an engine that agrees with eager, in the place of one that does not, or raises."""
+"""What to try after a build that fails, or an engine that is wrong. The first fallback that applies is taken."""
 
 from __future__ import annotations
 
-import warnings
-from dataclasses import dataclass, field, replace
-from typing import Any, Callable, Sequence
+from dataclasses import replace
+from typing import Callable, NamedTuple
 
 from .. import _trt
-from .._base.errors import ConversionError
-from .._capture import Capture
-from .._numerics.sums.products import is_product
-from ..trt_module import TRTModule
-from .building import Built
-from .request import Request
+from .._base.errors import BuildError, ConversionError, Location, WrongEngine
+from .._build import faults
+from .._build.definition import Definition
+from .._build.int8.route import may_change_to_qdq
+from .._build.request import Request
+from .._numerics import is_product
+from .._trt.weak_typing import UnsafeInHalf
+from .precautions import with_safeguards
 
-_MOST_NARROWING_BUILDS = 6  # each may take minutes
-_ADVICE = (
-    "The fault may lie in an earlier line, in a custom converter or in TensorRT, whose builder errs most with "
-    "dynamic shapes. torch2trt.diagnose(model, inputs, ...), with the same options, finds the first operation that "
-    "goes wrong. verify=False skips this check."
+
+class Fallback(NamedTuple):
+    answers: type[ConversionError]
+    next_request: Callable[[Definition, ConversionError], Request | None]  # None if it does not apply, or no longer
+    gives_up: str = ""  # for a warning. A wrong engine has its own, and a resize's route tells of itself
+
+
+def _without_half(made: Definition, error: ConversionError) -> Request | None:
+    return made.request.changed(fp16_mode=False) if made.request.options.fp16_mode else None
+
+
+def _avoiding_blamed_resizes(made: Definition, error: ConversionError) -> Request | None:
+    """The second time, all of them: one at a time, a decoder would be built again for each of its resizes."""
+    avoided, resizes = made.request.options.unbuilt_resizes, _resize_layers(made)
+    blamed = resizes & {step.location for step in faults.named_steps(str(error), made.network, made.steps)}
+    return made.request.changed(unbuilt_resizes=avoided | (resizes if avoided else blamed)) if blamed else None
+
+
+def _without_plugins(made: Definition, error: ConversionError) -> Request | None:
+    """The library must never stop a model from converting, unless the user asked for it."""
+    options = made.request.options
+    is_free = made.has_plugins and not options.plugins and options.resize != "plugin"
+    return made.request.changed(plugins=False) if is_free else None
+
+
+def _without_the_calibrator(made: Definition, error: ConversionError) -> Request | None:
+    request = made.request
+    is_free = request.calibrates and may_change_to_qdq(request.options, bool(request.placement))
+    return request.changed(int8_route="qdq") if is_free else None
+
+
+def _avoiding_all_resizes(made: Definition, error: ConversionError) -> Request | None:
+    if isinstance(error, UnsafeInHalf) or not (resizes := _resize_layers(made)):
+        return None
+    return made.request.changed(unbuilt_resizes=made.request.options.unbuilt_resizes | resizes)
+
+
+def _by_exact_routes(made: Definition, error: ConversionError) -> Request | None:
+    """Avoids at once all that the engine took on trust."""
+    request, options = _without_plugins(made, error), made.request.options
+    if options.resize == "auto" and not options.use_onnx and _trt.count_layers(made.network, "RESIZE"):
+        return (request or made.request).changed(resize="exact-layers")
+    return request
+
+
+def _in_float32(made: Definition, error: ConversionError) -> Request | None:
+    """It comes before any narrower choice of layers, since if it is wrong no part of it can help. A DLA has none."""
+    request = made.request
+    if not made.is_rounded or request.placement or not request.lowers_precision:
+        return None
+    return with_safeguards(replace(request.changed(fp16_mode=False, int8_mode=False), calibration=None))
+
+
+def _with_all_sums_widened(made: Definition, error: ConversionError) -> Request | None:
+    """For a model that is half in eager, which adds in float32."""
+    request, options = made.request, made.request.options
+    products = [node.location for node in request.captured.graph.nodes if is_product(node)]
+    is_free = not (request.placement or options.use_onnx or options.widen_sums is False)
+    is_of_use = made.is_rounded and len(products) > len(request.to_widen)
+    return replace(request.changed(widen_sums=True), to_widen=products) if is_free and is_of_use else None
+
+
+FALLBACKS = (
+    Fallback(UnsafeInHalf, _without_half, "fp16_mode"),
+    Fallback(BuildError, _avoiding_blamed_resizes),
+    Fallback(BuildError, _without_plugins, "its plugins"),
+    Fallback(BuildError, _without_the_calibrator, "TensorRT's calibrator"),
+    Fallback(BuildError, _avoiding_all_resizes),
+    Fallback(WrongEngine, _by_exact_routes),
+    Fallback(WrongEngine, _in_float32),
+    Fallback(WrongEngine, _with_all_sums_widened),
 )
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """One build, and what its check found."""
-
-    request: Request  # after the build's own fallbacks, which a further build must not undo
-    module: TRTModule | None  # None if it is wrong
-    mismatch: str = ""
-    other_routes: dict[str, Any] = field(default_factory=dict)
-    is_rounded: bool = False
-
-
-def other_routes(request: Request, built: Built) -> dict[str, Any]:
-    """The arguments that avoid what this engine took on trust, unless the user asked for it."""
-    if request.options.use_onnx:
-        return {}
-    may_resize = request.options.resize == "auto" and _trt.count_layers(built.network, "RESIZE")
-    may_unplug = built.has_plugins and not request.demands_plugins
-    return {**({"resize": "exact-layers"} if may_resize else {}), **({"plugins": False} if may_unplug else {})}
-
-
-def cured(first: Attempt, captured: Capture, attempt: Callable[[Request], Attempt]) -> TRTModule:
-    request = first.request
-    text = f"The engine that {_trt.version()} built for {request.model_name} differs from eager {first.mismatch}"
-    search = _Search(captured, attempt)
-    found = search.cure_for(first)
-    if found is None or found.module is None:
-        tried = [f"It is no better with {_changes(request, other)}." for other in search.failed]
-        raise ConversionError("\n".join([text, *tried, _ADVICE]))
-    warnings.warn(
-        f"{text}\nWith {_changes(request, found.request)} it agrees, so that engine is returned.", stacklevel=5
-    )
-    return found.module
-
-
-class _Search:
-    def __init__(self, captured: Capture, attempt: Callable[[Request], Attempt]) -> None:
-        self._captured, self._attempt = captured, attempt
-        self.failed: list[Request] = []
-
-    def cure_for(self, first: Attempt) -> Attempt | None:
-        """Plain float32 is the last resort. But it is built early, since if it is wrong no part of it can help."""
-        request = first.request.changed(**first.other_routes)
-        if first.other_routes and (found := self._right(request)):
-            return found
-        if not first.is_rounded or request.placement:  # a DLA has no float32
-            return None
-        if not request.options.fp16_mode and not request.calibration:
-            return self._with_all_sums_widened(request)
-        plain = replace(request.changed(fp16_mode=False, int8_mode=False), calibration=None)
-        if (exact := self._right(plain)) is None:
-            return None
-        narrowed = None if request.options.use_onnx else self._narrowed(request)
-        if narrowed is None and request.calibration and request.options.fp16_mode:
-            narrowed = self._right(plain.changed(fp16_mode=True).with_sums_chosen(self._captured))
-        return narrowed or exact
-
-    def _with_all_sums_widened(self, request: Request) -> Attempt | None:
-        """For a model that is half in eager, which adds in float32."""
-        products = [node.location for node in self._captured.graph.nodes if is_product(node)]
-        if not products or request.options.use_onnx or request.options.widen_sums is False:
-            return None
-        return self._right(replace(request.changed(widen_sums=True), to_widen=products))
-
-    def _narrowed(self, request: Request) -> Attempt | None:
-        """Gives ever smaller stretches of a float32 model back to the lower precision, while the engine stays right."""
-        parts = _parts(self._captured, request)
-        kept, best, builds = set(range(len(parts))), None, 0
-        at_fault = [range(len(parts))]  # each is known to hold some part that must be kept
-        while at_fault and len(stretch := at_fault.pop(0)) > 1:
-            halves = [stretch[: len(stretch) // 2], stretch[len(stretch) // 2 :]]
-            for half in halves:
-                if (builds := builds + 1) > _MOST_NARROWING_BUILDS:
-                    return best
-                names = {name for number in kept.difference(half) for name in parts[number]}
-                if found := self._right(replace(request, kept=request.kept | names)):
-                    kept, best = kept.difference(half), found
-                    halves.remove(half)
-                    break
-            at_fault = sorted([*at_fault, *halves], key=len, reverse=True)
-        return best
-
-    def _right(self, request: Request) -> Attempt | None:
-        try:
-            found = self._attempt(request.with_safeguards(self._captured))
-        except ConversionError:
-            found = None
-        if found is not None and found.module is not None:
-            return found
-        self.failed.append(request)
-        return None
-
-
-def _parts(captured: Capture, request: Request) -> list[list[str]]:
-    """The submodules in the order in which they run. Each part has one with a product, and those that follow it."""
-    nodes = [node for node in captured.graph.nodes if node.location.submodule not in request.kept]
-    with_products = {node.location.submodule for node in nodes if is_product(node)}
-    parts: list[list[str]] = [[]]
-    for name in dict.fromkeys(node.location.submodule for node in nodes):
-        if name in with_products and not with_products.isdisjoint(parts[-1]):
-            parts.append([])
-        parts[-1].append(name)
-    return parts
-
-
-def _changes(before: Request, after: Request) -> str:
-    """As the user would ask for them, to save the search next time."""
-    old, new = before.options.keywords(), after.options.keywords()
-    changes = [f"{name}={value!r}" for name, value in new.items() if value is not old[name]]
-    if after.kept != before.kept:
-        changes.append(_kept_text(sorted(after.kept)))
-    return " and ".join(changes)
-
-
-def _kept_text(names: Sequence[str]) -> str:
-    """keep_float32 takes a submodule with its children, so it has no name for the model's own lines."""
-    named = [name for name in names if name and not any(name.startswith(f"{other}.") for other in names)]
-    return " and ".join(
-        [f"keep_float32={named!r}"] * bool(named) + ["float32 in the model's own forward"] * ("" in names)
-    )
+def _resize_layers(made: Definition) -> set[Location]:
+    """The lines that have one, and have not been told to avoid it."""
+    places = {
+        step.location
+        for step in made.steps
+        for index in step.layers
+        if _trt.layer_type(made.network.get_layer(index)) == "RESIZE"
+    }
+    return places - made.request.options.unbuilt_resizes

@@ -1,48 +1,58 @@
-"""Takes a model through the stages: capture, rewrite, check, lower, build and verify."""
+"""Takes a model through the stages: capture, precautions, network, engine, and the comparison with eager."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from .. import _trt
-from .._base.errors import report
+from .._base.errors import ConversionError, WrongEngine, report, warn_caller
+from .._build.building import Build
 from .._build.definition import define
-from .._capture import Capture
+from .._build.request import Request
 from .._ir.options import Options
 from .._lower.unconvertible import check
 from .._rewrite import simplified
-from .._runtime.executor import Executor
-from ..trt_module import TRTModule
-from . import arguments
-from .building import Built, built_from
-from .fallbacks import Attempt, cured, other_routes
-from .request import Request
-from .verification import Check, Engine, first_mismatch, replays_alike, rounding_of
+from .._runtime import Engine
+from .attempts import Attempts
+from .narrowing import narrowed
+from .opening import opened
+from .precautions import with_precautions
+from .verification import verifier
+
+_ADVICE = (
+    "The fault may lie in an earlier line, in a custom converter or in TensorRT, whose builder errs most with "
+    "dynamic shapes. torch2trt.diagnose(model, inputs, ...), with the same options, finds the first operation that "
+    "goes wrong. verify=False skips this check."
+)
 
 
-def convert(model: Any, inputs: Any, options: Options) -> TRTModule:
-    request = Request.of(model, inputs, options)
-    target = _trt.resolve_target(options.target)
-    arguments.check_devices(model, request.ports, request.samples, target)
-    with request.on_its_device(), request.typing(), _trt.listening(options.log_level) as messages:
-        request, captured = request.with_capture()
-        return _verified(request.with_safeguards(captured).with_sums_chosen(captured), captured, target, messages)
+def convert(model: Any, inputs: Any, options: Options) -> Engine:
+    with opened(model, inputs, options) as request:
+        attempts = Attempts(verifier(request))
+        try:
+            build = attempts.first_sound(with_precautions(request))
+        except ConversionError:
+            if not attempts.mismatch:
+                raise
+            first, *others = attempts.failed
+            tried = [f"It is no better with {_changes(first, other)}." for other in others]
+            raise WrongEngine("\n".join([attempts.mismatch, *tried, _ADVICE])) from None
+        engine = (_in_the_place_of_a_wrong_one(build, attempts) if attempts.mismatch else build).engine
+    return engine if options.keep_network else replace(engine, network=None, borrowed=None)
 
 
 def rehearse_conversion(model: Any, inputs: Any, options: Options) -> str:
     """Raises what `convert` would raise before its build, and otherwise says how far the model was checked."""
     # The cache's key would hash every weight, and the plugins' probes would build engines.
-    request = Request.of(model, inputs, replace(options, build_cache=False, int8_calib_cache=None)).without_plugins()
-    with request.on_its_device():
-        request, captured = request.with_capture()
+    with opened(model, inputs, replace(options, build_cache=False, int8_calib_cache=None), builds=False) as request:
+        request = request.changed(plugins=False, resize=options.resize.replace("plugin", "auto"))
         if _trt.can_define_networks():
-            with request.typing(), _trt.listening(options.log_level) as messages:
-                define(request, captured, None, messages, is_for_this_gpu=False)
+            with request.typing(), _trt.listening() as messages:
+                define(request, messages, builds=False)
             return f"{request.model_name} converts to a network for {_trt.version()}. It was not built."
-        simple = simplified(captured)
-        if problems := [*check(simple.graph).values(), *simple.problems, *captured.problems]:
+        simple = simplified(request.captured)
+        if problems := [*check(simple.graph).values(), *simple.problems, *request.captured.problems]:
             raise report(request.model_name, problems)
     return (
         f"Every operation in {request.model_name} has a converter. "
@@ -50,37 +60,21 @@ def rehearse_conversion(model: Any, inputs: Any, options: Options) -> str:
     )
 
 
-def _verified(request: Request, captured: Capture, target: str | None, messages: list[str]) -> TRTModule:
-    has_saved_ranges = request.options.has_saved_calibration()  # a build may write it
-
-    def attempt(asked: Request) -> Attempt:
-        messages.clear()
-        built = built_from(asked, captured, target, messages)
-        module, asked = TRTModule._from_built(built, asked.options.keep_network), replace(asked, options=built.options)
-        if not asked.options.verify or (engine := _engine_to_verify(built, module)) is None:
-            return Attempt(asked, module)
-        is_left_to_the_builder = asked.options.use_onnx or asked.calibrates or asked.placement
-        rounding = rounding_of(built.signature.precision or "", bool(built.is_rounded and is_left_to_the_builder))
-        check = Check(captured, built.signature, rounding, request.calibration, has_saved_ranges)
-        if mismatch := first_mismatch(engine, check):
-            return Attempt(asked, None, mismatch, other_routes(asked, built), built.is_rounded)
-        del engine  # and its context, before another is made
-        if built.signature.is_replayable and (calls := _plain_and_replayed(built, module)):
-            built.signature.is_replayable = replays_alike(*calls, check)
-        return Attempt(asked, module)
-
-    first = attempt(request)
-    return cured(first, captured, attempt) if first.module is None else first.module
+def _in_the_place_of_a_wrong_one(build: Build, attempts: Attempts) -> Build:
+    first, last = attempts.failed[0], attempts.failed[-1]
+    if last.lowers_precision and not build.request.lowers_precision:
+        build = narrowed(last, attempts.verified) or build
+    warn_caller(f"{attempts.mismatch}\nWith {_changes(first, build.request)} it agrees, so that engine is returned.")
+    return build
 
 
-def _engine_to_verify(built: Built, module: TRTModule) -> Engine | None:
-    calls = _plain_and_replayed(built, module)
-    return calls[0] if calls else None
-
-
-def _plain_and_replayed(built: Built, module: TRTModule) -> tuple[Engine, Engine] | None:
-    """With a context of their own, which is freed afterwards. None for an engine that is not for this GPU."""
-    if built.target:
-        return None
-    executor = Executor(module.engine, built.signature, built.device)
-    return partial(executor, cuda_graphs=False), executor.replayed
+def _changes(before: Request, after: Request) -> str:
+    """As the user would ask for them, to save the search next time."""
+    old, new = before.options.keywords(), after.options.keywords()
+    changes = [f"{name}={value!r}" for name, value in new.items() if value is not old[name]]
+    if after.kept != before.kept:
+        # keep_float32 takes a submodule with its children, so it has no name for the model's own lines.
+        kept = sorted(after.kept)
+        named = [name for name in kept if name and not any(name.startswith(f"{other}.") for other in kept)]
+        changes += [f"keep_float32={named!r}"] * bool(named) + ["float32 in the model's own forward"] * ("" in kept)
+    return " and ".join(changes)

@@ -4,27 +4,62 @@ from __future__ import annotations
 
 import textwrap
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Callable, Sequence
 
 import torch
 
+from .. import _trt
+from .._base.errors import WrongEngine
+from .._build.building import Build
 from .._build.int8.batches import Batches
-from .._capture import Capture
-from .._capture.rehearsal import Run, is_varied
+from .._build.request import Request
+from .._capture import Capture, Run
+from .._capture.inputs import is_varied, within_limits
 from .._ir.signature import Signature, axis_lengths
-from .._numerics.findings import compare
-from .._numerics.fresh import within_limits
-from .._numerics.judging import differs
-from .._numerics.rounding import Rounding
-from .._tools.verify.subject import REFUSALS
+from .._numerics import REFUSALS, Rounding, compare_with_graph, differs
+from .._runtime import Engine, executor_for
 
-Engine = Callable[[Sequence[Any]], Any]  # takes a call's arguments in order
-_LENIENCE = 10  # a false alarm in float32 has no cure, and would stop the conversion
+Call = Callable[[Sequence[Any]], Any]  # an engine, which takes a call's arguments in order
 
 
-def rounding_of(precision: str, is_everywhere: bool = False) -> Rounding:
-    """What a conversion allows an engine of this precision."""
-    return Rounding(precision, is_everywhere, _LENIENCE)
+def verifier(first: Request) -> Callable[[Build], Build]:
+    """It raises `WrongEngine`. Every engine is tried on the first request's inputs, whatever its own precision."""
+    has_saved_ranges = first.options.has_saved_calibration()  # a build may write it
+
+    def verified(build: Build) -> Build:
+        request, signature = build.request, build.engine.signature
+        if not request.options.verify or (call := _plain_call(build.engine)) is None:
+            return build
+        assert signature is not None
+        is_left_to_the_builder = request.options.use_onnx or request.calibrates or request.placement
+        is_everywhere = bool(is_left_to_the_builder) and signature.precision in ("half", "int8")
+        rounding = Rounding.in_a_conversion(signature.precision or "", is_everywhere)
+        check = Check(request.captured, signature, rounding, first.calibration, has_saved_ranges)
+        mismatch = first_mismatch(call, check)
+        del call  # and its context, before another is made
+        if mismatch:
+            raise WrongEngine(
+                f"The engine that {_trt.version()} built for {request.model_name} differs from eager {mismatch}"
+            )
+        if signature.is_replayable and (calls := _plain_and_replayed(build.engine)):
+            signature.is_replayable = replays_alike(*calls, check)
+        return build
+
+    return verified
+
+
+def _plain_call(engine: Engine) -> Call | None:
+    calls = _plain_and_replayed(engine)
+    return calls[0] if calls else None
+
+
+def _plain_and_replayed(engine: Engine) -> tuple[Call, Call] | None:
+    """With a context of their own, which is freed afterwards. None for an engine that is not for this GPU."""
+    if engine.target:
+        return None
+    executor = executor_for(engine)
+    return partial(executor, cuda_graphs=False), executor.replayed
 
 
 def calibration_run(calibration: Batches) -> Run:
@@ -52,21 +87,23 @@ class Check:
             return runs
         return [*runs, *(replace(run, inputs=within_limits(self.signature, run.inputs)) for run in fresh)]
 
-    def results(self, engine: Engine, run: Run) -> list[torch.Tensor]:
+    def results(self, engine: Call, run: Run) -> list[torch.Tensor]:
         with torch.no_grad():
             inputs = [x.clone() for x in run.inputs]
             result = engine(self.signature.input_structure.unflatten(inputs))
         return self.signature.outputs_of(result, inputs)
 
     def mismatch(self, run: Run, results: Sequence[torch.Tensor]) -> str | None:
-        findings = compare(self.captured, run, [port.name for port in self.signature.outputs], results, self.rounding)
+        findings = compare_with_graph(
+            self.captured, run, [port.name for port in self.signature.outputs], results, self.rounding
+        )
         lines = [
             f"{finding}. It is computed {finding.location.with_source()}" for finding in findings if not finding.agrees
         ]
         return _on(run, "\n".join(lines)) if lines else None
 
 
-def first_mismatch(engine: Engine, check: Check) -> str | None:
+def first_mismatch(engine: Call, check: Check) -> str | None:
     """Says where the engine differs from eager by more than rounding explains."""
     sample, runs = check.captured.runs[0], check.runs()
     try:
@@ -89,7 +126,7 @@ class _NoReplay(Exception):
     pass
 
 
-def replays_alike(engine: Engine, replayed: Engine, check: Check) -> bool:
+def replays_alike(engine: Call, replayed: Call, check: Check) -> bool:
     """Whether a CUDA graph gives what a plain call does. `replayed` gives None where it can make no graph."""
 
     def replay(arguments: Sequence[Any]) -> Any:
@@ -117,7 +154,3 @@ def replays_alike(engine: Engine, replayed: Engine, check: Check) -> bool:
 def _on(run: Run, text: str) -> str:
     shapes = ", ".join(str(tuple(x.shape)) for x in run.inputs)
     return f"on {run.label}, {shapes}:\n{textwrap.indent(text, '  ')}"
-
-
-def has_tf32(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

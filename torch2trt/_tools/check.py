@@ -6,12 +6,17 @@ from dataclasses import dataclass
 from typing import Any, Callable
 
 from .._base.errors import ConversionError
-from .._ir.options import checked_options
+from .entrance import options_for
 
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """True if nothing stands in the way. Its text says what does, and where."""
+    """True if nothing stands in the way. Its text says what does, and where.
+
+    Attributes:
+        converts: Whether nothing stands in the way.
+        text: Each obstacle with its line, or else how far the model was checked.
+    """
 
     converts: bool
     text: str
@@ -27,10 +32,20 @@ def check(module: Callable[..., Any], inputs: Any, **options: Any) -> Verdict:
     """Does all that `torch2trt(module, inputs, **options)` does before it builds. It needs no GPU.
 
     Mistakes in the arguments themselves are raised.
+
+    Returns:
+        A `Verdict`, which is true if the model converts, and prints the reasons if not.
+
+    Example:
+        >>> verdict = torch2trt.check(lambda x: x.lgamma(), [torch.rand(3)])
+        >>> bool(verdict)
+        False
     """
+    checked = options_for(module, inputs, options)
+
     from .._driver.pipeline import rehearse_conversion
 
     try:
-        return Verdict(True, rehearse_conversion(module, inputs, checked_options(module, inputs, options)))
+        return Verdict(True, rehearse_conversion(module, inputs, checked))
     except ConversionError as error:
         return Verdict(False, str(error))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
-from ..trt_module import TRTModule
+from .._runtime import Engine
+from ..trt_module import TRTModule, engine_of
 
 
 def reference(converted: TRTModule) -> Callable[..., Any]:
@@ -12,30 +13,45 @@ def reference(converted: TRTModule) -> Callable[..., Any]:
 
     It takes and returns what `converted` does, with the same checks, on whichever device the inputs are.
     It shows what the network means; only a GPU shows what the engine does.
+
+    Raises:
+        ValueError: The module has no network, since it was loaded from a file or made with `keep_network=False`.
+
+    Example:
+        >>> x = torch.rand(2, 5).cuda()
+        >>> converted = torch2trt.torch2trt(lambda x: x.argmax(1), [x])
+        >>> torch.equal(torch2trt.reference(converted)(x), x.argmax(1))
+        True
     """
     if not isinstance(converted, TRTModule):
         raise TypeError(f"reference() takes the TRTModule that torch2trt() returned, not a {type(converted).__name__}.")
-    signature, borrowed = converted._signature, converted._borrowed
-    if converted._network is None or signature is None:
+    engine = engine_of(converted)
+    if engine.network is None or engine.signature is None:
         raise ValueError(
             "This module has no network to evaluate. A checkpoint holds only the engine: "
             "convert the model again, with keep_network=True."
         )
+    signature, evaluate = engine.signature, evaluated(engine)
+    return lambda *inputs, **named: evaluate(signature.bind(inputs, named), converted.check_int64)
 
+
+def evaluated(engine: Engine) -> Callable[..., Any]:
+    """Stands in for the engine's executor. It takes a call's arguments in order."""
     from .._evaluator import Evaluator
 
-    evaluator = Evaluator(converted._network, borrowed)
+    signature, evaluator = engine.signature, Evaluator(engine.network, engine.borrowed)
+    assert signature is not None
 
-    def evaluate(*inputs: Any, **named: Any) -> Any:
-        tensors = signature.flatten(signature.bind(inputs, named))
+    def evaluate(arguments: Sequence[Any], check_int64: bool = True) -> Any:
+        tensors = signature.flatten(arguments)
         shapes = [tensor.shape for tensor in tensors]
         signature.check_shapes(shapes)
         if not signature.needs_engine(shapes):
             return signature.empty_result(tensors)
         signature.check_layouts(tensors)
         signature.check_values(tensors)
-        results = evaluator(signature.narrow(tensors, evaluator.input_dtypes, converted.check_int64))
+        results = evaluator(signature.narrow(tensors, evaluator.input_dtypes, check_int64))
         results = {name: tensor.to(tensors[0].device) for name, tensor in results.items()}
-        return signature.assemble(results, tensors, converted.check_int64)
+        return signature.assemble(results, tensors, check_int64)
 
     return evaluate

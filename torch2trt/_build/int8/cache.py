@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..._base import cache
+from ..._base import files
 
 _FORMAT_VERSION = 1
 
@@ -55,4 +55,4 @@ class CalibrationCache:
     def write(self, calibration: Any) -> None:
         if self.path is not None:
             saved = {"format_version": _FORMAT_VERSION, "owner": self.owner, "calibration": calibration}
-            cache.write(Path(self.path), json.dumps(saved).encode())
+            files.write(Path(self.path), json.dumps(saved).encode())

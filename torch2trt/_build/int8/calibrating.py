@@ -18,7 +18,7 @@ from .cache import CalibrationCache
 @contextlib.contextmanager
 def calibrating(builder: Any, config: Any, batches: Batches, algorithm: Any, cache: CalibrationCache) -> Iterator[None]:
     """Goes around the build. TensorRT swallows what a calibrator raises, so that is raised afterwards."""
-    from ...dataset_calibrator import DEFAULT_CALIBRATION_ALGORITHM, DatasetCalibrator
+    from .calibrator import DEFAULT_CALIBRATION_ALGORITHM, DatasetCalibrator  # it imports TensorRT
 
     names, saved = [port.name for port in batches.ports], cache.read()
     shapes = [port.opt_shape for port in batches.ports] if saved else [tuple(x.shape) for x in batches[0]]

@@ -6,11 +6,9 @@ from typing import Any, Collection, Iterable, Sequence
 
 import torch
 
-from ..._capture import Capture
-from ..._capture.norms import BATCH_NORM
-from ..._capture.own_ops import define
-from ..._capture.replay import run_graph
+from ..._capture import Capture, run_graph
 from ..._ir.graph import Graph, Node, Value
+from ..._ir.ops import BATCH_NORM, define
 from ..._ir.signature import Input, axis_lengths
 from ..._lower.quantizing import LARGEST_STEP
 from .cache import CalibrationCache

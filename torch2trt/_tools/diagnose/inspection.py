@@ -12,7 +12,7 @@ from ..._capture import Run
 from ..._ir.graph import Graph, Node, Value
 from ..._numerics import Finding
 from ..._numerics.eager import is_uninitialised
-from .engines import Engine, Engines
+from .engines import Engines, Runner
 from .judge import SMALLEST_ERROR, Departure, Judge, Survey, peak
 from .marks import Marks, windows
 
@@ -68,7 +68,7 @@ class Inspection:
             return []
         return [window[: len(window) // 2], window[len(window) // 2 :]]
 
-    def _tested(self, engine: Engine, marked: list[Value], window: list[Value], run: Run) -> Iterator[Mismatch]:
+    def _tested(self, engine: Runner, marked: list[Value], window: list[Value], run: Run) -> Iterator[Mismatch]:
         outcome = engine(run)
         if outcome.results is None:
             self.engines.refusal = outcome.failure

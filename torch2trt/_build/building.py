@@ -1,0 +1,60 @@
+"""From a network to an engine, which comes from the cache or from the builder."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from .. import _trt
+from .._base.errors import BuildError
+from .._runtime import Engine
+from . import engine_cache, timing_cache
+from .builder import build
+from .definition import Definition
+from .request import Request
+
+
+class Build(NamedTuple):
+    request: Request  # after any fallback, which a further build must not undo
+    engine: Engine
+
+
+def built(made: Definition, messages: list[str]) -> Build:
+    request = made.request
+    engine = Engine.built(_plan(request, made, messages), made.signature, made.routes, request.target, request.device)
+    return Build(request, replace(engine, network=made.network, borrowed=made.borrowed))
+
+
+def can_be_built(made: Definition, messages: list[str]) -> bool:
+    try:
+        _plan(made.request, made, messages)
+    except BuildError:
+        return False
+    return True
+
+
+def _plan(request: Request, made: Definition, messages: list[str]) -> Any:
+    """The serialised engine."""
+
+    def make_plan() -> Any:
+        parts = made.builder, made.network, made.config, made.pins_half
+        with made.around_the_build():
+            return build(*parts, request.model_name, messages, request.caches_timings, made.borrowed)
+
+    if made.digest is None:
+        return make_plan()
+    setting = timing_cache.setting(made.config), request.options.for_profiling
+    key = engine_cache.fingerprint(made.digest, request.ports, made.network, setting)
+    return engine_cache.saved_or_built(key, make_plan, _loads)
+
+
+def _loads(saved: Any) -> bool:
+    """The key cannot cover all that TensorRT checks, such as the driver, or a patched library with the same version."""
+    if not _trt.has_gpu():
+        return True
+    try:
+        with _trt.muted():
+            Engine(saved).load()
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,86 @@
+"""From the caller's arguments to a captured model. `torch2trt`, `check` and `diagnose` all begin here."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from typing import Any, Iterator, Sequence
+
+import torch
+
+from .. import _trt
+from .._base.capacity import memory_explained
+from .._base.errors import ConversionError, warn_caller
+from .._build.dla import Placement
+from .._build.int8.batches import Batches
+from .._build.int8.route import checked_route
+from .._build.request import Request
+from .._capture import Capture, capture, why_batch_is_fixed
+from .._capture.inputs import is_varied
+from .._ir.options import Options
+from .._ir.signature import Input
+from .._ir.structure import Structure
+from . import arguments, shapes
+
+
+@contextlib.contextmanager
+def opened(model: Any, inputs: Any, options: Options, builds: bool = True) -> Iterator[Request]:
+    """Every argument is checked before the model runs. Inside, the samples' GPU is the current one."""
+    if not callable(model):
+        raise TypeError(f"module must be a torch.nn.Module or a function, not a {type(model).__name__}.")
+    arguments.check_routes(options)
+    dataset = inputs if hasattr(inputs, "median_numel_shapes") else None  # a torch2trt.Dataset
+    if dataset is not None and not len(dataset):
+        raise ValueError("inputs is an empty dataset. Insert at least one call's arguments.")
+    structure, samples = arguments.read_samples(inputs if dataset is None else dataset[0])
+    names = arguments.input_names(options.input_names, structure, len(samples))
+    ports, may_be_zero = shapes.starting_at_one(shapes.describe_inputs(structure, samples, names, options, dataset))
+    calibration = _calibration(options, dataset, samples, ports) if options.int8_mode else None
+    placement = Placement.of(model, ports, options)
+    options = replace(options, int8_route=checked_route(options, bool(placement)))
+    kept = arguments.kept_submodules(model, options.keep_float32, options.use_onnx)
+    target = _trt.resolve_target(options.target) if builds else None
+    if builds:
+        arguments.check_devices(model, ports, samples, target)
+
+    device = torch.cuda.device(samples[0].device) if samples[0].is_cuda else contextlib.nullcontext()
+    with device, memory_explained(ports), _trt.listening(options.log_level):
+        ports, captured = _captured(model, structure, samples, ports, may_be_zero, options.max_batch_size)
+        calibration = calibration and replace(calibration, ports=ports)
+        yield Request(model, structure, samples, ports, captured, options, target, calibration, placement, kept)
+
+
+def _calibration(options: Options, dataset: Any, samples: list[torch.Tensor], ports: list[Input]) -> Batches:
+    given = options.int8_calib_dataset
+    if given is None and dataset is None and not is_varied(samples) and not options.has_saved_calibration():
+        warn_caller(
+            "int8_mode calibrates on the sample, whose values are all the same, so its ranges will not fit real "
+            "inputs. Pass those as int8_calib_dataset."
+        )
+    return Batches(next(data for data in (given, dataset, [samples]) if data is not None), ports, samples[0].device)
+
+
+def _captured(
+    model: Any,
+    structure: Structure,
+    samples: list[torch.Tensor],
+    ports: list[Input],
+    may_be_zero: Sequence[str],
+    max_batch_size: int | None,
+) -> tuple[list[Input], Capture]:
+    """NVIDIA's torch2trt lets max_batch_size pass for a model that takes one batch alone, so programs give it."""
+
+    def why_fixed() -> str | None:
+        return why_batch_is_fixed(model, structure, samples, max_batch_size) if max_batch_size else None
+
+    try:
+        captured = capture(model, structure, samples, ports, may_be_zero)
+    except ConversionError:
+        if not (reason := why_fixed()):
+            raise
+    else:
+        if not captured.problems or not (reason := why_fixed()):
+            return ports, captured
+    warn_caller(f"max_batch_size={max_batch_size} has no effect: the engine takes only the sample's batch. {reason}")
+    ports = [port.with_batch_of(sample.shape) for port, sample in zip(ports, samples)]
+    return ports, capture(model, structure, samples, ports, may_be_zero)

@@ -1,0 +1,33 @@
+"""What is measured in PyTorch before a build, so that the engine's numbers are eager's."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from .._build.half_sums_probe import adds_in_half
+from .._build.request import Request
+from .._numerics import has_tf32, is_product, products_to_widen
+from .._rewrite.fold import folded
+from .._safety import safeguards_for
+
+
+def with_precautions(request: Request) -> Request:
+    return _with_sums_chosen(with_safeguards(request))
+
+
+def with_safeguards(request: Request) -> Request:
+    safeguards = safeguards_for(request.captured, request.options, request.kept, request.calibration)
+    return replace(request, safeguards=safeguards)
+
+
+def _with_sums_chosen(request: Request) -> Request:
+    """Without TF32, as on Xavier, a widened product would leave the tensor cores. So there it must be asked for."""
+    captured, options, widens = request.captured, request.options, request.options.widen_sums
+    if widens is None:
+        is_ours_to_type = not (request.calibration or request.placement or options.use_onnx)
+        has_products = any(map(is_product, captured.graph.nodes)) and not captured.problems
+        widens = options.fp16_mode and is_ours_to_type and has_products and has_tf32(request.device) and adds_in_half()
+    if not widens or captured.problems:
+        return replace(request, to_widen=())
+    captured = replace(captured, graph=folded(captured.graph))
+    return replace(request, to_widen=products_to_widen(captured, options.fp16_mode, request.kept))

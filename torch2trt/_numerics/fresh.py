@@ -1,1 +1,0 @@
-from .._capture.inputs import within_limits as within_limits

@@ -1,1 +1,0 @@
-from .comparer import differs as differs

@@ -1,1 +1,0 @@
-from ..widening import products_to_widen as products_to_widen

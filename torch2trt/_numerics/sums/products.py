@@ -1,1 +1,0 @@
-from ..products import is_product as is_product
