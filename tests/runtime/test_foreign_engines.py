@@ -11,8 +11,7 @@ from support import HAS_GPU, assert_same, floats
 from support.scorer import loaded, saved_and_read
 from torch2trt import TRTModule, _trt, trt
 from torch2trt._runtime import Names
-from torch2trt._runtime.foreign import signature_of
-from torch2trt._runtime.on_host import HostExecutor
+from torch2trt._runtime.foreign import HostExecutor, signature_of
 from torch2trt.flattener import Flattener
 
 

@@ -21,12 +21,12 @@ def chosen(text: str) -> tuple[Path, str]:
     path = Path(text).expanduser()
     if text.endswith(("/", os.sep)) or os.path.isdir(path):
         return path, "export"
-    if suffixes.names_another_format(path):
+    if (kind := suffixes.promised_by(path)) == "another format":
         raise Failure(
             f"{path} names a format that convert does not write. "
             "Give a name.pth for a checkpoint, a name.engine for the plain engine, or a folder/ for an export."
         )
-    return path, "engine" if suffixes.names_an_engine(path) else "checkpoint"
+    return path, kind
 
 
 def check(path: Path, kind: str) -> None:

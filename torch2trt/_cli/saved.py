@@ -74,7 +74,7 @@ def read(path: Path) -> Saved:
             start = file.read(_ENGINE_HEADER_BYTES)
         if start.startswith((ZIP_MAGIC, _PICKLE_MAGIC)):
             return _from_checkpoint(path)
-        if not start and suffixes.names_an_engine(path):
+        if not start and suffixes.promised_by(path) == "engine":
             raise Failure(f"{path} is truncated: it has no bytes. {RECOVERY}")
         if not _ENGINE_START.match(start):
             raise Failure(f"{path} is not a checkpoint of torch2trt, an export or a TensorRT engine.")

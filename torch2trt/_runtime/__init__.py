@@ -7,8 +7,7 @@ from typing import Any
 from .engine import Engine as Engine
 from .engine import Names as Names
 from .executor import Executor as Executor
-from .foreign import signature_of
-from .on_host import HostExecutor, host_names
+from .foreign import HostExecutor, host_names, signature_of
 
 
 def executor_for(engine: Engine, names: Names | None = None, context: Any = None) -> Executor:

@@ -77,7 +77,7 @@ def read(saved: Mapping[str, Any], subject: str) -> tuple[Engine, Names]:
 
 
 def write_file(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    if suffixes.names_an_engine(path) or suffixes.names_another_format(path):
+    if suffixes.promised_by(path) != "checkpoint":
         raise ValueError(
             f"save() writes a checkpoint, which is not what the name {os.path.basename(path)!r} promises. End it in "
             ".pth. For the plain engine call export(folder), or write engine.serialize() to the file."

@@ -11,15 +11,7 @@ _OTHER_FORMATS = (
 )
 
 
-def names_an_engine(path: str | os.PathLike[str]) -> bool:
-    return _suffix(path) in _ENGINE
-
-
-def names_another_format(path: str | os.PathLike[str]) -> bool:
-    """One that is neither an engine nor a checkpoint."""
-    return _suffix(path) in _OTHER_FORMATS
-
-
-def _suffix(path: str | os.PathLike[str]) -> str:
-    _, dot, ending = os.path.basename(path).rstrip(". \r\n").lower().rpartition(".")
-    return dot + ending
+def promised_by(path: str | os.PathLike[str]) -> str:
+    """One of "engine", "another format" and "checkpoint", which any other name may hold."""
+    name = os.path.basename(path).rstrip(". \r\n").lower()
+    return "engine" if name.endswith(_ENGINE) else "another format" if name.endswith(_OTHER_FORMATS) else "checkpoint"

@@ -18,13 +18,10 @@ from ..outcome import Exit, Outcome, table
 from . import isolation
 
 _LABELS = {
-    "torch2trt": "torch2trt",
     "python": "Python",
     "system": "System",
     "jetson": "Jetson",
-    "torch": "torch",
     "cuda": "torch's CUDA",
-    "numpy": "numpy",
     "gpu": "GPU",
     "tensorrt": "TensorRT",
     "plugins": "Plugins",
@@ -72,8 +69,8 @@ def anonymous(text: str) -> str:
 
 
 def _text(facts: dict[str, Any]) -> str:
-    parts = facts["machine"]
-    sections = [table([(_LABELS[key], value or "none") for key, value in parts.items() if value or key != "jetson"])]
+    parts = {key: value or "none" for key, value in facts["machine"].items() if value or key != "jetson"}
+    sections = [table([(_LABELS.get(key, key), value) for key, value in parts.items()])]
     if facts["advice"]:
         sections.append("\n".join(["To do", *("  - " + line.replace("\n", "\n    ") for line in facts["advice"])]))
     if not facts["failures"]:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import multiprocessing
 import signal
 import warnings
-from typing import TYPE_CHECKING, Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import torch
 
-if TYPE_CHECKING:
-    from .trials import Trial
-
 PATIENCE = 600  # seconds for one trial
+
+
+class Trial(NamedTuple):
+    name: str
+    run: Callable[[], tuple[bool, str]]  # whether it passed, and details. It is pickled for the other process
 
 
 def results(trials: Sequence[Trial]) -> Iterator[dict[str, str]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 from functools import partial
-from typing import Callable, NamedTuple
 
 import torch
 
@@ -16,15 +15,11 @@ from ...torch2trt import torch2trt
 from .. import machine
 from . import checks
 from .five_failures import five_failures
+from .isolation import Trial
 
 # A type checker knows these only by their place in the checkout.
 assumptions = importlib.import_module("torch2trt.converters.assumptions")
 plugin_routes = importlib.import_module("torch2trt.converters.plugin_routes")
-
-
-class Trial(NamedTuple):
-    name: str
-    run: Callable[[], tuple[bool, str]]  # whether it passed, and details. It is pickled for another process
 
 
 def of_probes() -> list[Trial]:
