@@ -268,13 +268,6 @@ class TRTModule(torch.nn.Module):
         self._adopt(*checkpoint.read(saved, subject))
 
     # TRANSITION
-    @classmethod
-    def _from_built(cls, built: Any, keep_network: bool) -> TRTModule:
-        engine = Engine.built(built.plan, built.signature, built.routes, built.target, built.device)
-        if keep_network:
-            engine.network, engine.borrowed = built.network, built.borrowed
-        return module_of(engine)
-
     _signature: Any = property(
         lambda self: self._engine.signature, lambda self, x: setattr(self._engine, "signature", x)
     )

@@ -24,7 +24,7 @@ from torch2trt._cli import bench, convert, doctor, machine, main, models, saved,
 from torch2trt._cli.doctor import trials
 from torch2trt._cli.outcome import Exit, Failure
 from torch2trt._cli.parser import parse
-from torch2trt._driver import pipeline
+from torch2trt._driver import pipeline, verification
 from torch2trt._ir.limits import Limit
 from torch2trt.trt_module import engine_of
 
@@ -376,13 +376,13 @@ def test_a_refused_model_leaves_the_old_file(command, tmp_path):
 
 
 def test_an_engine_that_differs_is_not_saved(command, monkeypatch):
-    def wrong(built, module):
+    def wrong(engine):
         return lambda arguments: {
             "scores": arguments[0].new_zeros(len(arguments[0]), 4),
             "label": arguments[0][:, 0].long(),
         }
 
-    monkeypatch.setattr(pipeline, "_engine_to_verify", wrong)
+    monkeypatch.setattr(verification, "_plain_call", wrong)
     assert "differs from eager" in command(f"{CONVERT} -o out.pth", Exit.MISMATCH)
     assert not Path("out.pth").exists()
 

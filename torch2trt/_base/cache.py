@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .files import write as write
+from . import files
 
 
 def folder() -> Path:
@@ -20,7 +20,7 @@ def name_for(key: object) -> str:
 
 def write_checked(path: Path, data: Any) -> None:
     """TensorRT trusts what it is given, so a checksum comes first."""
-    write(path, hashlib.sha256(data).digest(), data)
+    files.write(path, hashlib.sha256(data).digest(), data)
 
 
 def read_checked(path: Path) -> bytes:

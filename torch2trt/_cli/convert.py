@@ -9,7 +9,7 @@ from typing import Any
 from .. import _trt
 from .._base import files
 from .._base.capacity import is_out_of_memory
-from .._base.errors import ConversionError, FailsInEager
+from .._base.errors import ConversionError, FailsInEager, WrongEngine
 from .._ir.signature import LENGTHS_OUTPUT
 from .._runtime import Names
 from .._trt.plugins import library
@@ -76,4 +76,4 @@ def _exit_for(error: ConversionError) -> Exit:
         return Exit.UNAVAILABLE
     if isinstance(error, (TypeError, ValueError, FailsInEager)):
         return Exit.USAGE
-    return Exit.MISMATCH if str(error).startswith("The engine that") else Exit.REFUSED
+    return Exit.MISMATCH if isinstance(error, WrongEngine) else Exit.REFUSED

@@ -9,7 +9,8 @@ from typing import Any, Sequence
 import torch
 
 from .._base.capacity import OverCapacity, is_out_of_memory
-from .._driver.arguments import check_input_count, check_size, input_names, read_samples
+from .._driver.arguments import check_input_count, input_names, read_samples
+from .._driver.shapes import check_size
 from .._ir.signature import Input, Signature
 from .._ir.structure import Structure
 from . import machine, weights

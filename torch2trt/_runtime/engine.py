@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Sequence
 
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 
 from .. import _trt
+from .._base.errors import warn_caller
 from .._ir.routes import Route
 from .._ir.signature import Signature
 from .._trt.plugins import library
@@ -153,7 +153,7 @@ class Unloaded:
 
     def serialize(self) -> bytes:
         if self._warning:
-            warnings.warn(self._warning, stacklevel=2)
+            warn_caller(self._warning)
         return bytes(self.data)
 
     def __getattr__(self, name: str) -> NoReturn:

@@ -15,7 +15,7 @@ from torch import nn
 from ... import _trt, reference, verify
 from ..._build import probes
 from ..._build.half_sums_probe import ADDS_IN_FLOAT32
-from ..._driver.verification import has_tf32
+from ..._numerics import has_tf32
 from ..._runtime import executor_for
 from ..._trt import quirks
 from ...torch2trt import torch2trt

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
 from pathlib import Path
 
+from ..._base.errors import warn_caller
 from .manifest import Entry
 
 _TYPES = {
@@ -34,10 +34,9 @@ def config(name: str, description: Entry) -> str:
     """Batching is off: Triton would join requests along axis 0, and nothing shows that the rows are independent."""
     lines = [f"name: {_quoted(name)}", 'platform: "tensorrt_plan"', "max_batch_size: 0"]
     if description["inputs"] is None:
-        warnings.warn(
+        warn_caller(
             "This engine was built elsewhere and cannot be read with no GPU, so config.pbtxt lists no tensors. "
-            "Triton will take axis 0 for a batch, and join requests along it. If it is not one, export on a GPU.",
-            stacklevel=4,
+            "Triton will take axis 0 for a batch, and join requests along it. If it is not one, export on a GPU."
         )
     for side in ("input", "output"):
         for tensor in description[f"{side}s"] or ():

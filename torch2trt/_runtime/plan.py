@@ -1,3 +1,0 @@
-from .engine import Engine as Plan
-
-__all__ = ["Plan"]
