@@ -25,6 +25,7 @@ from torch2trt import _trt
 from torch2trt._driver import building
 from torch2trt._ir import records
 from torch2trt._ir.signature import Signature
+from torch2trt.trt_module import engine_of
 
 X, Y = on_device([floats(2, 3), floats(2, 3)])
 
@@ -37,8 +38,8 @@ class Masked(nn.Module):
 def through_a_checkpoint(converted):
     """It keeps its network, for the evaluator."""
     saved = io.BytesIO()
-    torch.save(converted._signature.to_dict(), saved)
-    converted._signature = Signature.from_dict(torch.load(io.BytesIO(saved.getvalue()), weights_only=True))
+    torch.save(engine_of(converted).signature.to_dict(), saved)
+    engine_of(converted).signature = Signature.from_dict(torch.load(io.BytesIO(saved.getvalue()), weights_only=True))
     return runner(converted)
 
 

@@ -22,6 +22,7 @@ from support import (
     refusal,
     runner,
 )
+from torch2trt.trt_module import engine_of
 
 X = floats(2, 3, 4, 6)
 DYNAMIC = {"min_shapes": [(1, 3, 2, 2)], "max_shapes": [(4, 3, 9, 9)]}
@@ -182,7 +183,7 @@ def test_inputs_whose_batches_must_agree_are_checked_on_each_call():
 def test_a_convolutions_choice_of_backend_leaves_no_guard():
     also = [[floats(batch, 3, 4, 6)] for batch in (1, 15, 16, 40)]
     converted = assert_matches_eager(nn.Conv2d(3, 2, 1), X, max_batch_size=40, also=also)
-    assert converted._signature.conditions == []
+    assert engine_of(converted).signature.conditions == []
 
 
 def test_an_lstm_is_refused_once_and_not_for_its_shapes():

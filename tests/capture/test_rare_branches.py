@@ -198,6 +198,13 @@ def has_item(frames, index):
         lambda self: len(self.frames[1:]) == 70,
         lambda self: sum(1 for _ in self.frames) > 200,
         lambda self: torch.stack(self.frames).shape[0] == 500 * self.window,
+        lambda self: self.frames[5_000_000:],
+        lambda self: self.frames[self.window * 300 :],
+        lambda self: self.frames[self.window * self.window * 3600 :],
+        lambda self: has_item(self.frames, 300_000),
+        lambda self: len(self.frames[1:]) == self.window**3,
+        lambda self: sum(1 for _ in self.frames) == self.window * 77,
+        lambda self: sum(1 for _ in list(self.frames)) > 10**6,
     ],
 )
 def test_a_list_that_shows_its_length_without_len_is_refused(is_long):
@@ -208,6 +215,60 @@ def test_a_list_that_shows_its_length_without_len_is_refused(is_long):
     model = Stateful(step, frames=[], window=40)
     assert "self.frames" in refusal(model, X).split(" in /")[0]
     assert model.frames == []
+
+
+def keeps_milliseconds(self, x):
+    self.times.append(time.perf_counter_ns() // 1_000_000)
+    if len(self.times) > 1_000_000:
+        self.times = self.times[-100:]
+    return x.clamp(max=1e6)
+
+
+def keeps_a_second(self, x):
+    now = time.time()
+    self.times = [then for then in self.times if now - then < 1] + [now]
+    print(f"{len(self.times)} frames a second")
+    return x + 1
+
+
+@pytest.mark.parametrize("step", [keeps_milliseconds, keeps_a_second])
+def test_a_list_whose_length_never_reaches_the_result_converts(step):
+    assert_passes(Stateful(step, times=[]))
+
+
+def gain_of(self, key):
+    return self.gains.get(key, 1)
+
+
+KEYS = {
+    "step{": lambda self, x: x * self.gains.get(f"step{self.n}", 1),
+    "gain_of": lambda self, x: x * gain_of(self, f"step{self.n // 7}"),
+    "step%d": lambda self, x: -x if "step%d" % self.n in self.gains else x,  # noqa: UP031
+    ".format": lambda self, x: -x if self.template.format(self.n) in self.gains else x,
+    "str(self.n)": lambda self, x: x * self.gains.get(str(self.n), 1),
+    '"%d"': lambda self, x: x * self.gains.get("%d" % self.n, 1),  # noqa: UP031
+    ".join": lambda self, x: x * self.gains.get("".join(["step", str(self.n)]), 1),
+    "epoch": lambda self, x: x * self.gains.get(f"epoch{self.n // 100}_{self.n % 100}", 1),
+    ":05d": lambda self, x: -x if f"{self.n:05d}.png" in ("00700.png", "00900.png") else x,
+    "getattr": lambda self, x: x * getattr(self, f"gain_{self.n}", 1),
+    "endswith": lambda self, x: -x if f"frame {self.n}".endswith("000") else x,
+    "len(": lambda self, x: -x if len(f"frame {self.n}") > 10 else x,
+    "strftime": lambda self, x: x * self.gains.get(f"step{time.strftime('%Y')}", 1),
+}
+
+
+@pytest.mark.parametrize("source", KEYS)
+def test_a_number_that_reaches_the_result_through_a_string_is_refused(source):
+    gains = {"step5000": 2, "epoch12_34": 3, "777": 4}
+    assert_points_at(refusal(Stateful(KEYS[source], gains=gains, template="step{}", gain_600=2), X), source)
+
+
+def test_a_number_in_a_key_that_is_only_written_converts():
+    def step(self, x):
+        self.notes[f"step{self.n}"] = {str(self.n): "done"}
+        return x * self.gains["step5000"]
+
+    assert_passes(Stateful(step, notes={f"step{n}": None for n in range(-50, 0)}, gains={"step5000": 2}))
 
 
 def growing_text(self, x):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
+import sysconfig
 from types import FrameType
 from typing import Any, Callable, Sequence
 
@@ -12,13 +14,12 @@ import torch
 
 from .._base.errors import Location
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = (
-    _TORCH,
-    os.path.dirname(numpy.__file__) + os.sep,
+    *(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, numpy)),
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     "<__array_function__",
 )
+_STANDARD_LIBRARY = (os.path.dirname(functools.__file__) + os.sep, sysconfig.get_path("platstdlib") + os.sep, "<frozen")
 _MODULE_CALL = torch.nn.Module._call_impl.__name__
 
 
@@ -31,6 +32,19 @@ def submodule_names(model: object) -> dict[int, str]:
     """By each module's id. A function has none."""
     modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
     return {id(module): name for name, module in modules}
+
+
+def is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
+
+
+def is_standard(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) and not is_installed(file)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_users(file: str) -> bool:
+    return not (file.startswith(_LIBRARIES) or is_standard(file))
 
 
 class Locator:
@@ -58,7 +72,7 @@ class Locator:
         calls = (frame.f_locals.get("self") for frame, _ in frames if frame.f_code.co_name == _MODULE_CALL)
         submodule = next((self._names[id(module)] for module in calls if id(module) in self._names), "")
         # A model made only of torch's own modules has no line of the user's, so torch's forward stands in.
-        own = [item for item in frames if not item[0].f_code.co_filename.startswith(_LIBRARIES)]
+        own = [item for item in frames if _is_users(item[0].f_code.co_filename)]
         for frame, line in own or [item for item in frames if item[0].f_code.co_name == "forward"]:
             return Location(frame.f_code.co_filename, line, submodule)
         return Location(submodule=submodule)

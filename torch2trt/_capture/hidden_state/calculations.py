@@ -5,12 +5,10 @@ Python makes the real ones return plain numbers, whose uses cannot be seen.
 
 from __future__ import annotations
 
-import dis
 import functools
 import json
 import math
 import statistics
-import sys
 from collections import deque
 from types import CodeType, ModuleType
 from typing import Any, Callable, Iterable
@@ -19,7 +17,8 @@ import numpy
 
 from ..._base.trees import map_leaves
 from ..isolation.holders import Global, Holder
-from .unknowns import Unknown, computed
+from ..isolation.model_code import instructions
+from .unknowns import Text, Unknown, computed
 
 _STATISTICS = ("mean", "median", "std", "var", "sum", "min", "max", "average", "percentile", "quantile", "round")
 _PURE = {
@@ -40,10 +39,9 @@ def follow_calculations(holders: Iterable[Holder], code: Iterable[CodeType]) -> 
                 holder.put(name, stand_in)
 
 
-@functools.lru_cache(maxsize=1024)
 def _tests_identity(code: CodeType, name: str) -> bool:
     """As in `type(x) is int`, which no stand-in can pass."""
-    steps = list(dis.get_instructions(code)) if name in code.co_names else []
+    steps = instructions(code) if name in code.co_names else []
     return any(
         step.argval == name and (after.opname == "IS_OP" or after.argval in ("is", "is not"))
         for step, after in zip(steps, steps[1:])
@@ -61,8 +59,7 @@ def _calculation(real: Callable[..., Any]) -> Callable[..., Any]:
 
 def _text(real: Callable[..., Any]) -> Callable[..., Any]:
     def write(tree: Any, *args: Any, **kwargs: Any) -> Any:
-        frame = sys._getframe(1)
-        return real(map_leaves(Unknown, lambda unknown: unknown._shown(frame), tree), *args, **kwargs)
+        return real(map_leaves(Unknown, Unknown._shown, tree), *args, **kwargs)
 
     return write
 
@@ -74,6 +71,7 @@ class _Kind:
         self._real, self.dtype = real, numpy.dtype(real)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args = tuple(Unknown(str(one), one.source, one.course) if type(one) is Text else one for one in args)
         return computed(self._real, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

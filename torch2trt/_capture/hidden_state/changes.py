@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import enum
 import math
-import re
 from collections import defaultdict
-from types import CodeType
-from typing import Any, Sequence
+from typing import Any
 
 import numpy
 import torch
@@ -20,7 +18,6 @@ from .unknowns import Course, Text, Unknown, can_be_unknown, computed
 
 _MOST_VALUES = 16  # that are followed one by one, for a string or anything else that is no number
 GROWN_LENGTH = 8  # so that code which trims a long list finds something to trim
-_LONG, _LONGEST = 2048, 100_000
 _ABSENT = object()
 
 
@@ -54,7 +51,7 @@ class Changes:
         after, is_news = self.fingerprints(state), False
         for holder in state.holders:
             old, new = before.get(holder.route), after[holder.route]
-            if old is None or old == new or self._is_moving(holder) or type(holder) is Queued:
+            if old is None or old == new or self.is_moving(holder) or type(holder) is Queued:
                 continue
             keys = [key for key in {**old, **new} if old.get(key, _ABSENT) != new.get(key, _ABSENT)]
             is_container = type(holder) in (Entries, Items, Members)
@@ -81,7 +78,7 @@ class Changes:
         names = []
         for holder in state.holders:
             names += [holder.name_of(key) for key in holder.saved if (holder.route, key) in self._lengthened]
-            if self._is_moving(holder) and self._growth[holder.route] > 0 and not getattr(holder.item, "maxlen", None):
+            if self.is_moving(holder) and self._growth[holder.route] > 0 and not getattr(holder.item, "maxlen", None):
                 names += [holder.name] if isinstance(holder, Items) or _is_numbered(holder) else []
         return names
 
@@ -90,7 +87,7 @@ class Changes:
         moving: dict[int, str] = {}
         unsteady: list[tuple[Holder, Any]] = []  # the places whose value has an unknown length
         for holder in state.holders:
-            if self._is_moving(holder):
+            if self.is_moving(holder):
                 unsteady += [(holder.parent, holder.key)] if holder.parent else []
                 moving[id(holder.item)] = holder.name
                 if self._growth[holder.route] < 0:
@@ -105,7 +102,7 @@ class Changes:
                 is_changing = len(self._transitions.get((holder.route, key), ())) > 1
                 if is_tensor and (is_changing or self._lineage.is_from_inputs(value)):
                     self._lineage.mark(value, Influence(holder.name if type(holder) is Items else holder.name_of(key)))
-                elif is_changing and _can_be_marked(value) and not (self._is_moving(holder) and type(holder) is Items):
+                elif is_changing and _can_be_marked(value) and not (self.is_moving(holder) and type(holder) is Items):
                     holder.put(key, self._course.unknown(value, holder.name_of(key)))
                 elif is_changing and isinstance(value, (str, tuple, list)):
                     unsteady.append((holder, key))
@@ -127,8 +124,10 @@ class Changes:
         length = getattr(holder.item, "maxlen", None) or (grown if self._growth[holder.route] > 0 else len(holder.item))
         holder.item.clear()
         holder.item.extend([newest] * length)
+        if type(newest) is Unknown or issubclass(type(newest), torch.Tensor):
+            self._len.fillers[id(newest)] = newest, holder.name
 
-    def _is_moving(self, holder: Holder) -> bool:
+    def is_moving(self, holder: Holder) -> bool:
         return self._spreads.get(holder.route, 0) > 1
 
     def _fingerprint(self, value: Any, walked: set[int]) -> Any:
@@ -146,30 +145,22 @@ class Changes:
         return kind if id(value) in walked or id(getattr(value, "__dict__", None)) in walked else id(value)
 
 
-def telling_lengths(growing: list[str], state: Snapshot, code: Sequence[CodeType]) -> list[int]:
-    """A list shows its length to more than `len`, as in `frames[50:]`. So it is tried at the numbers near it."""
-    keys = {key for name in growing for key in re.findall(r"\w+", name)} - {"self"}
-    users = [one for one in code if keys & {*one.co_names, *one.co_varnames, *one.co_freevars}]
-    names = {name for one in users for name in (*one.co_names, *one.co_freevars)}
-    values = [value for holder in state.holders for key, value in holder.saved.items() if key in names]
-    values += [value for one in users for value in one.co_consts]
-    values += [end for value in values if type(value) is slice for end in (value.start, value.stop)]
-    numbers = {abs(value) for value in values if type(value) is int and 1 < abs(value) <= _LONGEST}
-    return sorted({_LONG, *(number + step for number in numbers for step in (-1, 0, 1))})
-
-
 class _Length:
     """Stands for `len` in the model's modules, since a list cannot be told to give an unknown length."""
 
     def __init__(self, course: Course) -> None:
         self._course = course
         self.moving: dict[int, str] = {}
+        self.fillers: dict[
+            int, tuple[Any, str]
+        ] = {}  # what lists were filled with, which shows in their slices and copies
         self.unsteady: list[tuple[Holder, Any]] = []
 
     def __call__(self, item: Any) -> Any:
         if self._course.is_running:
             names = (holder.name_of(key) for holder, key in self.unsteady if holder.read().get(key) is item)
-            if name := self.moving.get(id(item)) or next(names, None):
+            is_copy = type(item) in (list, tuple) and item and id(item[0]) in self.fillers
+            if name := self.moving.get(id(item)) or next(names, None) or (is_copy and self.fillers[id(item[0])][1]):
                 return self._course.unknown(len(item), name)
         return computed(len, item) if type(item) is Unknown else len(item)
 

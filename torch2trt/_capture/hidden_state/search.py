@@ -1,4 +1,4 @@
-"""Finds out whether a model's result depends on earlier calls, random numbers or the time.
+"""Finds out whether a model's result depends on earlier calls, random numbers, the time, or what it reads.
 
 The model is called in eager again and again. Whatever keeps changing is marked, and each branch on it is taken both
 ways, so a threshold of 10,000 needs no more calls than one of 3. Every call must compute what the first did.
@@ -6,10 +6,12 @@ ways, so a threshold of 10,000 needs no more calls than one of 3. Every call mus
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import threading
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from types import FrameType
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
@@ -18,17 +20,21 @@ from torch.overrides import TorchFunctionMode
 from ..._base.errors import Location, Problem
 from ..._base.trees import leaves
 from ..._ir.structure import NotRepresentable, Structure
+from ..isolation.chance import Outside
 from ..isolation.holders import Queued
-from ..isolation.model_code import is_model_code
-from ..isolation.outside import Effects, Escapes, files_spared
+from ..isolation.model_code import is_model_code, model_lines
 from ..isolation.sandbox import STATE_ADVICE, Sandbox, Visit
+from ..isolation.scratch import files_spared
 from ..isolation.snapshot import Snapshot
+from ..isolation.system_calls import watched
 from ..isolation.tensors import is_assertion
 from ..locations import Locator
 from .calculations import follow_calculations
-from .changes import GROWN_LENGTH, Changes, telling_lengths
+from .changes import GROWN_LENGTH, Changes
 from .lineage import Influence, Lineage, Reaches
-from .unknowns import Choice, Course, Lost, Unknown, computed
+from .readings import Readings
+from .telling_values import telling_lengths, telling_spellings
+from .unknowns import Choice, Course, Line, Lost, Unknown, computed
 
 _MOST_CALLS = 400
 _FEW_CHOICES = 4  # up to this many are tried in every combination
@@ -55,12 +61,23 @@ def dependence_on_history(
             search(True)
     except Reaches as found:
         source, location = found.influence.source, found.influence.location
+        if isinstance(source, Outside):
+            what = f"The result may depend on {source}, and an engine would keep the value that it has now."
+            return Problem(what, location or Location(), "Pass it in as an input, or read it once, in __init__.")
         what = f"The result may depend on {source}, which changes from call to call, and an engine keeps no state."
         return Problem(what, location or Location(), STATE_ADVICE)
-    except Escapes as effect:
+    except _Escapes as effect:
         what = f"Only some calls reach this {effect}(), which acts outside the model, so their results cannot be tried."
         return Problem(what, effect.location, "An engine would never do it. Move it out of the converted module.")
     return None
+
+
+class _Escapes(BaseException):
+    """Stops a call just before it acts. It is no `Exception`, which the model might catch."""
+
+    def __init__(self, function: str, location: Location) -> None:
+        super().__init__(function)
+        self.location = location
 
 
 @dataclass(frozen=True)
@@ -69,6 +86,8 @@ class _Trial:
     flipped: tuple[Choice, ...] = ()
     blame: Influence | None = None  # the last choice that was flipped on the way here
     length: int | None = None  # of each growing list
+    spelt: dict[Line, tuple[str, ...]] = field(default_factory=dict)
+    is_first_call: bool = False  # which may fill caches from outside
 
 
 class _Search:
@@ -80,23 +99,23 @@ class _Search:
         inputs: Sequence[torch.Tensor],
         follows_calculations: bool,
     ) -> None:
-        self._effects, self._follows_calculations = Effects(), follows_calculations
+        self._follows_calculations = follows_calculations
         self._sandbox, self._chance, self._call, self._inputs = sandbox, visit.chance, call, inputs
         self._locator = Locator(sandbox.model)
         self._lineage = Lineage(self._locator.here)
         self._course = Course(self._lineage)
         self._changes = Changes(self._course)
-        self._chance.on_draw, self._chance.on_call = self._course.unknown, computed
+        self._readings = Readings(self._course)
+        self._chance.on_call = computed
+        self._usual_effects: set[tuple[Location, ...]] = set()
         self._first: tuple[Any, dict[int, Location]] | None = None  # the first call's results and steps
-        self._tried: set[Choice] = set()
+        self._tried: set[Choice | Line] = set()
         self._grown: dict[frozenset[str], Snapshot] = {}  # by what grows in each
 
     def run(self) -> None:
-        self._explore(_Trial(self._sandbox.snapshot()))
+        self._explore(_Trial(self._sandbox.snapshot(), is_first_call=True))
         for state in self._grown.values():
-            for length in telling_lengths(
-                self._changes.growing(state), state, [code for code, _ in self._sandbox.code.values()]
-            ):
+            for length in telling_lengths(self._changes.growing(state), state.holders, self._sandbox.code_run()):
                 self._explore(_Trial(state, length=length))
 
     def _explore(self, first: _Trial) -> None:
@@ -112,44 +131,67 @@ class _Search:
         trial.state.restore()
         self._changes.mark(trial.state, trial.length)
         if self._follows_calculations:
-            follow_calculations(trial.state.holders, [code for code, _ in self._sandbox.code.values()])
+            follow_calculations(trial.state.holders, self._sandbox.code_run())
         before, known_code = self._changes.fingerprints(self._sandbox.snapshot()), len(self._sandbox.code)
         if not self._compare(trial):
             return
         choices, after = self._course.choices, self._sandbox.snapshot()
         self._refuse_queues(after)
-        is_first = len(self._sandbox.code) > known_code  # so `before` lacks that code's globals
-        if self._changes.note(before, after) or is_first:
-            yield from (replace(trial, state=after, flipped=flipped) for flipped in {(), trial.flipped})
+        has_new_code = len(self._sandbox.code) > known_code  # so `before` lacks that code's globals
+        if self._changes.note(before, after) or has_new_code or (trial.is_first_call and not trial.blame):
+            for flipped in {(), trial.flipped}:
+                yield replace(trial, state=after, flipped=flipped, is_first_call=False)
         if not trial.length and (growing := set(self._changes.growing(after))) - set().union(*self._grown):
             self._grown[frozenset(growing)] = after
-        order, texts = list(choices), self._course.texts
+        for line in self._course.written.keys() - self._tried:
+            self._tried.add(line)
+            for numbers in telling_spellings(line[0], after.holders, self._sandbox.code_run(), self._changes.is_moving):
+                yield replace(trial, spelt={line: numbers}, blame=self._course.written[line])
+        order = list(choices)
         later = order[order.index(trial.flipped[-1]) + 1 :] if trial.flipped and trial.flipped[-1] in order else order
         for choice in later:
             # A loop that has been made to go on must be left to end.
             is_repeat = choice[-1] >= (1 if trial.flipped else _MOST_REPEATS)
-            is_combined = choice not in texts and len(choices.keys() - texts) <= _FEW_CHOICES and not trial.length
+            is_combined = len(choices) <= _FEW_CHOICES and not trial.length and not trial.spelt
             if not is_repeat and choice not in trial.flipped and (choice not in self._tried or is_combined):
                 self._tried.add(choice)
-                yield _Trial(trial.state, (*trial.flipped, choice), choices[choice], trial.length)
+                yield replace(trial, flipped=(*trial.flipped, choice), blame=choices[choice])
 
     def _refuse_queues(self, state: Snapshot) -> None:
         """A queue cannot be filled on trial, since a `put` might then wait for ever."""
-        names = {name for code, _ in self._sandbox.code.values() for name in code.co_names}
+        names = {name for code in self._sandbox.code_run() for name in code.co_names}
         for holder in state.holders if names & {"get", "get_nowait", "queue"} else ():
             if type(holder) is Queued and any(map(self._lineage.is_from_inputs, leaves(torch.Tensor, holder.saved))):
                 raise Reaches(Influence(holder.name))
+
+    @contextlib.contextmanager
+    def _kept_inside(self, trial: _Trial) -> Iterator[None]:
+        """An effect that `files_spared` cannot divert is allowed only on the lines where a real call has one."""
+
+        def on_effect(name: str, frame: FrameType) -> None:
+            lines = model_lines(frame)
+            if not (trial.blame or trial.length):
+                self._usual_effects.add(lines)
+            elif lines and lines not in self._usual_effects:
+                raise _Escapes(name, lines[0])
+
+        def on_draw(value: Any, source: str) -> Any:
+            return value if trial.is_first_call and isinstance(source, Outside) else self._course.unknown(value, source)
+
+        self._chance.on_draw = on_draw
+        on_read = (lambda name, frame: None) if trial.is_first_call else self._readings.refuse
+        with files_spared(), self._readings.followed(trial.is_first_call), watched(on_read, on_effect):
+            yield
 
     def _compare(self, trial: _Trial) -> bool:
         """Raises if this call differs from the first. False if the model refuses the call, and so gives no result."""
         inputs = [tensor.clone() for tensor in self._inputs]
         self._lineage.start_call(inputs)
-        self._course.start(trial.flipped)
+        self._course.start(trial.flipped, trial.spelt)
         self._chance.seeded.clear()
         try:
             self._course.thread = threading.get_ident()
-            effects = self._effects.watched(is_forced=bool(trial.blame or trial.length))
-            with files_spared(), effects, _Uses(self._lineage, self._changes.resized), self._lineage:
+            with self._kept_inside(trial), _Uses(self._lineage, self._changes.resized), self._lineage:
                 result = self._call(inputs)
         except (Exception, SystemExit) as error:
             if isinstance(error, SystemExit) or _is_deliberate(error):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import dis
 import math
 import numbers
 import operator
@@ -13,22 +12,23 @@ import time
 import uuid
 from collections import Counter
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Callable, Collection, Tuple
 
 import numpy
 import torch
 
 from ..._base.trees import leaves, map_leaves
-from ..isolation.model_code import is_model_code
+from ..isolation.chance import Outside
+from ..isolation.model_code import is_model_code, model_stack, running
 from .lineage import Influence, Lineage, Reaches
 
 Choice = Tuple[int, int, str, int]  # a code object's id, an instruction in it, a source, and how often it came before
+Line = Tuple[CodeType, int]
 _TIMES = (datetime.date, datetime.timedelta, time.struct_time)
 _FOLLOWED = (numbers.Number, numpy.ndarray, numpy.generic, bytes, uuid.UUID, *_TIMES)
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 _BITWISE = ("lshift", "rshift", "and", "or", "xor")
-_NB_REMAINDER = 6  # BINARY_OP's argument for `%`
 
 
 class Lost(Reaches):
@@ -42,7 +42,8 @@ class Course:
     lineage: Lineage
     flipped: Collection[Choice] = ()
     choices: dict[Choice, Influence] = field(default_factory=dict)
-    texts: set[Choice] = field(default_factory=set)  # those that only show another number
+    spelt: dict[Line, tuple[str, ...]] = field(default_factory=dict)  # what to write for the unknowns on a line
+    written: dict[Line, Influence] = field(default_factory=dict)  # the lines that make text of one
     thread: int | None = None  # the one that is making the call. To others an unknown is only its value
     _counts: Counter[Any] = field(default_factory=Counter)
 
@@ -50,18 +51,28 @@ class Course:
     def is_running(self) -> bool:
         return self.thread == threading.get_ident()
 
-    def start(self, flipped: Collection[Choice]) -> None:
-        self.flipped, self.choices, self._counts = flipped, {}, Counter()
+    def start(self, flipped: Collection[Choice], spelt: dict[Line, tuple[str, ...]]) -> None:
+        self.flipped, self.spelt, self.choices, self.written, self._counts = flipped, spelt, {}, {}, Counter()
 
-    def flips(self, source: str, frame: FrameType, is_text: bool = False) -> bool:
+    def flips(self, source: str, frame: FrameType) -> bool:
         if not self.is_running:
             return False
         site = id(frame.f_code), frame.f_lasti, source
         choice = (*site, self._counts[site])
         self._counts[site] += 1
         self.choices[choice] = self.lineage.placed(Influence(source))
-        self.texts.update([choice] if is_text else [])
         return choice in self.flipped
+
+    def spelling(self, source: str) -> str:
+        """Other digits to write for an unknown, if this call is to try any. They show whether the text matters."""
+        frames = model_stack(sys._getframe()) if self.is_running else []
+        line = next(((one.f_code, one.f_lineno) for one in frames if is_model_code(one.f_globals)), None)
+        if line is None:
+            return ""
+        self.written.setdefault(line, self.lineage.placed(Influence(source)))
+        self._counts[line] += 1
+        numbers = self.spelt.get(line, ("",))
+        return numbers[(self._counts[line] - 1) % len(numbers)]
 
     def lose(self, source: str) -> None:
         """It becomes a plain value, whose uses cannot be seen."""
@@ -76,7 +87,7 @@ class Course:
     def unknown(self, value: Any, source: str) -> Any:
         if type(plain := value._value if type(value) is Unknown else value) is str:
             return self.text(plain, source)
-        if type(value) is not Unknown and not can_be_unknown(value):
+        if type(value) is not Unknown and not can_be_unknown(value) and not isinstance(source, Outside):
             self.lose(source)
         return value if type(value) is Unknown else Unknown(value, source, self)
 
@@ -128,13 +139,13 @@ class Unknown:
         return bool(self._value) != self._course.flips(self._source, sys._getframe(1))
 
     def __format__(self, form: str) -> str:
-        return self._course.text(format(self._shown(sys._getframe(1)), form), self._source)
+        return self._course.text(self._course.spelling(self._source) or format(self._value, form), self._source)
 
     def __str__(self) -> str:
-        return self._course.text(str(self._shown(sys._getframe(1))), self._source)
+        return self._course.text(self._course.spelling(self._source) or str(self._value), self._source)
 
     def __repr__(self) -> str:
-        return repr(self._shown(sys._getframe(1)))
+        return self._course.spelling(self._source) or repr(self._value)
 
     def __iter__(self) -> Any:
         return (Unknown(item, self._source, self._course) for item in iter(self._value))
@@ -148,10 +159,10 @@ class Unknown:
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return computed(function, *args, **(kwargs or {}))
 
-    def _shown(self, frame: FrameType) -> Any:
-        """Text seldom reaches a result. Another number's shows whether it does."""
-        is_other = isinstance(self._value, numbers.Number) and self._course.flips(self._source, frame, True)
-        return self._value + 1 if is_other else self._value
+    def _shown(self) -> Any:
+        """For what makes text of numbers alone."""
+        digits = self._course.spelling(self._source) if isinstance(self._value, numbers.Number) else ""
+        return self._value if not digits else int(digits) if digits.isdigit() else float(digits)
 
 
 class Text(str):
@@ -168,6 +179,20 @@ class Text(str):
     def __float__(self) -> float:
         self.course.lose(self.source)
         return float(str.__str__(self))
+
+    def __format__(self, form: str) -> str:
+        return self.course.text(self.course.spelling(self.source) or str.__format__(self, form), self.source)
+
+    def __hash__(self) -> int:
+        """A lookup cannot be answered both ways. The constants of `text in {...}` are tried as spellings."""
+        frame = sys._getframe(1)
+        if self.course.is_running and is_model_code(frame.f_globals) and not _is_key_to_keep(frame):
+            is_in_constants = (
+                running(frame).opname in ("CONTAINS_OP", "COMPARE_OP") and running(frame, -1).opname == "LOAD_CONST"
+            )
+            if not is_in_constants:
+                self.course.lose(self.source)
+        return str.__hash__(self)
 
     def __radd__(self, other: str) -> str:
         return self.course.text(other + str.__str__(self), self.source)
@@ -212,15 +237,19 @@ def _comparison(function: Callable[..., Any]) -> Any:
 def _conversion(function: Callable[..., Any], may_be_key: bool) -> Any:
     def convert(self: Unknown, *args: Any, **kwargs: Any) -> Any:
         frame = sys._getframe(1)
-        opcode, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
-        if dis.opname[opcode] == "BINARY_MODULO" or (dis.opname[opcode], argument) == ("BINARY_OP", _NB_REMAINDER):
-            return function(self._shown(frame))  # as in "%d" % n
+        if running(frame).opname == "BINARY_MODULO" or running(frame).argrepr == "%":
+            return function(self._shown())  # as in "%d" % n
         plain = function(self._value, *args, **kwargs)
-        if not (may_be_key and dis.opname[opcode] == "STORE_SUBSCR"):  # which only says where to keep something
+        if not (may_be_key and _is_key_to_keep(frame)):
             self._course.lose(self._source)
         return plain
 
     return convert
+
+
+def _is_key_to_keep(frame: FrameType) -> bool:
+    """It only says where to keep something."""
+    return running(frame).opname in ("STORE_SUBSCR", "BUILD_MAP")
 
 
 def _define_operators() -> None:

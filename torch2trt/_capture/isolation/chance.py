@@ -5,7 +5,9 @@ from __future__ import annotations
 import ast
 import contextlib
 import copy
+import ctypes
 import datetime
+import io
 import itertools
 import os
 import random
@@ -33,18 +35,25 @@ _READINGS = {
     os: ["urandom"],
     uuid: ["uuid1", "uuid4"],
     secrets: ["randbelow", "randbits", "choice"],
+    torch.cuda: ["mem_get_info", "memory_allocated", "memory_reserved", "temperature", "utilization"],
 }
 _READING_NAMES = {
     id(getattr(module, name)): f"{module.__name__}.{name}()"
     for module, names in reversed(_READINGS.items())
     for name in names
 }
+_DEVICE_READINGS = {id(getattr(torch.cuda, name)) for name in _READINGS[torch.cuda]}
+_C_CODE = (ctypes.CDLL, ctypes._CFuncPtr)  # type: ignore[attr-defined]
 _NUMPY_ALIASES = {"ranf": "random_sample", "sample": "random_sample", "seed": "seed"}
 _NUMPY_METHODS = {  # functions that only pass the call on to the global generator
     id(getattr(numpy.random, alias)): getattr(numpy.random.mtrand._rand, name) for alias, name in _NUMPY_ALIASES.items()
 }
 _MAKERS = {"Random": random, "SystemRandom": random, "RandomState": numpy.random}
 _SETTERS = ("seed", "setstate", "set_state")
+
+
+class Outside(str):
+    """Names what is read from outside Python. What only a model's first call reads is a constant, like its weights."""
 
 
 class NotCopyable(BaseException):
@@ -88,7 +97,7 @@ class Chance:
 
     def called(self, function: Any, args: Any, kwargs: Any, caller: types.FrameType) -> Any:
         function = _NUMPY_METHODS.get(id(function), function)
-        owner, name = getattr(function, "__self__", None), function.__name__
+        owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "a C function")
         if isinstance(owner, _GENERATORS):
             value = getattr(self._copy_of(owner), name)(*args, **kwargs)
             if name in _SETTERS and any(seed is not None for seed in (*args, *kwargs.values())):
@@ -100,6 +109,8 @@ class Chance:
         value = self.on_call(function, *args, **kwargs)
         if not is_model_code(caller.f_globals):
             return value
+        if isinstance(function, _C_CODE) or id(function) in _DEVICE_READINGS:
+            return value if value is None else self._drew(value, Outside(f"what {name}() gives"))
         if name == "default_rng" or name in _MAKERS:
             return value if any(seed is not None for seed in (*args, *kwargs.values())) else StandIn(value, self)
         is_reading = id(function) in _READING_NAMES or name in ("now", "utcnow", "today")
@@ -132,11 +143,13 @@ def is_source(item: Any) -> bool:
         owner = getattr(item, "__self__", None)
         if issubclass(type(owner), _GENERATORS) or any(owner is dates for dates in _DATES[1:]):
             return True
-    if id(item) in _READING_NAMES or id(item) in _NUMPY_METHODS or issubclass(kind, _GENERATORS):
+    if id(item) in _READING_NAMES or id(item) in _NUMPY_METHODS or issubclass(kind, (*_GENERATORS, *_C_CODE)):
         return True
     if any(item is known for known in (*_DATES, numpy.random.default_rng, torch.manual_seed)):
         return kind is not StandIn
-    is_native = kind.__module__ in ("builtins", "itertools")  # the state of other iterators is in their attributes
+    if kind is io.TextIOWrapper:
+        return getattr(item, "mode", "") == "r"
+    is_native = kind.__module__ in ("builtins", "itertools", "_csv")  # the state of others is in their attributes
     return is_native and hasattr(kind, "__next__")
 
 
@@ -144,7 +157,7 @@ class StandIn:
     """It is the real thing to other threads, and to whoever keeps it after the run."""
 
     def __init__(self, real: Any, chance: Chance, name: str = "") -> None:
-        self.__wrapped__, self._chance, self._name = real, chance, name
+        vars(self).update(__wrapped__=real, _chance=chance, _name=name)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -153,6 +166,9 @@ class StandIn:
     def __getattr__(self, name: str) -> Any:
         value = getattr(object.__getattribute__(self, "__wrapped__"), name)
         return StandIn(value, self._chance) if self._chance.is_diverted and is_source(value) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._chance.is_diverted:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
-import os
 import sys
-import sysconfig
-from types import FrameType
-from typing import Any, Callable, Iterator, Mapping
+import threading
+from types import CodeType, FrameType
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping
 
-from ..locations import call_model
+from ..._base.errors import Location
+from ..locations import call_model, is_installed, is_standard
+from ..patching import patched
 
 _NEVER = ("torch", "torch2trt", "numpy")
-_STANDARD_LIBRARY = (os.path.dirname(functools.__file__) + os.sep, sysconfig.get_path("platstdlib") + os.sep)
+_NOT_THE_MODELS = ("importlib", "ipykernel")
 _SIGNS_OF_TORCH = ("torch", "nn", "Tensor")
 
 
@@ -26,9 +28,54 @@ def is_model_code(namespace: Mapping[str, Any]) -> bool:
     name, file = str(namespace.get("__name__")), namespace.get("__file__") or ""
     if name.partition(".")[0] in _NEVER or name in sys.builtin_module_names:
         return False
-    if "site-packages" in file or "dist-packages" in file:
-        return any(sign in namespace for sign in _SIGNS_OF_TORCH)
-    return not file.startswith(_STANDARD_LIBRARY)
+    return any(sign in namespace for sign in _SIGNS_OF_TORCH) if is_installed(file) else not is_standard(file)
+
+
+def model_stack(frame: FrameType | None) -> list[FrameType]:
+    """The frames from this one out to the model's call. None for an import, or what a notebook does to show text."""
+    frames: list[FrameType] = []
+    while frame and frame.f_code is not apart_from_model.__code__ and not module_of(frame).startswith(_NOT_THE_MODELS):
+        if frame.f_code is call_model.__code__:
+            return frames
+        frames.append(frame)
+        frame = frame.f_back
+    return []
+
+
+def model_lines(frame: FrameType) -> tuple[Location, ...]:
+    """That led here, innermost first."""
+    own = (one for one in model_stack(frame) if is_model_code(one.f_globals))
+    return tuple(Location(one.f_code.co_filename, one.f_lineno) for one in own)
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+@functools.lru_cache(maxsize=256)
+def instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+def running(frame: FrameType, ahead: int = 0) -> dis.Instruction:
+    """The frame's instruction, or a neighbour of it."""
+    steps = instructions(frame.f_code)
+    return steps[sum(step.offset <= frame.f_lasti for step in steps) - 1 + ahead]
+
+
+def diverted(substitutes: Iterable[tuple[Any, str, Callable[..., Any]]]) -> ContextManager[None]:
+    """Where the model leads to a function in this thread, its substitute is called, with the real one first."""
+    thread = threading.get_ident()
+
+    def either(real: Any, substitute: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == thread and model_lines(sys._getframe(1)):
+                return substitute(real, *args, **kwargs)
+            return real(*args, **kwargs)
+
+        return call
+
+    return patched((owner, name, either(getattr(owner, name), substitute)) for owner, name, substitute in substitutes)
 
 
 @contextlib.contextmanager
@@ -61,21 +108,16 @@ def first_calls_shown(show: Callable[[FrameType], None]) -> Iterator[None]:
 
 
 def apart_from_model(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls code of the user's that is no part of the model, so that what it stores is kept."""
+    """Calls code that is no part of the model, so that what it does is real and is kept."""
     return function(*args)
 
 
 def _is_control_flow(frame: FrameType) -> bool:
-    is_operator = str(frame.f_globals.get("__name__")).startswith("torch._higher_order_ops.")
-    return (
-        is_operator and frame.f_back is not None and is_model_code(frame.f_back.f_globals) and _is_for_the_model(frame)
-    )
+    is_operator = module_of(frame).startswith("torch._higher_order_ops.")
+    return bool(is_operator and frame.f_back and is_model_code(frame.f_back.f_globals) and _is_for_the_model(frame))
 
 
-def _is_for_the_model(frame: FrameType | None) -> bool:
-    """What an import does, such as to fill a registry, happens once and must stay."""
-    while frame is not None and frame.f_code.co_name != "<module>" and frame.f_code is not apart_from_model.__code__:
-        if frame.f_code is call_model.__code__:
-            return True
-        frame = frame.f_back
-    return False
+def _is_for_the_model(frame: FrameType) -> bool:
+    """What a module's body does, such as to fill a registry, happens once and must stay."""
+    names = [one.f_code.co_name for one in model_stack(frame)]
+    return bool(names) and "<module>" not in names

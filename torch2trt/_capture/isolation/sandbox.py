@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, Callable, ContextManager, Iterator
 
@@ -31,16 +32,21 @@ class Visit:
     snapshot: Snapshot
     chance: Chance
     ops: Contained | None = None
+    environment: dict[str, str] = field(default_factory=os.environ.copy)
 
     def has_left_marks(self) -> bool:
         """Whether a later call could differ from the first."""
-        return bool(self.chance.last_source or (self.ops and self.ops.originals)) or self.snapshot.has_changed()
+        has_written = (self.ops and self.ops.originals) or self.environment != os.environ.copy()
+        return bool(self.chance.last_source or has_written) or self.snapshot.has_changed()
 
 
 class Sandbox:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.code: dict[int, tuple[CodeType, dict[str, Any]]] = {}  # of the model's that has run, with its globals
+
+    def code_run(self) -> list[CodeType]:
+        return [code for code, _ in self.code.values()]
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.model, self.code.values())
@@ -75,7 +81,7 @@ class Sandbox:
             torch.empty(0, device="cpu")  # the first op under a mode imports modules, which must not keep stand-ins
         try:
             with self.restored() as visit, writes_undone(on_op) as visit.ops, first_calls_shown(add_code):
-                visit.chance.divert_classes({name for code, _ in self.code.values() for name in code.co_names})
+                visit.chance.divert_classes({name for code in self.code_run() for name in code.co_names})
                 for module in visit.snapshot.modules:
                     if isinstance(module, LazyModuleMixin) and hasattr(module, "_initialize_hook"):
                         module.register_forward_pre_hook(self._refuse_lazy, prepend=True)

@@ -19,6 +19,7 @@ from ..._ir.sizes import Lengths
 from ..._ir.structure import NotRepresentable, Structure
 from ..._ir.user_converters import Registration
 from ..isolation.sandbox import Sandbox
+from ..isolation.system_calls import watched
 from ..isolation.tensors import is_assertion
 from ..locations import Locator, call_model
 from ..patching import ONE_THREAD, patched
@@ -148,8 +149,13 @@ class Rehearsal:
         """Fills in the runs. They follow each other with no reset, so that state kept between calls shows."""
         with self.sandbox.eager(self._count_op) as visit:
             for run in runs:
-                self._perform(run)
+                # What a first call reads may only fill a cache.
+                with contextlib.nullcontext() if run is runs[0] else watched(self._note_reading):
+                    self._perform(run)
                 self.has_left_marks = self.has_left_marks or visit.has_left_marks()
+
+    def _note_reading(self, name: str, frame: Any) -> None:
+        self.has_left_marks = True
 
     def _count_op(self) -> None:
         if self._watcher:

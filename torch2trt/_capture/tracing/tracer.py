@@ -23,8 +23,8 @@ from ..._ir.signature import Input
 from ..._ir.sizes import Dim, Size, axis_name, evaluate
 from ..._ir.structure import NotRepresentable, Structure
 from ..._ir.user_converters import Registration
-from ..isolation.outside import files_spared
 from ..isolation.sandbox import STATE_ADVICE, Sandbox
+from ..isolation.scratch import files_spared
 from ..isolation.snapshot import Snapshot
 from ..isolation.tensors import is_assertion
 from ..locations import Locator, call_model

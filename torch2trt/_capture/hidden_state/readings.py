@@ -1,0 +1,105 @@
+"""Makes unknown what a model reads from files and the environment. Any other reading is refused where it is made."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import glob
+import io
+import os
+import queue
+import sys
+from pathlib import Path
+from typing import Any, Iterator
+
+from ..isolation.chance import Outside
+from ..isolation.model_code import apart_from_model, diverted, running
+from ..isolation.system_calls import asker, is_used
+from ..locations import is_installed
+from .unknowns import Course, Unknown
+
+_QUESTIONS: dict[Any, tuple[str, ...]] = {
+    os.path: ("exists", "isfile", "isdir", "getsize", "getmtime"),
+    Path: ("exists", "is_file", "is_dir", "stat"),
+    os: ("listdir",),
+    glob: ("glob",),
+    queue.Queue: ("empty", "qsize"),
+}
+
+
+class Readings:
+    def __init__(self, course: Course) -> None:
+        self._course = course
+        self._changing: set[str] = set()  # the variables to which a call gives a new value
+        self._replaced: dict[str, str | None] = {}  # what this call's had before
+
+    @contextlib.contextmanager
+    def followed(self, is_first_call: bool) -> Iterator[None]:
+        """What only the first call reads fills a cache. Every call's writes to the environment are undone."""
+        questions = dict(_QUESTIONS)
+        if psutil := sys.modules.get("psutil"):
+            questions[psutil] = ("cpu_percent", "virtual_memory")
+            questions[psutil.Process] = ("__init__", "cpu_percent", "memory_info", "memory_percent")
+        readers = [
+            *((owner, name, self._ask) for owner, names in questions.items() for name in names),
+            *((module, "open", self._open) for module in (builtins, io)),
+            (queue.Queue, "get", self._get),
+            (type(os.environ), "__getitem__", self._variable),
+        ]
+        try:
+            with diverted([(type(os.environ), "__setitem__", self._set), *([] if is_first_call else readers)]):
+                yield
+        finally:
+            while self._replaced:
+                key, value = self._replaced.popitem()
+                os.environ.pop(key, None) if value is None else os.environ.update({key: value})
+
+    def refuse(self, name: str, frame: Any = None) -> None:
+        self._course.lose(Outside(f"what {name}() reads"))
+
+    def _ask(self, real: Any, *args: Any, **kwargs: Any) -> Any:
+        answer, frame = apart_from_model(functools.partial(real, *args, **kwargs)), sys._getframe()
+        name = getattr(real, "__name__", "")
+        if answer is None or not is_used(name, frame):
+            return answer
+        if not asker(frame):
+            self.refuse(name)
+        source = Outside(f"what {name}() reads")
+        return self._course.text(answer, source) if type(answer) is str else Unknown(answer, source, self._course)
+
+    def _open(self, real: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        is_read = ("r" in mode or {"a", "+"} <= set(mode)) and is_used("open", sys._getframe())
+        if is_read and ("b" in mode or not asker(sys._getframe())):
+            self.refuse("open")
+        opened = real(file, mode, *args, **kwargs)
+        if is_read:
+            opened.read = functools.partial(self._ask, opened.read)
+            opened.buffer.read1 = lambda size: self.refuse("open")  # by which lines are read
+        return opened
+
+    def _get(self, real: Any, *args: Any, **kwargs: Any) -> None:
+        """On a forced branch the real one might wait for ever."""
+        if is_used("get", sys._getframe()):
+            self.refuse("get")
+
+    def _set(self, real: Any, environment: Any, key: str, value: str) -> None:
+        if self._replaced.setdefault(key, apart_from_model(environment.get, key)) != value:
+            self._changing.add(key)
+        apart_from_model(real, environment, key, value)
+
+    def _variable(self, real: Any, environment: Any, key: str) -> str:
+        """It is tried both set and not set."""
+        try:
+            value = apart_from_model(real, environment, key)
+        except KeyError:
+            value = None
+        frame, source = asker(sys._getframe()), Outside(f"the environment variable {key}")
+        if frame and (not is_installed(frame.f_code.co_filename) or key in self._changing):
+            is_required = running(frame).opname.startswith("BINARY")  # as in os.environ[key]
+            if not is_required and self._course.flips(source, frame):
+                value = "1" if value is None else None
+            value = self._course.text(value, source) if isinstance(value, str) else value
+        if value is None:
+            raise KeyError(key)
+        return value  # type: ignore[no-any-return]

@@ -1,0 +1,113 @@
+"""Shows where a model acts on what is outside the process, or reads from it, just before it does."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import os
+import re
+import sys
+from types import FrameType
+from typing import Any, Callable, Iterator
+
+from ..locations import is_installed
+from . import scratch
+from .model_code import instructions, is_model_code, model_stack, module_of, running
+
+Handler = Callable[[str, FrameType], None]  # is given the function's name, and the frame that calls or runs it
+_OPEN = open
+_SYSTEM_EFFECTS = {
+    *scratch.FILE_CHANGES,
+    *("open", "write", "pwrite", "system", "fork", "posix_spawn", "kill", "killpg", "_exit", "putenv", "unsetenv"),
+}
+_EFFECT = re.compile(r"write|save|send|publish|^(connect|execute.*|commit|ioctl|fork_exec|start_\w+_thread)$")
+_READ = re.compile(
+    "(p|im)?read(line|lines|into|all|1|v)?|recv.*|fetch(one|many|all)|execute|grab|retrieve|ioctl|input|fromfile"
+    "|l?stat|access|listdir|scandir|system|getloadavg|waitKey"
+)
+_HARMLESS_OWNERS = ("builtins", "_io", "torch", "numpy")
+_HAND_OVERS = {  # to another thread or process, or to code that writes natively
+    ("queue", "put"),
+    ("multiprocessing.queues", "put"),
+    ("concurrent.futures.thread", "submit"),
+    ("concurrent.futures.process", "submit"),
+    ("torch.serialization", "save"),
+    ("h5py._hl.files", "make_fid"),
+}
+_RECEIPTS = {("queue", "get"), ("queue", "empty"), ("queue", "qsize"), ("h5py._hl.files", "make_fid")}
+_WATCHED_NAMES = {"__getitem__", *(name for _, name in _HAND_OVERS | _RECEIPTS)}
+_READS_SOURCE = ("linecache", "tokenize", "inspect", "logging", "torch._dynamo")
+_GO_BETWEENS = ("torch2trt", "os", "pathlib", "collections")
+_FILLS_AN_OBJECT = re.compile("read|load|recv|refresh|merge_from")
+
+
+@contextlib.contextmanager
+def watched(on_read: Handler, on_effect: Handler = lambda name, frame: None) -> Iterator[None]:
+    def watch(frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call":
+            name, is_open = function.__name__, function is _OPEN
+            if not (is_open or name in _SYSTEM_EFFECTS or _may_matter(name)) or frame.f_globals is vars(scratch):
+                return
+            acts = module_of(frame) != "tokenize" and (is_open or _has_effect(function))
+            reads = is_open or bool(
+                _READ.fullmatch(name) and not isinstance(function.__self__, (io.StringIO, io.BytesIO))
+            )
+        elif event == "call" and (name := frame.f_code.co_name) in _WATCHED_NAMES:
+            acts, reads = (module_of(frame), name) in _HAND_OVERS, (module_of(frame), name) in _RECEIPTS
+            if frame.f_globals is vars(os) and (caller := asker(frame)) and not is_installed(caller.f_code.co_filename):
+                name, reads = "getenv", True  # a library's variables are its settings, like torch's flags
+        else:
+            return
+        if acts:
+            on_effect(name, frame)
+        if reads and is_used(name, frame):
+            on_read(name, frame)
+
+    profiler: Any = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(profiler if callable(profiler) else None)
+        if profiler and not callable(profiler):  # cProfile's
+            profiler.enable()
+
+
+def asker(frame: FrameType) -> FrameType | None:
+    """The model's frame that gets the answer as it is, with no library between."""
+    first = next((one for one in model_stack(frame) if module_of(one).partition(".")[0] not in _GO_BETWEENS), None)
+    return first if first and is_model_code(first.f_globals) else None
+
+
+def is_used(name: str, frame: FrameType) -> bool:
+    """Whether the model can learn what is read. A call whose result it drops, such as `savefig`, reads for itself."""
+    for one in model_stack(frame):
+        if module_of(one).startswith(_READS_SOURCE):
+            return False
+        if not is_model_code(one.f_globals):
+            name = name if module_of(one).startswith("torch2trt.") else one.f_code.co_name
+        elif (after := _next_step(one)) != "RETURN_VALUE":
+            return after != "POP_TOP" or bool(_FILLS_AN_OBJECT.search(name))
+    return bool(model_stack(frame))
+
+
+def _next_step(frame: FrameType) -> str:
+    step = running(frame, 1)
+    offset = step.argval if step.opname == "JUMP_FORWARD" else step.offset
+    return next(one.opname for one in instructions(frame.f_code) if one.offset == offset)
+
+
+@functools.lru_cache(maxsize=None)
+def _may_matter(name: str) -> bool:
+    return bool(name.startswith("exec") or _EFFECT.search(name) or _READ.fullmatch(name))
+
+
+def _has_effect(function: Any) -> bool:
+    module = function.__module__ or type(function.__self__).__module__
+    if module == os.name:
+        return function.__name__ in _SYSTEM_EFFECTS or function.__name__.startswith("exec")
+    if not _EFFECT.search(function.__name__):
+        return False
+    is_unbound = function.__self__ is None and function.__module__ is None  # as OpenCV's are
+    return is_unbound or not (module.partition(".")[0] in _HARMLESS_OWNERS or isinstance(function.__self__, io.IOBase))
