@@ -22,7 +22,7 @@ from support import (
     runner,
 )
 from torch2trt import _trt
-from torch2trt._driver import building
+from torch2trt._build import building
 from torch2trt._ir import records
 from torch2trt._ir.signature import Signature
 from torch2trt.trt_module import engine_of

@@ -1,1 +1,0 @@
-from .._ir.custom_calls import *  # noqa: F403

@@ -1,1 +1,0 @@
-from .._ir.ops import *  # noqa: F403

@@ -1,1 +1,0 @@
-from .tracing import *  # noqa: F403
