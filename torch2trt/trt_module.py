@@ -248,16 +248,8 @@ class TRTModule(torch.nn.Module):
         if self.engine is not None:
             destination.update({prefix + key: value for key, value in self._entries().items()})
 
-    def _load_from_state_dict(
-        self,
-        state_dict: Any,
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        _metadata, _is_strict, missing_keys, unexpected_keys, _errors = rest
         saved = {key[len(prefix) :]: value for key, value in state_dict.items() if key.startswith(prefix)}
         subject = f"The checkpoint of {prefix[:-1]}" if prefix else "This checkpoint"
         checkpoint.check_version(saved, subject)

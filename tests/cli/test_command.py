@@ -541,7 +541,7 @@ def test_bench_leaves_out_the_warm_up(command, monkeypatch):
         monkeypatch.setattr(saved.Saved, "load", lambda file: file.engine.signature)
         monkeypatch.setattr(TRTModule, "forward", lambda module, x: engine_of(module).signature.check_shapes([x.shape]))
         monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda *_: "a GPU")
     seconds = [9, 9, 1, 2, 3, 9, 9, 4, 6, 8]
     ticks = iter([tick for length in seconds * 2 for tick in (0, length)])
     monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
@@ -612,7 +612,7 @@ def test_doctor_knows_every_kind_of_probe():
 def test_a_renewed_verdict_replaces_the_saved_one(monkeypatch, tmp_path):
     monkeypatch.setattr(_probes, "_verdicts", {})
     monkeypatch.setattr(_probes, "_cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda *_: "a GPU")
     trial = trials.of_probes()[0]
     for verdict in (True, False):
         monkeypatch.setattr(_probes, "holds", lambda *_, verdict=verdict, **__: verdict)

@@ -16,7 +16,7 @@ from .._trt.plugins import library
 from ..torch2trt import torch2trt
 from ..trt_module import TRTModule, engine_of
 from . import inspect, machine, models, output, samples, saved
-from .outcome import Exit, Failure, Outcome
+from .outcome import Exit, Failure, Outcome, failing_on
 
 _PASSED_ON = (
     *("keep_float32", "widen_sums", "resize", "plugins", "target", "verify"),
@@ -53,26 +53,21 @@ def run(options: argparse.Namespace) -> Outcome:
 
 def need_builder(target: str | None) -> None:
     machine.need_tensorrt()
-    try:
+    with failing_on(ConversionError, ValueError, code=Exit.USAGE if _trt.can_define_networks() else Exit.UNAVAILABLE):
         _trt.resolve_target(target)
-    except (ConversionError, ValueError) as error:
-        raise Failure(str(error), Exit.USAGE if _trt.can_define_networks() else Exit.UNAVAILABLE) from error
 
 
 def converted(model: Any, **arguments: Any) -> TRTModule:
     """`torch2trt()`, with an exit code for each of its errors."""
     try:
         return torch2trt(model, **arguments)
-    except ConversionError as error:
+    except (ConversionError, TypeError, ValueError, ImportError) as error:
         raise Failure(str(error), _exit_for(error)) from error
-    except (TypeError, ValueError) as error:
-        raise Failure(str(error)) from error
-    except ImportError as error:
-        raise Failure(str(error), Exit.UNAVAILABLE) from error
 
 
-def _exit_for(error: ConversionError) -> Exit:
-    if isinstance(error.__cause__, library.Unavailable) or is_out_of_memory(error.__cause__):
+def _exit_for(error: Exception) -> Exit:
+    cause = error.__cause__ if isinstance(error, ConversionError) else None
+    if isinstance(error, ImportError) or isinstance(cause, library.Unavailable) or is_out_of_memory(cause):
         return Exit.UNAVAILABLE
     if isinstance(error, (TypeError, ValueError, FailsInEager)):
         return Exit.USAGE

@@ -14,7 +14,7 @@ import torch
 
 from .. import __version__, _trt
 from .._trt.plugins import library
-from .outcome import Exit, Failure
+from .outcome import Exit, Failure, failing_on
 
 OUT_OF_MEMORY = MemoryError, torch.cuda.OutOfMemoryError
 _TEGRA_RELEASE = Path("/etc/nv_tegra_release")
@@ -34,10 +34,8 @@ def imported(name: str, purpose: str) -> Any:
 
 
 def need_tensorrt() -> None:
-    try:
+    with failing_on(ImportError, code=Exit.UNAVAILABLE):
         _trt.library()
-    except ImportError as error:
-        raise Failure(str(error), Exit.UNAVAILABLE) from error
 
 
 def need_gpu(purpose: str) -> None:

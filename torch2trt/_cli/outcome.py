@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import re
-from typing import Any, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 _CONTROLS = re.compile("[\0-\b\v-\x1f\x7f-\x9f\ud800-\udfff]")  # with the bytes of a file name that is not UTF-8
 
@@ -31,6 +32,15 @@ class Failure(Exception):
     def __init__(self, text: str, code: Exit = Exit.USAGE) -> None:
         super().__init__(text)
         self.code = code
+
+
+@contextlib.contextmanager
+def failing_on(*kinds: type[Exception], code: Exit = Exit.USAGE, prefix: str = "") -> Iterator[None]:
+    """For errors whose own message is what the user needs."""
+    try:
+        yield
+    except kinds as error:
+        raise Failure(f"{prefix}{error}", code) from error
 
 
 def one_line(name: str) -> str:

@@ -9,9 +9,9 @@ from .._base import files
 from .._runtime import suffixes
 from .._runtime.export import folder
 from . import saved
-from .outcome import Failure
+from .outcome import Failure, failing_on
 
-_ADVICE = "Delete it, or choose another --output."
+_WOULD_BE_LOST = "which this would replace. Delete it, or choose another --output."
 
 
 def chosen(text: str) -> tuple[Path, str]:
@@ -35,10 +35,8 @@ def check(path: Path, kind: str) -> None:
     if os.path.lexists(real) and not (real.is_dir() if kind == "export" else real.is_file()):
         raise Failure(f"{path} is not a {'folder' if kind == 'export' else 'plain file'}.")
     if kind == "export":
-        try:
+        with failing_on(FileExistsError, prefix=f"{path} holds a file that this would replace. "):
             folder.check_room(real, [folder.ENGINE], {})
-        except FileExistsError as error:
-            raise Failure(f"{path} holds a file that this would replace. {error}") from error
     elif os.path.exists(real):
         _check_is_ours(path)
         files.check_replaceable(path)
@@ -55,8 +53,6 @@ def _check_is_ours(path: Path) -> None:
     try:
         others = saved.read(path).other_keys
     except Failure as failure:  # it may be the model's weights
-        raise Failure(
-            f"{path} holds something other than an intact engine, which this would replace. {_ADVICE}"
-        ) from failure
+        raise Failure(f"{path} holds something other than an intact engine, {_WOULD_BE_LOST}") from failure
     if others:
-        raise Failure(f"{path} holds {others[0]!r} beside its engine, which this would replace. {_ADVICE}")
+        raise Failure(f"{path} holds {others[0]!r} beside its engine, {_WOULD_BE_LOST}")

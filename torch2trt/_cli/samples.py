@@ -14,7 +14,7 @@ from .._driver.shapes import check_size
 from .._ir.signature import Input, Signature
 from .._ir.structure import Structure
 from . import machine, weights
-from .outcome import Exit, Failure
+from .outcome import Exit, Failure, failing_on
 
 
 def random(ports: Sequence[Input]) -> list[torch.Tensor]:
@@ -91,10 +91,8 @@ def asked_for(options: argparse.Namespace, signature: Signature) -> Any:
 def for_engine(options: argparse.Namespace, signature: Signature) -> Any:
     """The same, which the engine must accept as they are."""
     if (inputs := asked_for(options, signature)) is not None:
-        try:
+        with failing_on(TypeError, ValueError):
             signature.check_shapes([x.shape for x in signature.tensors_of(inputs)])
-        except (TypeError, ValueError) as error:
-            raise Failure(str(error)) from error
     return inputs
 
 
@@ -122,8 +120,7 @@ def _check_count(given: Sequence[Input], count: int, subject: str) -> None:
 
 def _read(options: argparse.Namespace) -> tuple[Structure, list[torch.Tensor]]:
     saved = weights.read(options.inputs, options.allow_pickle)
-    try:
+    needed = f"{options.inputs} must hold a tensor, or a list or dict of arguments. "
+    with failing_on(TypeError, ValueError, prefix=needed):
         structure, tensors = read_samples([saved] if isinstance(saved, torch.Tensor) else saved)
-    except (TypeError, ValueError) as error:
-        raise Failure(f"{options.inputs} must hold a tensor, or a list or dict of arguments. {error}") from error
     return structure, [x.detach().to(machine.device()) for x in tensors]

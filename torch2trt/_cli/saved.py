@@ -16,7 +16,7 @@ from .._runtime.export.manifest import Entry
 from .._runtime.foreign import signature_of
 from .._runtime.tensors import io_names
 from ..trt_module import TRTModule, module_of
-from .outcome import Exit, Failure
+from .outcome import Exit, Failure, failing_on
 
 _ENGINE_START = re.compile(rb"[a-z]trt.{0,12}\0", re.DOTALL)  # the first letter varies with the version
 _ENGINE_HEADER_BYTES = 24  # the last 8 are the length, with or without the header
@@ -47,19 +47,15 @@ class Saved:
 
     def load(self) -> Signature:
         """Puts the engine on the GPU."""
-        try:
+        with failing_on(RuntimeError, code=Exit.UNAVAILABLE, prefix=f"{self.path}: "):
             handle = self.engine.load().handle
-        except RuntimeError as error:
-            raise Failure(f"{self.path}: {error}", Exit.UNAVAILABLE) from error
         if self.engine.signature:
             return self.engine.signature
         if not self.names.output_names:
             outputs = [name for name in io_names(handle, "OUTPUT") if name not in (INDEX_OUTPUT, OVERFLOW_OUTPUT)]
             self.names = self.names._replace(output_names=sorted(outputs, key=_place_of))
-        try:
+        with failing_on(TypeError, ValueError, prefix=f"{self.path}: "):
             return signature_of(handle, self.names)
-        except (TypeError, ValueError) as error:
-            raise Failure(f"{self.path}: {error}") from error
 
     def module(self) -> TRTModule:
         return module_of(self.engine, self.names)
@@ -67,7 +63,7 @@ class Saved:
 
 def read(path: Path) -> Saved:
     """Needs neither a GPU nor TensorRT."""
-    try:
+    with failing_on(RuntimeError):
         if path.is_dir() or path.name == folder.MANIFEST:
             return _export(path if path.is_dir() else path.parent)
         with open(path, "rb") as file:
@@ -80,8 +76,6 @@ def read(path: Path) -> Saved:
             raise Failure(f"{path} is not a checkpoint of torch2trt, an export or a TensorRT engine.")
         data = path.read_bytes()
         return Saved(path, "engine", None, data, Engine(data), Names())
-    except RuntimeError as error:
-        raise Failure(str(error)) from error
 
 
 def _place_of(output_name: str) -> float:

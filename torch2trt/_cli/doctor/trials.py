@@ -24,13 +24,9 @@ plugin_routes = importlib.import_module("torch2trt.converters.plugin_routes")
 
 def of_probes() -> list[Trial]:
     claims = [*assumptions.of_layers(torch.float32), *assumptions.of_layers(torch.float16)]
-    trials = [Trial(each.claim, partial(_probe, each)) for each in claims]
-    try:
-        digest = library.load().digest
-    except library.Unavailable:
-        return trials
-    claims = [plugin_routes.assumption(kind, digest) for kind in KINDS.values()]
-    return trials + [Trial(each.claim, partial(_plugin_probe, each)) for each in claims]
+    if digest := _plugins_digest():
+        claims += [plugin_routes.assumption(kind, digest) for kind in KINDS.values()]
+    return [Trial(each.claim, partial(_probe, each)) for each in claims]
 
 
 def of_failures() -> list[Trial]:
@@ -41,23 +37,23 @@ def of_checks() -> list[Trial]:
     return [Trial(name, check) for name, check in checks.by_name().items()]
 
 
+def _plugins_digest() -> str | None:
+    """Loads the library into this process, if it can. The report says elsewhere why not."""
+    try:
+        return library.load().digest
+    except library.Unavailable:
+        return None
+
+
 def _probe(assumption: probes.Assumption) -> tuple[bool, str]:
+    _plugins_digest()  # a trial may be its process's first
     return probes.renew(assumption), ""
-
-
-def _plugin_probe(assumption: probes.Assumption) -> tuple[bool, str]:
-    library.load()
-    return _probe(assumption)
 
 
 def _failure(name: str) -> tuple[bool, str]:
     model, x = five_failures()[name]
     model, x = model.to(machine.device()).eval(), x.to(machine.device())
-    try:
-        plugins = bool(library.load())
-    except library.Unavailable:  # the report says so once already
-        plugins = False
-    converted = torch2trt(model, [x], plugins=None if plugins else False, build_cache=False)
+    converted = torch2trt(model, [x], plugins=None if _plugins_digest() else False, build_cache=False)
     report = verify(model, converted, [x])
     routes = ", ".join(dict.fromkeys(route.route for route in converted.routes))
     return bool(report), f"by way of: {routes}" + ("" if report else f"\n{report}")

@@ -8,7 +8,7 @@ from typing import Any, Dict, Sequence
 import torch
 
 from ..._base.errors import dtype_name
-from ..._ir.signature import INDEX_OUTPUT, LENGTHS_OUTPUT, OVERFLOW_OUTPUT, OVERFLOW_THRESHOLD, Input, Signature
+from ..._ir.signature import INDEX_OUTPUT, LENGTHS_OUTPUT, OVERFLOW_OUTPUT, OVERFLOW_THRESHOLD, Signature
 from ..._ir.sizes import Size
 from .. import tensors
 from ..engine import Engine, Platform
@@ -61,12 +61,11 @@ def _new_values(signature: Signature) -> dict[str, str]:
 
 def _inputs(signature: Signature, found: Tensors) -> list[Entry]:
     new_values = _new_values(signature)
-
-    def entry(port: Input) -> Entry:
-        bounds = port.min_shape, port.opt_shape, port.max_shape
-        return _input(port.name, found.inputs[port.name], port.dtype, bounds, new_values.get(port.name))
-
-    return [entry(port) for port in signature.inputs if port.name in found.inputs]
+    return [
+        _input(x.name, found.inputs[x.name], x.dtype, (x.min_shape, x.opt_shape, x.max_shape), new_values.get(x.name))
+        for x in signature.inputs
+        if x.name in found.inputs
+    ]
 
 
 def _outputs(signature: Signature, found: Tensors) -> list[Entry]:
