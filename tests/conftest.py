@@ -4,6 +4,8 @@ import signal
 import pytest
 import torch
 
+import torch2trt.converters  # noqa: F401 (some tests call a stage directly)
+from support import backends
 from torch2trt import _trt
 from torch2trt._build import engine_cache, probes, timing_cache
 from torch2trt._ir import registry, user_converters
@@ -18,6 +20,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "backend: an engine answers it on a GPU, and the evaluator elsewhere")
     if config.getoption("--gpu") and not torch.cuda.is_available():
         raise pytest.UsageError("--gpu was given, but PyTorch finds no GPU")
     torch.backends.cudnn.allow_tf32 = False  # eager is the oracle, so it must compute in full float32
@@ -29,7 +32,13 @@ def pytest_collectstart():
     torch.manual_seed(0)  # a file's constants must not depend on which files were imported before it
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc):
+    backends.name_in_id(metafunc)
+
+
 def pytest_runtest_setup(item):
+    backends.current_test = item
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU to run an engine")
     if item.get_closest_marker("plugins"):
@@ -52,6 +61,17 @@ def own_cache(tmp_path_factory, request):
         patch.setattr(engine_cache, "MOST_BYTES", 0)  # a test that patches a stage must reach the builder
         patch.setattr(engine_cache, "_cache_folder", lambda: folder / "engines")
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def named_backends():
+    with backends.only_when_named():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def backend():
+    """`backends` gives this a parameter, for the sake of the test's id."""
 
 
 @pytest.fixture(autouse=True)
