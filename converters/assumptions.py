@@ -24,7 +24,3 @@ def of_layers(dtype: torch.dtype) -> list[Assumption]:
     claims = [each for kind, rank in _RESIZES for each in of_the_resize_layer(kind, rank, dtype)]
     claims += [each for is_stable in (False, True) for each in of_the_topk_layer(dtype, is_stable)]
     return claims + [AVERAGES_HALF_IN_FLOAT32] * (dtype == torch.float16)
-
-
-def of_global_pooling_in_half() -> list[Assumption]:
-    return [AVERAGES_HALF_IN_FLOAT32]

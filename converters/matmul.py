@@ -7,7 +7,6 @@ from functools import partial
 
 import torch
 
-from torch2trt import _trt
 from torch2trt._trt import quirks
 
 from ._vocabulary import Net, Operand, Precision, Refused, Tensor, aten, converter
@@ -45,12 +44,7 @@ def _product(net: Net, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
 
 def _needs_convolution(net: Net, b: Tensor) -> bool:
     is_weight = b.constant is not None and b.dtype.is_floating_point and math.prod(b.shape[:-2]) == 1
-    return (
-        is_weight
-        and 0 not in b.shape
-        and net.uses_half
-        and bool(quirks.CANNOT_PIN_LINEAR_LAYERS or not _trt.can_pin_linear_layers())
-    )
+    return is_weight and 0 not in b.shape and net.uses_half and bool(quirks.CANNOT_PIN_LINEAR_LAYERS)
 
 
 def _as_convolution(net: Net, a: Tensor, b: Tensor, bias: torch.Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Iterator, Sequence
 import torch
 
 from torch2trt import _trt
-from torch2trt._build.probes import Assumption, Probe, first_doubt, witness
+from torch2trt._build.probes import Assumption, Probe, first_doubt, tried_on
 from torch2trt._ir.environment import Environment
 from torch2trt._trt.plugins import library, specification
 from torch2trt._trt.plugins.settings import FILTERS, SOFTMAX, Argmax, Resize, ResizeArgmax, Settings, TopK
@@ -34,7 +34,7 @@ def obstacle(env: Environment, kind: type[Settings]) -> str | None:
 
 
 def note(net: Net, reason: str) -> None:
-    net.note_route("plugin", f"{reason}, and the plugin was probed on {witness(net.env)}")
+    net.note_route("plugin", f"{reason}, and the plugin was probed on {tried_on(net.env)}")
 
 
 def assumption(kind: type[Settings], digest: str) -> Assumption:

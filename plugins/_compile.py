@@ -58,6 +58,8 @@ def compile_library(
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(lambda source, to: _run([*nvcc, *flags, "-c", str(source), "-o", to]), sources, objects))
         _run([*nvcc, "-shared", *objects, *linking, "-o", f"{folder}/{output.name}"])
+        with open(f"{folder}/{output.name}", "rb") as linked:  # as `_base.files.write`, which setup.py cannot import
+            os.fsync(linked.fileno())
         os.replace(f"{folder}/{output.name}", output)
 
 

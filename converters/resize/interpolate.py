@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from torch2trt import _trt
-from torch2trt._build.probes import first_doubt, witness
+from torch2trt._build.probes import first_doubt, tried_on
 from torch2trt._ir.sizes import evaluate
 from torch2trt._trt import quirks
 from torch2trt._trt.plugins.settings import Resize
@@ -36,7 +36,7 @@ def resize(net: Net, x: Tensor, *options: Any) -> Tensor:
     shape = [*x.shape[:2], *form.size]
     obstacle = _obstacle_to_the_layer(net, x, axes, kind)
     if obstacle is None:
-        net.note_route("layer", f"it samples where torch does, as probed on {witness(net.env)}")
+        net.note_route("layer", f"it samples where torch does, as probed on {tried_on(net.env)}")
         if not kind.is_nearest:
             net.env.assume_finite(net.node)
         return net.resize(x, shape, layer_form(kind, axes[0].is_aligned), _whole_scales(x.shape, shape))

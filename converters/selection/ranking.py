@@ -10,7 +10,7 @@ import math
 
 import torch
 
-from torch2trt._build.probes import first_doubt, witness
+from torch2trt._build.probes import first_doubt, tried_on
 from torch2trt._lower.reductions import LARGEST_EXACT
 from torch2trt._trt.plugins.settings import TopK
 
@@ -53,7 +53,7 @@ def _first(net: Net, x: Tensor, k: Dim, dim: int, largest: bool, is_stable: bool
         values, index = (net.with_shape(y, [*others, k]) for y in net.plugin(settings, turned, [k]))
     else:
         obstacle = _obstacle_to_the_layer(net, x, k, is_stable)
-        reason = obstacle or f"it was probed on {witness(net.env)}"
+        reason = obstacle or f"it was probed on {tried_on(net.env)}"
         net.note_route("exact-layers" if obstacle else "layer", reason)
         rows, most = net.reshape(turned, [math.prod(others), length]), max(net.extremes(k)[1], 1)
         index = net.narrow(stable_order(net, rows, largest) if obstacle else _ranked(net, rows, most, largest), 1, 0, k)

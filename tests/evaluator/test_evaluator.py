@@ -274,7 +274,6 @@ def test_the_table_of_cases_uses_every_converter(monkeypatch):
 
         return dataclasses.replace(converter, function=record)
 
-    registry._load_built_ins()
     converters = {op: converter for op, converter in registry._CONVERTERS.items() if "custom" not in str(op)}
     monkeypatch.setattr(registry, "_CONVERTERS", {op: recording(converter) for op, converter in converters.items()})
     for case in CASES.values():

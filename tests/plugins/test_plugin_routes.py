@@ -11,7 +11,8 @@ import torch2trt
 from support import assert_same, convert, floats, needs_half, on_device, refusal
 from support.heads import FUSED, NOT_FUSED, upsampled
 from torch2trt import _trt
-from torch2trt._driver import building, pipeline
+from torch2trt._build import building
+from torch2trt._driver import verification
 from torch2trt._ir.environment import Environment
 from torch2trt._ir.options import Options
 from torch2trt._lower.net import Net
@@ -116,8 +117,8 @@ def test_a_cure_does_not_go_back_to_plugins_that_failed_to_build(plugins_of, fir
         return upsampled(x), x.topk(4)
 
     mismatches = ["on the sample", None]
-    monkeypatch.setattr(pipeline, "_engine_to_verify", lambda *_: "an engine")
-    monkeypatch.setattr(pipeline, "first_mismatch", lambda *_: mismatches.pop(0))
+    monkeypatch.setattr(verification, "_plain_call", lambda *_: "an engine")
+    monkeypatch.setattr(verification, "first_mismatch", lambda *_: mismatches.pop(0))
     with pytest.warns(UserWarning, match="tries again without its plugins|With resize='exact-layers' it agrees"):
         added, converted = plugins_of(forward, SCORES, kinds=[TopK], verify=True)
     assert len(added) == 1

@@ -23,7 +23,7 @@ from support import (
     runner,
 )
 from torch2trt import BuildError, ConversionError, _trt, tensorrt_converter, trt
-from torch2trt._driver import building
+from torch2trt._build import building
 from torch2trt._trt import quirks, weak_typing
 
 LARGE = floats(1, 64, 2048) * 1e6

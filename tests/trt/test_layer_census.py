@@ -15,7 +15,8 @@ from cases import CASES, IN_EAGER_HALF
 from support import HAS_HALF, Net, as_module, floats
 from torch2trt import _trt, trt
 from torch2trt._build import definition
-from torch2trt._driver import request as _request
+from torch2trt._driver import precautions
+from torch2trt._driver.opening import opened
 from torch2trt._ir.options import KEYWORDS, Options
 
 pytestmark = pytest.mark.rtx
@@ -96,10 +97,8 @@ def is_documented(kind, inputs, outputs):
 def forms_for(model, inputs, options):
     """The network is defined, and not built."""
     keywords = {**{name: value for name, value in options.items() if name in KEYWORDS}, "plugins": False}
-    request = _request.Request.of(as_module(model), list(inputs), Options(**keywords))
-    with _trt.listening() as messages:
-        request, captured = request.with_capture()
-        made = definition.define(request.with_safeguards(captured), captured, None, messages, is_for_this_gpu=False)
+    with opened(as_module(model), list(inputs), Options(**keywords), builds=False) as request:
+        made = definition.define(precautions.with_safeguards(request), [], builds=False)
     return set(forms_in(made.network))
 
 

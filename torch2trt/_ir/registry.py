@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import importlib
 from dataclasses import dataclass
 from typing import Any, Callable, TypeVar
 
@@ -53,12 +52,11 @@ def rewrite(function: Rewrite) -> Rewrite:
 
 
 def find_rewrite(name: str) -> Rewrite:
-    _load_built_ins()
     return _REWRITES[name]
 
 
 def find_converter(op: Any) -> Converter | None:
-    _load_built_ins()
+    assert _CONVERTERS, "import torch2trt.converters first"
     if op in user_converters.ATEN_CONVERTERS:
         return _CONVERTERS[USERS_OP]
     return _CONVERTERS.get(op) or _CONVERTERS.get(op.name())
@@ -67,7 +65,3 @@ def find_converter(op: Any) -> Converter | None:
 def has_users_ops(graph: Graph) -> bool:
     """No digest covers what a user's converter does, so the engine of such a graph must not come from a cache."""
     return any(node.op in user_converters.ATEN_CONVERTERS for node in graph.nodes)
-
-
-def _load_built_ins() -> None:
-    importlib.import_module("torch2trt.converters")

@@ -48,11 +48,6 @@ class Net:
         self.own_plugin_layers = 0
         self.has_loops = False
 
-    def _set_conversion(self, conversion: Any) -> None:
-        self.env, self.routes = conversion, conversion.routes
-
-    conversion = property(fset=_set_conversion)
-
     # Tensors, and TensorRT's own.
     constant = _method(Layers.constant)
     with_shape = _method(Layers.with_shape)

@@ -110,11 +110,6 @@ def can_quantize_explicitly() -> bool:
     return has_strong_typing()
 
 
-def lacks_dla_support() -> bool:
-    """NVIDIA dropped it after 10.7, and brought it back in 11.4. The API stayed, so only the number tells."""
-    return (10, 8) <= tuple(map(int, library().__version__.split(".")[:2])) < (11, 4)
-
-
 def has_strong_typing() -> bool:
     return hasattr(library().NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
 
@@ -131,21 +126,6 @@ def weakly_typed(is_wanted: bool = True) -> Iterator[None]:
         yield
     finally:
         _is_weakly_typed.reset(token)
-
-
-def can_pin_linear_layers() -> bool:
-    """TensorRT 8 turns a product with a constant into a convolution and reshapes, which it then cannot build pinned."""
-    return is_strongly_typed()
-
-
-def is_known_to_add_in_half() -> bool:
-    """TensorRT 8 adds in float32 only in a first convolution, or one with a GELU. Later versions are probed."""
-    return not has_strong_typing()
-
-
-def waits_on_the_default_stream() -> bool:
-    """From 10 on, an enqueue on CUDA's default stream also synchronises. 10 is the first with int64."""
-    return has_int64()
 
 
 def to_trt_dtype(dtype: torch.dtype) -> Any:
