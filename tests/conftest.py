@@ -1,5 +1,6 @@
 import dataclasses
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -75,10 +76,11 @@ def backend():
 
 
 @pytest.fixture(autouse=True)
-def isolated(monkeypatch):
+def isolated():
     """Each test has the same random numbers, and its own custom converters."""
     torch.manual_seed(0)
-    monkeypatch.setattr(user_converters, "_REGISTRATIONS", dict(user_converters._REGISTRATIONS))
+    with mock.patch.dict(user_converters._REGISTRATIONS), mock.patch.dict(user_converters.ATEN_CONVERTERS):
+        yield
 
 
 @pytest.fixture(params=[pytest.param(False, id="layers"), pytest.param(True, id="plugins", marks=pytest.mark.plugins)])

@@ -13,7 +13,7 @@ from torch import nn
 from support import Net, as_module, assert_matches_eager, assert_points_at, convert, floats, layer_types, refusal
 from torch2trt import _trt, aten_converter
 from torch2trt._build import engine_cache, timing_cache
-from torch2trt._ir import registry, user_converters
+from torch2trt._ir import registry
 from torch2trt._ir.graph import Graph, Node
 from torch2trt._lower.public_net import PublicNet
 
@@ -22,11 +22,6 @@ PAGE = (Path(__file__).parents[2] / "docs" / "guide" / "custom-converters.md").r
 SAMPLES = re.findall(r"(?s)```python\n(.*?)```", PAGE)
 X = floats(2, 3, 4)
 BATCHES = {"max_batch_size": 4, "also": [[floats(1, 3, 4)], [floats(4, 3, 4)]]}
-
-
-@pytest.fixture(autouse=True)
-def own_converters(monkeypatch):
-    monkeypatch.setattr(user_converters, "ATEN_CONVERTERS", {})
 
 
 def statistics(x):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Callable
 
+from .._ir import user_converters
 from .._ir.environment import Environment
 from .._ir.graph import Graph
 from .._ir.registry import Rewrite, has_users_ops
-from .._ir.user_converters import ATEN_CONVERTERS
 
 
 class _UnmatchableOp:
@@ -24,7 +24,7 @@ class _UnmatchableOp:
 def around_users_ops(rewrite: Rewrite, graph: Graph, env: Environment) -> Graph:
     if not has_users_ops(graph):
         return rewrite(graph, env)
-    hidden = _with_ops(graph, lambda op: _UnmatchableOp(op) if op in ATEN_CONVERTERS else op)
+    hidden = _with_ops(graph, lambda op: _UnmatchableOp(op) if op in user_converters.ATEN_CONVERTERS else op)
     return _with_ops(rewrite(hidden, env), lambda op: op.op if isinstance(op, _UnmatchableOp) else op)
 
 
