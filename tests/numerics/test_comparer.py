@@ -15,6 +15,7 @@ from support.adding_in_half import adding_in_half
 from torch2trt import verify
 from torch2trt._base.errors import WrongEngine
 from torch2trt._driver import attempts, verification
+from torch2trt.trt_module import engine_of
 
 PRECISIONS = pytest.mark.parametrize("fp16_mode", [False, True], ids=["float32", "half"])
 
@@ -220,4 +221,4 @@ def test_labels_that_nearly_tie_raise_no_alarm(size):
         pytest.skip("the full size runs here")
     model = settle_norms(segmenters.deeplabv3_resnet50().to(DEVICE), scenes(8, 96, 128).to(DEVICE))
     converted = torch2trt.torch2trt(model, [torch.randn(1, 3, *size, device=DEVICE)], fp16_mode=True)
-    assert converted._signature.precision == "half"
+    assert engine_of(converted).signature.precision == "half"

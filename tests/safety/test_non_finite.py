@@ -2,6 +2,7 @@
 
 from math import inf, nan
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,7 @@ from support import (
     refusal,
     runner,
 )
+from torch2trt.trt_module import engine_of
 
 SOURCES = {
     "a mask": lambda x: x.masked_fill(x < 0, -inf),
@@ -157,7 +159,7 @@ def test_what_stays_finite_keeps_the_plain_layers():
     converted = assert_matches_eager(Net(forward, conv=nn.Conv2d(2, 1, 1)), floats(1, 2, 4, 5))
     assert layer_types(converted).count("RESIZE") == len(FINITE) + 1
     assert layer_types(converted).count("CONVOLUTION") == 1
-    assert not converted._signature.index_sites
+    assert not engine_of(converted).signature.index_sites
 
 
 def test_no_rewrite_moves_such_a_resize():
@@ -175,7 +177,7 @@ def test_no_rewrite_moves_such_a_resize():
 @pytest.mark.parametrize("name", [*LOSING, *PRODUCTS])
 def test_an_input_that_a_layer_would_lose_them_from_is_checked(name):
     model = LOSING[name] if name in LOSING else PRODUCTS[name]()
-    assert convert(model, floats(2, 2, 8, 8), verify=False)._signature.limits.keys() == {"input_0"}
+    assert engine_of(convert(model, floats(2, 2, 8, 8), verify=False)).signature.limits.keys() == {"input_0"}
 
 
 @pytest.mark.parametrize(
@@ -204,10 +206,11 @@ def test_a_sample_that_has_them_gets_exact_forms(dtype, fp16_mode, tolerance, gr
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-4), pytest.param(torch.half, 2e-2, marks=pytest.mark.gpu)]
 )
-def test_other_layers_carry_them_as_they_are(name, dtype, tolerance):
+def test_other_layers_carry_them_as_they_are(name, dtype, tolerance, monkeypatch):
     converted = convert(FAITHFUL[name], floats(2, 2, 8, 8).to(dtype), verify=False)
-    assert dtype == torch.half or not converted._signature.limits
-    converted._signature.limits.clear()
+    assert dtype == torch.half or not engine_of(converted).signature.limits
+    engine_of(converted).signature.limits.clear()
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # on some CPUs its gelu of an infinity is NaN
     assert_same(runner(converted)(with_holes(dtype)), FAITHFUL[name](with_holes(dtype)), tolerance)
 
 
@@ -233,7 +236,7 @@ def test_a_model_that_fills_its_holes_keeps_its_plain_layers():
     model = as_module(Net(lambda x, conv: conv(torch.where(x.isnan(), 0, x)).relu(), conv=nn.Conv2d(2, 2, 3)))
     holed = with_holes().nan_to_num(nan, 0, 0)
     converted = convert(model, holed)
-    assert layer_types(converted).count("CONVOLUTION") == 1 and not converted._signature.index_sites
+    assert layer_types(converted).count("CONVOLUTION") == 1 and not engine_of(converted).signature.index_sites
     assert_same(runner(converted)(holed.flip(2)), model(holed.flip(2)), 1e-5)
     with pytest.raises(ValueError, match="holds inf and -inf"):
         runner(converted)(with_holes())
@@ -270,10 +273,56 @@ def test_a_custom_converters_layers_are_kept_from_them():
         runner(convert(lambda x: F.relu(x.sqrt()), torch.rand(4)))(on_device(floats(4)))
 
 
-def test_an_onnx_network_is_said_to_lack_exact_forms():
+class Root(torch.autograd.Function):
+    """As with an extension's kernel, torch sees only that a tensor is made."""
+
+    @staticmethod
+    def forward(ctx, x):
+        with np.errstate(invalid="ignore"):
+            return torch.from_numpy(np.sqrt(x.cpu().numpy())).to(x.device)
+
+
+@pytest.mark.parametrize("root", [lambda x: x.sqrt(), lambda x: Root.apply(x)], ids=["in torch", "unseen"])
+def test_those_that_a_custom_converters_function_makes_are_not_lost_after_it(root):
+    @torch2trt.tensorrt_converter(root)
+    def convert_root(ctx):
+        layer = ctx.network.add_unary(ctx.method_args[0]._trt, torch2trt.trt.UnaryOperation.SQRT)
+        ctx.method_return._trt = layer.get_output(0)
+
+    x, model = on_device(floats(1, 2, 4, 4)), as_module(nn.Sequential(Net(root), nn.ReLU6()))
+    assert_same(runner(convert(model, x.abs()))(x), model(x), 1e-5)
+    with pytest.raises(ValueError, match="This input makes NaN"):
+        runner(convert(model.append(nn.Conv2d(2, 2, 1)), x.abs()))(x)
+
+
+def test_a_custom_converters_function_that_can_make_none_costs_nothing():
+    def sixth(x):
+        return x**2 / 6
+
+    @torch2trt.tensorrt_converter(sixth)
+    def convert_sixth(ctx):
+        ctx.method_return._trt = ctx.network.add_identity(ctx.method_args[0]._trt).get_output(0)
+
+    converted = convert(nn.Sequential(Net(sixth), nn.ReLU(), nn.Conv2d(2, 2, 1)), floats(1, 2, 4, 4), verify=False)
+    assert "SELECT" not in layer_types(converted) and not engine_of(converted).signature.index_sites
+
+
+@pytest.mark.parametrize("name", ["relu6", "max pooling", "bilinear"])
+def test_an_onnx_network_that_would_lose_them_is_refused(name):
     pytest.importorskip("onnx")
-    with pytest.warns(UserWarning, match="may come from sqrt"):
-        convert(lambda x: F.relu6(x.sqrt()), torch.rand(2, 3), use_onnx=True)
+    message = refusal(lambda x: LOSING[name](x.sqrt()), torch.rand(1, 2, 4, 4), use_onnx=True)
+    assert "may lose NaN or infinities from sqrt" in message and "Convert without use_onnx" in message
+    x = on_device(floats(1, 2, 4, 4))
+    cleaned = as_module(lambda x: F.relu6(x.clamp(min=0).sqrt()))
+    assert_same(runner(convert(cleaned, x, use_onnx=True))(x), cleaned(x), 1e-5)
+
+
+def test_an_onnx_network_that_carries_them_converts():
+    pytest.importorskip("onnx")
+    x = on_device(floats(2, 3))
+    assert_same(runner(convert(lambda x: x.sqrt() * 2, x.abs(), use_onnx=True))(x), x.sqrt() * 2, 1e-5)
+    with pytest.warns(UserWarning, match="hides a whole row"):
+        convert(lambda x, mask: (x @ x.t() + mask).softmax(-1) @ x, x, torch.zeros(2, 2), use_onnx=True)
 
 
 @pytest.mark.parametrize("fp16_mode", [False, True])

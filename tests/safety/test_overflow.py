@@ -16,10 +16,12 @@ from support import (
     floats,
     needs_half,
     on_device,
+    refusal,
     runner,
 )
 from torch2trt import _trt, trt
 from torch2trt._driver import precautions
+from torch2trt.trt_module import engine_of
 
 SHAPE = 1, 3, 16, 16
 
@@ -91,7 +93,7 @@ MODELS = {
 def test_at_every_scale_the_result_is_eagers_or_the_call_fails(name):
     model = as_module(MODELS[name]())
     converted = convert(model, torch.ones(SHAPE), fp16_mode=True)
-    limit = converted._signature.limits["input_0"].magnitude
+    limit = engine_of(converted).signature.limits["input_0"].magnitude
     assert computes_in_half(converted.network) and limit >= 6
     stripes = torch.ones(SHAPE).cumsum(3) % 2 * 2 - 1
     for unit in on_device([torch.rand(SHAPE), -torch.rand(SHAPE), floats(*SHAPE) / 2, stripes, stripes * stripes.mT]):
@@ -108,15 +110,15 @@ def test_each_input_has_a_limit_of_its_own():
     model = as_module(Net(forward, body=stack(9, 9), words=nn.Embedding(5000, 2)))
     image, time, tokens = on_device([floats(*SHAPE), torch.ones(1), torch.ones(3, dtype=torch.int64)])
     converted = convert(model, image, time, tokens, fp16_mode=True)
-    assert converted._signature.limits["input_0"].magnitude < 1000
+    assert engine_of(converted).signature.limits["input_0"].magnitude < 1000
     assert_near_eager(converted, model, image, time * 1e5, tokens * 4999)
-    assert "input_2" not in converted._signature.limits
+    assert "input_2" not in engine_of(converted).signature.limits
 
 
 def test_bytes_need_no_check():
     model = as_module(Net(lambda x, body: body(x.float()), body=stack(1, 300, 0.01)))
     converted = convert(model, torch.ones(SHAPE, dtype=torch.uint8), fp16_mode=True)
-    assert not converted._signature.limits
+    assert not engine_of(converted).signature.limits
     assert_near_eager(converted, model, on_device(torch.randint(256, SHAPE, dtype=torch.uint8)))
 
 
@@ -223,6 +225,73 @@ def test_int8_refuses_inputs_on_another_scale_than_its_calibration(dtype):
     assert runner(converted)(x + 9).isfinite().all()
     with pytest.raises(OverflowError):
         runner(converted)(x * 255)
+
+
+def test_int8_that_was_calibrated_on_dark_bytes_refuses_bright_ones():
+    model = as_module(Net(lambda x, body: body(x.float()), body=stack(1, 1)))
+    dark, bright = on_device([torch.randint(most, SHAPE, dtype=torch.uint8) for most in (10, 256)])
+    converted = convert(model, dark, int8_mode=True)
+    assert runner(converted)(dark + 1).isfinite().all()
+    with pytest.raises(OverflowError, match="calibrate it on those"):
+        runner(converted)(bright)
+    assert not engine_of(convert(model, bright, int8_mode=True)).signature.limits
+
+
+@pytest.mark.parametrize(("gains", "fault"), [((1, 3e4, 1e-4), "may overflow"), ((1e-4, 1e-4, 1e4), "too small")])
+def test_an_onnx_network_that_half_precision_cannot_hold_is_refused(gains, fault):
+    pytest.importorskip("onnx")
+    model, x = without_biases(stack(*gains)), on_device(floats(*SHAPE) * 3)
+    assert fault in refusal(model, x, use_onnx=True, fp16_mode=True)
+    assert_near_eager(convert(model, x, use_onnx=True), model, x)
+
+
+def without_biases(model):
+    for layer in model[::2]:
+        layer.bias = None
+    return model
+
+
+def untrained(model):
+    for layer in model:
+        nn.init.zeros_(layer.bias)
+    return model
+
+
+def test_only_the_layers_that_underflow_on_the_sample_leave_half_precision():
+    model, x = without_biases(stack(1, 1e-4, 1e-4, 1e4, 1e4, 1)), on_device(floats(*SHAPE))
+    converted = convert(model, x, fp16_mode=True, widen_sums=False)
+    assert convolution_types(converted) == [trt.float16, *[trt.float32] * 4, trt.float16]
+    assert_near_eager(converted, model, x)
+
+
+INVARIANT_TO_SCALE = {
+    "made small by the model": lambda x, body: F.normalize(body(x * 1e-8)),
+    "unit vectors": lambda x, body: F.normalize(body(x)),
+    "by its peak": lambda x, body: body(x) / body(x).abs().amax(),
+    "labels": lambda x, body: body(x).argmax(1),
+}
+
+
+@pytest.mark.parametrize("name", INVARIANT_TO_SCALE)
+def test_a_model_that_makes_tiny_values_large_again_keeps_them(name):
+    model = as_module(Net(INVARIANT_TO_SCALE[name], body=without_biases(stack(1, 1))))
+    converted = convert(model, floats(*SHAPE), fp16_mode=True)
+    for scale in (1, 1e-4, 1e-7, 1e-10):
+        assert_near_eager(converted, model, on_device(floats(*SHAPE) * scale))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Net(lambda x, body: F.normalize(body(x)).argmax(1), body=stack(1, 1)),
+        lambda: without_biases(stack(1, 1)),
+        lambda: Net(lambda x, a, faint: a(x) + faint(x), a=stack(1), faint=without_biases(stack(1e-3, 1e-3))),
+        lambda: untrained(nn.Sequential(*stack(1), nn.GroupNorm(1, 3), *stack(1), nn.GroupNorm(1, 3))),
+    ],
+    ids=["drowned in biases", "left small", "beside larger ones", "untrained"],
+)
+def test_tiny_values_that_do_no_harm_stay_in_half_precision(make):
+    assert set(convolution_types(convert(make(), floats(*SHAPE), fp16_mode=True, widen_sums=False))) == {trt.float16}
 
 
 @pytest.mark.gpu

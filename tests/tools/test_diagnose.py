@@ -231,7 +231,7 @@ def test_a_fault_in_tiny_values_is_not_laid_on_what_scales_them_up(plant):
     assert_blames(diagnose(nn.Sequential(Block(1e-4), Block(1e-4), Block(1e8))), "faulty layer", "1", "relu()")
 
 
-def test_an_underflow_is_no_faulty_layer():
+def test_an_underflow_is_no_faulty_layer(unguarded):
     found = diagnose(nn.Sequential(Block(1e-4), Block(1e-4), Block(1e4), Block(1e4)), fp16_mode=True)
     assert_blames(found, "built-up error", "1.conv", "self.conv(x)")
     assert "too small for half precision" in str(found)

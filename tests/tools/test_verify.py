@@ -22,6 +22,7 @@ from torch2trt._ir.structure import Structure
 from torch2trt._numerics import eager
 from torch2trt._tools.verify import random_calls
 from torch2trt._tools.verify.subject import Subject
+from torch2trt.trt_module import engine_of
 
 PRECISIONS = {"float32": {}, "half": {"fp16_mode": True}, "int8": {"int8_mode": True}}
 
@@ -120,7 +121,7 @@ def test_a_bare_engine(segmenter):
     model, converted, x = segmenter
     report = verify(model, TRTModule(converted.engine, ["input_0"], ["output_0", "output_1"]), [x])
     assert "does not record its precision" in str(report)
-    assert report or converted._signature.precision == "int8", report
+    assert report or engine_of(converted).signature.precision == "int8", report
 
 
 def test_an_engine_built_elsewhere_has_its_own_names_order_and_dtypes(monkeypatch):
@@ -240,7 +241,7 @@ def test_shapes_between_meet_the_conditions():
         return x.view(-1, 4).sum(1) + y
 
     converted = convert(pairs, floats(8), floats(2), min_shapes=[(8,), (2,)], max_shapes=[(400,), (100,)])
-    across = random_calls.shapes_across(converted._signature, is_foreign=False)
+    across = random_calls.shapes_across(engine_of(converted).signature, is_foreign=False)
     assert len(across) > 3 and all(x == 4 * y for (x,), (y,) in across.values())
 
 
@@ -478,7 +479,7 @@ def test_a_detector(options):
 def test_made_up_inputs_stay_within_the_limits():
     model = as_module(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)))
     converted = convert(model, floats(4, 8) / 1000, fp16_mode=True)
-    converted._signature.limits = {"input_0": Limit(0.01)}
+    engine_of(converted).signature.limits = {"input_0": Limit(0.01)}
     report = verify(model, converted)
     assert report and all(call["agrees"] for call in report.to_dict()["calls"]), report
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any, Callable, Collection, Sequence
+from typing import Any, Callable, Collection, Mapping, Sequence
 
 import torch
 
@@ -22,12 +22,16 @@ Change = Callable[[Node, Any, torch.Tensor], torch.Tensor]
 
 def simulations(captured: Capture) -> list[Simulation]:
     """A sample of all zeros says nothing of the real inputs, and errors depend on those. So several kinds are tried."""
-    sample, random = captured.runs[:2]
-    runs = [sample] if is_varied(sample.inputs) else [random]
-    if runs[0] is random and any(map(_is_image, random.inputs)):
-        runs += [_with_images(random, kind) for kind in ("smooth", "normal")]
+    runs = [varied_run(captured)]
+    if runs[0] is not captured.runs[0] and any(map(_is_image, runs[0].inputs)):
+        runs += [_with_images(runs[0], kind) for kind in ("smooth", "normal")]
     held: dict[Value, torch.Tensor] = {}  # eager has taken the first run's indices, so those are in range
     return [Simulation(captured, run, held) for run in runs]
+
+
+def varied_run(captured: Capture) -> Run:
+    """The sample's, or the one with random values in the place of a constant sample."""
+    return captured.runs[0 if is_varied(captured.runs[0].inputs) else 1]
 
 
 def _is_image(x: torch.Tensor) -> bool:
@@ -44,11 +48,12 @@ class Simulation:
 
     def __init__(self, captured: Capture, run: Run, held: dict[Value, torch.Tensor]) -> None:
         self._run, self._custom_calls, self._held = run, captured.custom_calls, held
-        self._graph = captured.graph.pruned(_watched(captured.graph))
+        self.watched = _watched(captured.graph)
+        self._graph = captured.graph.pruned(self.watched)
         self._used = set(self._graph.used_values())
         self._reading_half = {node for node in self._graph.nodes if any(x.dtype == torch.float16 for x in node.inputs)}
         self.sums: dict[Node, Sums] = {}
-        self._exact = self._results(self._note)
+        self.exact = self.results(self._note)
 
     def error_of_eager_half(self) -> float:
         """Grids and masks are left alone, since a model in half often makes those in float32."""
@@ -58,7 +63,7 @@ class Simulation:
             if any(x in in_half or x.is_learned for x in node.inputs if x.dtype.is_floating_point):
                 nodes.add(node)
                 in_half.update(node.outputs)
-        return self._error(lambda node, args, y: _rounded(y) if node in nodes else y, rounding_operands=nodes)
+        return self._error(self.rounded_in(nodes, _rounded))
 
     def error_of_half_sums(self, products: Collection[Node]) -> float:
         generator = seeded(0)
@@ -78,20 +83,28 @@ class Simulation:
             noise = relative_errors(y, max(self.sums[node].steps - 1, 0)).mul_(without_bias(node, args, y))
             return noise.nan_to_num_(0.0, 0.0, 0.0).add_(y)
 
-        return self._error(noisy)
+        return self._error(self.results(noisy))
 
     def _note(self, node: Node, args: Any, y: torch.Tensor) -> torch.Tensor:
         if is_product(node):
             self.sums[node] = Sums.of(node, args, y)
         return y
 
-    def _error(self, change: Change, rounding_operands: Collection[Node] = ()) -> float:
-        return math.fsum(map(_relative_variance, self._results(change, rounding_operands), self._exact))
+    def _error(self, results: Sequence[torch.Tensor]) -> float:
+        return math.fsum(map(_relative_variance, results, self.exact))
 
-    def _results(self, change: Change, rounding_operands: Collection[Node] = ()) -> list[torch.Tensor]:
+    def rounded_in(
+        self, nodes: Collection[Node], rounded: Callable[[torch.Tensor], torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """The watched values, where these nodes' operands and results are `rounded`."""
+        return self.results(lambda node, args, y: rounded(y) if node in nodes else y, dict.fromkeys(nodes, rounded))
+
+    def results(self, change: Change, of_operands: Mapping[Node, Any] | None = None) -> list[torch.Tensor]:
+        """The watched values, where each node's results are changed, and some nodes' operands."""
+
         def before(node: Node, args: Any) -> Any:
-            if node in rounding_operands:
-                return map_leaves(torch.Tensor, _rounded, args)
+            if of_operands and node in of_operands:
+                return map_leaves(torch.Tensor, of_operands[node], args)
             return map_leaves(torch.Tensor, _in_float32, args) if node in self._reading_half else args
 
         def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:

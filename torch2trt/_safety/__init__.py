@@ -1,21 +1,20 @@
-"""Keeps NaN, infinities and overflow from becoming plausible numbers."""
+"""Keeps NaN, infinities, overflow and underflow from becoming plausible numbers."""
 
 from __future__ import annotations
 
 import itertools
-import math
-import warnings
 from dataclasses import replace
 from typing import Collection, Iterable, Sequence
 
 import torch
 
+from .._base.errors import ConversionError, warn_caller
 from .._capture import Capture
 from .._capture.inputs import is_varied
 from .._ir.graph import Graph
 from .._ir.limits import Limit, peak
 from .._ir.options import Options
-from .._ir.safeguards import Safeguards as Safeguards
+from .._ir.safeguards import Safeguards
 from .._ir.signature import DTYPES
 from .._numerics import is_product
 from .._rewrite import as_computed
@@ -24,6 +23,10 @@ from .search import Search
 
 Batches = Iterable[Sequence[torch.Tensor]]
 _BEYOND_CALIBRATION, _BATCHES_READ = 8, 8
+_ADVICE = (
+    "Convert without use_onnx, which gives eager's result or an error there. Otherwise keep the values finite, as with "
+    "clamp or nan_to_num, or leave out fp16_mode if half precision cannot hold them."
+)
 
 
 def safeguards_for(
@@ -35,19 +38,20 @@ def safeguards_for(
     graph = as_computed(captured, options.fp16_mode, kept)
     if any(x.constant is None and x.dtype not in DTYPES for x in graph.used_values()):
         return Safeguards()  # lowering refuses it
-    found = Search(graph, captured).safeguards()
+    search = Search(graph, captured, may_leave_half=not options.use_onnx)
+    for node, fault in search.faults_without_safeguards() if options.use_onnx else ():
+        raise ConversionError(f"In an ONNX network, {node} {fault}. It is {node.location.with_source()}\n{_ADVICE}")
+    found = search.safeguards()
     exact = (found.non_finite.get(node.origin) for node in graph.nodes if is_product(node))
     if not is_varied(captured.runs[0].inputs) and (source := next(filter(None, exact), None)):
-        warnings.warn(
+        warn_caller(
             f"On this sample, whose values are all the same, the model has NaN or infinities from {source}. An engine "
-            "that carries those is several times slower. Convert on a real input if they will not come up.",
-            stacklevel=5,
+            "that carries those is several times slower. Convert on a real input if they will not come up."
         )
-    if options.use_onnx and (source := next(iter(found.non_finite.values()), None)):
-        warnings.warn(
-            f"NaN or infinities may come from {source}, and an ONNX network may turn them into plausible numbers. "
-            "Convert without use_onnx to have them carried or refused.",
-            stacklevel=5,
+    if options.use_onnx and (found.checked or found.checked_masks):  # all else that leads there was refused above
+        warn_caller(
+            "A mask that hides a whole row of attention gives NaN, which an ONNX network may turn into plausible "
+            "numbers. Convert without use_onnx to have that carried or refused."
         )
     # With a saved calibration, the data at hand need not be what it was made of.
     return _within(calibration, graph, found) if calibration and not options.has_saved_calibration() else found
@@ -56,12 +60,11 @@ def safeguards_for(
 def _within(calibration: Batches, graph: Graph, found: Safeguards) -> Safeguards:
     """INT8 saturates beyond the calibrated ranges, so inputs on another scale are refused."""
     peaks = [list(map(peak, batch)) for batch in itertools.islice(calibration, _BATCHES_READ)]
-    wide = (torch.int32, torch.int64)
-    quantities = [number for number, x in enumerate(graph.inputs) if x.dtype in wide and roles.reaches_floats(graph, x)]
-    limits = {
-        number: replace(
-            limit, magnitude=min(limit.magnitude, _BEYOND_CALIBRATION * max(1, *(p[number] for p in peaks)))
-        )
-        for number, limit in {**dict.fromkeys(quantities, Limit(math.inf)), **found.limits}.items()
-    }
+    limits = dict(found.limits)
+    for number, x in enumerate(graph.inputs):
+        magnitude = _BEYOND_CALIBRATION * max(1, *(batch[number] for batch in peaks))
+        if limit := limits.get(number):
+            limits[number] = replace(limit, magnitude=min(limit.magnitude, magnitude))
+        elif x.dtype != torch.bool and magnitude < torch.iinfo(x.dtype).max and roles.reaches_floats(graph, x):
+            limits[number] = Limit(magnitude)
     return replace(found, limits=limits)

@@ -16,6 +16,7 @@ import torch
 
 from .._base.trees import map_leaves
 from .._ir.graph import Graph, Node, Value
+from .._ir.limits import NON_FINITE
 from .._ir.ops import ATTENTION, zeroes_masked_rows
 from .._ir.safeguards import factors_of, is_users
 from .._ir.schemas import by_name, scalar_operands
@@ -40,6 +41,7 @@ class Exposure:
     taken: Mapping[Value, Collection[str]]  # the kinds of non-finite value that each input may hold
     smallest: Lengths
     overflowing: Collection[Value]  # in the trials
+    doubted: Collection[Node]  # users' ops that may give any value
     has_half: bool
     sources: dict[Value, str] = field(default_factory=dict)  # of the values that may be NaN or infinite
     checked: dict[Node, bool] = field(default_factory=dict)  # products, and whether their operands have no bound
@@ -76,6 +78,22 @@ class Exposure:
 
     def meets_infinities(self, node: Node) -> bool:
         return any(self._extents[x].has_infinities or x in self._overflows for x in node.inputs if x in self.sources)
+
+    def lost_by_plain_layers(self) -> list[tuple[Node, str]]:
+        """The first nodes that would lose them, with their sources. Rows with nothing to attend to are left out."""
+        found = []
+        ignored: set[Value] = set()
+        for node in self.graph.nodes:
+            operands = factors_of(node) if is_product(node) else node.inputs
+            exposed = [x for x in operands if x in self.sources and x not in ignored]
+            kinds = {kind for x in exposed for kind in self.kinds_in(x)}
+            is_lost = bool(exposed) and ops.would_lose(node, kinds)
+            if is_lost:
+                found.append((node, self.sources[exposed[0]]))
+            is_masked = node.op is ATTENTION or (ops.name_of(node) == "_softmax" and kinds <= {"-inf"})
+            if is_lost or is_masked or (not exposed and not ignored.isdisjoint(node.inputs)):
+                ignored.update(node.outputs)
+        return found
 
     def _first_source(self, values: Sequence[Value]) -> str | None:
         return next((self.sources[x] for x in values if x in self.sources), None)
@@ -131,6 +149,8 @@ class Exposure:
 
     def _of_result(self, node: Node, y: Value) -> Extent:
         name = ops.name_of(node)
+        if node in self.doubted and y.dtype.is_floating_point:
+            return _ANY.plus(*NON_FINITE)
         if (ops.is_pointwise(node) or name in ops.COPIES) and (row := self._on_rows(node, y)) is not None:
             self._rows[y], self._extents[y] = row, Extent.of(row)
             return self._extents[y]

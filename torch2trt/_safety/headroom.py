@@ -24,8 +24,9 @@ _AIM, _NEAR_ENOUGH, _PLENTY, _MOST_STEPS = 0.9, 0.7, 1e15, 8
 class Headroom:
     """The graph's nodes have the precisions that they would have if nothing overflowed."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._nodes = graph.nodes
+    def __init__(self, graph: Graph, may_leave_half: bool) -> None:
+        self._nodes, self._may_leave_half = graph.nodes, may_leave_half
+        self.overflowing: dict[Node, None] = {}  # those that would have had to leave it
         self.in_half = {node for node in graph.nodes if _is_held_to_half(node)}
         self._exempt: set[Value] = set()
 
@@ -33,9 +34,13 @@ class Headroom:
         """Takes out of half precision, and returns, the nodes that it cannot hold at the magnitudes that must work."""
         crowded = {node for node in self.in_half for outcome in outcomes if self._load(node, outcome) > 1}
         crowded.update(self.in_half.intersection(also))
+        if not self._may_leave_half:
+            loads = ((node, self._load(node, outcome)) for node in self._nodes for outcome in outcomes)
+            self.overflowing.update((n, None) for n, load in loads if load > MARGIN and n.precision == torch.float16)
+            crowded = {node for node in crowded if node.precision != torch.float16}
         self.in_half -= crowded
         for node in self._nodes:  # a mask may hold float32's lowest number, whatever the inputs
-            if any(self._load(node, outcome) > 1 for outcome in outcomes):
+            if node not in self.in_half and any(self._load(node, outcome) > 1 for outcome in outcomes):
                 self._exempt.update(_floats(node))
         return list(crowded)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Collection
 
 import torch
 
@@ -11,6 +11,7 @@ from .._ir.graph import Node, Value
 from .._ir.registry import find_converter
 from .._ir.safeguards import is_users
 from .._ir.schemas import by_name
+from .._numerics import is_product
 
 
 def _names(text: str) -> frozenset[str]:
@@ -35,7 +36,11 @@ IGNORES_VALUES = _names("zeros_like ones_like full_like empty_like new_zeros new
 COMPARISONS = _names("eq ne lt le gt ge")
 SQUASHES = _names("sigmoid tanh exp elu")
 CLEANERS = _names("where masked_fill clamp clamp_min clamp_max maximum minimum fmax fmin")
-_WITH_A_POLE = _names("div reciprocal sqrt rsqrt pow log log2 log10 log1p atanh acos asin acosh tan")
+WITH_A_POLE = _names("div reciprocal sqrt rsqrt pow log log2 log10 log1p atanh acos asin acosh tan")
+_LOSING_NAN = _names(
+    "relu hardtanh hardsigmoid hardswish threshold clamp clamp_min clamp_max maximum minimum amax amin max min argmax "
+    "argmin topk sort"
+)
 _PLACES = ("index", "indices", "offsets", "labels", "mask")
 
 
@@ -50,6 +55,13 @@ def is_pointwise(node: Node) -> bool:
 def passes_on(node: Node) -> bool:
     """Whether each of its results comes from single values of its operands, with no sum over them."""
     return is_pointwise(node) or name_of(node) in COPIES | PICKS
+
+
+def would_lose(node: Node, kinds: Collection[str]) -> bool:
+    """Whether TensorRT's plain layers may turn such non-finite operands into plausible numbers."""
+    name = name_of(node)
+    loses_any = is_product(node) or name in ("interpolate", "grid_sample") or "max_pool" in name
+    return loses_any or ("nan" in kinds and name in _LOSING_NAN)
 
 
 def is_opaque(node: Node) -> bool:
@@ -79,5 +91,5 @@ def pole_operand(node: Node) -> Value | None:
     """The computed float at some value of which the op's result is infinite, or changes without bound."""
     name, exponent = name_of(node), node.args[-1] if node.args else None
     is_a_plain_power = name == "pow" and isinstance(exponent, (int, float)) and exponent >= 1
-    operand = node.args[name == "div"] if name in _WITH_A_POLE and not is_a_plain_power else None
+    operand = node.args[name == "div"] if name in WITH_A_POLE and not is_a_plain_power else None
     return operand if isinstance(operand, Value) and operand in computed_floats(node) else None

@@ -19,6 +19,8 @@ from .exposure import Exposure
 from .extents import Extent
 from .headroom import MARGIN, Headroom, Magnitudes, largest_bearable
 from .trials import Outcome, Source, Trials
+from .underflow import underflowing
+from .users_ops import may_make_non_finite
 
 # An engine must take this multiple of its sample's values, and at least those of normalised photographs.
 _BEYOND_THE_SAMPLE, _ORDINARY = 1.5, 6.0
@@ -29,8 +31,9 @@ _RUNGS = [MARGIN**power for power in range(1, 9)]
 
 
 class Search:
-    def __init__(self, graph: Graph, captured: Capture) -> None:
-        self._graph, self._headroom = graph, Headroom(graph)
+    def __init__(self, graph: Graph, captured: Capture, may_leave_half: bool) -> None:
+        self._graph, self._headroom = graph, Headroom(graph, may_leave_half)
+        self._doubted = {node for node in graph.nodes if may_make_non_finite(node, captured.custom_calls)}
         self._has_half = bool(self._headroom.in_half)
         # Float32 has so much room that it matters little which inputs are the harshest.
         self._patterns = HARSH if self._has_half else HARSH[:1]
@@ -42,7 +45,8 @@ class Search:
         self._smallest, self._masks = lengths.smallest_lengths(captured), roles.masks_among(graph)
         self._taken = {x: self._on_sample[x].plus(*["-inf"] * (x in self._masks)).non_finite for x in graph.inputs}
         self._near_poles = roles.near_poles(graph)
-        self._beyond_half: list[Node] = []
+        self._underflowing = underflowing(graph, captured)
+        self._beyond_half = list(self._underflowing)
         self._overflowing: set[Value] = set()
         for _ in range(_MOST_ROUNDS):
             self._exposure = self._traced(self._taken)
@@ -69,8 +73,17 @@ class Search:
             frozenset(node.origin for node in self._near_poles),
         )
 
+    def faults_without_safeguards(self) -> list[tuple[Node, str]]:
+        """For a network that is not ours to change: where it would go wrong in silence, and how."""
+        lost = self._exposure.lost_by_plain_layers()
+        return [
+            *((node, f"may lose NaN or infinities from {source}") for node, source in lost),
+            *((node, "may overflow in half precision") for node in self._headroom.overflowing),
+            *((node, "has values too small for half precision") for node in self._underflowing),
+        ]
+
     def _traced(self, taken: Mapping[Value, frozenset[str]]) -> Exposure:
-        facts = self._on_sample, self._seen, taken, self._smallest, self._overflowing, self._has_half
+        facts = self._on_sample, self._seen, taken, self._smallest, self._overflowing, self._doubted, self._has_half
         return Exposure(self._graph, *facts).trace()
 
     def _take_what_is_cleaned(self, magnitudes: Magnitudes) -> None:

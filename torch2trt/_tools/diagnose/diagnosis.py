@@ -19,17 +19,35 @@ _MOST_LAYERS_SHOWN = 6
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """True if nothing was found. Its text says all that its attributes do, with the figures."""
+    """What `diagnose` found. It is true if that is nothing. Its text says all that its attributes do, with figures.
 
-    kind: str | None  # "faulty layer", "overflow" or "built-up error"
-    ran_on: str  # "engine" or "evaluator"
+    Attributes:
+        kind: `"faulty layer"` if the operation is wrong even where eager is given the engine's own inputs to it, or
+            cannot be built. `"overflow"` if a value passes 65,504 in half precision where a conversion cannot foresee
+            it, as inside a custom converter's layers. `"built-up error"` if no layer is at fault but an output is far
+            from eager's, as where INT8 is too coarse. Otherwise `None`.
+        ran_on: `"engine"` or `"evaluator"`.
+        builds: How many engines were built, usually 2.
+        operation: The call, with its operands' types. For built-up error it is the first whose error is beyond 0.1%
+            of its largest value in float32, 3% in half precision or TF32, or 25% in INT8.
+        submodule: The name of the submodule that makes the call.
+        file: The file that has the call.
+        line: Its line there.
+        layers: The type of each of its TensorRT layers, by the layer's name.
+        keep_float32: For an overflow, what to pass under that name. It includes what you passed.
+        hidden_by_marking: Whether the fault went away while the operation's result was an output of the engine, which
+            points to how TensorRT fuses it.
+    """
+
+    kind: str | None
+    ran_on: str
     builds: int
     operation: str = ""
     submodule: str = ""
     file: str = ""
     line: int = 0
-    layers: dict[str, str] = field(default_factory=dict)  # the type of each, by its name
-    keep_float32: list[str] = field(default_factory=list)  # the cure for an overflow
+    layers: dict[str, str] = field(default_factory=dict)
+    keep_float32: list[str] = field(default_factory=list)
     hidden_by_marking: bool = False
     _model_name: str = ""
     _evidence: str = ""

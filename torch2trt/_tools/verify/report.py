@@ -40,7 +40,13 @@ class Outcome:
 
 
 class Report:
-    """True if something was compared, and all of it agrees with eager."""
+    """What `verify` found. It is true if something was compared, and all of it agrees with eager.
+
+    It prints as a table, with a row for each output of each call. `differ` counts the floats beyond their tolerance, or
+    the labels or rows that are not eager's, and `near-ties` those of them that are excused. `tolerance` is that of the
+    widest channel. In Jupyter it also has pictures of eager, the engine and their difference, in which red is wrong,
+    amber a near-tie, and magenta NaN or an infinity.
+    """
 
     def __init__(
         self,
@@ -63,7 +69,12 @@ class Report:
         return any(call.agrees for call in self._outcomes) and not any(call.differs for call in self._outcomes)
 
     def to_dict(self) -> dict[str, Any]:
-        """All the figures, as plain data that `json.dumps` takes."""
+        """Gives every figure, as plain data that `json.dumps` takes.
+
+        Returns:
+            A dict of `agrees`, `model`, `ran` (`"engine"` or `"evaluator"`), `on`, `precision`, `notes` and `calls`.
+            Each call has its `label`, `shapes`, `agrees`, `problem`, `skipped`, and the figures of its `outputs`.
+        """
         calls = [
             {
                 "label": call.label,

@@ -10,11 +10,12 @@ import torch
 
 from ... import _trt
 from ..._base.trees import leaves
-from ..._driver.arguments import as_arguments, read_samples
+from ..._build.interface import as_arguments
+from ..._driver.arguments import read_samples
 from ..._ir.signature import Signature
 from ..._ir.structure import Structure
-from ..._numerics import REFUSALS as REFUSALS
-from ...trt_module import TRTModule
+from ..._runtime.engine import Platform
+from ...trt_module import TRTModule, engine_of, running_signature
 from ..reference import reference
 
 
@@ -57,19 +58,20 @@ class Subject:
 
     @staticmethod
     def of(converted: TRTModule) -> Subject:
-        if converted.engine is None:
+        engine = engine_of(converted)
+        if engine.handle is None:
             raise ValueError("This TRTModule has no engine. Call load_state_dict() first, or pass one in.")
-        own, can_evaluate = converted._signature, converted._network is not None
+        own, can_evaluate = engine.signature, engine.network is not None
         if _trt.has_gpu():
             try:
-                signature = converted._prepared().signature
+                signature = running_signature(converted)
             except RuntimeError:
-                if not (converted._target and can_evaluate):  # unless it was built for another GPU
+                if not (engine.target and can_evaluate):  # unless it was built for another GPU
                     raise
             else:
-                assert converted._device is not None
-                place = f"{_trt.version()} on {torch.cuda.get_device_name(converted._device)}"
-                return Subject("engine", place, converted, signature, converted._device, own is None)
+                assert engine.device is not None
+                place = str(Platform.of(engine.device))
+                return Subject("engine", place, converted, signature, engine.device, own is None)
         if own is None or not can_evaluate:
             raise RuntimeError(
                 "This module cannot be verified here. Its engine needs a GPU, and PyTorch finds none. The evaluator "
