@@ -259,16 +259,6 @@ class TRTModule(torch.nn.Module):
             return
         self._adopt(*checkpoint.read(saved, subject))
 
-    # TRANSITION
-    _signature: Any = property(
-        lambda self: self._engine.signature, lambda self, x: setattr(self._engine, "signature", x)
-    )
-    _network: Any = property(lambda self: self._engine.network)
-    _borrowed: Any = property(lambda self: self._engine.borrowed)
-    _target: Any = property(lambda self: self._engine.target)
-    _device: Any = property(lambda self: self._engine.device)
-    # END
-
 
 def module_of(engine: Engine, names: Names | None = None) -> TRTModule:
     """Wraps `engine` as it is, loaded or not. The names default to those of its signature."""

@@ -419,6 +419,7 @@ def test_ranges_find_a_files_tensors_by_name(command, built_already, tmp_path):
 
 
 @pytest.mark.parametrize("output, kind", [("a.pth", "checkpoint"), ("a.engine", "engine"), ("a/", "export")])
+@pytest.mark.backend
 def test_each_kind_of_file_is_written_inspected_and_verified(
     output, kind, command, built_already, tmp_path, monkeypatch
 ):
@@ -443,6 +444,7 @@ def test_limits_are_shown_and_a_plain_engine_warns_of_them(output, command, monk
     assert (shown in command(f"inspect {tmp_path}/{output}")) == (output != "a.engine")
 
 
+@pytest.mark.backend
 def test_verify_says_what_it_ran(command):
     assert ("THE SAVED ENGINE WAS NOT RUN" in command("verify net.pth mine:Net --weights weights.pth")) != HAS_GPU
 
@@ -459,6 +461,7 @@ def test_verify_finds_another_models_checkpoint_with_no_gpu(command):
 
 
 @pytest.mark.rtx
+@pytest.mark.backend
 def test_verify_finds_a_wrong_converter(command):
     @torch2trt.tensorrt_converter("torch.Tensor.argmax")
     def least(ctx):
@@ -498,6 +501,7 @@ def test_verify_takes_the_files_own_engine_on_a_gpu(line, command, monkeypatch, 
     assert command(f"verify {line} --json", Exit.MISMATCH)["saved_engine_was_run"]
 
 
+@pytest.mark.backend
 def test_a_function_with_keyword_inputs(command, tmp_path):
     command(f"convert mine:masked --shape x=1..4x3 keep=3:bool -o {tmp_path}/a.pth")
     assert "keep: bool[3]" in command(f"inspect {tmp_path}/a.pth")
@@ -622,6 +626,7 @@ def test_a_renewed_verdict_replaces_the_saved_one(monkeypatch, tmp_path):
         assert _probes.first_doubt(SimpleNamespace(is_for_this_gpu=True), trial.run.args)
 
 
+@pytest.mark.backend
 def test_a_failure_as_doctor_tries_it():
     assert trials.of_failures()[1].run() == (True, "by way of: layer")
 

@@ -22,6 +22,7 @@ def probed_on_the_evaluator(monkeypatch):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.backend
 def test_each_check_passes(name):
     (trial,) = (trial for trial in pickle.loads(pickle.dumps(trials.of_checks())) if trial.name == name)
     passed, details = trial.run()
@@ -29,6 +30,7 @@ def test_each_check_passes(name):
 
 
 @pytest.mark.rtx
+@pytest.mark.backend
 def test_half_sums_are_found_and_cured():
     with adding_in_half():
         passed, details = checks.half_sums()
@@ -36,6 +38,7 @@ def test_half_sums_are_found_and_cured():
 
 
 @pytest.mark.rtx
+@pytest.mark.backend
 def test_half_sums_that_the_probe_misses_are_wrong(monkeypatch):
     monkeypatch.setattr(probes, "renew", lambda assumption: True)
     with adding_in_half():
@@ -44,6 +47,7 @@ def test_half_sums_that_the_probe_misses_are_wrong(monkeypatch):
 
 @pytest.mark.rtx
 @pytest.mark.parametrize("name", [name for name in checks.by_name() if "replay" not in name and "error" not in name])
+@pytest.mark.backend
 def test_a_wrong_engine_fails_its_check(plant, name):
     plant(torch.ops.aten.convolution.default, lambda net, y: net.mul(y, 1.25))
     checks._in_half.cache_clear()
@@ -53,6 +57,7 @@ def test_a_wrong_engine_fails_its_check(plant, name):
         checks._in_half.cache_clear()
 
 
+@pytest.mark.backend
 def test_a_call_that_is_let_through_fails_its_check():
     assert checks.refusal(1.0, ValueError) == (False, "An input with 1.0 raised no ValueError.")
 

@@ -37,6 +37,7 @@ torch2trt.aten_converter(torch.ops.aten.relu.default)(lambda net, x: x)
 heavy = ("tensorrt", "torch2trt._capture", "torch2trt._lower", "torch2trt.converters")
 assert not [name for name in sys.modules if name.startswith(heavy)]
 assert torch2trt.torch2trt.__name__ == "torch2trt" and callable(torch2trt.torch2trt)
+import torch2trt.converters
 from torch2trt._ir.registry import find_converter
 print(find_converter(torch.ops.aten.relu.default).function.__name__)
 """
