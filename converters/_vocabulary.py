@@ -14,26 +14,8 @@ from torch2trt._lower.layers import Tensor
 from torch2trt._lower.net import Net
 from torch2trt._lower.shaping import with_item
 
-__all__ = [
-    "Dim",
-    "Net",
-    "Operand",
-    "Precision",
-    "Refused",
-    "Size",
-    "Tensor",
-    "aten",
-    "axes_of",
-    "axis_of",
-    "ceil_div",
-    "converter",
-    "fixed",
-    "larger",
-    "per_axis",
-    "smaller",
-    "taken",
-    "with_item",
-]
+__all__ = ["Dim", "Net", "Operand", "Precision", "Refused", "Size", "Tensor"]
+__all__ += ["ceil_div", "converter", "larger", "smaller", "with_item"]  # beside what is defined here
 
 aten: Any = torch.ops.aten
 
@@ -61,3 +43,9 @@ def per_axis(values: Sequence[Any], count: int, name: str) -> list[int]:
 def taken(net: Net, x: Tensor, axis: int, index: Tensor) -> Tensor:
     """`net.take`, for bools too."""
     return net.cast(net.take(net.as_number(x), axis, index), x.dtype)
+
+
+def noise(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """For probes: the same values in [0, 1) each time, and no draw from the global generator."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.rand(tuple(shape), generator=generator, dtype=torch.float32, device="cpu").to(dtype)

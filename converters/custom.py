@@ -73,8 +73,8 @@ def _users_code(net: Net, name: str) -> Iterator[None]:
     except Exception as error:
         trace = "".join(traceback.format_tb(error.__traceback__)[2:]).rstrip()
         raise Refused(f"the converter for {name} raised {error!r}", trace) from error
-    for index in range(first_layer, net.network.num_layers) if net.pins_precisions else ():
-        weak_typing.pin(net.network.get_layer(index))
+    for layer in _trt.layers_of(net.network, first_layer) if net.pins_precisions else ():
+        weak_typing.pin(layer)
 
 
 def _sample_tensor(net: Net, sample: torch.Tensor, x: Tensor) -> torch.Tensor:

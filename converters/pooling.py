@@ -13,8 +13,7 @@ from torch2trt._build import dla
 from torch2trt._build.probes import Assumption, Probe, first_doubt
 from torch2trt._ir.ops import ADAPTIVE_AVG_POOL
 
-from ._probing import noise
-from ._vocabulary import Dim, Net, Refused, Tensor, aten, converter, per_axis
+from ._vocabulary import Dim, Net, Refused, Tensor, aten, converter, noise, per_axis
 from .windows import adaptive_windows, summed
 
 _LARGEST_WINDOW = 100_000  # pixels; the layer's limit

@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch2trt._base.errors import dtype_name
 from torch2trt._build.probes import Assumption, Probe
 
-from .._probing import carrier, noise
-from .._vocabulary import Net, Tensor
+from .._vocabulary import Net, Tensor, noise
 from .layer import Kind, layer_form, picks_torchs_pixels, torchs_pixels
 
 # Lengths of 1, ratios at which float32 and exact arithmetic pick different pixels, and lengths that half cannot count.
@@ -23,7 +22,7 @@ _SCALE = 3
 
 
 def of_the_resize_layer(kind: Kind, rank: int, dtype: torch.dtype) -> list[Assumption]:
-    dtype = carrier(dtype)
+    dtype = dtype if dtype == torch.float16 else torch.float32  # as the layer is given it
     subject = f"{rank}-D {kind} resizing of {dtype_name(dtype)}"
     return [
         Assumption(f"{subject} rounds its coordinates as torch does", partial(_coordinates, kind, rank, dtype)),

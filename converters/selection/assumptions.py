@@ -10,8 +10,7 @@ import torch
 from torch2trt._base.errors import dtype_name
 from torch2trt._build.probes import Assumption, Probe
 
-from .._probing import carrier, noise
-from .._vocabulary import Net, Tensor
+from .._vocabulary import Net, Tensor, noise
 
 _LONGEST_ROW = 5000
 LARGEST_K = 3840  # the topk layer's limit
@@ -20,7 +19,7 @@ KEY_LIMITS = {torch.float32: 2.0**100, torch.float16: 2.0**13}
 
 
 def of_the_topk_layer(dtype: torch.dtype, is_stable: bool) -> list[Assumption]:
-    dtype = carrier(dtype)
+    dtype = dtype if dtype == torch.float16 else torch.float32  # as the layer is given it
     claim = "keeps ties in their order" if is_stable else "gives ties valid, distinct indices"
     return [Assumption(f"topk of {dtype_name(dtype)} {claim}", partial(_ties, dtype, is_stable))]
 

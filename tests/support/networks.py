@@ -1,13 +1,11 @@
 """Reads a converted module's network."""
 
-import torch2trt
+from torch2trt import _trt
 
 
 def layer_types(converted):
-    network = converted.network
-    return [torch2trt._trt.layer_type(network.get_layer(index)) for index in range(network.num_layers)]
+    return [_trt.layer_type(layer) for layer in _trt.layers_of(converted.network)]
 
 
 def computes_in_half(network):
-    layers = map(network.get_layer, range(network.num_layers))
-    return torch2trt.trt.float16 in [layer.get_output(0).dtype for layer in layers]
+    return _trt.library().float16 in [layer.get_output(0).dtype for layer in _trt.layers_of(network)]

@@ -12,7 +12,7 @@ import torch
 
 from .. import _trt
 from .._base.autocast import without_autocast
-from . import arithmetic, movement, parsed, plugins, quantizing, resizing, windows  # noqa: F401 (they add layers)
+from . import arithmetic, movement, parsed, plugins, resizing, windows  # noqa: F401 (they add layers)
 from .loops import Loop, input_names, output_names, with_loops_whole
 from .table import LAYERS
 
@@ -40,7 +40,7 @@ class Evaluator:
 
 def _needed_layers(network: Any, wanted: list[str]) -> list[Any]:
     """In an order in which each comes after its inputs, which `set_input` can make differ from the network's."""
-    layers = with_loops_whole([network.get_layer(index) for index in range(network.num_layers)])
+    layers = with_loops_whole(_trt.layers_of(network))
     makers = {name: index for index, layer in enumerate(layers) for name in output_names(layer)}
     roots = [makers[name] for name in wanted] + [i for i, layer in enumerate(layers) if not output_names(layer)]
     ordered: dict[int, Any] = {}

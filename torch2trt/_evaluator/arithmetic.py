@@ -93,6 +93,20 @@ def select(layer: Any, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return torch.where(condition, a, b)
 
 
+def _aligned(layer: Any, x: Tensor, scale: Tensor) -> Tensor:
+    return scale.reshape([-1 if axis == layer.axis % x.ndim else 1 for axis in range(x.ndim)]) if scale.ndim else scale
+
+
+@computes("QUANTIZE", "IQuantizeLayer")
+def quantize(layer: Any, x: Tensor, scale: Tensor) -> Tensor:
+    return (x / _aligned(layer, x, scale)).round().clamp(-128, 127)
+
+
+@computes("DEQUANTIZE", "IDequantizeLayer")
+def dequantize(layer: Any, x: Tensor, scale: Tensor) -> Tensor:
+    return x.float() * _aligned(layer, x, scale)
+
+
 @computes("MATRIX_MULTIPLY", "IMatrixMultiplyLayer")
 def matrix_multiply(layer: Any, a: Tensor, b: Tensor) -> Tensor:
     forms = layer.op0.name, layer.op1.name

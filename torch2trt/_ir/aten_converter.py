@@ -12,9 +12,26 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def aten_converter(*ops: Any) -> Callable[[F], F]:
-    """Registers `converter(net, <the op's own parameters>)` for overloads such as `torch.ops.aten.lgamma.default`.
+    """Registers a function as the converter of ATen ops, in the place of any built-in one.
 
-    It is used for every spelling of the op, in the place of any built-in converter, and returns the op's results.
+    The function takes `net` and then the op's own parameters, and returns the op's results, made with `net`. It is
+    used for every spelling of the op: `torch.square(x)`, `x.square()` and `x ** 2` are all `aten.pow.Tensor_Scalar`.
+
+    Args:
+        *ops: Overloads, such as `torch.ops.aten.lgamma.default`.
+
+    Returns:
+        A decorator, which returns the function unchanged.
+
+    Raises:
+        TypeError: No op is given, or one is not an overload.
+        ValueError: The converter would never be called, because the op writes to an argument, or because torch turns
+            it into other ops.
+
+    Example:
+        >>> @torch2trt.aten_converter(torch.ops.aten.relu.default)
+        ... def relu(net, x):
+        ...     return net.where(net.gt(x, 0), x, 0.0)
     """
     if not ops:
         raise TypeError("@aten_converter needs an op, such as torch.ops.aten.lgamma.default.")

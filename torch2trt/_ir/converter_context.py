@@ -10,7 +10,16 @@ _current: contextvars.ContextVar[ConversionContext | None] = contextvars.Context
 
 
 class ConversionContext:
-    """One call of a function that has a converter. Only `torch2trt()` makes these."""
+    """One call of a function that has a converter. Only `torch2trt()` makes these.
+
+    Attributes:
+        network: TensorRT's network, to which the converter adds layers. `builder_config` and `logger` go with it.
+        method_args: The call's arguments. A tensor computed from the inputs has its `ITensor` as `._trt`.
+        method_kwargs: Its keyword arguments, likewise.
+        method_return: Eager's result. The converter sets `._trt` on each of its tensors.
+        method_str: The function's dotted name.
+        torch2trt_kwargs: The arguments of `torch2trt()`, unknown ones included.
+    """
 
     method_args: tuple[Any, ...]
     method_kwargs: dict[str, Any]
@@ -32,9 +41,11 @@ class ConversionContext:
         )
 
     def current_module_name(self) -> str:
+        """The dotted name of the submodule that made the call. The model's own is empty."""
         return self._submodule
 
     def current_module(self) -> Any:
+        """The submodule that made the call."""
         model = self.torch2trt_kwargs["module"]
         return model.get_submodule(self._submodule) if self._submodule else model
 

@@ -8,7 +8,7 @@ from typing import Any, Callable, TypeVar
 
 from . import user_converters
 from .environment import Environment
-from .graph import Graph
+from .graph import Graph, Node
 
 F = TypeVar("F", bound=Callable[..., Any])
 Rewrite = Callable[[Graph, Environment], Graph]
@@ -27,7 +27,7 @@ class Precision(enum.Enum):
 class Converter:
     function: Callable[..., Any]
     precision: Precision
-    uncast: tuple[int, ...]  # the places of arguments that keep eager's dtype, whatever the precision
+    uncast: tuple[int, ...]  # the places of `uncast_operands`
 
 
 USERS_OP = "an op that has an @aten_converter"
@@ -60,6 +60,15 @@ def find_converter(op: Any) -> Converter | None:
     if op in user_converters.ATEN_CONVERTERS:
         return _CONVERTERS[USERS_OP]
     return _CONVERTERS.get(op) or _CONVERTERS.get(op.name())
+
+
+def precision_of(op: Any) -> Precision | None:
+    return found.precision if (found := find_converter(op)) else None
+
+
+def uncast_operands(node: Node) -> list[Any]:
+    """The arguments that keep eager's dtype, whatever the precision."""
+    return [node.args[place] for place in found.uncast] if (found := find_converter(node.op)) else []
 
 
 def has_users_ops(graph: Graph) -> bool:

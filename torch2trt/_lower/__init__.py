@@ -13,7 +13,7 @@ from .. import _trt
 from .._base.errors import Location, Problem, Refused
 from .._base.trees import map_leaves
 from .._ir.graph import Graph, Node, Value
-from .._ir.registry import Precision, find_converter
+from .._ir.registry import Precision, find_converter, uncast_operands
 from .._ir.safeguards import factors_of, is_users
 from .._ir.signature import DTYPES, INDEX_OUTPUT, OVERFLOW_OUTPUT
 from .._ir.sizes import Condition, Shape, Size
@@ -92,24 +92,11 @@ class Lowering:
         self._confirm(made)
 
     def _note(self, node: Node, layers: range, problem: Problem | None, is_misshapen: bool) -> None:
-        converter = find_converter(node.op)
-        uncast = [node.args[place] for place in converter.uncast] if converter else []
-        operands = [x for x in node.inputs if x.constant is None and x not in uncast]
+        computed, exempt = [x for x in node.inputs if x.constant is None], uncast_operands(node)
+        operands, uncast = [x for x in computed if x not in exempt], [x for x in computed if x in exempt]
         is_rounded = node.precision == torch.float16 or node.is_widened or node in self.left_to_the_builder
-        self.steps.append(
-            Step(
-                node.op,
-                node.location,
-                operands,
-                [x for x in node.inputs if x.constant is None and x in uncast],
-                node.outputs,
-                layers,
-                is_rounded,
-                node.may_be_tf32,
-                problem,
-                is_misshapen,
-            )
-        )
+        call = node.op, node.location, operands, uncast, node.outputs
+        self.steps.append(Step(*call, layers, is_rounded, node.may_be_tf32, problem, is_misshapen))
 
     def _confirm(self, made: Sequence[tuple[str, Location, list[Tensor]]]) -> None:
         """Only the first rejection tells, since every later layer that reads its result is rejected too."""
@@ -174,8 +161,7 @@ class Lowering:
         assert converter is not None
         if converter.precision is not Precision.EAGER and all(0 in value.shape for value in node.outputs):
             return [self.net.expand(self.net.cast(0, value.dtype), value.shape) for value in node.outputs]
-
-        uncast = [node.args[place] for place in converter.uncast]
+        uncast = uncast_operands(node)
 
         def operand(value: Value) -> Tensor:
             is_cast = value.dtype.is_floating_point and value not in uncast

@@ -89,7 +89,7 @@ def reshape(layers: Layers, x: Tensor, shape: Sequence[Dim]) -> Tensor:
     if tuple(shape) == x.shape:
         return x
     if x.constant is not None and is_fixed(shape):
-        return layers.constant(x.constant.reshape(_ints(shape)))
+        return layers.constant(x.constant.reshape([n for n in shape if isinstance(n, int)]))
     computed = dynamic_shape(layers, shape)
     layer = layers.network.add_shuffle(layers.handle(x))
     layer.zero_is_placeholder = False
@@ -224,7 +224,3 @@ def with_item(items: Sequence[Any], index: int, item: Any) -> list[Any]:
 
 def is_fixed(shape: Sequence[Dim]) -> bool:
     return not any(isinstance(length, Size) for length in shape)
-
-
-def _ints(shape: Sequence[Dim]) -> list[int]:
-    return [length for length in shape if isinstance(length, int)]

@@ -10,7 +10,7 @@ import torch
 
 from .._base.errors import Location
 from .._ir.graph import Graph, Node, Value
-from .._ir.registry import Precision, find_converter
+from .._ir.registry import Precision, precision_of, uncast_operands
 from .._ir.schemas import scalar_operands
 from .._ir.sizes import Size
 
@@ -34,16 +34,16 @@ def with_precisions(
     makers: dict[Value, int] = {}
     origins = {location.origin for location in to_widen}
     for place, node in enumerate(nodes):
-        node.precision = _choose(node, in_half, fp16_mode and not node.is_kept)
-        if node.origin in beyond_half and _would_be_half(node):
+        kind = precision_of(node.op)
+        node.precision = _choose(node, kind, in_half, fp16_mode and not node.is_kept)
+        if node.origin in beyond_half and kind is not Precision.EAGER and _is_half(node):
             node.precision = torch.float32
         if node.precision == torch.float16:
             in_half.update(node.outputs)
-        if _has_precision(node, Precision.HALF):
-            computes_in = node.precision or node.outputs[0].dtype
-            node.is_widened = computes_in == torch.float16 and node.origin in origins
+        if kind is Precision.HALF:
+            node.is_widened = _is_half(node) and node.origin in origins
             node.may_be_tf32 = node.is_widened or (fp16_mode and not node.is_kept)
-        elif _has_precision(node, Precision.OPERANDS) and node.precision == torch.float16:
+        elif kind is Precision.OPERANDS and node.precision == torch.float16:
             # An activation or a residual sum fuses into the last product before it, if the two have one precision.
             earlier = [makers[x] for x in node.inputs if x in makers and x.dtype.is_floating_point]
             node.is_widened = bool(earlier) and nodes[max(earlier)].is_widened
@@ -53,30 +53,23 @@ def with_precisions(
     return replace(graph, nodes=nodes)
 
 
-def _would_be_half(node: Node) -> bool:
-    is_ours_to_choose = not _has_precision(node, Precision.EAGER)
-    return is_ours_to_choose and (node.precision or node.outputs[0].dtype) == torch.float16
+def _is_half(node: Node) -> bool:
+    return (node.precision or node.outputs[0].dtype) == torch.float16
 
 
-def _has_precision(node: Node, precision: Precision) -> bool:
-    converter = find_converter(node.op)
-    return converter is not None and converter.precision is precision
-
-
-def _choose(node: Node, in_half: set[Value], fp16_mode: bool) -> torch.dtype | None:
-    converter = find_converter(node.op)
-    uncast = [node.args[place] for place in converter.uncast] if converter else []
+def _choose(node: Node, kind: Precision | None, in_half: set[Value], fp16_mode: bool) -> torch.dtype | None:
+    uncast = uncast_operands(node)
     floats = [value for value in node.inputs if value.dtype.is_floating_point and value not in uncast]
-    if converter is None or not floats or converter.precision is Precision.EAGER:
+    if kind in (None, Precision.EAGER) or not floats:
         return None
-    if converter.precision is Precision.FLOAT32:
+    if kind is Precision.FLOAT32:
         return torch.float32
     if not all(map(_scalar_fits_half, scalar_operands(node.op, node.args, node.kwargs))):
         return torch.float32
     if not fp16_mode or all(value.dtype == torch.float16 for value in floats):
         return None
     constants = [value for value in floats if value.constant is not None]
-    if converter.precision is Precision.OPERANDS:
+    if kind is Precision.OPERANDS:
         computed = [value for value in floats if value.constant is None]
         if not computed or not all(value in in_half or value.dtype == torch.float16 for value in computed):
             return torch.float32

@@ -89,8 +89,12 @@ def find_plugin_creator(name: str, version: str) -> Any:
         return find(name, version, "")
 
 
+def layers_of(network: Any, first: int = 0) -> list[Any]:
+    return [network.get_layer(index) for index in range(first, network.num_layers)]
+
+
 def count_layers(network: Any, kind: str) -> int:
-    return sum(layer_type(network.get_layer(index)).startswith(kind) for index in range(network.num_layers))
+    return sum(layer_type(layer).startswith(kind) for layer in layers_of(network))
 
 
 def has_int64() -> bool:

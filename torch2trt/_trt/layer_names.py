@@ -45,7 +45,7 @@ def numbers_in(text: str) -> list[str]:
 def keep_in_metadata(network: Any) -> None:
     """The graph compiler gives its kernels names of its own. Only a detailed engine keeps their layers' metadata."""
     if hasattr(_trt.library().ILayer, "metadata"):
-        for layer in map(network.get_layer, range(network.num_layers)):
+        for layer in _trt.layers_of(network):
             layer.metadata = layer.metadata or layer.name
 
 

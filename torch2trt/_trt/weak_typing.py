@@ -54,7 +54,7 @@ def hold_parsed(config: Any, network: Any, allows_half: bool, calibrates: bool) 
     """The builder picks a parsed network's precisions, but may not quantise layers that may hold coordinates."""
     if allows_half:
         config.set_flag(_trt.library().BuilderFlag.FP16)
-    for layer in map(network.get_layer, range(network.num_layers if calibrates else 0)):
+    for layer in _trt.layers_of(network) if calibrates else ():
         if _trt.layer_type(layer) in _WITH_COORDINATES:
             pin(layer)
 
@@ -127,7 +127,7 @@ def may_compile_float32(network: Any) -> bool:
     trt = _trt.library()
     neighbours: dict[str, list[Any]] = defaultdict(list)
     pending = []
-    for layer in map(network.get_layer, range(network.num_layers)):
+    for layer in _trt.layers_of(network):
         kind = _trt.layer_type(layer)
         tensors = [] if kind in _NEVER_COMPILED else _tensors(layer)
         for tensor in tensors:
