@@ -5,6 +5,7 @@ Such tests are found by what their code refers to. One that this misses fails, u
 
 import contextlib
 import inspect
+import sys
 import traceback
 from pathlib import Path
 from unittest import mock
@@ -12,6 +13,7 @@ from unittest import mock
 import pytest
 
 import torch2trt
+from torch2trt._build import probes
 from torch2trt._evaluator import Evaluator
 
 from .machine import HAS_GPU
@@ -19,6 +21,7 @@ from .machine import HAS_GPU
 NAME = "engine" if HAS_GPU else "evaluator"
 _TESTS = str(Path(__file__).parents[1])
 _TOOLS = torch2trt.verify, torch2trt.diagnose  # they choose by themselves
+_REFERENCE = torch2trt.reference.__module__
 current_test = None
 
 
@@ -40,11 +43,12 @@ def _reaches_a_backend(pending):
             continue
         seen.add(function)
         names = set(_names_in(function.__code__))
-        if function.__module__.startswith("support.") and "reference" in names:
-            return True
         found = [function.__globals__.get(name) for name in names]
         found += [vars(owner).get(name) for owner in found if inspect.ismodule(owner) for name in names]
-        pending += filter(inspect.isfunction, found)
+        called = list(filter(inspect.isfunction, found))
+        if function.__module__.startswith("support.") and any(each.__module__ == _REFERENCE for each in called):
+            return True
+        pending += called
     return False
 
 
@@ -60,11 +64,9 @@ def only_when_named():
     true_init = Evaluator.__init__
 
     def init(*args, **kwargs):
-        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        callers = [
-            frame.f_back.f_globals.get("__name__", "") for frame in frames if frame.f_code.co_name == "reference"
-        ]
-        stands_in = any(caller.startswith(("support.", "torch2trt.")) for caller in callers)
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        caller = next(name for name in modules if name != _REFERENCE)
+        stands_in = caller.startswith(("support.", "torch2trt.")) and caller != probes.__name__
         if stands_in and not HAS_GPU and not current_test.get_closest_marker("backend"):
             pytest.fail("The evaluator stands in for an engine here. Give this test @pytest.mark.backend.")
         true_init(*args, **kwargs)
