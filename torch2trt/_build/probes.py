@@ -142,6 +142,3 @@ def _new_verdict(assumption: Assumption, key: tuple[str, str]) -> bool:
     with contextlib.suppress(OSError):
         files.write(_path_for(key), json.dumps({"on": key[0], "claim": key[1], "holds": verdict}).encode())
     return verdict
-
-
-witness = tried_on

@@ -10,7 +10,7 @@ from ..._capture import Capture, run_graph
 from ..._ir.graph import Graph, Node, Value
 from ..._ir.ops import BATCH_NORM, define
 from ..._ir.signature import Input, axis_lengths
-from ..._lower.quantizing import LARGEST_STEP
+from ..._lower.operators import LARGEST_STEP
 from .cache import CalibrationCache
 from .choice import weighted_operand
 
