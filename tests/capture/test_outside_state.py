@@ -1,6 +1,7 @@
 """What a model reads from outside Python is refused where it can reach the result, unless it is read once."""
 
 import configparser
+import contextvars
 import ctypes
 import inspect
 import json
@@ -76,7 +77,15 @@ def reads_settings(self, x):
     return x * self.parser.getfloat("model", "gain", fallback=2)
 
 
+def reads_if_there(self, x):
+    try:
+        return x * float((self.folder / "missing").read_text())
+    except FileNotFoundError:
+        return x
+
+
 READERS = {
+    "missing": reads_if_there,
     "count > 10_000": count_in_a_file,
     "if count > 10_000": count_in_the_environment,
     "json.load": reloads_now_and_then,
@@ -116,6 +125,16 @@ def test_a_model_with_no_other_state_is_searched_too(members):
     path = members["path"]
     assert "read it once" in refusal(lambda x: x * float(path.read_text()), X)
     assert "MODEL_FLIPS" in refusal(lambda x: -x if os.environ.get("MODEL_FLIPS") else x, X)
+
+
+def test_a_context_variable_is_state_too():
+    def step(self, x):
+        self.calls.set(self.calls.get() + 1)
+        return -x if self.calls.get() > 100 else x
+
+    calls = contextvars.ContextVar("calls", default=0)
+    assert_points_at(refusal(Stateful(step, calls=calls), X), "> 100")
+    assert calls.get() == 0
 
 
 def loads_once(self, x):

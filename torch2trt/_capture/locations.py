@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import sys
 import sysconfig
+import traceback
 from types import FrameType
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterable
 
 import numpy
 import torch
@@ -52,23 +54,13 @@ class Locator:
         self._names = submodule_names(model)
 
     def here(self) -> Location:
-        frames = []
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame.f_code is not call_model.__code__:
-            frames.append((frame, frame.f_lineno))
-            frame = frame.f_back
-        return self._innermost(frames)
+        return self._innermost(traceback.walk_stack(sys._getframe()))
 
     def of_error(self, error: BaseException) -> Location:
-        frames: list[tuple[FrameType, int]] = []
-        step = error.__traceback__
-        while step is not None:
-            is_start = step.tb_frame.f_code is call_model.__code__
-            frames = [] if is_start else [(step.tb_frame, step.tb_lineno), *frames]
-            step = step.tb_next
-        return self._innermost(frames)
+        return self._innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
 
-    def _innermost(self, frames: Sequence[tuple[FrameType, int]]) -> Location:
+    def _innermost(self, stack: Iterable[tuple[FrameType, int]]) -> Location:
+        frames = list(itertools.takewhile(lambda item: item[0].f_code is not call_model.__code__, stack))
         calls = (frame.f_locals.get("self") for frame, _ in frames if frame.f_code.co_name == _MODULE_CALL)
         submodule = next((self._names[id(module)] for module in calls if id(module) in self._names), "")
         # A model made only of torch's own modules has no line of the user's, so torch's forward stands in.

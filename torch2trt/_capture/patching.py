@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import threading
 from types import FunctionType
-from typing import Any, Iterable, Iterator
+from typing import Any, Callable, ContextManager, Iterable, Iterator
 
 # Patches, and the flags that torch sets on entering a dispatch mode, belong to the whole process, and each block puts
 # back what it found. Two threads inside such blocks would leave each other's behind, so they take turns.
@@ -31,6 +32,21 @@ def patched(replacements: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
                 _REPLACED[id(value)] = _ABSENT if is_inherited else before
                 undo.callback(_REPLACED.pop, id(value), None)
         yield
+
+
+def in_this_thread(real: Callable[..., Any], substitute: Callable[..., Any]) -> Callable[..., Any]:
+    """What to patch in for `real`, which other threads go on calling. The substitute is given it first."""
+    thread = threading.get_ident()
+
+    @functools.wraps(real)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return substitute(real, *args, **kwargs) if threading.get_ident() == thread else real(*args, **kwargs)
+
+    return either
+
+
+def substituted(substitutes: Iterable[tuple[Any, str, Callable[..., Any]]]) -> ContextManager[None]:
+    return patched((owner, name, in_this_thread(getattr(owner, name), how)) for owner, name, how in substitutes)
 
 
 def unpatched(attributes: dict[Any, Any]) -> dict[Any, Any]:

@@ -9,14 +9,12 @@ import torch
 from ..._base.errors import ConversionError
 from ..._ir.structure import Structure
 from ..inputs import fresh_values
-from ..locations import Locator
-from ..rehearsal.interception import Interceptor
 from ..rehearsal.runs import Rehearsal, Run, isolated
 
 
 def why_batch_is_fixed(model: Any, structure: Structure, samples: Sequence[torch.Tensor], greatest: int) -> str | None:
     """Eager's error at another batch, if it takes the samples' shapes and none of the other batches that are tried."""
-    rehearsal = Rehearsal(model, structure, Locator(model), Interceptor(model))
+    rehearsal = Rehearsal(model, structure)
 
     def failure(shapes: Sequence[Sequence[int]]) -> str | None:
         try:

@@ -24,23 +24,18 @@ _DIVERGENCE_ADVICE = (
 _RANGE_ADVICE = "Narrow min_shapes and max_shapes so that this line does the same thing throughout."
 
 
-class _Mismatch(Exception):
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-
-
 def difference_from_eager(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
     """The first way in which the graph differs from one eager run."""
-
     undefined: set[Value] = set()  # results on which eager may differ from itself
-    used = set(graph.used_values())
+    used, reached = set(graph.used_values()), []
 
-    def call(node: Node, args: Any, kwargs: Any) -> Sequence[torch.Tensor]:
-        what = f"{node} was captured in a form that does not hold on {run.label}"
-        try:
-            results = _results_of(node, args, kwargs, tracer.calls, run.lengths)
-        except (RuntimeError, IndexError, ValueError) as error:
-            raise _Mismatch(Problem(f"{what}: {error}", node.location, _RANGE_ADVICE)) from error
+    def before(node: Node, args: Any) -> Any:
+        reached.append(node)
+        return args
+
+    def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if node.count_made:
+            run.lengths[node.count_made] = len(results[0])
         if undefined.intersection(node.inputs) or has_race(node.op, args):
             undefined.update(node.outputs)
         predicted = [tensor_text(v.dtype, [evaluate(length, run.lengths) for length in v.shape]) for v in node.outputs]
@@ -48,15 +43,16 @@ def difference_from_eager(graph: Graph, tracer: Tracer, run: Run) -> Problem | N
         # A last result that only training needs, such as an LSTM's workspace, may be missing.
         is_complete = len(actual) <= len(predicted) and used.isdisjoint(node.outputs[len(actual) :])
         if predicted[:1] != actual[:1] or not is_complete:
-            raise _Mismatch(Problem(f"{what}: it gives {actual}, not {predicted}.", node.location, _RANGE_ADVICE))
+            raise ValueError(f"it gives {actual}, not {predicted}.")
         return results
 
     try:
-        with without_autocast():  # its casts are in the graph
-            outputs = graph.run(_known(graph, run.inputs), call, lambda size: evaluate(size, run.lengths))
-    except _Mismatch as mismatch:
-        detour = _first_detour(run, tracer)
-        return _divergence(run, detour) if detour else mismatch.problem
+        outputs = run_graph(graph, run.inputs, run.lengths, tracer.calls, after, before)
+    except (RuntimeError, IndexError, ValueError) as error:
+        if detour := _first_detour(run, tracer):
+            return _divergence(run, detour)
+        what = f"{reached[-1]} was captured in a form that does not hold on {run.label}: {error}"
+        return Problem(what, reached[-1].location, _RANGE_ADVICE)
     expected = [*run.results, *(run.inputs_after[number] for number in tracer.recorder.written_inputs)]
     if run.structure != tracer.output_structure:
         return _divergence(run, _first_detour(run, tracer) or Location())
@@ -64,16 +60,6 @@ def difference_from_eager(graph: Graph, tracer: Tracer, run: Run) -> Problem | N
         if value not in undefined and not agree(got, want):
             return _divergence(run, _first_detour(run, tracer) or graph.location_of(value))
     return None
-
-
-def _results_of(
-    node: Node, args: Any, kwargs: Any, custom_calls: Sequence[CustomCall], lengths: Lengths
-) -> Sequence[torch.Tensor]:
-    """Runs a node in PyTorch, and adds to `lengths` one that it finds from values."""
-    results = custom_calls[args[2]].run(*args[:2]) if node.op is CUSTOM else call_op(node, args, kwargs)
-    if node.count_made:
-        lengths[node.count_made] = len(results[0])
-    return results
 
 
 def run_graph(
@@ -89,18 +75,16 @@ def run_graph(
 
     def call(node: Node, args: Any, kwargs: Any) -> Sequence[torch.Tensor]:
         args = before(node, args)
-        results = after(node, args, _results_of(node, args, kwargs, custom_calls, lengths))
+        computed = custom_calls[args[2]].run(*args[:2]) if node.op is CUSTOM else call_op(node, args, kwargs)
+        results = after(node, args, computed)
         if node.count_made:
             lengths[node.count_made] = len(results[0])
         return results
 
-    with torch.no_grad(), without_autocast():
-        return graph.run(_known(graph, inputs), call, lambda size: evaluate(size, lengths))
-
-
-def _known(graph: Graph, inputs: Sequence[torch.Tensor]) -> dict[Value, Any]:
-    given = {value: tensor.contiguous() for value, tensor in zip(graph.inputs, inputs)}
-    return {**{value: value.constant for value in graph.constants()}, **given}
+    known = {value: value.constant for value in graph.constants()}
+    known.update((value, tensor.contiguous()) for value, tensor in zip(graph.inputs, inputs))
+    with torch.no_grad(), without_autocast():  # its casts are in the graph
+        return graph.run(known, call, lambda size: evaluate(size, lengths))
 
 
 def _divergence(run: Run, location: Location) -> Problem:
@@ -109,11 +93,8 @@ def _divergence(run: Run, location: Location) -> Problem:
 
 def _first_detour(run: Run, tracer: Tracer) -> Location | None:
     """The first line at which eager and the trace called different functions."""
-    for eager, traced in itertools.zip_longest(run.steps, tracer.steps):
-        if eager != traced:
-            location: Location = (eager or traced)[1]
-            return location
-    return None
+    pairs = itertools.zip_longest(run.steps, tracer.steps)
+    return next(((eager or traced)[1] for eager, traced in pairs if eager != traced), None)
 
 
 def agree(got: torch.Tensor, want: torch.Tensor, is_coarse: bool = False) -> bool:
@@ -121,9 +102,8 @@ def agree(got: torch.Tensor, want: torch.Tensor, is_coarse: bool = False) -> boo
     if got.shape != want.shape or got.dtype != want.dtype:
         return False
     if not want.is_floating_point():
-        return int((got != want).sum()) <= want.numel() // (
-            50 if is_coarse else 1000
-        )  # near-ties may fall the other way
+        # Near-ties may fall the other way.
+        return int((got != want).sum()) <= want.numel() // (50 if is_coarse else 1000)
     slack = 1e-4 if want.dtype == torch.float32 and not is_coarse else 1e-2
     finite = want[want.isfinite()].float()
     scale = float(finite.abs().max()) if finite.numel() else 0.0

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass, replace
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, ContextManager
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -13,6 +12,7 @@ from ..._base.errors import Location
 from ..._base.trees import leaves, map_leaves
 from ..._ir.schemas import acceptable, by_name, written_tensors
 from ..isolation.tensors import address, place_of
+from ..patching import patched
 
 _OVERWRITES = ("copy_", "fill_", "zero_")
 
@@ -84,14 +84,9 @@ class Lineage(TorchDispatchMode):
     def placed(self, influence: Influence) -> Influence:
         return influence if influence.location else replace(influence, location=self._locate())
 
-    @contextlib.contextmanager
-    def under(self, influence: Influence) -> Iterator[None]:
+    def under(self, influence: Influence) -> ContextManager[None]:
         """Whatever is made or written in this block has the influence."""
-        outer, self._imposed = self._imposed, influence
-        try:
-            yield
-        finally:
-            self._imposed = outer
+        return patched([(self, "_imposed", influence)])
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -41,7 +41,7 @@ class Readings:
         if psutil := sys.modules.get("psutil"):
             questions[psutil] = ("cpu_percent", "virtual_memory")
             questions[psutil.Process] = ("__init__", "cpu_percent", "memory_info", "memory_percent")
-        readers = [
+        readers: list[Any] = [
             *((owner, name, self._ask) for owner, names in questions.items() for name in names),
             *((module, "open", self._open) for module in (builtins, io)),
             (queue.Queue, "get", self._get),
@@ -58,9 +58,20 @@ class Readings:
     def refuse(self, name: str, frame: Any = None) -> None:
         self._course.lose(Outside(f"what {name}() reads"))
 
+    @contextlib.contextmanager
+    def _found(self, name: str, is_read: bool) -> Iterator[None]:
+        """What the model would do with a file that is missing now cannot be tried."""
+        try:
+            yield
+        except OSError:
+            if is_read:
+                self.refuse(name)
+            raise
+
     def _ask(self, real: Any, *args: Any, **kwargs: Any) -> Any:
-        answer, frame = apart_from_model(functools.partial(real, *args, **kwargs)), sys._getframe()
-        name = getattr(real, "__name__", "")
+        name, frame = getattr(real, "__name__", ""), sys._getframe()
+        with self._found(name, is_used(name, frame)):
+            answer = apart_from_model(functools.partial(real, *args, **kwargs))
         if answer is None or not is_used(name, frame):
             return answer
         if not asker(frame):
@@ -72,7 +83,8 @@ class Readings:
         is_read = ("r" in mode or {"a", "+"} <= set(mode)) and is_used("open", sys._getframe())
         if is_read and ("b" in mode or not asker(sys._getframe())):
             self.refuse("open")
-        opened = real(file, mode, *args, **kwargs)
+        with self._found("open", is_read):
+            opened = real(file, mode, *args, **kwargs)
         if is_read:
             opened.read = functools.partial(self._ask, opened.read)
             opened.buffer.read1 = lambda size: self.refuse("open")  # by which lines are read

@@ -22,8 +22,8 @@ from ..._base.trees import leaves
 from ..._ir.structure import NotRepresentable, Structure
 from ..isolation.chance import Outside
 from ..isolation.holders import Queued
-from ..isolation.model_code import is_model_code, model_lines
-from ..isolation.sandbox import STATE_ADVICE, Sandbox, Visit
+from ..isolation.model_code import STATE_ADVICE, is_model_code, model_lines
+from ..isolation.sandbox import Sandbox, Visit
 from ..isolation.scratch import files_spared
 from ..isolation.snapshot import Snapshot
 from ..isolation.system_calls import watched
@@ -67,17 +67,14 @@ def dependence_on_history(
         what = f"The result may depend on {source}, which changes from call to call, and an engine keeps no state."
         return Problem(what, location or Location(), STATE_ADVICE)
     except _Escapes as effect:
-        what = f"Only some calls reach this {effect}(), which acts outside the model, so their results cannot be tried."
-        return Problem(what, effect.location, "An engine would never do it. Move it out of the converted module.")
+        name, location = effect.args
+        what = f"Only some calls reach this {name}(), which acts outside the model, so their results cannot be tried."
+        return Problem(what, location, "An engine would never do it. Move it out of the converted module.")
     return None
 
 
 class _Escapes(BaseException):
     """Stops a call just before it acts. It is no `Exception`, which the model might catch."""
-
-    def __init__(self, function: str, location: Location) -> None:
-        super().__init__(function)
-        self.location = location
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from .lineage import Influence, Reaches
 
 _LONG, _LONGEST = 2048, 100_000
 _LONGEST_KEY, _MOST_IN_A_KEY = 200, 3  # longer strings are documentation
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("+", "BINARY_ADD"), operator.add),
     **dict.fromkeys(("-", "BINARY_SUBTRACT"), operator.sub),
     **dict.fromkeys(("*", "BINARY_MULTIPLY"), operator.mul),
@@ -76,7 +76,8 @@ def telling_spellings(
     # What grows by itself has entries that are all alike.
     held = _strings(item for holder in holders for item in list(holder.saved.items())[-2 if is_moving(holder) else 0 :])
     alone = constants | held if any(re.fullmatch(_PLACEHOLDER, text) for text in templates) else constants
-    found = {("9999999",), *((prefix + text,) for text in alone if text.isdecimal() for prefix in ("", "1"))}
+    found: set[tuple[str, ...]] = {("9999999",)}
+    found.update((prefix + text,) for text in alone if text.isdecimal() for prefix in ("", "1"))  # for endswith("00")
     for text in constants | held:
         for pattern in (r"[0-9]+", r"[0-9]+\.[0-9]+"):
             numbers = list(re.finditer(pattern, text))

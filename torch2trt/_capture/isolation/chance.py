@@ -24,7 +24,7 @@ import numpy.random
 import torch
 
 from ..patching import patched
-from .model_code import is_model_code
+from .model_code import STATE_ADVICE, Stopped, is_model_code
 
 _GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
 _DATES = (datetime, datetime.datetime, datetime.date)
@@ -54,10 +54,6 @@ _SETTERS = ("seed", "setstate", "set_state")
 
 class Outside(str):
     """Names what is read from outside Python. What only a model's first call reads is a constant, like its weights."""
-
-
-class NotCopyable(BaseException):
-    """The model advances an iterator that cannot be put back. It is no `Exception`, which the model might catch."""
 
 
 class Chance:
@@ -118,7 +114,7 @@ class Chance:
 
     def advanced(self, iterator: Any, name: str) -> Any:
         if type(iterator) is not itertools.count:  # a copy of any other would share what it draws on
-            raise NotCopyable(name)
+            raise Stopped(f"{name} is an iterator that each call advances, and an engine keeps no state", STATE_ADVICE)
         return self._drew(next(self._copy_of(iterator)), f"next({name})")
 
     def _copy_of(self, item: Any) -> Any:

@@ -220,3 +220,18 @@ class Slots(Holder):
 
     def remove(self, key: Any) -> None:
         self._descriptors[key].__delete__(self.item)
+
+
+class Variable(Holder):
+    """A `ContextVar`'s value. One that had none keeps what it was given, since it cannot be unset."""
+
+    def read(self) -> dict[Any, Any]:
+        with contextlib.suppress(LookupError):
+            return {"get()": self.item.get()}
+        return {}
+
+    def put(self, key: Any, value: Any) -> None:
+        self.item.set(value)
+
+    def remove(self, key: Any) -> None:
+        pass

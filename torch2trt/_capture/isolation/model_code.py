@@ -6,21 +6,22 @@ import contextlib
 import dis
 import functools
 import sys
-import threading
 from types import CodeType, FrameType
 from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping
 
 from ..._base.errors import Location
 from ..locations import call_model, is_installed, is_standard
-from ..patching import patched
+from ..patching import substituted
 
+_CONTROL_FLOW_ADVICE = "An engine runs the same ops for every input. Compute both sides, and choose with torch.where."
+STATE_ADVICE = "Pass what changes in as an input, and return its new value, or keep it outside the converted module."
 _NEVER = ("torch", "torch2trt", "numpy")
 _NOT_THE_MODELS = ("importlib", "ipykernel")
 _SIGNS_OF_TORCH = ("torch", "nn", "Tensor")
 
 
-class ControlFlow(BaseException):
-    """Stops a call such as `torch.cond`. Under a dispatch mode it would fail, and go on failing for the caller."""
+class Stopped(BaseException):
+    """Ends an eager run, with what is wrong and advice. It is no `Exception`, which the model might catch."""
 
 
 def is_model_code(namespace: Mapping[str, Any]) -> bool:
@@ -64,18 +65,12 @@ def running(frame: FrameType, ahead: int = 0) -> dis.Instruction:
 
 
 def diverted(substitutes: Iterable[tuple[Any, str, Callable[..., Any]]]) -> ContextManager[None]:
-    """Where the model leads to a function in this thread, its substitute is called, with the real one first."""
-    thread = threading.get_ident()
+    """Like `substituted`, but only for the calls that the model's code leads to."""
 
-    def either(real: Any, substitute: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() == thread and model_lines(sys._getframe(1)):
-                return substitute(real, *args, **kwargs)
-            return real(*args, **kwargs)
+    def either(substitute: Callable[..., Any], real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return substitute(real, *args, **kwargs) if model_lines(sys._getframe()) else real(*args, **kwargs)
 
-        return call
-
-    return patched((owner, name, either(getattr(owner, name), substitute)) for owner, name, substitute in substitutes)
+    return substituted((owner, name, functools.partial(either, how)) for owner, name, how in substitutes)
 
 
 @contextlib.contextmanager
@@ -87,7 +82,7 @@ def first_calls_shown(show: Callable[[FrameType], None]) -> Iterator[None]:
         if id(frame.f_code) not in seen:
             if _is_control_flow(frame):
                 if not isinstance(frame.f_locals.get("pred"), bool):  # which is only Python's `if`
-                    raise ControlFlow(f"torch.{frame.f_code.co_name}")
+                    raise Stopped(f"torch.{frame.f_code.co_name} is not supported", _CONTROL_FLOW_ADVICE)
             elif not is_model_code(frame.f_globals):
                 seen[id(frame.f_code)] = frame.f_code
             elif _is_for_the_model(frame):
@@ -113,6 +108,7 @@ def apart_from_model(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _is_control_flow(frame: FrameType) -> bool:
+    """Such as `torch.cond`. Under a dispatch mode it would fail, and go on failing for the caller."""
     is_operator = module_of(frame).startswith("torch._higher_order_ops.")
     return bool(is_operator and frame.f_back and is_model_code(frame.f_back.f_globals) and _is_for_the_model(frame))
 

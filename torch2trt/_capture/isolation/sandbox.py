@@ -14,15 +14,12 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from ..._base.errors import ConversionError
 from ..locations import Locator
 from ..patching import ONE_THREAD, unpatched
-from .chance import Chance, NotCopyable, StandIn, is_source
+from .chance import Chance, StandIn, is_source
 from .holders import Fields, Holder, Queued
-from .model_code import ControlFlow, first_calls_shown
+from .model_code import STATE_ADVICE, Stopped, first_calls_shown
 from .raw_memory import RawMemory
 from .snapshot import Snapshot
 from .tensors import Contained, writes_undone
-
-_CONTROL_FLOW_ADVICE = "An engine runs the same ops for every input. Compute both sides, and choose with torch.where."
-STATE_ADVICE = "Pass what changes in as an input, and return its new value, or keep it outside the converted module."
 
 
 @dataclass
@@ -84,27 +81,22 @@ class Sandbox:
                 visit.chance.divert_classes({name for code in self.code_run() for name in code.co_names})
                 for module in visit.snapshot.modules:
                     if isinstance(module, LazyModuleMixin) and hasattr(module, "_initialize_hook"):
-                        module.register_forward_pre_hook(self._refuse_lazy, prepend=True)
+                        module.register_forward_pre_hook(_refuse_lazy, prepend=True)
                 yield visit
                 if changed := next(filter(RawMemory.has_changed, visit.snapshot.raw_memory), None):
                     raise ConversionError(
                         f"A call changes {changed.name}, and an engine keeps no state.\n{STATE_ADVICE}"
                     )
-        except ControlFlow as error:
-            where = Locator(self.model).of_error(error).with_source()
-            raise ConversionError(f"{error} is not supported, {where}\n{_CONTROL_FLOW_ADVICE}") from None
-        except NotCopyable as error:
-            where = Locator(self.model).of_error(error).with_source()
-            what = f"{error} is an iterator that each call advances, and an engine keeps no state"
-            raise ConversionError(f"{what}, {where}\n{STATE_ADVICE}") from None
+        except Stopped as stop:
+            what, advice = stop.args
+            raise ConversionError(f"{what}, {Locator(self.model).of_error(stop).with_source()}\n{advice}") from None
 
-    def _refuse_lazy(self, module: Any, args: Any) -> None:
-        """Its first call changes its class and its parameters for good."""
-        if module.has_uninitialized_params():
-            raise ConversionError(
-                f"{type(module).__name__} has no weights yet, {Locator(self.model).here().with_source()}\n"
-                "Call the model once, or load its weights, before converting it."
-            )
+
+def _refuse_lazy(module: Any, args: Any) -> None:
+    """Its first call changes its class and its parameters for good."""
+    if module.has_uninitialized_params():
+        advice = "Call the model once, or load its weights, before converting it."
+        raise Stopped(f"{type(module).__name__} has no weights yet", advice)
 
 
 def _uncompiled() -> ContextManager[Any]:

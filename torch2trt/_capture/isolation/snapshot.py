@@ -7,6 +7,7 @@ import queue
 import sys
 import types
 from collections import deque
+from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Iterable
@@ -15,12 +16,16 @@ import numpy
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .holders import Attributes, Cell, ClassAttributes, Entries, Fields, Global, Holder, Items, Members, Queued, Slots
+from . import holders
+from .holders import Attributes, Cell, ClassAttributes, Global, Holder, Queued, Slots
 from .model_code import is_model_code
 from .raw_memory import RAW_KINDS, RawMemory
 
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
-_CONTAINERS = ((dict, Entries), ((list, deque), Items), (set, Members), (tuple, Fields))
+_CONTAINERS = (
+    *((dict, holders.Entries), ((list, deque), holders.Items), (set, holders.Members)),
+    *((tuple, holders.Fields), (ContextVar, holders.Variable)),
+)
 _WRAPPERS = (
     (types.MethodType, ("__self__", "__func__")),
     (types.BuiltinMethodType, ("__self__",)),

@@ -39,7 +39,7 @@ _RECEIPTS = {("queue", "get"), ("queue", "empty"), ("queue", "qsize"), ("h5py._h
 _WATCHED_NAMES = {"__getitem__", *(name for _, name in _HAND_OVERS | _RECEIPTS)}
 _READS_SOURCE = ("linecache", "tokenize", "inspect", "logging", "torch._dynamo")
 _GO_BETWEENS = ("torch2trt", "os", "pathlib", "collections")
-_FILLS_AN_OBJECT = re.compile("read|load|recv|refresh|merge_from")
+_FILLS_AN_OBJECT = re.compile("read|load|recv|ioctl|refresh|merge_from")
 
 
 @contextlib.contextmanager

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
-import threading
 from typing import Any, Callable, ContextManager, Iterator
 
 import torch
@@ -17,7 +15,7 @@ from ..._ir.custom_calls import SeenCall
 from ..._ir.user_converters import Registration, registrations
 from ..isolation.model_code import apart_from_model
 from ..locations import Locator
-from ..patching import patched
+from ..patching import in_this_thread, patched
 
 Handler = Callable[[Registration, Callable[..., Any], Any, Any], Any]
 
@@ -91,14 +89,7 @@ def _wrapper(owner: Any, name: str, registration: Registration, handler: Handler
     held = inspect.getattr_static(owner, name)
     binding = type(held) if isinstance(held, (staticmethod, classmethod)) else None
     function = held.__func__ if binding else getattr(owner, name)
-    thread = threading.get_ident()
-
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread:
-            return function(*args, **kwargs)
-        return handler(registration, function, args, kwargs)
-
+    wrapper = in_this_thread(function, lambda real, /, *args, **kwargs: handler(registration, real, args, kwargs))
     if binding:
         return binding(wrapper)
     # What did not take `self` before, such as autograd.Function.apply, must not start to.

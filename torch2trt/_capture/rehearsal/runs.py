@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +15,12 @@ from ..._base.errors import ConversionError, FailsInEager, Location
 from ..._base.trees import leaves
 from ..._ir.custom_calls import SeenCall
 from ..._ir.ops import OFFSETS_ADVICE, OFFSETS_REFUSAL
+from ..._ir.signature import Input, axis_lengths
 from ..._ir.sizes import Lengths
 from ..._ir.structure import NotRepresentable, Structure
 from ..._ir.user_converters import Registration
+from ..inputs import fresh_values
+from ..isolation.model_code import Stopped
 from ..isolation.sandbox import Sandbox
 from ..isolation.system_calls import watched
 from ..isolation.tensors import is_assertion
@@ -34,10 +37,6 @@ TOO_MANY_OPS = (
     f"The model runs more than {MOST_OPS:,} operations in one call, which is the most that an engine may have"
 )
 LOOP_ADVICE = "A loop is unrolled. Write it as one operation on a whole tensor, or convert its body and loop in Python."
-
-
-class _TooManyOps(BaseException):
-    """It is no `Exception`, which the model might catch."""
 
 
 @dataclass
@@ -85,7 +84,7 @@ class _Watcher(TorchFunctionMode):
     def count_op(self) -> None:
         self._ops += not self._is_in_custom_call
         if self._ops > MOST_OPS:
-            raise _TooManyOps
+            raise Stopped(TOO_MANY_OPS, LOOP_ADVICE)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -135,15 +134,37 @@ class _Watcher(TorchFunctionMode):
 
 
 class Rehearsal:
-    def __init__(self, model: Any, structure: Structure, locator: Locator, interceptor: Interceptor) -> None:
+    def __init__(self, model: Any, structure: Structure) -> None:
         self._model, self._structure = model, structure
-        self._locator, self._interceptor = locator, interceptor
+        self.locator, self.interceptor = Locator(model), Interceptor(model)
         self._watcher: _Watcher | None = None
         self.sandbox = Sandbox(model)
         self.has_left_marks = False  # so that a later call could differ from the first
 
     def call(self, inputs: list[torch.Tensor]) -> Any:
         return call_model(self._model, self._structure.unflatten(inputs))
+
+    def rehearse(self, samples: Sequence[torch.Tensor], inputs: Sequence[Input]) -> list[Run]:
+        """The sample, other values of its shapes, and other shapes."""
+
+        def fresh_run(label: str, shapes: Sequence[Sequence[int]]) -> Run:
+            return Run(label, fresh_values(samples, shapes), axis_lengths(inputs, shapes))
+
+        sample_shapes = [tuple(sample.shape) for sample in samples]
+        lengths = axis_lengths(inputs, sample_shapes)
+        first = Run("the sample inputs", [sample.detach() for sample in samples], lengths, is_sample=True)
+        runs = [first, fresh_run("a second call with random values", sample_shapes)]
+        self.perform(*runs)
+        smallest, usual, greatest = ([getattr(x, f"{end}_shape") for x in inputs] for end in ("min", "opt", "max"))
+        others = {"min_shapes": smallest, "opt_shapes": usual}
+        others = {label: shapes for label, shapes in others.items() if shapes != sample_shapes}
+        # The greatest shapes are costly, and the trace covers them, except for what a user's converter stands for.
+        if smallest != greatest and (runs[0].custom_calls or not others):
+            others["max_shapes"] = greatest
+        for label, shapes in others.items():
+            runs.append(fresh_run(label, shapes))
+            self.perform(runs[-1])
+        return runs
 
     def perform(self, *runs: Run) -> None:
         """Fills in the runs. They follow each other with no reset, so that state kept between calls shows."""
@@ -163,21 +184,17 @@ class Rehearsal:
 
     def _perform(self, run: Run) -> None:
         run.inputs_after = list(map(run.copy, run.inputs))
-        watcher = _Watcher(run, self._locator)
+        watcher = _Watcher(run, self.locator)
         try:
-            with patched([(self, "_watcher", watcher)]), self._interceptor.routed_to(watcher.custom_call), watcher:
+            with patched([(self, "_watcher", watcher)]), self.interceptor.routed_to(watcher.custom_call), watcher:
                 result = self.call(run.inputs_after)
-        except _TooManyOps as error:
-            raise ConversionError(
-                f"{TOO_MANY_OPS}, {self._locator.of_error(error).with_source()}\n{LOOP_ADVICE}"
-            ) from None
         except ConversionError:
             raise
         except Exception as error:
             shapes = ", ".join(str(tuple(tensor.shape)) for tensor in run.inputs)
             raise FailsInEager(
                 f"The model fails in eager PyTorch on {run.label}, {shapes}, "
-                f"{self._locator.of_error(error).with_source()}\n{type(error).__name__}: {error}"
+                f"{self.locator.of_error(error).with_source()}\n{type(error).__name__}: {error}"
             ) from error
         with contextlib.suppress(NotRepresentable):  # the trace reports it
             run.structure, tensors = Structure.of(result, "result")

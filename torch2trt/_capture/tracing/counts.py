@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dis
 import sys
-import threading
 from typing import Any, ContextManager, Sequence
 
 import torch
@@ -12,7 +11,7 @@ import torch
 from ..._ir.graph import Node, Value
 from ..._ir.ops import NMS
 from ..._ir.schemas import by_name
-from ..patching import patched
+from ..patching import substituted
 from .symbols import Symbols
 
 aten = torch.ops.aten
@@ -91,20 +90,15 @@ def _missing_branches() -> list[str]:
 
 def whole_batched_nms(symbols: Symbols) -> ContextManager[None]:
     """torchvision's function branches on the number of boxes, and no mode sees it. Both its branches become one op."""
-    module, thread = sys.modules.get(_BOXES), threading.get_ident()
+    module = sys.modules.get(_BOXES)
     if module is None or _missing_branches():  # a model with no NMS still converts
-        return patched([])
+        return substituted([])
     code = getattr(module.batched_nms, "__wrapped__", module.batched_nms).__code__
     lines = {(code.co_filename, line) for _, line in dis.findlinestarts(code)}
 
-    def branch(original: Any) -> Any:
-        def traced(boxes: torch.Tensor, scores: torch.Tensor, idxs: torch.Tensor, iou_threshold: float) -> Any:
-            if threading.get_ident() != thread:
-                return original(boxes, scores, idxs, iou_threshold)
-            guards = symbols.guards.items()
-            symbols.guards = {key: g for key, g in guards if (g.location.file, g.location.line) not in lines}
-            return NMS(boxes, scores, idxs, iou_threshold)
+    def branch(real: Any, boxes: torch.Tensor, scores: torch.Tensor, idxs: torch.Tensor, iou_threshold: float) -> Any:
+        guards = symbols.guards.items()
+        symbols.guards = {key: g for key, g in guards if (g.location.file, g.location.line) not in lines}
+        return NMS(boxes, scores, idxs, iou_threshold)
 
-        return traced
-
-    return patched([(module, name, branch(getattr(module, name))) for name in _BRANCHES])
+    return substituted((module, name, branch) for name in _BRANCHES)

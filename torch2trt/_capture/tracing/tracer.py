@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import re
-import threading
 from typing import Any, Callable, Sequence
 
 import torch
@@ -23,14 +21,12 @@ from ..._ir.signature import Input
 from ..._ir.sizes import Dim, Size, axis_name, evaluate
 from ..._ir.structure import NotRepresentable, Structure
 from ..._ir.user_converters import Registration
-from ..isolation.sandbox import STATE_ADVICE, Sandbox
+from ..isolation.model_code import STATE_ADVICE
 from ..isolation.scratch import files_spared
 from ..isolation.snapshot import Snapshot
 from ..isolation.tensors import is_assertion
-from ..locations import Locator, call_model
-from ..patching import patched
-from ..rehearsal.interception import Interceptor
-from ..rehearsal.runs import LOOP_ADVICE, MOST_OPS, TOO_MANY_OPS, Run, step_name
+from ..patching import substituted
+from ..rehearsal.runs import LOOP_ADVICE, MOST_OPS, TOO_MANY_OPS, Rehearsal, Run, step_name
 from .counts import whole_batched_nms
 from .recorder import BRANCH_ADVICE, BRANCH_ON_VALUE, OPAQUE_ADVICE, CaptureStopped, Recorder
 from .replacements.assertions import asserted, depending_on
@@ -51,33 +47,46 @@ _READS = {
 }
 
 
+def trace(rehearsal: Rehearsal, runs: Sequence[Run], inputs: Sequence[Input]) -> Tracer:
+    tracer = Tracer(rehearsal, runs)
+    tracer.trace(inputs)
+    if tracer.hashed_a_size and hasattr(torch.compiler, "is_compiling"):
+        # Hugging Face's models cache by shape, unless they are told that they are being traced.
+        tracer = Tracer(rehearsal, runs)
+        with substituted([(torch.compiler, "is_compiling", lambda real: True)]):
+            tracer.trace(inputs)
+    return tracer
+
+
 class Tracer(TorchFunctionMode):
     """Dynamic axes are traced at their greatest lengths, where no size is 1 by accident."""
 
-    def __init__(self, locator: Locator, runs: Sequence[Run]) -> None:
+    def __init__(self, rehearsal: Rehearsal, runs: Sequence[Run]) -> None:
         super().__init__()
+        self._rehearsal, self._locator = rehearsal, rehearsal.locator
         self.calls: list[CustomCall] = []
         self.steps: list[tuple[str, Location]] = []
-        self.symbols = Symbols(locator.here)
-        self.recorder = Recorder(self.symbols, locator.here, self.calls)
+        self.symbols = Symbols(self._locator.here)
+        self.recorder = Recorder(self.symbols, self._locator.here, self.calls)
         self.output_structure: Structure | None = None  # stays None if the trace stops early
         self.hashed_a_size = False
-        self._locator = locator
         self._assertions: list[torch.Tensor] = []
         self._replacements = replacements(self.symbols)
         self._runs = runs  # the sample first, and the greatest shapes last if there are custom calls
 
-    def trace(self, sandbox: Sandbox, structure: Structure, inputs: Sequence[Input], interceptor: Interceptor) -> None:
+    def trace(self, inputs: Sequence[Input]) -> None:
         samples = self._runs[0].inputs
         graph = self.recorder.graph
         graph.inputs = [Value(self._shape(port), port.dtype, sample.device) for port, sample in zip(inputs, samples)]
         fakes = [self.recorder.stand_in(value, port.name) for value, port in zip(graph.inputs, inputs)]
         has_cuda = any(sample.is_cuda for sample in samples)
         try:
-            autocast = [] if has_cuda else [(torch.autocast, "__init__", self._watched_autocast())]
-            with sandbox.restored() as visit, patched(autocast), whole_batched_nms(self.symbols):
-                with files_spared(), interceptor.routed_to(self._custom_call), self.recorder.recording(), self:
-                    result = call_model(sandbox.model, structure.unflatten(fakes))
+            autocast = [] if has_cuda else [(torch.autocast, "__init__", self._autocast)]
+            with self._rehearsal.sandbox.restored() as visit, substituted(autocast), whole_batched_nms(self.symbols):
+                with files_spared(), self._rehearsal.interceptor.routed_to(
+                    self._custom_call
+                ), self.recorder.recording(), self:
+                    result = self._rehearsal.call(fakes)
                 self._take_result(result)
                 self._refuse_rebindings(visit.snapshot)
         except CaptureStopped as stop:
@@ -165,20 +174,14 @@ class Tracer(TorchFunctionMode):
         hint = "A dynamic size is not a Python int while it is traced. " if self.symbols.ranges.bounds else ""
         return Problem(what, self._locator.of_error(error), hint + OPAQUE_ADVICE)
 
-    def _watched_autocast(self) -> Callable[..., None]:
-        initialise, thread = torch.autocast.__init__, threading.get_ident()
-
-        @functools.wraps(initialise)
-        def watched(
-            cast: Any, device_type: str, dtype: Any = None, enabled: bool = True, *more: Any, **kw: Any
-        ) -> None:
-            if device_type == "cuda" and enabled and threading.get_ident() == thread:
-                what = "CUDA autocast has no effect on a model that is captured on the CPU, so its dtypes would differ."
-                advice = "Convert on the GPU, or remove the autocast and pass fp16_mode=True."
-                self.recorder.problems.append(Problem(what, self._locator.here(), advice))
-            initialise(cast, device_type, dtype, enabled, *more, **kw)
-
-        return watched
+    def _autocast(
+        self, real: Any, cast: Any, device_type: str, dtype: Any = None, enabled: bool = True, *more: Any, **named: Any
+    ) -> None:
+        if device_type == "cuda" and enabled:
+            what = "CUDA autocast has no effect on a model that is captured on the CPU, so its dtypes would differ."
+            advice = "Convert on the GPU, or remove the autocast and pass fp16_mode=True."
+            self.recorder.problems.append(Problem(what, self._locator.here(), advice))
+        real(cast, device_type, dtype, enabled, *more, **named)
 
     def _custom_call(self, registration: Registration, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.symbols.depth:

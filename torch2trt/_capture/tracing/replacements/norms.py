@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from functools import partial
 from typing import Any, Callable, Sequence
 
 import torch
@@ -13,61 +15,24 @@ from ...._ir.ops import BATCH_NORM, CHANNEL_NORM
 _batch_norm, _instance_norm = F.batch_norm, F.instance_norm
 
 
-def batch_norm(
-    input: torch.Tensor,
-    running_mean: torch.Tensor | None,
-    running_var: torch.Tensor | None,
-    weight: torch.Tensor | None = None,
-    bias: torch.Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Any:
-    return _norm(True, input, running_mean, running_var, weight, bias, training, momentum, eps)
-
-
-def instance_norm(
-    input: torch.Tensor,
-    running_mean: torch.Tensor | None = None,
-    running_var: torch.Tensor | None = None,
-    weight: torch.Tensor | None = None,
-    bias: torch.Tensor | None = None,
-    use_input_stats: bool = True,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Any:
-    return _norm(False, input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
-
-
-def _norm(
-    spans_batch: bool,
-    x: Any,
-    mean: Any,
-    variance: Any,
-    weight: Any,
-    bias: Any,
-    measures: bool,
-    momentum: float,
-    eps: float,
-) -> Any:
-    """`measures` is whether it takes the statistics from its input."""
-    if not measures:
+def _norm(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`real` is `F.batch_norm` or `F.instance_norm`, whose arguments differ only in name."""
+    bound = inspect.signature(real).bind(*args, **kwargs)
+    bound.apply_defaults()
+    x, mean, variance, weight, bias, takes_own_statistics, _, eps = bound.args
+    if not takes_own_statistics:
         return BATCH_NORM(x, mean, variance, weight, bias, eps)
     if mean is None and variance is None:
-        return CHANNEL_NORM(x, weight, bias, eps, spans_batch)
-    return (_batch_norm if spans_batch else _instance_norm)(x, mean, variance, weight, bias, True, momentum, eps)
+        return CHANNEL_NORM(x, weight, bias, eps, real is _batch_norm)
+    return real(*bound.args)
 
 
-def _as_in_torch(norm: Callable[..., Any]) -> Callable[..., Any]:
-    """The same arguments in another order."""
-
-    def reordered(
-        input: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, *rest: Any, **named: Any
-    ) -> Any:
-        named.pop("cudnn_enabled", None)
-        return norm(input, running_mean, running_var, weight, bias, *rest[:3], **named)
-
-    return reordered
+def _reordered(
+    real: Any, input: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, *rest: Any, **named: Any
+) -> Any:
+    """The functions in `torch` take the same arguments in another order."""
+    named.pop("cudnn_enabled", None)
+    return _norm(real, input, running_mean, running_var, weight, bias, *rest[:3], **named)
 
 
 def _default_eps(dtype: torch.dtype) -> float:
@@ -87,9 +52,8 @@ def rms_norm(
 
 
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
-    _batch_norm: batch_norm,
-    _instance_norm: instance_norm,
-    torch.batch_norm: _as_in_torch(batch_norm),
-    torch.instance_norm: _as_in_torch(instance_norm),
+    **{real: partial(_norm, real) for real in (_batch_norm, _instance_norm)},
+    torch.batch_norm: partial(_reordered, _batch_norm),
+    torch.instance_norm: partial(_reordered, _instance_norm),
     **{module.rms_norm: rms_norm for module in (torch, F) if hasattr(module, "rms_norm")},
 }
