@@ -199,6 +199,7 @@ def has_item(frames, index):
         lambda self: sum(1 for _ in self.frames) > 200,
         lambda self: torch.stack(self.frames).shape[0] == 500 * self.window,
         lambda self: self.frames[5_000_000:],
+        lambda self: self.frames[int(1e6) :],
         lambda self: self.frames[self.window * 300 :],
         lambda self: self.frames[self.window * self.window * 3600 :],
         lambda self: has_item(self.frames, 300_000),

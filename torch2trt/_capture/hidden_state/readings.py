@@ -53,7 +53,10 @@ class Readings:
         finally:
             while self._replaced:
                 key, value = self._replaced.popitem()
-                os.environ.pop(key, None) if value is None else os.environ.update({key: value})
+                if value is None:
+                    os.environ.pop(key, None)
+                else:
+                    os.environ[key] = value
 
     def refuse(self, name: str, frame: Any = None) -> None:
         self._course.lose(Outside(f"what {name}() reads"))

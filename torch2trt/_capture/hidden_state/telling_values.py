@@ -41,7 +41,7 @@ def _numbers(code: CodeType, known: dict[Any, Any], lists: dict[str, str]) -> It
     stack: list[Any] = []  # numbers, and the names of everything else
     shown, line = "", code.co_firstlineno
     for step in instructions(code):
-        kind, line = step.opname, next((n for n in (getattr(step, "line_number", 0), step.starts_line) if n), line)
+        kind, line = step.opname, getattr(step, "line_number", step.starts_line) or line
         arithmetic = _ARITHMETIC.get(step.argrepr.rstrip("=") if kind == "BINARY_OP" else kind)
         if kind in ("LOAD_CONST", "LOAD_SMALL_INT"):
             stack += [step.argval.start, step.argval.stop] if type(step.argval) is slice else [step.argval]
@@ -52,6 +52,8 @@ def _numbers(code: CodeType, known: dict[Any, Any], lists: dict[str, str]) -> It
             operands = [value for value in stack[-2:] if type(value) in (int, float)]
             shown = shown or next((value for value in stack[-2:] if type(value) is str and value in lists), "")
             stack[-2:] = [int(arithmetic(*operands)) if len(operands) == 2 and abs(sum(operands)) < 2**63 else None]
+        elif kind.startswith("CALL") and stack[-2:-1] == ["int"] and type(stack[-1]) in (int, float):
+            stack[-2:] = [int(min(abs(stack[-1]), 2**63))]
         elif kind == "STORE_FAST" and stack and type(stack[-1]) is int:
             known[step.argval] = stack.pop()
         elif kind not in ("UNARY_NEGATIVE", "PUSH_NULL", "EXTENDED_ARG", "PRECALL"):
