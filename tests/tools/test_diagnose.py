@@ -24,7 +24,6 @@ from support import (
 from torch2trt import aten_converter, tensorrt_converter, trt
 from torch2trt._build import building
 from torch2trt._driver import precautions
-from torch2trt._ir import user_converters
 from torch2trt._lower import Lowering
 from torch2trt._tools.diagnose import inspection
 from torch2trt._trt.weak_typing import UnsafeInHalf
@@ -58,11 +57,6 @@ def assert_blames(found, kind, submodule, source):
     assert not found
     assert source in linecache.getline(found.file, found.line)
     assert_points_at(str(found), source)
-
-
-@pytest.fixture(autouse=True)
-def own_converters(monkeypatch):
-    monkeypatch.setattr(user_converters, "ATEN_CONVERTERS", {})
 
 
 def negated_in(submodule):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any, Callable, Collection, Mapping, Sequence
+from typing import Any, Callable, Collection, Sequence
 
 import torch
 
@@ -63,7 +63,7 @@ class Simulation:
             if any(x in in_half or x.is_learned for x in node.inputs if x.dtype.is_floating_point):
                 nodes.add(node)
                 in_half.update(node.outputs)
-        return self._error(self.rounded_in(nodes, _rounded))
+        return self._error(self.results(lambda node, args, y: _rounded(y) if node in nodes else y, nodes, _rounded))
 
     def error_of_half_sums(self, products: Collection[Node]) -> float:
         generator = seeded(0)
@@ -93,18 +93,12 @@ class Simulation:
     def _error(self, results: Sequence[torch.Tensor]) -> float:
         return math.fsum(map(_relative_variance, results, self.exact))
 
-    def rounded_in(
-        self, nodes: Collection[Node], rounded: Callable[[torch.Tensor], torch.Tensor]
-    ) -> list[torch.Tensor]:
-        """The watched values, where these nodes' operands and results are `rounded`."""
-        return self.results(lambda node, args, y: rounded(y) if node in nodes else y, dict.fromkeys(nodes, rounded))
-
-    def results(self, change: Change, of_operands: Mapping[Node, Any] | None = None) -> list[torch.Tensor]:
-        """The watched values, where each node's results are changed, and some nodes' operands."""
+    def results(self, change: Change, rounding: Collection[Node] = (), rounded: Any = None) -> list[torch.Tensor]:
+        """The watched values. `change` takes each result, and `rounded` the operands of the `rounding` nodes."""
 
         def before(node: Node, args: Any) -> Any:
-            if of_operands and node in of_operands:
-                return map_leaves(torch.Tensor, of_operands[node], args)
+            if node in rounding:
+                return map_leaves(torch.Tensor, rounded, args)
             return map_leaves(torch.Tensor, _in_float32, args) if node in self._reading_half else args
 
         def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:

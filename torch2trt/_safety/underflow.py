@@ -7,7 +7,7 @@ argmax, makes them large again, so the graph is also tried on inputs far smaller
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Collection
+from typing import Any
 
 import torch
 
@@ -25,29 +25,42 @@ _NEARLY_TINY = 16 * _HALF.smallest  # most of a tensor's values are well below i
 
 
 def underflowing(graph: Graph, captured: Capture) -> set[Node]:
-    if not (in_half := {node for node in graph.nodes if node.precision == torch.float16}):
-        return set()
-    weights = {id(x.constant) for x in graph.constants()}  # a small one is already kept from half precision
+    in_half = {node for node in graph.nodes if node.precision == torch.float16}
+    # An op that we do not know may not survive values far from the sample's.
+    scales = _SCALES[:1] if any(map(ops.is_opaque, graph.nodes)) or _is_untrained(captured.graph) else _SCALES
+    run, weights, found = varied_run(captured), {id(x.constant) for x in graph.constants()}, set()
+    held: dict[Value, torch.Tensor] = {}
+    usual: dict[Value, float] = {}  # an error is harmless beside a result's usual values, but not beside a score's
 
     def underflowed(x: torch.Tensor) -> torch.Tensor:
         """Other values stay exact, so that a model which amplifies their rounding is not taken to underflow."""
-        x = x.float() if x.dtype == torch.float16 else x
-        if not x.is_floating_point() or id(x) in weights:
-            return x
+        if x.dtype != torch.float32 or id(x) in weights:  # a small weight is already kept from half precision
+            return x.float() if x.is_floating_point() else x
         return torch.where(x.abs() < _HALF.smallest, x.half().float(), x)
 
-    run, found = varied_run(captured), set()
-    held: dict[Value, torch.Tensor] = {}
-    usual: dict[Value, float] = {}  # an error is harmless beside a result's usual values, but not beside a score's
-    for scale in _SCALES[:1] if any(map(ops.is_opaque, graph.nodes)) or _is_untrained(captured.graph) else _SCALES:
+    def is_harmed(y: Value, got: torch.Tensor, want: torch.Tensor) -> bool:
+        allowed = _HALF.least * max(peak(want), usual.setdefault(y, peak(want)) if y in graph.outputs else 0.0)
+        return not torch.allclose(got.float(), want.float(), rtol=0, atol=allowed, equal_nan=True)
+
+    def note_if_tiny(node: Node, args: Any, y: torch.Tensor) -> torch.Tensor:
+        if node in in_half and any(0 < peak(x) < _NEARLY_TINY for x in leaves(torch.Tensor, (args, y))):
+            found.add(node)
+        return y
+
+    for scale in scales if in_half else ():
         inputs = [x * scale if x.is_floating_point() else x for x in run.inputs]
-        trial = Simulation(replace(captured, graph=graph), replace(run, inputs=inputs), held)
-        usual = usual or {y: peak(want) for y, want in zip(trial.watched, trial.exact) if y in graph.outputs}
-        for y, got, want in zip(trial.watched, trial.rounded_in(in_half - found, underflowed), trial.exact):
-            allowed = _HALF.least * max(peak(want), usual.get(y, 0.0))
-            if not torch.allclose(got, want, rtol=0, atol=allowed, equal_nan=True):
-                found |= _with_tiny_values(trial, in_half)
-                break
+        try:
+            trial = Simulation(replace(captured, graph=graph), replace(run, inputs=inputs), held)
+            results = trial.results(
+                lambda node, args, y: underflowed(y) if node in in_half else y, in_half, underflowed
+            )
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except (RuntimeError, IndexError):  # as for an op that takes only half, in a model that is partly so
+            break
+        if sum(map(is_harmed, trial.watched, results, trial.exact)):
+            trial.results(note_if_tiny)
+            in_half.difference_update(found)
     return found
 
 
@@ -56,15 +69,3 @@ def _is_untrained(graph: Graph) -> bool:
     products = (node for node in graph.nodes if is_product(node))
     biases = (node.args[2 if ops.name_of(node) == "convolution" else 0] for node in products)
     return any(x and x.is_learned and x.constant is not None and not x.constant.any() for x in biases)
-
-
-def _with_tiny_values(trial: Simulation, nodes: Collection[Node]) -> set[Node]:
-    found = set()
-
-    def note(node: Node, args: Any, y: torch.Tensor) -> torch.Tensor:
-        if node in nodes and any(0 < peak(x) < _NEARLY_TINY for x in leaves(torch.Tensor, (args, y))):
-            found.add(node)
-        return y
-
-    trial.results(note)
-    return found

@@ -13,10 +13,10 @@ from ..._ir.graph import Graph, Node, Value
 from ..._numerics import Finding
 from ..._numerics.eager import is_uninitialised
 from .engines import Engines, Runner
-from .judge import SMALLEST_ERROR, Departure, Judge, Survey, peak
+from .judge import SMALLEST_ERROR, Departure, Judge, peak
 from .marks import Marks, windows
 
-MOST_BYTES = 1 << 30  # of marked values at once, with no GPU
+_MOST_BYTES = 1 << 30  # of marked values at once, with no GPU
 _MOST_REFUSALS = 8
 _FAR_OFF = 0.25  # of the largest value
 
@@ -36,7 +36,8 @@ class Inspection:
     engines: Engines
     marks: Marks
     judge: Judge
-    survey: Survey
+    sizes: dict[Value, int]  # the most bytes in eager's runs
+    peaks: dict[Value, float]
     departures: dict[tuple[str, Value], Departure] = field(default_factory=dict)  # by the run's label
     differs_unmarked: bool = False  # a value was worse in an engine that did not mark those before it
     tested: set[Value] = field(default_factory=set)
@@ -44,7 +45,7 @@ class Inspection:
 
     def mismatches(self, values: Sequence[Value], runs: Sequence[Run]) -> Iterator[Mismatch]:
         """In the order of the graph. It builds no more engines than it takes to give those that are asked for."""
-        pending, refusals = windows(values, self.survey.sizes, self._most_bytes()), 0
+        pending, refusals = windows(values, self.sizes, self._most_bytes()), 0
         while pending and refusals < _MOST_REFUSALS:
             window = pending.pop(0)
             marked = [*self.marks.read_by(window), *window]
@@ -59,7 +60,7 @@ class Inspection:
             del engine  # before the next is built
 
     def _most_bytes(self) -> int:
-        return MOST_BYTES if self.engines.target else torch.cuda.mem_get_info()[0] // 4
+        return _MOST_BYTES if self.engines.target else torch.cuda.mem_get_info()[0] // 4
 
     def _smaller(self, window: list[Value]) -> list[list[Value]]:
         """What to try where TensorRT will not return all of these. One that is left out is tested with its reader."""
@@ -78,7 +79,7 @@ class Inspection:
         in_floats = replace(self.judge, precision=self.engines.float_precision)
         for y in window:
             segment = self.marks.segment(y, got)
-            if _takes_bad_indices(segment, outcome.failure):
+            if _takes_bad_indices(segment, outcome.failed_at):
                 return
             judge = self.judge if self.engines.quantises(segment.nodes) else in_floats
             finding = None if is_uninitialised(segment.nodes[-1]) else judge.alone(segment, run, given)
@@ -102,9 +103,7 @@ def _is_faint(finding: Finding) -> bool:
     return _FAR_OFF * peak(finding.want) < finding.difference <= SMALLEST_ERROR and peak(finding.want) > 0
 
 
-def _takes_bad_indices(segment: Graph, failure: str) -> bool:
+def _takes_bad_indices(segment: Graph, failed_at: str) -> bool:
     """If the engine found them out of range, eager must not get them: that would end the process's use of the GPU."""
-    if not failure or "int64" in failure:
-        return False
-    sites = [node for node in segment.nodes if node.location.with_source() in failure]
+    sites = [node for node in segment.nodes if node.location.with_source() == failed_at]
     return any(x.dtype in (torch.int64, torch.int32) for node in sites for x in node.inputs)

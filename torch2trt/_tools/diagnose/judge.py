@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Mapping, Sequence
 
 import torch
@@ -28,14 +28,6 @@ class Departure:
     follows_a_flip: bool  # a label, index or mask on the way to it differs from eager's
 
 
-@dataclass
-class Survey:
-    """What eager's runs show of each value."""
-
-    sizes: dict[Value, int] = field(default_factory=dict)  # in bytes
-    peaks: dict[Value, float] = field(default_factory=dict)
-
-
 @dataclass(frozen=True)
 class Judge:
     captured: Capture
@@ -48,18 +40,20 @@ class Judge:
     def is_large(self, error: float, want: torch.Tensor) -> bool:
         return want.is_floating_point() and error > max(self.large_share * peak(want), SMALLEST_ERROR)
 
-    def survey(self, runs: Sequence[Run]) -> Survey:
-        found, graph = Survey(), self.captured.graph
+    def survey(self, runs: Sequence[Run]) -> tuple[dict[Value, int], dict[Value, float]]:
+        """Each value's most bytes, and its peak."""
+        sizes: dict[Value, int] = {}
+        peaks: dict[Value, float] = {}
 
         def note(values: Sequence[Value], tensors: Sequence[torch.Tensor]) -> None:
             for value, x in zip(values, tensors):
-                found.sizes[value] = max(found.sizes.get(value, 0), x.numel() * x.element_size())
-                found.peaks[value] = max(found.peaks.get(value, 0.0), peak(x))
+                sizes[value] = max(sizes.get(value, 0), x.numel() * x.element_size())
+                peaks[value] = max(peaks.get(value, 0.0), peak(x))
 
         for run in runs:
-            note(graph.inputs, run.inputs)
-            self._in_eager(graph, run, lambda node, results: note(node.outputs, results))
-        return found
+            note(self.captured.graph.inputs, run.inputs)
+            self._in_eager(self.captured.graph, run, lambda node, results: note(node.outputs, results))
+        return sizes, peaks
 
     def from_the_start(
         self, run: Run, values: Sequence[Value], names: Sequence[str], got: Sequence[torch.Tensor]

@@ -13,9 +13,9 @@ from ..._base.errors import BuildError, ConversionError, UnsupportedOpError
 from ..._capture import Run
 from ..._capture.inputs import is_varied
 from ..._driver.verification import calibration_run
-from ..._ir import user_converters
 from ..._ir.graph import Node, Value
 from ..._ir.ops import CUSTOM
+from ..._ir.safeguards import is_users
 from ..._lower import Step
 from ..._numerics import Finding
 from .diagnosis import BUILT_UP, FAULTY_LAYER, OVERFLOW, Diagnosis
@@ -60,9 +60,9 @@ class _Search:
             engine = self._engines.plain()
         except UnsupportedOpError:
             step = next((step for step in self._engines.steps if step.problem), None)
-            if self._captured.problems or step is None or not _is_a_converters_fault(step):
+            if self._captured.problems or step is None or (found := self._refused(step)) is None:
                 raise
-            return self._refused(step)
+            return found
         except BuildError as error:
             return self._broken(self._runs[0], str(error))
         outcomes = [engine(run) for run in self._runs]
@@ -93,7 +93,7 @@ class _Search:
     @cached_property
     def _inspection(self) -> Inspection:
         runs = {run.label: run for run in (self._captured.runs[0], *self._runs)}
-        return Inspection(self._engines, self._marks, self._judge, self._judge.survey(list(runs.values())))
+        return Inspection(self._engines, self._marks, self._judge, *self._judge.survey(list(runs.values())))
 
     def _symptom(self, run: Run, outcome: Outcome, names: Sequence[str]) -> _Symptom:
         assert outcome.results is not None
@@ -158,8 +158,9 @@ class _Search:
     def _overflow(self, mismatch: Mismatch, symptom: str) -> Diagnosis:
         engines, largest = self._engines, mismatch.largest
         culprits = [step for step in engines.steps_of(mismatch.nodes) if step.is_rounded]
-        peaks = self._inspection.survey.peaks
-        names = submodules_to_keep(self._captured.graph, engines.steps, peaks, culprits, self._request.kept)
+        names = submodules_to_keep(
+            self._captured.graph, engines.steps, self._inspection.peaks, culprits, self._request.kept
+        )
         reach = f"Its values reach {largest:.3g}" if largest > HALF_MAX else "A value inside it is too large"
         evidence = f"{reach} on {_described(mismatch.run)}, and half precision ends at {HALF_MAX:.0f}."
         advice = f"Convert with keep_float32={names}, to hold the large values in float32 until they are small again."
@@ -242,17 +243,18 @@ class _Search:
         found = self._earlier(nodes[-1], [run], symptom)
         return found if found is not None else self._diagnosis(FAULTY_LAYER, nodes, evidence, symptom)
 
-    def _refused(self, step: Step) -> Diagnosis:
-        assert step.problem is not None
+    def _refused(self, step: Step) -> Diagnosis | None:
+        """None for a form of an op that its converter declines, before it adds any layer."""
         nodes = [node for node in self._captured.graph.nodes if node.origin == step.origin]
         nodes = [node for node in nodes if node.outputs == step.outputs] or nodes
-        reason = step.problem.what.partition("): ")[2]
-        found = self._earlier(nodes[0], self._runs, f"Later, {self._name(nodes[-1])} is refused: {reason}")
-        return (
-            found
-            if found is not None
-            else self._diagnosis(FAULTY_LAYER, nodes, f"It is refused, because {reason}", step.problem.advice)
-        )
+        if step.problem is None or not (step.is_misshapen or (step.layers and any(map(is_users, nodes)))):
+            return None
+        reason, advice = step.problem.reason, step.problem.advice
+        if (
+            found := self._earlier(nodes[0], self._runs, f"Later, {self._name(nodes[-1])} is refused: {reason}.")
+        ) is None:
+            return self._diagnosis(FAULTY_LAYER, nodes, f"It is refused, because {reason}.", advice)
+        return found
 
     def _earlier(self, node: Node, runs: Sequence[Run], symptom: str) -> Diagnosis | None:
         mismatch = next(self._inspection.mismatches(self._marks.before(node), runs), None)
@@ -282,7 +284,7 @@ class _Search:
             node = next((node for node in reversed(nodes) if engines.steps_of([node])), nodes[-1])
             place = {name: getattr(node.location, name) for name in ("file", "line", "submodule")}
             more = {"operation": self._name(node), **place, "layers": engines.layers_of(nodes), **more}
-            notes = (*notes, _remedy(node.op, more["layers"].values()) if kind == FAULTY_LAYER else "")
+            notes = (*notes, _remedy(node, more["layers"].values()) if kind == FAULTY_LAYER else "")
         if engines.refusal:
             notes = (*notes, f"Not all values could be marked at once, or at all: {engines.refusal}")
         builds = f"{engines.builds} build{'s' * (engines.builds != 1)} with {_trt.version()}"
@@ -296,21 +298,12 @@ class _Search:
         return Diagnosis(kind, "evaluator" if engines.target else "engine", engines.builds, **more)
 
 
-def _remedy(op: Any, layer_types: Collection[str]) -> str:
-    if _is_a_users(op):
-        return f"Its layers come from your @{'tensorrt' if op is CUSTOM else 'aten'}_converter."
+def _remedy(node: Node, layer_types: Collection[str]) -> str:
+    if is_users(node):
+        return f"Its layers come from your @{'tensorrt' if node.op is CUSTOM else 'aten'}_converter."
     if "RESIZE" in layer_types:
         return 'resize="exact-layers" avoids the resize layer.'
     return "plugins=False avoids the plugin." if "PLUGIN_V2" in layer_types else ""
-
-
-def _is_a_users(op: Any) -> bool:
-    return op is CUSTOM or op in user_converters.ATEN_CONVERTERS
-
-
-def _is_a_converters_fault(step: Step) -> bool:
-    """As against a form of the op that it declines, before it adds any layer."""
-    return step.is_misshapen or (_is_a_users(step.op) and len(step.layers) > 0)
 
 
 def _described(run: Run) -> str:

@@ -6,7 +6,6 @@ import base64
 import math
 import struct
 import zlib
-from dataclasses import dataclass
 from html import escape
 from typing import Any, Sequence
 
@@ -22,27 +21,13 @@ _SHADES = np.array([(20, 15, 70), (45, 100, 150), (40, 170, 130), (250, 235, 70)
 _ERRORS, _REDS = np.array([_PALE, (70, 110, 180)]), np.array([(255, 170, 160), _RED, (100, 0, 10)])
 
 
-@dataclass(frozen=True)
-class Illustration:
-    caption: str
-    pictures: Sequence[tuple[str, bytes]] = ()
-    listed: Sequence[Sequence[str]] = ()  # a table, for what is no image
-
-    def html(self) -> str:
-        source = 'src="data:image/png;base64,{}"'.format
-        images = [f'<img alt="{escape(name)}" {source(base64.b64encode(png).decode())}>' for name, png in self.pictures]
-        titles = [escape(name) for name, _ in self.pictures]
-        rows = [images, titles] if images else [list(map(escape, row)) for row in self.listed]
-        cells = ("".join(f'<td style="text-align:left">{cell}</td>' for cell in row) for row in rows)
-        return f"<p>{escape(self.caption)}</p><table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
-
-
-def illustrated(label: str, finding: Finding) -> Illustration:
+def illustrated(label: str, finding: Finding) -> str:
+    """As HTML. What is no image gets a list of its values."""
     figures, got, want, wrong = finding.figures, finding.got, finding.want, finding.wrong
     sides = {"eager": want, "engine": got}
     if wrong is None or not want.numel():
         rows = [[side, *map(_text, torch.atleast_1d(x)[:_MOST_LISTED])] for side, x in sides.items()]
-        return Illustration(f"{figures.name} on {label}, from its start", listed=rows)
+        return _table(f"{figures.name} on {label}, from its start", rows)
     is_float = want.is_floating_point()
     a, b = (x.double().numpy() if is_float else x.long().numpy() for x in (want, got))
     with np.errstate(all="ignore"):
@@ -53,7 +38,7 @@ def illustrated(label: str, finding: Finding) -> Illustration:
         order = np.argsort(-badness, axis=None, kind="stable")[:_MOST_LISTED]
         places = [str([int(n) for n in np.unravel_index(place, a.shape)]) for place in order]
         values = [[side, *map(_text, x.flatten()[order.tolist()])] for side, x in sides.items()]
-        return Illustration(f"{figures.name} on {label}, where it differs most", listed=[["at", *places], *values])
+        return _table(f"{figures.name} on {label}, where it differs most", [["at", *places], *values])
     worst = np.unravel_index(badness.argmax(), a.shape)
     plane = tuple(slice(None) if axis in axes else int(place) for axis, place in enumerate(worst))
     a, b, errors, is_wrong = a[plane], b[plane], errors[plane], wrong.numpy()[plane]
@@ -70,8 +55,15 @@ def illustrated(label: str, finding: Finding) -> Illustration:
     reds = _shaded(fitted_errors, 0.0, errors.max(), _REDS) if errors.any() and is_float else _RED
     difference = np.where(_fitted(is_wrong, np.maximum)[..., None], reds, difference)
     index = ", ".join(":" if isinstance(part, slice) else str(part) for part in plane)
-    pictures = map(_png, (*map(_fitted, shown), difference))
-    return Illustration(f"{figures.name}[{index}] on {label}", list(zip(titles, pictures)))
+    pictures = (base64.b64encode(_png(pixels)).decode() for pixels in (*map(_fitted, shown), difference))
+    images = [f'<img alt="{escape(title)}" src="data:image/png;base64,{png}">' for title, png in zip(titles, pictures)]
+    return _table(f"{figures.name}[{index}] on {label}", [titles], images)
+
+
+def _table(caption: str, texts: Sequence[Sequence[str]], images: Sequence[str] = ()) -> str:
+    rows = filter(None, [images, *(list(map(escape, row)) for row in texts)])
+    cells = ("".join(f'<td style="text-align:left">{cell}</td>' for cell in row) for row in rows)
+    return f"<p>{escape(caption)}</p><table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
 
 
 def _text(x: torch.Tensor) -> str:

@@ -8,7 +8,6 @@ from typing import Any, Sequence
 
 from ..._base.errors import tensor_text
 from ..._numerics import Figures
-from .pictures import Illustration
 
 _HEADINGS = ("call", "output", "", "max error", "mean error", "tolerance", "differ", "near-ties", "")
 _FIGURES = range(3, 8)  # the columns that are set to the right
@@ -39,6 +38,7 @@ class Outcome:
         return f"{self.label}: {', '.join('x'.join(map(str, shape)) or 'scalar' for shape in self.shapes)}"
 
 
+@dataclass(eq=False, repr=False)
 class Report:
     """What `verify` found. It is true if something was compared, and all of it agrees with eager.
 
@@ -48,21 +48,18 @@ class Report:
     amber a near-tie, and magenta NaN or an infinity.
     """
 
-    def __init__(
-        self,
-        model: str,
-        ran: str,
-        place: str,
-        precision: str | None,
-        outcomes: Sequence[Outcome],
-        notes: Sequence[str],
-        illustrations: Sequence[Illustration],
-    ) -> None:
-        self._model, self._ran, self._place, self._precision = model, ran, place, precision
-        self._outcomes, self._illustrations, self._notes = outcomes, illustrations, list(notes)
-        if loose := dict.fromkeys(y.name for call in outcomes for y in call.outputs if _is_loose(y)):
+    _model: str
+    _ran: str
+    _place: str
+    _precision: str | None
+    _outcomes: Sequence[Outcome]
+    _notes: list[str]
+    _pictures: Sequence[str]  # as HTML
+
+    def __post_init__(self) -> None:
+        if loose := dict.fromkeys(y.name for call in self._outcomes for y in call.outputs if _is_loose(y)):
             self._notes.append(f"Rounding or ties leave so much of {', '.join(loose)} open that a fault could hide.")
-        if ran == "evaluator":
+        if self._ran == "evaluator":
             self._notes.append("The evaluator shows what the network means. Only a GPU shows what the engine does.")
 
     def __bool__(self) -> bool:
@@ -114,7 +111,7 @@ class Report:
                 *(row("td", cells) for cells in self._rows()),
                 "</tbody></table>",
                 *(f"<p>{escape(remark)}</p>" for remark in self._remarks()),
-                *(illustration.html() for illustration in self._illustrations),
+                *self._pictures,
                 "</div>",
             ]
         )
