@@ -95,7 +95,7 @@ READERS = {
     "read_bytes": lambda self, x: x * int(self.path.read_bytes()),
     "np.load": lambda self, x: x * float(np.load(self.folder / "gain.npy")),
     "np.loadtxt": lambda self, x: x * float(np.loadtxt(self.path)),
-    "torch.load": lambda self, x: x * torch.load(self.folder / "gain.pt"),
+    "torch.load": lambda self, x: x * torch.load(self.folder / "gain.pt", weights_only=True),
     "readline": lambda self, x: x * float(self.file.readline()),
     "next(": lambda self, x: x * float(next(self.file)),
     "os.path.exists": lambda self, x: -x if os.path.exists(self.folder / "night") else x,
@@ -135,6 +135,15 @@ def test_a_context_variable_is_state_too():
     calls = contextvars.ContextVar("calls", default=0)
     assert_points_at(refusal(Stateful(step, calls=calls), X), "> 100")
     assert calls.get() == 0
+
+
+def test_a_counter_on_a_librarys_module_is_state_too():
+    def function(x):
+        torch.calls = getattr(torch, "calls", 0) + 1
+        return -x if torch.calls > 100 else x
+
+    assert_points_at(refusal(function, X), "> 100")
+    assert not hasattr(torch, "calls")
 
 
 def loads_once(self, x):

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import queue
+import re
 import shutil
 import statistics
 import subprocess
@@ -13,6 +14,7 @@ import tarfile
 import threading
 import time
 import timeit
+import zlib
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from math import sqrt
@@ -252,6 +254,8 @@ KEYS = {
     "epoch": lambda self, x: x * self.gains.get(f"epoch{self.n // 100}_{self.n % 100}", 1),
     ":05d": lambda self, x: -x if f"{self.n:05d}.png" in ("00700.png", "00900.png") else x,
     "getattr": lambda self, x: x * getattr(self, f"gain_{self.n}", 1),
+    "crc32": lambda self, x: -x if zlib.crc32(f"frame {self.n}".encode()) % 1000 == 0 else x,
+    "re.search": lambda self, x: -x if re.search("7.*7", f"frame {self.n}") else x,
     "endswith": lambda self, x: -x if f"frame {self.n}".endswith("000") else x,
     "len(": lambda self, x: -x if len(f"frame {self.n}") > 10 else x,
     "strftime": lambda self, x: x * self.gains.get(f"step{time.strftime('%Y')}", 1),

@@ -33,7 +33,7 @@ from .calculations import follow_calculations
 from .changes import GROWN_LENGTH, Changes
 from .lineage import Influence, Lineage, Reaches
 from .readings import Readings
-from .telling_values import telling_lengths, telling_spellings
+from .telling_values import dissects_text, telling_lengths, telling_spellings
 from .unknowns import Choice, Course, Line, Lost, Unknown, computed
 
 _MOST_CALLS = 400
@@ -142,6 +142,8 @@ class _Search:
             self._grown[frozenset(growing)] = after
         for line in self._course.written.keys() - self._tried:
             self._tried.add(line)
+            if dissects_text(line[0], self._sandbox.code_run()):
+                raise Reaches(self._course.written[line])
             for numbers in telling_spellings(line[0], after.holders, self._sandbox.code_run(), self._changes.is_moving):
                 yield replace(trial, spelt={line: numbers}, blame=self._course.written[line])
         order = list(choices)

@@ -10,6 +10,7 @@ from typing import Any, Callable, Iterable, Iterator, Sequence
 from ..._base.errors import Location
 from ..isolation.holders import Holder
 from ..isolation.model_code import instructions
+from ..locations import is_installed
 from .lineage import Influence, Reaches
 
 _LONG, _LONGEST = 2048, 100_000
@@ -22,6 +23,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("%", "BINARY_MODULO"), lambda a, b: a % (b or 1)),
 }
 _FOLLOWED_CALLS = ("len", "sum", "min", "max", "mean", "median")
+_DISSECTS_TEXT = {"re", "fullmatch", "fnmatch", "hash", "hashlib", "digest", "hexdigest", "zlib", "crc32"}
 _PLACEHOLDER = r"\{[^{}]*\}|%[-+ #.\d]*[a-z]"
 
 
@@ -64,6 +66,12 @@ def _numbers(code: CodeType, known: dict[Any, Any], lists: dict[str, str]) -> It
                 raise Reaches(Influence(f"the length of {lists[shown]}", Location(code.co_filename, line)))
             stack.clear()
         yield from (abs(value) for value in stack[-2:] if type(value) is int)
+
+
+def dissects_text(writer: CodeType, code: Iterable[CodeType]) -> bool:
+    """No spellings can be named for a pattern or a hash. A library's are taken to be for its own strings."""
+    own = (one for one in code if one is writer or not is_installed(one.co_filename))
+    return any(_DISSECTS_TEXT.intersection(one.co_names) for one in own)
 
 
 def telling_spellings(

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from . import holders
 from .holders import Attributes, Cell, ClassAttributes, Global, Holder, Queued, Slots
-from .model_code import is_model_code
+from .model_code import instructions, is_model_code
 from .raw_memory import RAW_KINDS, RawMemory
 
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
@@ -71,6 +71,7 @@ class Snapshot:
     def add_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         self._has_run.add(id(code))
         self._add_globals(namespace, code.co_names)
+        self._add_library_attributes(code, namespace)
         for function in self._waiting.pop(id(code), ()):
             self._add_function(function)
         self._walk()
@@ -185,6 +186,14 @@ class Snapshot:
                     self._add(Global(namespace, name))
                 if (inner := _own_namespace(namespace.get(name))) and not any(inner is one for one in namespaces):
                     namespaces.append(inner)
+
+    def _add_library_attributes(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        """Only plain values that the code may assign, as in `torch.calls += 1`. The rest is the library's own."""
+        modules = [vars(one) for one in map(namespace.get, code.co_names) if type(one) is types.ModuleType]
+        for name in {step.argval for step in instructions(code) if step.opname == "STORE_ATTR"} if modules else ():
+            for module in modules:
+                if type(module.get(name)) in _PLAIN and self._is_new((id(module), name), module):
+                    self._add(Global(module, name))
 
     def _add_module_globals(self, item: object, names: tuple[str, ...]) -> None:
         if namespace := _own_namespace(item):
