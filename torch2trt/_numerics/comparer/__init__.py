@@ -10,7 +10,7 @@ from typing import Any, Sequence
 import numpy as np
 import torch
 
-from ..._base.errors import dtype_name, tensor_text
+from ..._base.errors import dtype_name
 from ..._capture import Capture, Run
 from ..._ir.graph import Value
 from ..._ir.signature import Output
@@ -20,7 +20,7 @@ from ..oracle import Oracle
 from ..rounding import Rounding
 from ..tolerances import Scales
 from . import rows, ties
-from .findings import Figures, Finding
+from .findings import Figures, Finding, other_form
 
 _DRAWS_FOR_A_SHAPE, _ENOUGH_FOR_A_SHARE, _MANY_LABELS = 18, 256, 0.25
 
@@ -77,8 +77,7 @@ def _described(oracle: Oracle, port: Output, number: int) -> Figures:
 
 
 def _misshapen(figures: Figures, got: torch.Tensor, want: torch.Tensor) -> Finding:
-    problem = f"is {tensor_text(got.dtype, got.shape)}, where eager gives {tensor_text(want.dtype, want.shape)}"
-    return Finding(replace(figures, problem=problem), got, want)
+    return Finding(replace(figures, problem=other_form(got, want)), got, want)
 
 
 def _by_shape(oracle: Oracle, number: int, figures: Figures, got: torch.Tensor) -> Finding:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from ..._base.errors import Location
+from ..._base.errors import Location, tensor_text
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,14 @@ class Finding:
 
     def __str__(self) -> str:
         figures = self.figures
-        if figures.problem:
-            return f"{figures.name} {figures.problem}"
+        if self.got.shape != self.want.shape or figures.problem:
+            return f"{figures.name} {other_form(self.got, self.want)}"
         if self._error:
             return f"{figures.name} is off by {self.difference:.3g}, where rounding explains {self.allowed:.3g}"
         counts = f"{figures.differing:,} of {figures.compared:,} {figures.unit}"
         remark = ". One of its indices is out of range" * self.has_bad_indices
         return f"{figures.name} differs in {counts}, where near-ties explain {figures.near_ties:,}{remark}"
+
+
+def other_form(got: torch.Tensor, want: torch.Tensor) -> str:
+    return f"is {tensor_text(got.dtype, got.shape)}, where eager gives {tensor_text(want.dtype, want.shape)}"
