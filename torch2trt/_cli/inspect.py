@@ -5,10 +5,9 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from .._base.errors import tensor_text
 from .._ir.limits import Limit
 from .._ir.routes import Route
-from .._ir.signature import range_text
+from .._runtime.description import form_of
 from .._runtime.export import manifest
 from .._trt.plugins import library
 from . import machine, saved
@@ -80,13 +79,9 @@ def text_of(facts: dict[str, Any]) -> str:
 
 
 def _tensor(tensor: manifest.Entry) -> str:
-    inner, shape = tensor.get("engine_dtype"), tensor.get("shape")
-    dtype = tensor.get("torch_dtype") or inner or ""
-    if "min_shape" in tensor:
-        form = range_text(dtype, tensor["min_shape"], tensor["max_shape"])
-    else:
-        form = dtype if shape is None else tensor_text(dtype, ["?" if length == -1 else length for length in shape])
-    notes = [f"{inner} in the engine"] if inner and inner != dtype else []
+    inner = tensor.get("engine_dtype")
+    notes = [f"{inner} in the engine"] if inner and tensor.get("torch_dtype") not in (None, inner) else []
     notes += [tensor["role"].replace("_", " ")] if tensor.get("role") not in (None, "result") else []
     notes += ["padded"] if tensor.get("padded") else []
-    return ": ".join(filter(None, [one_line(tensor["name"]), form])) + "".join(f" ({note})" for note in notes)
+    named = ": ".join(filter(None, [one_line(tensor["name"]), form_of(tensor)]))
+    return named + "".join(f" ({note})" for note in notes)

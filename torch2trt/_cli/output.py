@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from .._base import files
-from .._runtime import suffixes
+from .._runtime.checkpoint import promised_by
 from .._runtime.export import folder
 from . import saved
 from .outcome import Failure, failing_on
@@ -21,7 +21,7 @@ def chosen(text: str) -> tuple[Path, str]:
     path = Path(text).expanduser()
     if text.endswith(("/", os.sep)) or os.path.isdir(path):
         return path, "export"
-    if (kind := suffixes.promised_by(path)) == "another format":
+    if (kind := promised_by(path)) == "another format":
         raise Failure(
             f"{path} names a format that convert does not write. "
             "Give a name.pth for a checkpoint, a name.engine for the plain engine, or a folder/ for an export."

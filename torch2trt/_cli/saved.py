@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from .._ir.signature import INDEX_OUTPUT, OVERFLOW_OUTPUT, Signature
-from .._runtime import checkpoint, suffixes
-from .._runtime.engine import RECOVERY, ZIP_MAGIC, Engine, Names, Platform
+from .._runtime import checkpoint
+from .._runtime.engine import RECOVERY, ZIP_MAGIC, Engine, Names, Platform, io_names
 from .._runtime.export import folder
 from .._runtime.export.manifest import Entry
 from .._runtime.foreign import signature_of
-from .._runtime.tensors import io_names
 from ..trt_module import TRTModule, module_of
 from .outcome import Exit, Failure, failing_on
 
@@ -70,7 +69,7 @@ def read(path: Path) -> Saved:
             start = file.read(_ENGINE_HEADER_BYTES)
         if start.startswith((ZIP_MAGIC, _PICKLE_MAGIC)):
             return _from_checkpoint(path)
-        if not start and suffixes.promised_by(path) == "engine":
+        if not start and checkpoint.promised_by(path) == "engine":
             raise Failure(f"{path} is truncated: it has no bytes. {RECOVERY}")
         if not _ENGINE_START.match(start):
             raise Failure(f"{path} is not a checkpoint of torch2trt, an export or a TensorRT engine.")

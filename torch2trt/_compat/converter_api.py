@@ -9,7 +9,7 @@ import torch
 from .. import _trt
 from .._ir import user_converters
 from .._ir.converter_context import current_net, get_conversion_context
-from .._runtime.tensors import io_names
+from .._runtime.engine import io_names
 from .size_wrappers import IntWrapper
 
 F = TypeVar("F", bound=Callable[..., Any])

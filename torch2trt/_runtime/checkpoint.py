@@ -15,7 +15,6 @@ import torch
 from .._base import files
 from .._ir.routes import Route
 from .._ir.signature import Signature
-from . import suffixes
 from .engine import RECOVERY, ZIP_MAGIC, Engine, Names, Platform
 
 FORMAT_VERSION = 5
@@ -24,6 +23,11 @@ _NVIDIAS_VERSION = 0  # its checkpoints have none
 _DESCRIBING_KEYS = (*Names._fields, "signature", "built_with", "target", "routes")
 REQUIRED_KEYS = ("engine", "input_names", "output_names")
 KEYS = ("engine", *_DESCRIBING_KEYS, "format_version", "engine_size", "checksum")
+_ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
+_OTHER_SUFFIXES = (
+    *(".onnx", ".ort", ".safetensors", ".pt2", ".torchscript", ".tflite", ".pb", ".uff", ".wts", ".gguf", ".h5"),
+    *(".npy", ".npz", ".json", ".yaml", ".yml", ".pbtxt", ".txt", ".py", ".so", ".gz"),
+)
 
 
 def entries_of(engine: Engine, names: Names) -> dict[str, Any]:
@@ -76,8 +80,16 @@ def read(saved: Mapping[str, Any], subject: str) -> tuple[Engine, Names]:
         raise _corrupted(subject, f"an entry is missing or malformed ({error!r})") from error
 
 
+def promised_by(path: str | os.PathLike[str]) -> str:
+    """What a file's name says that it holds: an "engine", "another format", or else a "checkpoint"."""
+    name = os.path.basename(path).rstrip(". \r\n").lower()
+    if name.endswith(_ENGINE_SUFFIXES):
+        return "engine"
+    return "another format" if name.endswith(_OTHER_SUFFIXES) else "checkpoint"
+
+
 def write_file(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    if suffixes.promised_by(path) != "checkpoint":
+    if promised_by(path) != "checkpoint":
         raise ValueError(
             f"save() writes a checkpoint, which is not what the name {os.path.basename(path)!r} promises. End it in "
             ".pth. For the plain engine call export(folder), or write engine.serialize() to the file."

@@ -10,9 +10,8 @@ from .. import _trt
 from .._ir.signature import Signature
 from .._trt import quirks
 from .cuda import OwnStream
-from .engine import Engine
+from .engine import Engine, io_names
 from .graphs import Addresses
-from .tensors import io_names
 
 ALIGNMENT = 256
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from itertools import zip_longest
-from typing import Sequence
 
 from .._base.errors import dtype_name, tensor_text
 from .._ir.signature import Signature, range_text
-from . import tensors
 from .engine import Engine, Names
+from .export import manifest
 
 
 def describe(engine: Engine, names: Names) -> str:
@@ -37,18 +36,19 @@ def _of_signature(signature: Signature) -> list[str]:
 
 def _of_engine(engine: Engine, names: Names) -> list[str]:
     """Also for an engine that a call would refuse, or that is only bytes."""
-    found, forms = tensors.read(engine) or tensors.Tensors({}, {}), {}
-    for name, x in found.inputs.items():
-        low, _, high = tensors.shape_range(engine.handle, name)
-        forms[name] = range_text(x.dtype, low, high)
-    for name, y in found.outputs.items():
-        forms[name] = tensor_text(y.dtype, ["?" if length < 0 else length for length in y.shape or ()])
+    lines, sides = [], manifest.tensors_of(engine.handle) if engine.is_loaded else ([], [])
+    for side, chosen, tensors in zip(("input", "output"), (names.input_names, names.output_names), sides):
+        forms = {tensor["name"]: form_of(tensor) for tensor in tensors}
+        lines += [f"{side} {name}: {forms[name]}" if name in forms else f"{side} {name}" for name in chosen or forms]
+    return lines
 
-    def lines(side: str, listed: Sequence[str]) -> list[str]:
-        return [f"{side} {name}: {forms[name]}" if name in forms else f"{side} {name}" for name in listed]
 
-    inputs, outputs = names.input_names or list(found.inputs), names.output_names or list(found.outputs)
-    return lines("input", inputs) + lines("output", outputs)
+def form_of(tensor: manifest.Entry) -> str:
+    """Its dtype and shape, as far as they are known."""
+    dtype, shape = tensor.get("torch_dtype") or tensor.get("engine_dtype") or "", tensor.get("shape")
+    if "min_shape" in tensor:
+        return range_text(dtype, tensor["min_shape"], tensor["max_shape"])
+    return dtype if shape is None else tensor_text(dtype, ["?" if length < 0 else length for length in shape])
 
 
 def _size_text(size: int | None) -> str:

@@ -160,6 +160,18 @@ class Unloaded:
         raise AttributeError(f"{name} is not available: this engine is not loaded on a GPU, and has only serialize().")
 
 
+def io_names(handle: Any, mode: str | None = None) -> list[str]:
+    """Of an `ICudaEngine`. `mode` is "INPUT" or "OUTPUT"."""
+    names = map(handle.get_tensor_name, range(handle.num_io_tensors))
+    return [name for name in names if mode in (None, handle.get_tensor_mode(name).name)]
+
+
+def shape_range(handle: Any, name: str) -> list[tuple[int, ...]]:
+    """The least, usual and greatest shape in the first profile."""
+    shape = tuple(handle.get_tensor_shape(name))
+    return list(map(tuple, handle.get_tensor_profile_shape(name, 0))) if -1 in shape else [shape] * 3
+
+
 def _diagnosis(built_with: Platform | None, messages: list[str]) -> str:
     """Why an engine does not load: from what is recorded of it, and failing that from TensorRT's words."""
     here = Platform.of(None)

@@ -9,9 +9,8 @@ import torch
 from .. import _trt
 from .._ir.signature import Input, Output, Signature
 from .._ir.structure import Structure
-from .engine import Names
+from .engine import Names, io_names, shape_range
 from .executor import Executor
-from .tensors import io_names, shape_range
 
 
 def signature_of(engine: Any, names: Names) -> Signature:

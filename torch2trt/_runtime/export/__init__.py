@@ -24,11 +24,8 @@ def export(engine: Engine, path: str | os.PathLike[str], triton: str | None) -> 
     has_plugins = bool(library.named_in(contents[engine_file]))
     if has_plugins:
         contents[folder.PLUGINS] = _plugin_library(engine.built_with)
-    folder.write(
-        destination,
-        contents,
-        {"engine": engine_file, "plugins": folder.PLUGINS if has_plugins else None, **description},
-    )
+    file_names = {"engine": engine_file, "plugins": folder.PLUGINS if has_plugins else None}
+    folder.write(destination, contents, {**file_names, **description})
     return destination
 
 

@@ -5,44 +5,91 @@ from __future__ import annotations
 from itertools import zip_longest
 from typing import Any, Dict, Sequence
 
-import torch
-
+from ... import _trt
 from ..._base.errors import dtype_name
-from ..._ir.signature import INDEX_OUTPUT, LENGTHS_OUTPUT, OVERFLOW_OUTPUT, OVERFLOW_THRESHOLD, Signature
+from ..._ir.signature import INDEX_OUTPUT, LENGTHS_OUTPUT, OVERFLOW_OUTPUT, OVERFLOW_THRESHOLD, Output, Signature
 from ..._ir.sizes import Size
-from .. import tensors
-from ..engine import Engine, Platform
-from ..tensors import Tensor, Tensors
+from ..engine import Engine, Platform, io_names, shape_range
 
 Entry = Dict[str, Any]
 
 
 def describe(engine: Engine) -> Entry:
-    signature, found = engine.signature, tensors.read(engine)
-    here = Platform.of(engine.device) if engine.is_loaded else None
-    entry: Entry = dict.fromkeys(["built_with", "loaded_with", "inputs", "outputs", "checks", "conditions", "limits"])
-    entry.update(built_with=engine.built_with and engine.built_with._asdict(), loaded_with=here and here._asdict())
-    if signature:
-        found = found or _promised_by(signature)
+    """None is for what cannot be known."""
+    entry: Entry = {
+        "built_with": engine.built_with and engine.built_with._asdict(),
+        "loaded_with": Platform.of(engine.device)._asdict() if engine.is_loaded else None,
+        **dict.fromkeys(["inputs", "outputs", "checks", "conditions", "limits"]),
+    }
+    if signature := engine.signature:
+        found = _found_in(engine, signature)
         entry["inputs"], entry["outputs"] = _inputs(signature, found), _outputs(signature, found)
         entry["checks"], entry["conditions"] = _checks(signature), _conditions(signature)
         entry["limits"] = [
             {"input": name, "magnitude": limit.magnitude, "takes": list(limit.takes)}
             for name, limit in signature.limits.items()
         ]
-    elif found:
-        entry["inputs"] = [
-            _input(name, x, None, tensors.shape_range(engine.handle, name)) for name, x in found.inputs.items()
-        ]
-        entry["outputs"] = [_output(name, y) for name, y in found.outputs.items()]
+    elif engine.is_loaded:
+        entry["inputs"], entry["outputs"] = tensors_of(engine.handle)
     return entry
 
 
-def _promised_by(signature: Signature) -> Tensors:
-    """A signature has eager's dtypes, which are not always the engine's, and no shapes for the outputs."""
+def tensors_of(handle: Any) -> tuple[list[Entry], list[Entry]]:
+    """The inputs and the outputs, as far as an `ICudaEngine` alone tells."""
+    inputs = [_input(_asked_of(handle, name), shape_range(handle, name)) for name in io_names(handle, "INPUT")]
+    return inputs, [_output(_asked_of(handle, name)) for name in io_names(handle, "OUTPUT")]
+
+
+def _found_in(engine: Engine, signature: Signature) -> dict[str, Entry]:
+    """Every tensor by name: from the engine, or with no GPU from its network, or else from the signature."""
+    if engine.is_loaded:
+        return {name: _asked_of(engine.handle, name) for name in io_names(engine.handle)}
+    if (network := engine.network) is not None:
+        inputs = map(network.get_input, range(network.num_inputs))
+        outputs = map(network.get_output, range(network.num_outputs))
+        return {x.name: _tensor(x.name, x.dtype, x.shape) for x in (*inputs, *outputs)}
+    # A signature has eager's dtypes, which are not always the engine's, and no shapes for the outputs.
     shapes = {port.name: [-1 if isinstance(n, Size) else n for n in port.shape] for port in signature.inputs}
-    names = [*(port.name for port in signature.outputs), *_roles(signature)]
-    return Tensors({name: Tensor(None, shape) for name, shape in shapes.items()}, dict.fromkeys(names, Tensor()))
+    names = [*shapes, *(port.name for port in signature.outputs), *_roles(signature)]
+    return {name: _tensor(name, None, shapes.get(name)) for name in names}
+
+
+def _asked_of(handle: Any, name: str) -> Entry:
+    return _tensor(name, handle.get_tensor_dtype(name), handle.get_tensor_shape(name))
+
+
+def _tensor(name: str, dtype: Any, shape: Any) -> Entry:
+    try:
+        engine_dtype = None if dtype is None else dtype_name(_trt.from_trt_dtype(dtype))
+    except TypeError:  # an engine built elsewhere may have a type such as FP8
+        engine_dtype = dtype.name.lower()
+    lengths = None if shape is None else list(shape)  # with -1 for each dynamic axis
+    return {"name": name, "engine_dtype": engine_dtype, "torch_dtype": None, "shape": lengths}
+
+
+def _input(tensor: Entry, bounds: Sequence[Sequence[int]], new_values: str | None = None) -> Entry:
+    ranges = dict(zip(("min_shape", "opt_shape", "max_shape"), map(list, bounds)))
+    return {**tensor, **ranges, "new_values": new_values}
+
+
+def _output(tensor: Entry, role: str | None = None, port: Output | None = None) -> Entry:
+    padded = [{"axis": axis, "lengths": LENGTHS_OUTPUT, "index": place} for axis, place in port.trims] if port else []
+    return {**tensor, "torch_dtype": port and dtype_name(port.dtype), "role": role, "padded": padded}
+
+
+def _inputs(signature: Signature, found: dict[str, Entry]) -> list[Entry]:
+    new_values, entries = _new_values(signature), []
+    for port in signature.inputs:
+        if port.name in found:
+            tensor = {**found[port.name], "torch_dtype": dtype_name(port.dtype)}
+            entries.append(_input(tensor, (port.min_shape, port.opt_shape, port.max_shape), new_values.get(port.name)))
+    return entries
+
+
+def _outputs(signature: Signature, found: dict[str, Entry]) -> list[Entry]:
+    roles, ports = _roles(signature), {port.name for side in (signature.inputs, signature.outputs) for port in side}
+    entries = [_output(found[port.name], roles.get(port.name, "result"), port) for port in signature.outputs]
+    return entries + [_output(y, roles.get(name)) for name, y in found.items() if name not in ports]
 
 
 def _roles(signature: Signature) -> dict[str, str]:
@@ -57,43 +104,6 @@ def _new_values(signature: Signature) -> dict[str, str]:
     """For each input that the model writes to, the output that has its new values."""
     last = signature.outputs[len(signature.returned) :]
     return {signature.inputs[number].name: port.name for number, port in zip(signature.written_inputs, last)}
-
-
-def _inputs(signature: Signature, found: Tensors) -> list[Entry]:
-    new_values = _new_values(signature)
-    return [
-        _input(x.name, found.inputs[x.name], x.dtype, (x.min_shape, x.opt_shape, x.max_shape), new_values.get(x.name))
-        for x in signature.inputs
-        if x.name in found.inputs
-    ]
-
-
-def _outputs(signature: Signature, found: Tensors) -> list[Entry]:
-    roles, ports = _roles(signature), {port.name: port for port in signature.outputs}
-    entries = [
-        _output(name, found.outputs[name], port.dtype, roles.get(name, "result"), port.trims)
-        for name, port in ports.items()
-    ]
-    return entries + [_output(name, y, None, roles.get(name)) for name, y in found.outputs.items() if name not in ports]
-
-
-def _input(
-    name: str, x: Tensor, dtype: torch.dtype | None, bounds: Sequence[Sequence[int]], new_values: str | None = None
-) -> Entry:
-    ranges = dict(zip(("min_shape", "opt_shape", "max_shape"), map(list, bounds)))
-    return {**_tensor(name, x, dtype), **ranges, "new_values": new_values}
-
-
-def _output(
-    name: str, y: Tensor, dtype: torch.dtype | None = None, role: str | None = None, trims: Sequence[Sequence[int]] = ()
-) -> Entry:
-    padded = [{"axis": axis, "lengths": LENGTHS_OUTPUT, "index": place} for axis, place in trims]
-    return {**_tensor(name, y, dtype), "role": role, "padded": padded}
-
-
-def _tensor(name: str, tensor: Tensor, dtype: torch.dtype | None) -> Entry:
-    torch_dtype = None if dtype is None else dtype_name(dtype)
-    return {"name": name, "engine_dtype": tensor.dtype, "torch_dtype": torch_dtype, "shape": tensor.shape}
 
 
 def _checks(signature: Signature) -> list[Entry]:
