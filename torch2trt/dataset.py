@@ -8,14 +8,13 @@ import io
 import itertools
 import os
 import pickle
-import warnings
 from pathlib import Path
 from typing import IO, Any, Callable, Iterable, Iterator
 
 import torch
 
 from ._base import files
-from ._base.errors import tensor_text
+from ._base.errors import tensor_text, warn_caller
 from ._base.trees import map_leaves
 from ._ir.structure import NotRepresentable, Structure
 from .flattener import Flattener
@@ -120,7 +119,7 @@ class DatasetRecorder:
 
     def _insert(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         if kwargs:
-            warnings.warn(f"Arguments passed by name are not recorded: {', '.join(kwargs)}.", stacklevel=1)
+            warn_caller(f"Arguments passed by name are not recorded: {', '.join(kwargs)}.")
         self.dataset.insert(_copied(args))  # the model may write to them, and a camera loop reuses its buffer
 
 

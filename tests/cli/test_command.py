@@ -530,6 +530,10 @@ def test_damaged_files(command, tmp_path):
     assert "checksum" in command(f"inspect {tmp_path}/a", Exit.USAGE)
 
 
+def test_a_model_too_large_for_the_cpu_is_a_lack_of_memory(command):
+    assert "not enough memory" in command(f"{CONVERT} --model-arg width={2**55} -o out.pth", Exit.UNAVAILABLE)
+
+
 def test_bench_needs_a_gpu(command, no_gpu):
     assert "needs a GPU" in command("bench net.pth", Exit.UNAVAILABLE)
 

@@ -95,8 +95,9 @@ def test_recording_keeps_each_call_as_it_was_made(empty):
 
 def test_recording_warns_of_the_arguments_that_it_leaves_out():
     model = nn.Bilinear(1, 1, 1)
-    with ListDataset().record(model), pytest.warns(UserWarning, match="not recorded: input2"):
+    with ListDataset().record(model), pytest.warns(UserWarning, match="not recorded: input2") as cautions:
         model(floats(1), input2=floats(1))
+    assert cautions[0].filename == __file__
 
 
 def test_batches_come_back_one_row_at_a_time():

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Sequence
 
 _MOST_QUOTED = 3  # lines of one cause; the others are only numbered
+_NOT_CALLERS = ("torch2trt", "torch", "contextlib")
 _PARTICULARS = re.compile(r"(, )?\w+\[[\d?, ]*\]|\b\d+\b")  # what `tensor_text` writes, and numbers
 
 
@@ -86,9 +87,9 @@ class WrongEngine(ConversionError):
 
 
 def warn_caller(text: str) -> None:
-    """The warning names the line that called torch2trt."""
+    """The warning names the line that called torch2trt, or that called torch where it is from a hook."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in ("torch2trt", "contextlib"):
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_CALLERS:
         frame, level = frame.f_back, level + 1
     warnings.warn(text, stacklevel=level)
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from typing import Any, Sequence
 
 import torch
 
 from .. import _trt
-from .._base.errors import ConversionError
+from .._base.errors import ConversionError, warn_caller
 from .._capture.locations import submodule_names
 from .._ir.options import Options
 from .._ir.signature import Input
@@ -39,7 +38,7 @@ class Placement:
         if strangers := [type(module).__name__ for module in given if id(module) not in names]:
             raise ValueError(f"The keys of device_types must be submodules of the model, unlike {strangers}.")
         if not (options.fp16_mode or options.int8_mode or any(p.dtype == torch.float16 for p in ports)):
-            warnings.warn("A DLA cannot compute in float32. Pass fp16_mode=True or int8_mode=True.", stacklevel=1)
+            warn_caller("A DLA cannot compute in float32. Pass fp16_mode=True or int8_mode=True.")
         by_submodule = {names[id(module)]: device_type for module, device_type in given.items()}
         return Placement(default, by_submodule, options.dla_core, options.gpu_fallback)
 

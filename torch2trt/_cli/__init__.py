@@ -12,7 +12,7 @@ import traceback
 import warnings
 from typing import Any, Iterator, NoReturn, Sequence
 
-from .machine import OUT_OF_MEMORY
+from .._base.capacity import is_out_of_memory
 from .outcome import Exit, Failure, Outcome, printable
 from .parser import parse
 
@@ -54,13 +54,14 @@ def _outcome(words: Sequence[str]) -> Outcome:
         code, text = failure.code, str(failure)
     except OSError as error:
         code, text = Exit.USAGE, str(error)
-    except OUT_OF_MEMORY as error:
-        code, text = Exit.UNAVAILABLE, f"There is not enough memory. {error}"
     except KeyboardInterrupt:
         code, text = Exit.INTERRUPTED, "Interrupted."
     except Exception as error:
-        traceback.print_exc()
-        code, text = Exit.FAULT, f"{type(error).__name__}: {error}\nPlease report this, with `torch2trt doctor`."
+        if is_out_of_memory(error):
+            code, text = Exit.UNAVAILABLE, f"There is not enough memory. {error}"
+        else:
+            traceback.print_exc()
+            code, text = Exit.FAULT, f"{type(error).__name__}: {error}\nPlease report this, with `torch2trt doctor`."
     return Outcome("", {"error": text}, code)
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import warnings
 from typing import Any
 
 from .. import _trt
 from .._base import files
 from .._base.capacity import is_out_of_memory
-from .._base.errors import ConversionError, FailsInEager, WrongEngine
+from .._base.errors import ConversionError, FailsInEager, WrongEngine, warn_caller
 from .._ir.signature import LENGTHS_OUTPUT
 from .._runtime import Names
 from .._trt.plugins import library
@@ -44,7 +43,7 @@ def run(options: argparse.Namespace) -> Outcome:
         files.write(path, data)
         is_padded = any(y["name"] == LENGTHS_OUTPUT for y in facts["outputs"])
         if facts["checks"] or facts["conditions"] or facts["limits"] or is_padded:
-            warnings.warn("This engine's caller has checks to make. An export, -o folder/, lists them.", stacklevel=1)
+            warn_caller("This engine's caller has checks to make. An export, -o folder/, lists them.")
     del facts["format_version"]
     is_compared = options.verify and not engine.target
     ending = "It was compared with eager on this GPU." if is_compared else "The engine was built, but not run."

@@ -16,7 +16,6 @@ from .. import __version__, _trt
 from .._trt.plugins import library
 from .outcome import Exit, Failure, failing_on
 
-OUT_OF_MEMORY = MemoryError, torch.cuda.OutOfMemoryError
 _TEGRA_RELEASE = Path("/etc/nv_tegra_release")
 _JETPACK = "sudo apt install nvidia-jetpack, and make virtual environments with --system-site-packages."
 

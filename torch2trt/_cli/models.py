@@ -12,13 +12,13 @@ import os
 import re
 import sys
 import traceback
-import warnings
 from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
 
-from .._base.errors import Location
+from .._base.capacity import is_out_of_memory
+from .._base.errors import Location, warn_caller
 from .._capture.locations import Locator, call_model
 from . import machine, pickled, weight_sets, weights
 from .outcome import Exit, Failure
@@ -50,9 +50,9 @@ def load(options: argparse.Namespace) -> Any:
     elif not isinstance(model := _made(factory, name, arguments), torch.nn.Module):
         return model
     elif is_from_a_zoo and not (options.pretrained or arguments.get("weights") or arguments.get("pretrained")):
-        warnings.warn(f"{name} has RANDOM WEIGHTS. Give --weights FILE, or --pretrained to download.", stacklevel=1)
+        warn_caller(f"{name} has RANDOM WEIGHTS. Give --weights FILE, or --pretrained to download.")
     elif not is_from_a_zoo and not torch.equal(untouched, torch.get_rng_state()):
-        warnings.warn(f"{name} has RANDOM WEIGHTS, unless its own code loads some. Give --weights FILE.", stacklevel=1)
+        warn_caller(f"{name} has RANDOM WEIGHTS, unless its own code loads some. Give --weights FILE.")
     with users_code(f"Moving {name} to {machine.device()}"):
         model.to(machine.device()).eval()
     return model
@@ -87,9 +87,9 @@ def users_code(action: str, and_ours: bool = False) -> Iterator[None]:
     """
     try:
         yield
-    except (Failure, *machine.OUT_OF_MEMORY):
-        raise
     except (Exception, SystemExit) as error:
+        if isinstance(error, Failure) or is_out_of_memory(error):
+            raise
         if isinstance(error, SyntaxError) and error.filename:
             place, text = Location(error.filename, error.lineno or 0), error.msg
         else:
@@ -180,10 +180,9 @@ def _made(factory: Any, name: str, arguments: dict[str, Any]) -> Any:
         if key in parameters and isinstance(parameters[key].default, bool) and isinstance(value, str):
             raise Failure(f"--model-arg {key} must be True or False. As a string, {value!r} may not mean what it says.")
     if needed and not arguments and not inspect.isclass(factory):
-        warnings.warn(
+        warn_caller(
             f"{name} takes ({', '.join(needed)}), so it is taken for the model itself. "
-            f"If it makes the model, give --model-arg {needed[0]}=VALUE.",
-            stacklevel=1,
+            f"If it makes the model, give --model-arg {needed[0]}=VALUE."
         )
         return factory
     if absent := [key for key in needed if key not in arguments]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from typing import Any, Iterator, Sequence
 
 import torch
 
 from ... import _trt
 from ..._base import interrupts
-from ..._base.errors import ConversionError
+from ..._base.errors import ConversionError, warn_caller
 from .batches import Batches
 from .cache import CalibrationCache
 
@@ -67,10 +66,9 @@ def calibrating(builder: Any, config: Any, batches: Batches, algorithm: Any, cac
     if errors:
         raise errors[0]
     if skipped:
-        warnings.warn(
+        warn_caller(
             f"TensorRT calibrates at one shape, so {len(skipped)} of {len(batches)} batches were left out, "
-            f"as they differ from the first, {shapes}.",
-            stacklevel=1,
+            f"as they differ from the first, {shapes}."
         )
     if tables and not saved:
         cache.write(tables[-1])
