@@ -18,14 +18,11 @@ class Version(TorchVersion):
 
     @property
     def major(self) -> int:
-        return self._number(0)
+        return int(re.findall(r"\d+", self)[0])
 
     @property
     def minor(self) -> int:
-        return self._number(1)
-
-    def _number(self, place: int) -> int:
-        return int([*re.findall(r"\d+", self), 0][place])
+        return int([*re.findall(r"\d+", self), 0][1])
 
 
 def trt_version() -> Version:

@@ -89,7 +89,7 @@ def _contents(tensor: torch.Tensor) -> str:
 
 def _network_parts(network: Any) -> Iterator[object]:
     """The layers tell apart the routes that one graph can take."""
-    for layer in map(network.get_layer, range(network.num_layers)):
+    for layer in _trt.layers_of(network):
         yield layer.name, _trt.layer_type(layer)
     yield [network.get_output(index).name for index in range(network.num_outputs)]
 

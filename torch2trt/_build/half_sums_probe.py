@@ -20,7 +20,7 @@ _TOLERATED = 1.5  # times the error of rounding the exact result. Added in half,
 
 def adds_in_half() -> bool:
     """TensorRT 8 is known to, whichever kernels a probe would get. A probe that cannot run shows nothing better."""
-    return bool(quirks.ADDS_IN_HALF) or not probes.holds_on_this_gpu(ADDS_IN_FLOAT32)
+    return bool(quirks.ADDS_IN_HALF) or not probes.verdict_on(ADDS_IN_FLOAT32, on_gpu=True)
 
 
 def _long_sums() -> probes.Probe:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Callable, Iterable, Sequence
@@ -14,7 +13,7 @@ import torch
 from .. import _trt
 from .._base import cache, files
 from .._base.autocast import without_autocast
-from .._base.errors import Refused
+from .._base.errors import Refused, warn_caller
 from .._evaluator import Evaluator
 from .._ir.environment import Environment
 from .._ir.graph import Value
@@ -50,36 +49,32 @@ _verdicts: dict[tuple[str, str], bool] = {}
 def first_doubt(env: Environment, assumptions: Iterable[Assumption]) -> str | None:
     """Why a route that leans on these may not be taken, of which the user is warned too. None if all hold."""
     for assumption in assumptions:
-        if not _verdict(assumption, tried_on(env), env.is_for_this_gpu):
+        if not verdict_on(assumption, env.is_for_this_gpu):
             doubt = f"a probe of {tried_on(env)} did not show that {assumption.claim}"
-            warnings.warn(f"torch2trt takes a slower, exact route, because {doubt}.", stacklevel=1)
+            warn_caller(f"torch2trt takes a slower, exact route, because {doubt}.")
             return doubt
     return None
 
 
-def holds_on_this_gpu(assumption: Assumption) -> bool:
-    return _verdict(assumption, _this_gpu(), on_gpu=True)
+def tried_on(env: Environment) -> str:
+    return _machine(env.is_for_this_gpu)
 
 
-def _verdict(assumption: Assumption, machine: str, on_gpu: bool) -> bool:
-    key = machine, assumption.claim
+def _machine(on_gpu: bool) -> str:
+    """What the probes run on. An engine for another GPU cannot run here, so the evaluator stands in."""
+    return str(Platform.of(None)) if on_gpu else "the reference evaluator"
+
+
+def verdict_on(assumption: Assumption, on_gpu: bool) -> bool:
+    key = _machine(on_gpu), assumption.claim
     if key not in _verdicts:
         _verdicts[key] = _saved_verdict(assumption, key) if on_gpu else holds(assumption, on_gpu=False)
     return _verdicts[key]
 
 
-def tried_on(env: Environment) -> str:
-    """What the probes run on. An engine for another GPU cannot run here, so the evaluator stands in."""
-    return _this_gpu() if env.is_for_this_gpu else "the reference evaluator"
-
-
-def _this_gpu() -> str:
-    return str(Platform.of(None))
-
-
 def renew(assumption: Assumption) -> bool:
     """Runs the probe on this GPU whatever is known of it. Later conversions go by the new verdict."""
-    key = _this_gpu(), assumption.claim
+    key = _machine(on_gpu=True), assumption.claim
     _verdicts[key] = _new_verdict(assumption, key)
     return _verdicts[key]
 
@@ -133,7 +128,7 @@ def _saved_verdict(assumption: Assumption, key: tuple[str, str]) -> bool:
     try:
         return _new_verdict(assumption, key)
     except (RuntimeError, ValueError, Refused) as error:  # it may be a passing lack of memory, so it is not saved
-        warnings.warn(f"torch2trt could not run a probe: {error}", stacklevel=1)
+        warn_caller(f"torch2trt could not run a probe: {error}")
         return False
 
 

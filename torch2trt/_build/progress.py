@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from typing import Any, Callable, ContextManager, Iterator, TextIO
+from typing import Any, Callable, Iterator, TextIO
 
 from .. import _trt
 from .._base import interrupts
@@ -21,11 +21,23 @@ _LINE = threading.Lock()  # of several builds at once, the first to want the lin
 class Progress:
     def __init__(self, model_name: str) -> None:
         self._model_name, self._start = model_name, time.monotonic()
-        self._monitor: Any = None
+        self._phases: dict[str, list[int]] = {}  # steps done, and in all
+        self._monitor: Any = None  # TensorRT only borrows it
 
-    def shown(self) -> ContextManager[None]:
-        """Goes around the wait for the build."""
-        return _shown(self._status, sys.stderr) if _is_watched(sys.stderr) else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def shown(self) -> Iterator[None]:
+        """Goes around the wait for the build. The thread is gone afterwards, or it would prevent CUDA graphs."""
+        if not _is_watched(sys.stderr):
+            yield
+            return
+        ended = threading.Event()
+        thread = threading.Thread(target=self._draw, args=(sys.stderr, ended), name="torch2trt progress", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
 
     @contextlib.contextmanager
     def monitoring(self, config: Any, is_interrupted: Callable[[], bool]) -> Iterator[None]:
@@ -33,11 +45,11 @@ class Progress:
         if getattr(config, "progress_monitor", "absent") is not None:  # a custom converter may have set its own
             yield
             return
-        self._monitor = config.progress_monitor = _monitor_class()(is_interrupted)
+        self._monitor = config.progress_monitor = _monitor_class()(self._phases, is_interrupted)
         try:
             yield
         finally:
-            config.progress_monitor = None  # it is only borrowed
+            config.progress_monitor = None
 
     def _status(self) -> str:
         seconds = time.monotonic() - self._start
@@ -45,8 +57,27 @@ class Progress:
             return ""
         if interrupts.abandoned_jobs():
             return f"Waiting for TensorRT to end an interrupted build: {seconds:.0f} s"
-        steps = self._monitor.steps() if self._monitor else ()
-        return ", ".join([f"Building {self._model_name}: {seconds:.0f} s", *steps])
+        phases = [f"{name} {done}/{count}" for name, (done, count) in self._phases.copy().items()]
+        del phases[1:-1]  # all of them would not fit on a line
+        return ", ".join([f"Building {self._model_name}: {seconds:.0f} s", *phases])
+
+    def _draw(self, stream: TextIO, ended: threading.Event) -> None:
+        """Leaves the cursor at the start, so that other output replaces the line."""
+        while not (self._status() and _LINE.acquire(blocking=False)):
+            if ended.wait(_INTERVAL):
+                return
+        try:
+            shown = ""
+            while shown or not ended.is_set():
+                if (text := "" if ended.is_set() else self._status()) != shown:
+                    with contextlib.suppress(OSError, ValueError):  # a terminal that has gone must not spoil the build
+                        width = _width(stream) - 1  # a line that wraps cannot be redrawn
+                        stream.write(f"\r{text.ljust(len(shown))[:width]}\r")
+                        stream.flush()
+                shown = text
+                ended.wait(_INTERVAL)
+        finally:
+            _LINE.release()
 
 
 @functools.lru_cache(maxsize=None)
@@ -54,10 +85,9 @@ def _monitor_class() -> Any:
     class Monitor(_trt.library().IProgressMonitor):  # type: ignore[misc]
         """The builder may call it from several threads."""
 
-        def __init__(self, is_interrupted: Callable[[], bool]) -> None:
+        def __init__(self, phases: dict[str, list[int]], is_interrupted: Callable[[], bool]) -> None:
             super().__init__()
-            self._is_interrupted = is_interrupted
-            self._phases: dict[str, list[int]] = {}  # steps done, and in all
+            self._phases, self._is_interrupted = phases, is_interrupted
 
         def phase_start(self, name: str, parent: str | None, count: int) -> None:
             self._phases[name] = [0, count]
@@ -70,11 +100,6 @@ def _monitor_class() -> Any:
         def phase_finish(self, name: str) -> None:
             self._phases.pop(name, None)
 
-        def steps(self) -> list[str]:
-            """Of the outermost phase and the innermost. All of them would not fit on a line."""
-            phases = [f"{name} {done}/{count}" for name, (done, count) in self._phases.copy().items()]
-            return phases[:1] + phases[1:][-1:]
-
     return Monitor
 
 
@@ -85,43 +110,6 @@ def _is_watched(stream: Any) -> bool:
         return bool(stream.isatty()) and os.environ.get("TERM") != "dumb"
     except (AttributeError, OSError, ValueError):  # it may be None, closed, or a stand-in that can only write
         return False
-
-
-@contextlib.contextmanager
-def _shown(status: Callable[[], str], stream: TextIO) -> Iterator[None]:
-    """The builder releases the GIL. The thread is gone afterwards, or it would prevent CUDA graphs."""
-    ended = threading.Event()
-    thread = threading.Thread(target=_draw, args=(status, stream, ended), name="torch2trt progress", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join()
-
-
-def _draw(status: Callable[[], str], stream: TextIO, ended: threading.Event) -> None:
-    shown = ""
-
-    def show(text: str) -> str:
-        """Leaves the cursor at the start, so that other output replaces the line."""
-        width = _width(stream) - 1  # a line that wraps cannot be redrawn
-        if text != shown:
-            with contextlib.suppress(OSError, ValueError):  # a terminal that has gone must not spoil the build
-                stream.write(f"\r{text.ljust(len(shown))[:width]}\r")
-                stream.flush()
-        return text
-
-    while not (status() and _LINE.acquire(blocking=False)):
-        if ended.wait(_INTERVAL):
-            return
-    try:
-        shown = show(status())
-        while not ended.wait(_INTERVAL):
-            shown = show(status())
-        show("")
-    finally:
-        _LINE.release()
 
 
 def _width(stream: TextIO) -> int:

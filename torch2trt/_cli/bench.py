@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import time
-from typing import Any, Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> Outcome:
     times = {}
     for name, subject in subjects.items():
         with models.users_code(f"Running {options.model if name == 'eager' else 'the engine'}", and_ours=True):
-            times[name] = _summary(_milliseconds(lambda: call_model(subject, inputs), options))  # noqa: B023
+            times[name] = _milliseconds(subject, inputs, options)
     facts: dict[str, Any] = {
         "gpu": torch.cuda.get_device_name(),
         "inputs": [tensor_text(x.dtype, x.shape) for x in Structure.of(inputs, "inputs")[1]],
@@ -50,19 +50,16 @@ def run(options: argparse.Namespace) -> Outcome:
     return Outcome("\n".join(lines), facts)
 
 
-def _milliseconds(call: Callable[[], object], options: argparse.Namespace) -> list[float]:
-    """From each call until the GPU has finished it."""
+def _milliseconds(subject: Any, inputs: Any, options: argparse.Namespace) -> dict[str, float]:
+    """Percentiles and the mean of the time from a call until the GPU has finished it."""
     times = []
     with torch.no_grad():
         torch.cuda.synchronize()
         for _ in range(options.warmup + options.runs):
             start = time.perf_counter()
-            call()
+            call_model(subject, inputs)
             torch.cuda.synchronize()
             times.append((time.perf_counter() - start) * 1000)
-    return times[options.warmup :]
-
-
-def _summary(times: list[float]) -> dict[str, float]:
+    del times[: options.warmup]
     ranked = {label: float(np.percentile(times, share)) for label, share in _PERCENTILES.items()}
     return {**ranked, "mean": float(np.mean(times))}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, Iterable, Sequence
+from typing import Collection, Iterable, Sequence
 
 import torch
 
@@ -15,7 +15,8 @@ from .cache import CalibrationCache
 from .choice import weighted_operand
 
 QUANTIZED = define("quantized(Tensor x, float limit) -> Tensor", None, lambda x, limit: torch.empty_like(x))
-_BINS_PER_OCTAVE, _OCTAVES = 16, 128  # around 1
+_BINS_PER_OCTAVE = 16
+_BINS = 128 * _BINS_PER_OCTAVE  # around 1
 
 
 def with_ranges(
@@ -33,38 +34,28 @@ def with_ranges(
     """
     operands = dict.fromkeys(filter(None, map(weighted_operand, graph.nodes)))
     values = [x for x in operands if not any(map(captured.symbols.is_counted, x.shape))]
-    limits = cache.read()
-    if limits is None:
-        limits = [_limit(counts, clips) for counts in _histograms(graph, captured, ports, batches, values)]
-        cache.write(limits)
-    return _marked(graph, {x: limit for x, limit in zip(values, limits) if limit}, kept)
-
-
-def _histograms(
-    graph: Graph,
-    captured: Capture,
-    ports: Sequence[Input],
-    batches: Iterable[Sequence[torch.Tensor]],
-    values: Sequence[Value],
-) -> list[torch.Tensor]:
-    """Of the magnitudes' logarithms, which need no first pass to find their range."""
-    bins = _BINS_PER_OCTAVE * _OCTAVES
-    histograms = {x: torch.zeros(bins, dtype=torch.float64, device="cpu") for x in values}
+    histograms = {x: torch.zeros(_BINS, dtype=torch.float64, device="cpu") for x in values}
 
     def count(made: Sequence[Value], tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         for value, x in zip(made, tensors):
             if value in histograms:
-                places = (x[x.isfinite() & (x != 0)].float().abs().log2() * _BINS_PER_OCTAVE).ceil() + bins // 2
-                histograms[value] += places.clamp(0, bins - 1).long().bincount(minlength=bins).cpu()
+                histograms[value] += _histogram(x)
         return tensors
 
-    def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        return count(node.outputs, results)
+    if (limits := cache.read()) is None:
+        for batch in batches:
+            count(graph.inputs, batch)
+            lengths = axis_lengths(ports, [x.shape for x in batch])
+            run_graph(graph, batch, lengths, captured.custom_calls, lambda node, _, made: count(node.outputs, made))
+        limits = [_limit(counts, clips) for counts in histograms.values()]
+        cache.write(limits)
+    return _marked(graph, {x: limit for x, limit in zip(values, limits) if limit}, kept)
 
-    for batch in batches:
-        lengths = axis_lengths(ports, [x.shape for x in batch])
-        run_graph(graph, count(graph.inputs, batch), lengths, captured.custom_calls, after)
-    return list(histograms.values())
+
+def _histogram(x: torch.Tensor) -> torch.Tensor:
+    """Of the magnitudes' logarithms, which need no first pass to find their range."""
+    places = (x[x.isfinite() & (x != 0)].float().abs().log2() * _BINS_PER_OCTAVE).ceil() + _BINS // 2
+    return places.clamp(0, _BINS - 1).long().bincount(minlength=_BINS).cpu()
 
 
 def _limit(counts: torch.Tensor, clips: bool) -> float:
@@ -72,7 +63,7 @@ def _limit(counts: torch.Tensor, clips: bool) -> float:
     (places,) = counts.nonzero(as_tuple=True)
     if not len(places):
         return 0.0
-    sizes = 2.0 ** ((places.double() - len(counts) // 2) / _BINS_PER_OCTAVE)
+    sizes = 2.0 ** ((places.double() - _BINS // 2) / _BINS_PER_OCTAVE)
     limits = sizes[:, None]
     rounding = torch.minimum(sizes**2, (limits / LARGEST_STEP) ** 2 / 12)
     errors = torch.where(sizes > limits, (sizes - limits) ** 2, rounding) @ counts[places]

@@ -5,7 +5,7 @@ Each check returns whether it passed, and details.
 
 from __future__ import annotations
 
-import functools
+from functools import lru_cache, partial
 from typing import Any, Callable
 
 import torch
@@ -86,14 +86,12 @@ def by_name() -> dict[str, Callable[[], tuple[bool, str]]]:
     return {
         "half precision": half_precision,
         "half sums": half_sums,
-        **{f"INT8 by int8_route={route!r}": functools.partial(int8, route) for route in has_route if has_route[route]},
+        **{f"INT8 by int8_route={route!r}": partial(int8, route) for route in has_route if has_route[route]},
         "CUDA graph replay": graph_replay,
-        "an unforeseen NaN is an error": functools.partial(refusal, torch.nan, ValueError),
-        "NaN in the sample gives eager's NaN": functools.partial(sample_with, torch.nan, fp16_mode=False),
-        "an input beyond half's range is an error": functools.partial(refusal, _BEYOND_HALF, OverflowError),
-        "a sample beyond half's range gives eager's result": functools.partial(
-            sample_with, _BEYOND_HALF, fp16_mode=True
-        ),
+        "an unforeseen NaN is an error": partial(refusal, torch.nan, ValueError),
+        "NaN in the sample gives eager's NaN": partial(sample_with, torch.nan, fp16_mode=False),
+        "an input beyond half's range is an error": partial(refusal, _BEYOND_HALF, OverflowError),
+        "a sample beyond half's range gives eager's result": partial(sample_with, _BEYOND_HALF, fp16_mode=True),
     }
 
 
@@ -104,7 +102,7 @@ def _block() -> nn.Module:
     return nn.Sequential(convolution, nn.ReLU(), nn.MaxPool2d(2)).eval()
 
 
-@functools.lru_cache(maxsize=None)
+@lru_cache(maxsize=None)
 def _in_half() -> TRTModule:
     """One engine for several checks, converted on ones as many programs do."""
     return _converted(_block(), torch.ones(_SHAPE, device=machine.device()), fp16_mode=True)
