@@ -202,6 +202,15 @@ class TestTheCalibratorWithAStandInBuilder:
         with pytest.warns(UserWarning, match="1 of 3 batches were left out"):
             assert len(calibrate(Batches([IMAGES[:1], IMAGES[:2], IMAGES[:1]], [port(1, 2)], CPU))) == 2
 
+    def test_the_batch_that_is_checked_is_the_one_that_is_fed(self, calibrate):
+        class Cropping(list):
+            def __getitem__(self, number):
+                reads.append(number)
+                return IMAGES[: 1 if number and reads.count(number) > 1 else 2]
+
+        reads = []
+        assert [len(x) for x in calibrate(Batches(Cropping(range(3)), [port(1, 2)], CPU))] == [2, 2, 2]
+
     def test_a_bad_item_fails_the_conversion_and_saves_nothing(self, calibrate, tmp_path):
         with pytest.raises(ValueError, match="Item 1"):
             calibrate(Batches([IMAGES[:1], IMAGES[:2]], [port(1)], CPU), tmp_path / "cache")

@@ -33,7 +33,8 @@ class Batches:
         return -(-len(self.dataset) // self._items_per_batch)
 
     def __iter__(self) -> Iterator[list[torch.Tensor]]:
-        return (self[number] for number in range(len(self)))
+        for number in range(len(self)):
+            yield self[number]
 
     def __getitem__(self, number: int) -> list[torch.Tensor]:
         """Where the engine needs a larger batch, items are joined, and the last batch wraps around."""

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Iterator, Sequence
 
-import torch
-
 from ... import _trt
 from ..._base import interrupts
 from ..._base.errors import ConversionError, warn_caller
@@ -23,6 +21,8 @@ def calibrating(builder: Any, config: Any, batches: Batches, algorithm: Any, cac
     shapes = [port.opt_shape for port in batches.ports] if saved else [tuple(x.shape) for x in batches[0]]
     errors: list[Exception] = []
     skipped: list[int] = []
+    tables: list[str] = []
+    remaining = enumerate(batches)  # each is read once, since a dataset may give another shape the next time
 
     class Calibrator(DatasetCalibrator):
         def get_batch(self, wanted: Sequence[str] = (), *_: Any) -> list[int]:
@@ -30,16 +30,13 @@ def calibrating(builder: Any, config: Any, batches: Batches, algorithm: Any, cac
 
         def _next_batch(self, wanted: Sequence[str]) -> list[int]:
             try:
-                while self.count < len(batches) and [tuple(x.shape) for x in batches[self.count]] != shapes:
-                    skipped.append(self.count)
-                    self.count += 1
-                return super().get_batch(wanted)
+                for number, batch in remaining:
+                    if [tuple(x.shape) for x in batch] == shapes:
+                        return self._addresses_of([batch[names.index(name)] for name in wanted])
+                    skipped.append(number)
             except Exception as error:
                 errors.append(error)
-                return []
-
-        def _tensors(self, item: Any, wanted: Sequence[str]) -> Sequence[torch.Tensor]:
-            return [item[names.index(name)] for name in wanted]
+            return []
 
         def read_calibration_cache(self, *_: Any) -> bytes | None:
             return saved.encode("latin-1") if saved else None
@@ -47,7 +44,6 @@ def calibrating(builder: Any, config: Any, batches: Batches, algorithm: Any, cac
         def write_calibration_cache(self, table: Any, *_: Any) -> None:
             tables.append(bytes(table).decode("latin-1"))
 
-    tables: list[str] = []
     calibrator = Calibrator(batches, DEFAULT_CALIBRATION_ALGORITHM if algorithm is None else algorithm)
     config.set_flag(_trt.library().BuilderFlag.INT8)
     config.set_flag(_trt.library().BuilderFlag.OBEY_PRECISION_CONSTRAINTS)

@@ -37,10 +37,9 @@ class DatasetCalibrator(_Calibrator):  # type: ignore[misc]
     def get_batch(self, names: Sequence[str] = (), *_: Any) -> list[int]:
         if self.count >= len(self.dataset):
             return []
-        self._on_the_gpu = [_as_bound(x) for x in self._tensors(self.dataset[self.count], names)]
+        item = self.dataset[self.count]
         self.count += 1
-        torch.cuda.synchronize()  # calibration runs on a stream of its own
-        return [x.data_ptr() for x in self._on_the_gpu]
+        return self._addresses_of(self.flattener.flatten(item) if self.flattener else Structure.of(item, "item")[1])
 
     def get_algorithm(self) -> Any:
         return self.algorithm
@@ -56,8 +55,10 @@ class DatasetCalibrator(_Calibrator):  # type: ignore[misc]
         if self.cache_file is not None:
             files.write(Path(self.cache_file), bytes(cache))
 
-    def _tensors(self, item: Any, names: Sequence[str]) -> Sequence[torch.Tensor]:
-        return self.flattener.flatten(item) if self.flattener else Structure.of(item, "item")[1]
+    def _addresses_of(self, tensors: Sequence[torch.Tensor]) -> list[int]:
+        self._on_the_gpu = [_as_bound(x) for x in tensors]
+        torch.cuda.synchronize()  # calibration runs on a stream of its own
+        return [x.data_ptr() for x in self._on_the_gpu]
 
 
 def _as_bound(x: torch.Tensor) -> torch.Tensor:
