@@ -10,7 +10,6 @@ from support import backends
 from torch2trt import _trt
 from torch2trt._build import engine_cache, probes, timing_cache
 from torch2trt._ir import registry, user_converters
-from torch2trt._trt import quirks
 from torch2trt._trt.plugins import library
 
 
@@ -94,12 +93,6 @@ def ctrl_c():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, previous)
-
-
-@pytest.fixture
-def wary_of_views(monkeypatch):
-    """Slices and joins as on TensorRT 8, whichever TensorRT is installed."""
-    monkeypatch.setattr(quirks, "MISLAYS_DYNAMIC_VIEWS", True)
 
 
 @pytest.fixture

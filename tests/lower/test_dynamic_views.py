@@ -56,7 +56,6 @@ def with_dynamic(axes, *fixed):
     return {"min_shapes": [low, *shapes], "max_shapes": [high, *shapes], "also": also}
 
 
-@pytest.mark.usefixtures("wary_of_views")
 @pytest.mark.parametrize("seed", range(30))
 def test_a_random_program(seed):
     rng = random.Random(seed)
@@ -88,7 +87,6 @@ ENDINGS = {
 }
 
 
-@pytest.mark.usefixtures("wary_of_views")
 @pytest.mark.parametrize("name", ENDINGS)
 def test_a_view_at_the_end_of_a_compiled_region(name):
     table = floats(9, 4)

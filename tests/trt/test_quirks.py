@@ -42,6 +42,14 @@ def test_a_version_that_is_free_of_one_gets_a_plainer_network(monkeypatch, name,
 
 
 @pytest.mark.rtx
+def test_one_that_lays_out_dynamic_views_rightly_needs_no_copy(monkeypatch):
+    model, x, shapes = lambda x: torch.cat([x, -x], 1), floats(2, 3), {"min_shapes": [(1, 3)], "max_shapes": [(4, 3)]}
+    assert "IDENTITY" in layer_types(convert(model, x, **shapes))
+    monkeypatch.setattr(quirks, "MISLAYS_DYNAMIC_VIEWS", False)
+    assert "IDENTITY" not in layer_types(assert_matches_eager(model, x, **shapes))
+
+
+@pytest.mark.rtx
 def test_one_that_reduces_integers_exactly_needs_no_digits(monkeypatch):
     monkeypatch.setattr(quirks, "REDUCES_INT32_IN_FLOAT32", False)
     assert layer_types(convert(lambda x: x.amax(1), LARGE)) == ["REDUCE"]

@@ -71,7 +71,7 @@ MISCOUNTS_CAST_BOOLS = Quirk(
     "Bools become numbers by selection.",
 )
 MISLAYS_DYNAMIC_VIEWS = Quirk(
-    _EIGHT,
+    _ALL,
     "Where a dynamic concatenation ends a compiled region, 8.5 writes its parts whole, one after another. Where a "
     "dynamic slice of a fixed axis does, it is wrong or aborts the process.",
     "An identity layer follows the concatenation, and the slice becomes a gather.",
