@@ -22,7 +22,7 @@ from support import (
     on_device,
     runner,
 )
-from torch2trt import BuildError, ConversionError, _trt, tensorrt_converter, trt
+from torch2trt import BuildError, ConversionError, _safety, _trt, tensorrt_converter, trt
 from torch2trt._build import building
 from torch2trt._trt import quirks, weak_typing
 
@@ -242,11 +242,14 @@ def convolutions(converted):
     ],
     ids=["with children", "a module", "a second name", "a folded norm"],
 )
-def test_keep_float32(choose, kept):
-    model = stages()
+def test_keep_float32(monkeypatch, choose, kept):
+    model, search = stages(), Mock(wraps=_safety.Search)
+    monkeypatch.setattr(_safety, "Search", search)
     options = {"fp16_mode": True, "keep_float32": choose(model), "tolerance": HALF_TOLERANCE}
     converted = assert_matches_eager(model, floats(1, 8, 4, 4), **options)
     assert [layer.get_output(0).dtype == trt.float32 for layer in convolutions(converted)] == kept
+    searched = [node for node in search.call_args[0][0].nodes if node.op is torch.ops.aten.convolution.default]
+    assert [node.precision != torch.float16 for node in searched] == kept  # overflow is sought in the same precisions
 
 
 def test_keep_float32_holds_against_int8():

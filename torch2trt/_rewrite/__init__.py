@@ -9,7 +9,7 @@ from typing import Callable, Collection, Sequence
 from .._base.errors import Location, Problem
 from .._capture import Capture
 from .._ir.environment import Environment
-from .._ir.graph import Graph, Value
+from .._ir.graph import Graph, Node, Value
 from .._ir.registry import find_rewrite
 from .decompose import decomposed
 from .fold import folded
@@ -32,6 +32,10 @@ class Rewriting:
     trims: Trims = ()
     problems: Sequence[Problem] = ()
 
+    def is_kept(self, node: Node) -> bool:
+        """A fused node has the location of one of its parts, and the results of the last."""
+        return node.location.submodule in self.kept or any(y in self.kept_values for y in node.outputs)
+
 
 Pass = Callable[[Rewriting], Rewriting]
 
@@ -52,8 +56,7 @@ def _pad_counts(r: Rewriting) -> Rewriting:
 
 
 def _note_kept_values(r: Rewriting) -> Rewriting:
-    """A fused node will have the location of one of its parts, and the results of the last."""
-    return replace(r, kept_values={y for n in r.graph.nodes if n.location.submodule in r.kept for y in n.outputs})
+    return replace(r, kept_values={y for node in r.graph.nodes if r.is_kept(node) for y in node.outputs})
 
 
 def _of_converters(name: str) -> Pass:
@@ -62,8 +65,7 @@ def _of_converters(name: str) -> Pass:
 
 
 def _choose_precisions(r: Rewriting) -> Rewriting:
-    graph = with_precisions(r.graph, r.in_half, r.kept, r.kept_values, r.to_widen, r.env.safeguards.beyond_half)
-    return replace(r, graph=graph)
+    return replace(r, graph=with_precisions(r.graph, r.in_half, r.is_kept, r.to_widen, r.env.safeguards.beyond_half))
 
 
 class For(enum.Flag):
@@ -80,7 +82,7 @@ PASSES: list[tuple[Pass, For]] = [
     (_decompose, For.ALL),
     (_fold_constants, For.ALL),
     (_pad_counts, For.ENGINE | For.CHECK),
-    (_note_kept_values, For.ENGINE),
+    (_note_kept_values, For.ENGINE | For.TORCH),
     (_of_converters("fold_batch_norms"), For.ENGINE | For.TORCH),
     (_of_converters("spare_resizes"), For.ENGINE),  # it may bring a resize up to an argmax
     (_of_converters("fuse_resize_with_argmax"), For.ENGINE),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Collection
+from typing import Callable, Collection
 
 import torch
 
@@ -20,16 +20,12 @@ _HALF = torch.finfo(torch.float16)
 def with_precisions(
     graph: Graph,
     fp16_mode: bool,
-    kept: Collection[str],
-    kept_values: Collection[Value],
+    is_kept: Callable[[Node], bool],
     to_widen: Collection[Location],
     beyond_half: Collection[int],
 ) -> Graph:
-    """`kept` are submodules, and `beyond_half` origins. Both stay in float32, as do the makers of `kept_values`."""
-    nodes = [
-        replace(node, is_kept=node.location.submodule in kept or any(y in kept_values for y in node.outputs))
-        for node in graph.nodes
-    ]
+    """Nodes that are kept stay in float32, as do those whose origins are in `beyond_half`."""
+    nodes = [replace(node, is_kept=is_kept(node)) for node in graph.nodes]
     in_half: set[Value] = set()  # float32 in eager, and in the engine half or widened from that
     makers: dict[Value, int] = {}
     origins = {location.origin for location in to_widen}
