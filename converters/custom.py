@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from dataclasses import replace
-from functools import partial
 from typing import Any, Iterator, Sequence
 
 import torch
@@ -47,15 +45,15 @@ def custom(net: Net, tensors: Sequence[Tensor], sizes: Sequence[Dim], number: in
         handles = [getattr(result, "_trt", None) for result in leaves(torch.Tensor, ctx.method_return)]
     if len(handles) != len(call.results) or not all(isinstance(y, _trt.library().ITensor) for y in handles):
         raise Refused(f"the converter for {name} must set ._trt on each tensor of ctx.method_return, to an ITensor")
-    return [_as_eager(net, _adopt(net, handle), value, name) for handle, value in zip(handles, call.results)]
+    results = map(PublicNet(net).from_trt, handles)
+    return [_as_eager(net, result, value, name) for result, value in zip(results, call.results)]
 
 
 @converter(USERS_OP, precision=Precision.EAGER)
 def users_op(net: Net, /, *args: Any, **kwargs: Any) -> list[Tensor]:
     op, outputs = net.node.op, net.node.outputs
-    public = PublicNet(net, partial(_adopt, net))
     with _users_code(net, str(op)):
-        made = user_converters.ATEN_CONVERTERS[op](public, *args, **kwargs)
+        made = user_converters.ATEN_CONVERTERS[op](PublicNet(net), *args, **kwargs)
     results = list(made) if isinstance(made, (list, tuple)) else [made]
     if len(results) != len(outputs) or not all(isinstance(result, Tensor) for result in results):
         raise Refused(f"the converter for {op} must return {len(outputs)} tensor(s) made by net")
@@ -89,11 +87,6 @@ def _sample_size(net: Net, sample: int, size: Dim) -> int:
         return size
     handle = net.size_handle(size)
     return dynamic_int(sample, lambda: handle)
-
-
-def _adopt(net: Net, handle: Any) -> Tensor:
-    x = net.wrap(handle, _trt.from_trt_dtype(handle.dtype))
-    return replace(x, handle=net.convert(handle, torch.float32)) if x.dtype == torch.uint8 else x
 
 
 def _as_eager(net: Net, x: Tensor, expected: Value, name: str) -> Tensor:

@@ -5,6 +5,7 @@ import re
 import sys
 import types
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -48,7 +49,8 @@ def test_the_pages_samples(sample, monkeypatch):
 
 
 def test_the_page_names_all_of_net():
-    assert [name for name in vars(PublicNet) if name[0] != "_" and not re.search(f"`{name}[`(]", PAGE)] == []
+    names = dir(PublicNet(Mock()))
+    assert [name for name in names if name[0] != "_" and not re.search(f"`{name}[`(]", PAGE)] == []
 
 
 def test_an_op_of_the_users_with_the_whole_vocabulary(statistics_op):

@@ -75,7 +75,7 @@ class Lowering:
         self.net.used = set(reads)
         made: list[tuple[str, Location, list[Tensor]]] = []
         for node in graph.nodes:
-            self.net.layers.unconfirmed = []
+            self.net.unconfirmed = []
             first_layer = self.net.network.num_layers
             refusal = None if node in skipped else self._add_node(node)
             problem = skipped.get(node)
@@ -87,7 +87,7 @@ class Lowering:
                 for value in self.net.used.intersection(node.outputs):
                     self._tensors[value] = self.add_input(f"stand-in {self.net.network.num_inputs}", value)
             else:
-                made.append((str(node), node.location, self.net.layers.unconfirmed))
+                made.append((str(node), node.location, self.net.unconfirmed))
             node.args, node.kwargs = (), {}
         self._confirm(made)
 
@@ -103,33 +103,33 @@ class Lowering:
         for call, location, tensors in made:
             try:
                 for x in tensors:
-                    self.net.layers.confirm(x)
+                    self.net.confirm(x)
             except Refused as refusal:
                 self.problems.insert(0, Problem(f"{call}: {refusal}.", location))
                 return
 
     def add_assertions(self, conditions: Sequence[Condition]) -> None:
-        self.net.layers.label = "condition"
+        self.net.label = "condition"
         for condition in conditions:
             try:
-                require(self.net.layers, condition.test, f"the model relies on {condition.test} {condition.where}")
+                require(self.net, condition.test, f"the model relies on {condition.test} {condition.where}")
             except Refused as refusal:
                 self.problems.append(Problem(f"{refusal}, {condition.where}", Location(), refusal.advice))
 
     def mark_outputs(self, graph: Graph, names: Sequence[str]) -> None:
         for value, name in zip(graph.outputs, names):
-            self.net.layers.label = name
+            self.net.label = name
             try:
                 self.mark(self._operand(value, value.dtype), name)
             except Refused as refusal:
                 self.problems.append(Problem(f"{name} cannot be returned: {refusal}.", graph.location_of(value)))
-        for name, checks in {OVERFLOW_OUTPUT: self.net.layers.magnitudes, INDEX_OUTPUT: self.net.index_faults}.items():
+        for name, checks in {OVERFLOW_OUTPUT: self.net.magnitudes, INDEX_OUTPUT: self.net.index_faults}.items():
             if checks:
                 self.mark(self.net.concat(checks, 0), name)
 
     def add_input(self, name: str, value: Value) -> Tensor:
         net, dtype = self.net, value.dtype if value.dtype in DTYPES else torch.float32
-        net.layers.label = name
+        net.label = name
         lengths = tuple(-1 if isinstance(length, Size) else length for length in value.shape)
         handle = net.network.add_input(name, _trt.to_trt_dtype(_boundary_dtype(dtype, lengths)), lengths)
         handle = handle and net.convert(handle, storage_dtype(dtype))
@@ -137,11 +137,11 @@ class Lowering:
 
     def _add_node(self, node: Node) -> Refused | None:
         net = self.net
-        net.node, net.layers.label = node, f"{node.location.submodule} {node.op}".strip()
+        net.node, net.label = node, f"{node.location.submodule} {node.op}".strip()
         if node in self.left_to_the_builder:
             net.node = node = replace(node, precision=torch.float32)
             # In any other op, arithmetic may be on coordinates.
-            net.layers.unpinned = _POINTWISE if torch.Tag.pointwise in node.op.tags else _WINDOWED
+            net.unpinned = _POINTWISE if torch.Tag.pointwise in node.op.tags else _WINDOWED
         try:
             for index, (value, result) in enumerate(zip(node.outputs, self._convert(node))):
                 if net.is_used(index):
@@ -151,8 +151,8 @@ class Lowering:
         except Refused as refusal:
             return refusal
         finally:
-            net.layers.unpinned = ()
-        for sites, checks in ((self.overflow_sites, net.layers.magnitudes), (self.index_sites, net.index_faults)):
+            net.unpinned = ()
+        for sites, checks in ((self.overflow_sites, net.magnitudes), (self.index_sites, net.index_faults)):
             sites += [node.location.with_source()] * (len(checks) - len(sites))
         return None
 
@@ -199,7 +199,7 @@ class Lowering:
 
     def _as_declared(self, result: Tensor, value: Value) -> Tensor:
         """Holds a converter to the shape and dtype that eager gives."""
-        if value.dtype == torch.float16 and result.dtype == torch.float32 and not self.net.layers.unpinned:
+        if value.dtype == torch.float16 and result.dtype == torch.float32 and not self.net.unpinned:
             result = self.net.cast(result, torch.float16)
         is_other_float = {value.dtype, result.dtype} == {torch.float32, torch.float16}
         if not may_be_equal(result.shape, value.shape) or (result.dtype != value.dtype and not is_other_float):
@@ -212,7 +212,7 @@ class Lowering:
         handle = net.convert(net.handle(tensor), dtype)
         # An input cannot also be an output, and a tensor that is marked twice stays one output.
         if handle.is_network_input or handle.is_network_output or tensor.constant is not None:
-            handle = net.layers.result(net.network.add_identity(handle), dtype).handle
+            handle = net.result(net.network.add_identity(handle), dtype).handle
         handle.name = name
         _trt.mark_output(net.network, handle, _trt.to_trt_dtype(dtype))
 
@@ -222,6 +222,6 @@ def _boundary_dtype(dtype: torch.dtype, shape: Shape) -> torch.dtype:
 
 
 def uses_half(graph: Graph) -> bool:
-    values: list[Any] = [*graph.inputs, *graph.used_values()]
+    values = [*graph.inputs, *graph.used_values()]
     is_rounded = any(node.precision == torch.float16 or node.is_widened for node in graph.nodes)
     return is_rounded or any(value.dtype == torch.float16 for value in values)

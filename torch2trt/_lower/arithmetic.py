@@ -20,6 +20,7 @@ from .layers import Layers, Tensor, is_narrowed, storage_dtype
 from .shaping import reshape, size_tensor, with_rank
 
 Operand = Union[Tensor, Size, bool, int, float]
+Binary = Callable[[Layers, Operand, Operand], Tensor]
 
 _GROWTH: dict[str, Callable[[float, float], float]] = {"SUM": operator.add, "SUB": operator.add, "PROD": operator.mul}
 _FLOAT_SIZE_OPS = {"+": "SUM", "*": "PROD", "/": "DIV", "**": "POW", "max": "MAX", "min": "MIN"}
@@ -83,16 +84,28 @@ def magnitude(layers: Layers, x: Tensor) -> Tensor:
     return where(layers, eq(layers, x, 0), cast(layers, 0, x.dtype), unary(layers, "ABS", x))
 
 
-def add(layers: Layers, a: Operand, b: Operand) -> Tensor:
-    return _arithmetic(layers, "SUM", a, b)
+def _arithmetic(operation: str) -> Binary:
+    def apply(layers: Layers, a: Operand, b: Operand) -> Tensor:
+        a, b = promote(layers, a, b)
+        if a.dtype.is_floating_point:
+            return elementwise(layers, operation, a, b)
+        if a.dtype in (torch.bool, torch.uint8):
+            wide = elementwise(layers, operation, cast(layers, a, torch.int32), cast(layers, b, torch.int32))
+            return cast(layers, wide, a.dtype)
+        limit = _GROWTH.get(operation, max)(a.limit, b.limit) if a.limit and b.limit else max(a.limit, b.limit)
+        if is_narrowed(a.dtype) and operation in _GROWTH and limit > INT32.max:
+            estimates = cast(layers, a, torch.float32), cast(layers, b, torch.float32)
+            watch(layers, elementwise(layers, operation, *estimates))
+        return replace(elementwise(layers, operation, a, b), limit=limit)
+
+    return apply
 
 
-def sub(layers: Layers, a: Operand, b: Operand) -> Tensor:
-    return _arithmetic(layers, "SUB", a, b)
-
-
-def mul(layers: Layers, a: Operand, b: Operand) -> Tensor:
-    return _arithmetic(layers, "PROD", a, b)
+add = _arithmetic("SUM")
+sub = _arithmetic("SUB")
+mul = _arithmetic("PROD")
+maximum = _arithmetic("MAX")  # TensorRT does not say what these two give for NaN
+minimum = _arithmetic("MIN")
 
 
 def div(layers: Layers, a: Operand, b: Operand) -> Tensor:
@@ -125,37 +138,28 @@ def divmod(layers: Layers, x: Tensor, divisor: Tensor, has_negatives: bool = Fal
     return replace(whole, limit=x.limit), replace(remainder, limit=divisor.limit)
 
 
-def maximum(layers: Layers, a: Operand, b: Operand) -> Tensor:
-    """TensorRT does not say what this gives for NaN."""
-    return _arithmetic(layers, "MAX", a, b)
-
-
-def minimum(layers: Layers, a: Operand, b: Operand) -> Tensor:
-    """TensorRT does not say what this gives for NaN."""
-    return _arithmetic(layers, "MIN", a, b)
-
-
 def clip(layers: Layers, x: Tensor, low: Operand, high: Operand) -> Tensor:
     """TensorRT does not say what this gives for NaN."""
     return minimum(layers, maximum(layers, x, low), high)
 
 
-def eq(layers: Layers, a: Operand, b: Operand) -> Tensor:
-    return _compare(layers, "EQUAL", a, b)
+def _comparison(operation: str) -> Binary:
+    def apply(layers: Layers, a: Operand, b: Operand) -> Tensor:
+        a, b = (as_number(layers, x) for x in promote(layers, a, b))
+        return elementwise(layers, operation, a, b, torch.bool)
+
+    return apply
+
+
+eq = _comparison("EQUAL")
+lt = _comparison("LESS")
+gt = _comparison("GREATER")
 
 
 def ne(layers: Layers, a: Operand, b: Operand) -> Tensor:
     if a is b and isinstance(a, Tensor):
         return isnan(layers, a)
     return unary(layers, "NOT", eq(layers, a, b))
-
-
-def lt(layers: Layers, a: Operand, b: Operand) -> Tensor:
-    return _compare(layers, "LESS", a, b)
-
-
-def gt(layers: Layers, a: Operand, b: Operand) -> Tensor:
-    return _compare(layers, "GREATER", a, b)
 
 
 def logical(layers: Layers, operation: str, a: Operand, b: Operand) -> Tensor:
@@ -204,24 +208,6 @@ def watch(layers: Layers, estimate: Tensor) -> None:
     """Has each call fail if this float32 estimate of an int64 result is beyond int32."""
     largest = reduce_layer(layers, "MAX", unary(layers, "ABS", estimate), range(estimate.ndim), keepdim=False)
     layers.magnitudes.append(reshape(layers, largest, [1]))
-
-
-def _arithmetic(layers: Layers, operation: str, a: Operand, b: Operand) -> Tensor:
-    a, b = promote(layers, a, b)
-    if a.dtype.is_floating_point:
-        return elementwise(layers, operation, a, b)
-    if a.dtype in (torch.bool, torch.uint8):
-        wide = elementwise(layers, operation, cast(layers, a, torch.int32), cast(layers, b, torch.int32))
-        return cast(layers, wide, a.dtype)
-    limit = _GROWTH.get(operation, max)(a.limit, b.limit) if a.limit and b.limit else max(a.limit, b.limit)
-    if is_narrowed(a.dtype) and operation in _GROWTH and limit > INT32.max:
-        watch(layers, elementwise(layers, operation, cast(layers, a, torch.float32), cast(layers, b, torch.float32)))
-    return replace(elementwise(layers, operation, a, b), limit=limit)
-
-
-def _compare(layers: Layers, operation: str, a: Operand, b: Operand) -> Tensor:
-    a, b = (as_number(layers, x) for x in promote(layers, a, b))
-    return elementwise(layers, operation, a, b, torch.bool)
 
 
 def _same_rank(layers: Layers, tensors: Sequence[Tensor]) -> list[Any]:

@@ -62,7 +62,6 @@ class Layers:
         self.label = ""  # starts the name of each new layer
         self.arrays: list[Any] = []  # TensorRT borrows weights, so they must live as long as the network
         self.sources: dict[Size, tuple[Any, int]] = {}  # a tensor and axis that have each dynamic length
-        self.size_handles: dict[Any, Any] = {}  # the shape tensors made so far
         self.magnitudes: list[Tensor] = []  # of int64 results that may not fit in 32 bits; each call checks them
         self.unconfirmed: list[Tensor] = []  # their shapes were not asked of TensorRT
         self.pins_precisions = uses_half and not _trt.is_strongly_typed()
@@ -94,10 +93,8 @@ class Layers:
         if x.handle is None:
             assert x.constant is not None
             values = x.constant.flatten()
-            is_hidden = values[:1].isinf().any() and (values == values[0]).all() and quirks.LOSES_UNIFORM_INFINITIES
-            x.handle = (
-                self._add_hidden(values[0], tuple(x.constant.shape)) if is_hidden else self._add_constant(x.constant)
-            )
+            is_lost = values[:1].isinf().any() and (values == values[0]).all() and quirks.LOSES_UNIFORM_INFINITIES
+            x.handle = self._add_hidden(x.constant) if is_lost else self._add_constant(x.constant)
         return x.handle
 
     def result(
@@ -166,8 +163,9 @@ class Layers:
         self.finish(layer)
         return self.convert(layer.get_output(0), storage)
 
-    def _add_hidden(self, value: torch.Tensor, shape: Shape) -> Any:
+    def _add_hidden(self, constant: torch.Tensor) -> Any:
         """A constant of one value, which comes out of a pooling layer so that the graph compiler cannot see it."""
+        value, shape = constant.flatten()[0], tuple(constant.shape)
 
         def pooled() -> Any:
             square = self._add_constant(value.expand(1, 1, 2, 2))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, Callable, Collection, Sequence, TypeVar
+from typing import Any, Callable, Collection, Sequence
 
 import torch
 
@@ -18,20 +18,12 @@ from .._trt.plugins.settings import Settings
 from . import arithmetic, operators, reductions, shaping, views
 from .layers import Layers, Tensor, storage_dtype
 
-if TYPE_CHECKING:
-    from typing_extensions import Concatenate, ParamSpec
 
-    P = ParamSpec("P")
-    R = TypeVar("R")
+class Net(Layers):
+    """A network in the making, and the node whose converter is adding to it.
 
-
-def _method(function: Callable[Concatenate[Layers, P], R]) -> Callable[Concatenate[Net, P], R]:
-    """`net.f(x)` is `f(net.layers, x)`."""
-    return lambda net, /, *args, **kwargs: function(net.layers, *args, **kwargs)
-
-
-class Net:
-    """A network in the making, and the node whose converter is adding to it."""
+    Most of its methods are the functions of the vocabulary, each of which takes the `Layers` first.
+    """
 
     node: Node
     used: set[Value]  # the values that something reads
@@ -39,91 +31,80 @@ class Net:
     def __init__(
         self, network: Any, uses_half: bool, messages: list[str], ranges: AxisRanges, env: Environment | None = None
     ) -> None:
-        self.layers = Layers(network, uses_half, messages, ranges)
-        self.network, self.ranges, self.uses_half, self.env = network, ranges, uses_half, env or Environment()
-        self.arrays, self.pins_precisions = self.layers.arrays, self.layers.pins_precisions
+        super().__init__(network, uses_half, messages, ranges)
+        self.uses_half, self.env = uses_half, env or Environment()
         self.routes: list[Route] = []
         self.index_faults: list[Tensor] = []  # each call fails unless all are 0
         self.fault_reasons: list[str] = []  # one for each; empty for an index that is out of range
         self.own_plugin_layers = 0
         self.has_loops = False
 
-    # Tensors, and TensorRT's own.
-    constant = _method(Layers.constant)
-    with_shape = _method(Layers.with_shape)
-    identity = _method(Layers.identity)
-    once = _method(Layers.once)
-    handle = _method(Layers.handle)
-    wrap = _method(Layers.wrap)
-    convert = _method(Layers.convert)
-    weights = _method(Layers.weights)
-
     # What is known of sizes.
-    extremes = _method(shaping.extremes)
-    is_at_most = _method(shaping.is_at_most)
-    may_be_zero = _method(shaping.may_be_zero)
-    size_handle = _method(shaping.size_handle)
-    as_indices = _method(shaping.as_indices)
-    positions = _method(shaping.positions)
+    extremes = shaping.extremes
+    is_at_most = shaping.is_at_most
+    may_be_zero = shaping.may_be_zero
+    size_handle = shaping.size_handle
+    as_indices = shaping.as_indices
+    positions = shaping.positions
 
     # Moving data.
-    reshape = _method(shaping.reshape)
-    with_rank = _method(shaping.with_rank)
-    along = _method(shaping.along)
-    permute = _method(shaping.permute)
-    transpose = _method(shaping.transpose)
-    expand = _method(shaping.expand)
-    gather = _method(shaping.gather)
-    take = _method(shaping.take)
-    scatter = _method(shaping.scatter)
-    narrow = _method(views.narrow)
-    concat = _method(views.concat)
+    reshape = shaping.reshape
+    with_rank = shaping.with_rank
+    along = shaping.along
+    permute = shaping.permute
+    transpose = shaping.transpose
+    expand = shaping.expand
+    gather = shaping.gather
+    take = shaping.take
+    scatter = shaping.scatter
+    narrow = views.narrow
+    concat = views.concat
 
     # Element by element, with torch's promotion and broadcasting.
-    cast = _method(arithmetic.cast)
-    as_number = _method(arithmetic.as_number)
-    promote = _method(arithmetic.promote)
-    elementwise = _method(arithmetic.elementwise)
-    unary = _method(arithmetic.unary)
-    magnitude = _method(arithmetic.magnitude)
-    add = _method(arithmetic.add)
-    sub = _method(arithmetic.sub)
-    mul = _method(arithmetic.mul)
-    div = _method(arithmetic.div)
-    multiply_add = _method(arithmetic.multiply_add)
-    quotient = _method(arithmetic.quotient)
-    divmod = _method(arithmetic.divmod)
-    maximum = _method(arithmetic.maximum)
-    minimum = _method(arithmetic.minimum)
-    clip = _method(arithmetic.clip)
-    eq = _method(arithmetic.eq)
-    ne = _method(arithmetic.ne)
-    lt = _method(arithmetic.lt)
-    gt = _method(arithmetic.gt)
-    logical = _method(arithmetic.logical)
-    all_of = _method(arithmetic.all_of)
-    isnan = _method(arithmetic.isnan)
-    is_beyond = _method(arithmetic.is_beyond)
-    where = _method(arithmetic.where)
-    watch = _method(arithmetic.watch)
+    cast = arithmetic.cast
+    as_number = arithmetic.as_number
+    promote = arithmetic.promote
+    elementwise = arithmetic.elementwise
+    unary = arithmetic.unary
+    magnitude = arithmetic.magnitude
+    add = arithmetic.add
+    sub = arithmetic.sub
+    mul = arithmetic.mul
+    div = arithmetic.div
+    multiply_add = arithmetic.multiply_add
+    quotient = arithmetic.quotient
+    divmod = arithmetic.divmod
+    maximum = arithmetic.maximum
+    minimum = arithmetic.minimum
+    clip = arithmetic.clip
+    eq = arithmetic.eq
+    ne = arithmetic.ne
+    lt = arithmetic.lt
+    gt = arithmetic.gt
+    logical = arithmetic.logical
+    all_of = arithmetic.all_of
+    isnan = arithmetic.isnan
+    is_beyond = arithmetic.is_beyond
+    where = arithmetic.where
+    watch = arithmetic.watch
 
     # Along axes.
-    reduce_layer = _method(arithmetic.reduce_layer)
-    mean = _method(reductions.mean)
-    best = _method(reductions.best)
-    sum = _method(reductions.sum)
+    reduce_layer = arithmetic.reduce_layer
+    mean = reductions.mean
+    best = reductions.best
+    sum = reductions.sum
 
     # Layers that have attributes.
-    activation = _method(operators.activation)
-    prelu = _method(operators.prelu)
-    softmax = _method(operators.softmax)
-    matmul = _method(operators.matmul)
-    convolution = _method(operators.convolution)
-    deconvolution = _method(operators.deconvolution)
-    pool = _method(operators.pool)
-    resize = _method(operators.resize)
-    topk = _method(operators.topk)
-    quantized = _method(operators.quantized)
+    activation = operators.activation
+    prelu = operators.prelu
+    softmax = operators.softmax
+    matmul = operators.matmul
+    convolution = operators.convolution
+    deconvolution = operators.deconvolution
+    pool = operators.pool
+    resize = operators.resize
+    topk = operators.topk
+    quantized = operators.quantized
 
     @property
     def result_shape(self) -> Shape:
@@ -185,7 +166,7 @@ class Net:
 
     def fixed_point(self, start: Tensor, step: Callable[[Tensor], Tensor]) -> Tensor:
         """Applies `step` to floats until they no longer change."""
-        trt, self.has_loops = self.layers.trt, True
+        self.has_loops = True
         loop, inputs = self.network.add_loop(), (self.handle(start), self.handle(self.cast(True, torch.bool)))
         value, goes_on = map(loop.add_recurrence, inputs)
         before = self.with_shape(self.wrap(value.get_output(0), start.dtype), start.shape)
@@ -193,10 +174,10 @@ class Net:
         change = self.reduce_layer("MAX", self.unary("ABS", self.sub(after, before)), range(start.ndim), keepdim=False)
         value.set_input(1, self.handle(after))
         goes_on.set_input(1, self.handle(self.gt(change, 0.0)))
-        limit = loop.add_trip_limit(goes_on.get_output(0), trt.TripLimit.WHILE)
-        last = loop.add_loop_output(value.get_output(0), trt.LoopOutput.LAST_VALUE)
+        limit = loop.add_trip_limit(goes_on.get_output(0), self.trt.TripLimit.WHILE)
+        last = loop.add_loop_output(value.get_output(0), self.trt.LoopOutput.LAST_VALUE)
         for layer in (value, goes_on, limit, last):
-            self.layers.finish(layer, pin=lambda _: None)  # they compute nothing
+            self.finish(layer, pin=lambda _: None)  # they compute nothing
         return self.with_shape(self.wrap(last.get_output(0), start.dtype), start.shape)
 
     def plugin(self, settings: Settings, x: Tensor, sizes: Sequence[Dim] = ()) -> list[Tensor]:
@@ -208,7 +189,7 @@ class Net:
         plugin = library.create(settings)
         self.arrays.append(plugin)
         layer = self.network.add_plugin_v2(operands, plugin)
-        self.layers.finish(layer, functools.partial(weak_typing.pin_own_plugin, is_half=settings.is_half))
+        self.finish(layer, functools.partial(weak_typing.pin_own_plugin, is_half=settings.is_half))
         self.own_plugin_layers += 1
         outputs = map(layer.get_output, range(layer.num_outputs))
-        return [self.wrap(y, torch.int32 if y.dtype == self.layers.trt.int32 else x.dtype) for y in outputs]
+        return [self.wrap(y, torch.int32 if y.dtype == self.trt.int32 else x.dtype) for y in outputs]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, Callable, NoReturn, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn, Sequence
 
 import torch
 
+from .. import _trt
 from .._base.errors import Refused
 from .._ir.sizes import Dim
 from .arithmetic import Operand
@@ -16,52 +18,26 @@ from .net import Net
 
 
 class PublicNet:
-    def __init__(self, net: Net, adopt: Callable[[Any], Tensor]) -> None:
-        self._net, self._adopt = net, adopt
-        self.network = net.network
-
-    def add(self, a: Operand, b: Operand) -> Tensor:
-        return self._net.add(a, b)
-
-    def sub(self, a: Operand, b: Operand) -> Tensor:
-        return self._net.sub(a, b)
-
-    def mul(self, a: Operand, b: Operand) -> Tensor:
-        return self._net.mul(a, b)
+    def __init__(self, net: Net) -> None:
+        self._net, self.network = net, net.network
+        self.add, self.sub, self.mul = net.add, net.sub, net.mul
+        self.eq, self.lt, self.gt, self.where = net.eq, net.lt, net.gt, net.where
+        self.cast, self.constant = net.cast, net.constant
 
     def div(self, a: Operand, b: Operand) -> Tensor:
         return self._net.div(*map(self._as_float, self._net.promote(a, b)))
 
-    def eq(self, a: Operand, b: Operand) -> Tensor:
-        return self._net.eq(a, b)
-
-    def lt(self, a: Operand, b: Operand) -> Tensor:
-        return self._net.lt(a, b)
-
-    def gt(self, a: Operand, b: Operand) -> Tensor:
-        return self._net.gt(a, b)
-
-    def where(self, condition: Tensor, a: Operand, b: Operand) -> Tensor:
-        return self._net.where(condition, a, b)
-
     def unary(self, operation: str, x: Tensor) -> Tensor:
         """A `trt.UnaryOperation` on floats, by name."""
         return self._net.unary(operation, self._as_float(x))
-
-    def cast(self, x: Operand, dtype: torch.dtype) -> Tensor:
-        return self._net.cast(x, dtype)
-
-    def constant(self, value: torch.Tensor) -> Tensor:
-        return self._net.constant(value)
 
     def sum(self, x: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
         x = x if x.dtype.is_floating_point else self._net.cast(x, torch.int64)
         return self._net.sum(x, sorted({_axis(x, dim) for dim in dims}), keepdim)
 
     def reshape(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
-        known: list[Any] = [length for length in shape if length != -1]
-        lengths: Sequence[Any] = x.shape
-        return self._net.reshape(x, [math.prod(lengths) // math.prod(known) if n == -1 else n for n in shape])
+        known = math.prod(length for length in shape if length != -1)
+        return self._net.reshape(x, [math.prod(x.shape) // known if n == -1 else n for n in shape])
 
     def permute(self, x: Tensor, dims: Sequence[int]) -> Tensor:
         return self._net.permute(x, [_axis(x, dim) for dim in dims])
@@ -76,7 +52,8 @@ class PublicNet:
 
     def from_trt(self, itensor: Any) -> Tensor:
         """An output of a layer whose attributes are all set."""
-        return self._adopt(itensor)
+        x = self._net.wrap(itensor, _trt.from_trt_dtype(itensor.dtype))
+        return replace(x, handle=self._net.convert(itensor, torch.float32)) if x.dtype == torch.uint8 else x
 
     def refuse(self, reason: str) -> NoReturn:
         """Fails the conversion at the model's line, with its other problems."""

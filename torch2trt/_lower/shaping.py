@@ -14,24 +14,13 @@ from .._ir.sizes import Dim, Size, evaluate
 from .integer_sizes import integer_form
 from .layers import Layers, Tensor, is_narrowed
 
-_ELEMENTWISE = {
-    "+": "SUM",
-    "*": "PROD",
-    "//": "FLOOR_DIV",
-    "max": "MAX",
-    "min": "MIN",
-    "==": "EQUAL",
-    "<": "LESS",
-    "and": "AND",
-    "or": "OR",
-}
+_ARITHMETIC = {"+": "SUM", "*": "PROD", "//": "FLOOR_DIV", "max": "MAX", "min": "MIN"}
+_TESTS = {"==": "EQUAL", "<": "LESS", "and": "AND", "or": "OR"}
 
 
 def size_handle(layers: Layers, size: Any) -> Any:
     """A shape tensor of one element."""
-    if size not in layers.size_handles:
-        layers.size_handles[size] = _lower_size(layers, size)
-    return layers.size_handles[size]
+    return layers.once(("size", size), lambda: _lower_size(layers, size))
 
 
 def dynamic_shape(layers: Layers, shape: Sequence[Dim]) -> Any:
@@ -101,6 +90,7 @@ def reshape(layers: Layers, x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 
 def with_rank(layers: Layers, x: Tensor, rank: int) -> Tensor:
+    """Puts axes in front until it has at least `rank`."""
     return reshape(layers, x, (1,) * (rank - x.ndim) + x.shape)
 
 
@@ -209,13 +199,13 @@ def _lower_size(layers: Layers, size: Any) -> Any:
         raise Refused(f"{size} is needed, but the tensor that has this axis is not used")
     if (exact := integer_form(size, layers.ranges)) != size:
         return size_handle(layers, exact)
-    operands = [size_handle(layers, arg) for arg in size.args] if size.op in (*_ELEMENTWISE, "not") else []
+    if size.op not in (*_ARITHMETIC, *_TESTS, "not"):
+        raise Refused(f"an engine cannot compute the size {size}", "Compute sizes with +, -, *, // and %.")
+    operands = [size_handle(layers, arg) for arg in size.args]
     if size.op == "not":
         return layers.result(layers.network.add_unary(*operands, layers.trt.UnaryOperation.NOT), torch.bool).handle
-    if operands:
-        operation = getattr(layers.trt.ElementWiseOperation, _ELEMENTWISE[size.op])
-        return layers.result(layers.network.add_elementwise(*operands, operation), torch.int64, shape=[1]).handle
-    raise Refused(f"an engine cannot compute the size {size}", "Compute sizes with +, -, *, // and %.")
+    operation = getattr(layers.trt.ElementWiseOperation, _ARITHMETIC.get(size.op) or _TESTS[size.op])
+    return layers.result(layers.network.add_elementwise(*operands, operation), torch.int64, shape=[1]).handle
 
 
 def with_item(items: Sequence[Any], index: int, item: Any) -> list[Any]:
