@@ -25,7 +25,7 @@ def leaky_relu(net: Net, x: Tensor, negative_slope: float = 0.01) -> Tensor:
 
 @converter(aten._prelu_kernel.default)
 def prelu(net: Net, x: Tensor, weight: Tensor) -> Tensor:
-    return net.reshape(net.prelu(net.with_rank(x, max(x.ndim, 1)), weight), x.shape)
+    return net.reshape(net.prelu(net.with_rank(x, 1), weight), x.shape)
 
 
 @converter(aten.elu.default)

@@ -53,7 +53,7 @@ def _open_rows(net: Net, bias: Tensor) -> Tensor | None:
 def _bias(net: Net, mask: Tensor | None, is_causal: bool, queries: Dim, keys: Dim) -> Tensor | None:
     bias = None
     if mask:
-        mask = net.with_rank(mask, max(mask.ndim, 1))
+        mask = net.with_rank(mask, 1)
         bias = net.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else net.cast(mask, torch.float32)
     if is_causal:
         is_later = net.gt(net.positions(keys), net.along(net.positions(queries), 0, 2))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 import torch
 
@@ -23,7 +22,7 @@ def _complement(net: Net, x: Tensor) -> Tensor:
     return replace(net.elementwise("SUB", net.cast(-1, x.dtype), x), limit=x.limit + 1)  # it cannot overflow
 
 
-def _bitwise(net: Net, x: Operand, other: Operand, *, operation: str) -> Tensor:
+def bitwise(net: Net, x: Operand, other: Operand, *, operation: str) -> Tensor:
     if net.result_dtype == torch.bool:
         return net.logical(operation, x, other)
     dtype = torch.int32 if net.result_dtype == torch.uint8 else net.result_dtype
@@ -48,4 +47,4 @@ def _sign_and_bits(net: Net, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor
 for _name in ("and", "or", "xor"):
     _packet = getattr(aten, f"bitwise_{_name}")
     _ops = getattr(aten, f"logical_{_name}").default, _packet.Tensor, _packet.Scalar, _packet.Scalar_Tensor
-    converter(*_ops)(partial(_bitwise, operation=_name.upper()))
+    converter(*_ops, operation=_name.upper())(bitwise)

@@ -129,9 +129,7 @@ def _leading_bits(net: Net, x: Tensor) -> Tensor:
     place = net.unary("FLOOR", net.add(net.mul(net.unary("LOG", x), 1 / math.log(2)), _MOST_EXPONENT))
     place = net.clip(net.cast(net.clip(place, 0, len(exponents)), torch.int32), 0, len(exponents) - 1)
     up, down = (
-        net.reshape(
-            net.take(net.constant(2.0 ** (side * (11 - exponents))), 0, net.with_rank(place, max(x.ndim, 1))), x.shape
-        )
+        net.reshape(net.take(net.constant(2.0 ** (side * (11 - exponents))), 0, net.with_rank(place, 1)), x.shape)
         for side in (1, -1)
     )
     return net.mul(net.unary("FLOOR", net.mul(x, up)), down)

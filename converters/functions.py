@@ -16,7 +16,9 @@ _FLOAT_MAX = torch.finfo(torch.float32).max
 in_float32 = partial(converter, precision=Precision.FLOAT32)
 
 
-def _function(net: Net, x: Tensor, *, steps: tuple[str, ...]) -> Tensor:
+@in_float32(aten.rsqrt.default, steps=("SQRT", "RECIP"))
+@in_float32(aten.reciprocal.default, steps=("RECIP",))
+def unary(net: Net, x: Tensor, *, steps: tuple[str, ...]) -> Tensor:
     x = net.cast(x, net.result_dtype)
     for operation in steps:
         x = net.unary(operation, x)
@@ -24,9 +26,7 @@ def _function(net: Net, x: Tensor, *, steps: tuple[str, ...]) -> Tensor:
 
 
 for _name in "exp log sqrt erf sin cos tan sinh cosh asin acos atan asinh acosh atanh".split():  # noqa: SIM905
-    in_float32(getattr(aten, _name).default)(partial(_function, steps=(_name.upper(),)))
-in_float32(aten.rsqrt.default)(partial(_function, steps=("SQRT", "RECIP")))
-in_float32(aten.reciprocal.default)(partial(_function, steps=("RECIP",)))
+    in_float32(getattr(aten, _name).default, steps=(_name.upper(),))(unary)
 
 
 def _near_zero(net: Net, x: Tensor, terms: Sequence[float], otherwise: Tensor) -> Tensor:
@@ -49,15 +49,13 @@ def log1p(net: Net, x: Tensor) -> Tensor:
     return _near_zero(net, x, [-((-1) ** n) / n for n in range(1, 7)], net.unary("LOG", net.add(x, 1)))
 
 
-def _logarithm(net: Net, x: Tensor, *, base: int) -> Tensor:
+@in_float32(aten.log2.default, base=2)
+@in_float32(aten.log10.default, base=10)
+def logarithm(net: Net, x: Tensor, *, base: int) -> Tensor:
     """Models take the floor of these, so a power of the base must give a whole number."""
     y = net.mul(net.unary("LOG", net.cast(x, torch.float32)), 1 / math.log(base))
     whole = net.unary("ROUND", y)
     return net.where(net.lt(net.unary("ABS", net.sub(y, whole)), net.mul(net.unary("ABS", y), 2.0**-22)), whole, y)
-
-
-in_float32(aten.log2.default)(partial(_logarithm, base=2))
-in_float32(aten.log10.default)(partial(_logarithm, base=10))
 
 
 @in_float32(aten.exp2.default)

@@ -25,21 +25,13 @@ def gather(net: Net, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = Fal
 
 @converter(aten.index_select.default)
 def index_select(net: Net, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    source, axis = net.with_rank(net.as_number(x), max(x.ndim, 1)), axis_of(x, dim)
-    values = net.take(source, axis, net.checked_indices(net.with_rank(index, max(index.ndim, 1)), source.shape[axis]))
+    source, axis = net.with_rank(net.as_number(x), 1), axis_of(x, dim)
+    values = net.take(source, axis, net.checked_indices(net.with_rank(index, 1), source.shape[axis]))
     return net.cast(net.reshape(values, net.result_shape), x.dtype)
 
 
 @converter(aten.embedding.default)
-def embedding(
-    net: Net,
-    weight: Tensor,
-    indices: Tensor,
-    padding_idx: int = -1,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Tensor:
-    """The options affect only gradients."""
+def embedding(net: Net, weight: Tensor, indices: Tensor, *options_for_gradients: Any) -> Tensor:
     return index_select(net, weight, 0, indices)
 
 

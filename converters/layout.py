@@ -7,37 +7,7 @@ from typing import Any, Sequence
 
 from torch2trt._ir.ops import PIXEL_SHUFFLE, PIXEL_UNSHUFFLE
 
-from ._vocabulary import (
-    Dim,
-    Net,
-    Operand,
-    Precision,
-    Refused,
-    Tensor,
-    aten,
-    axis_of,
-    converter,
-    fixed,
-    larger,
-    smaller,
-    taken,
-    with_item,
-)
-
-
-@converter(aten.clone.default, aten.alias.default, aten.detach.default)
-def identity(net: Net, x: Tensor, memory_format: Any = None) -> Tensor:
-    return x
-
-
-@converter(aten._to_copy.default, precision=Precision.EAGER)
-def to(net: Net, x: Tensor, **dtype_and_placement: Any) -> Tensor:
-    return net.cast(x, net.result_dtype)
-
-
-@converter(aten.copy.default)
-def copy(net: Net, x: Tensor, source: Operand, non_blocking: bool = False) -> Tensor:
-    return net.expand(net.cast(source, x.dtype), x.shape)
+from ._vocabulary import Dim, Net, Refused, Tensor, aten, axis_of, converter, fixed, larger, smaller, taken, with_item
 
 
 @converter(aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, Sequence
 
 import torch
@@ -17,7 +17,9 @@ from .selection.argmax import best_of
 from .windows import adaptive_windows, sliding_pixels
 
 
-def _max_pool(
+@converter(aten.max_pool2d_with_indices.default, rank=2)
+@converter(aten.max_pool3d_with_indices.default, rank=3)
+def max_pool(
     net: Net,
     x: Tensor,
     kernel_size: Sequence[int],
@@ -33,10 +35,6 @@ def _max_pool(
     settings = (per_axis(values, rank, "window") for values in (kernel_size, stride or kernel_size, padding, dilation))
     axes = zip(x.shape[-rank:], net.result_shape[-rank:], *settings)
     return _best_in_windows(net, x, [[sliding_pixels(net, *axis)] for axis in axes])
-
-
-converter(aten.max_pool2d_with_indices.default)(partial(_max_pool, rank=2))
-converter(aten.max_pool3d_with_indices.default)(partial(_max_pool, rank=3))
 
 
 @converter(ADAPTIVE_MAX_POOL, aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)

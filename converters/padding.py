@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Sequence
 
 from ._vocabulary import Dim, Net, Operand, Tensor, aten, converter, taken, with_item
@@ -37,7 +36,7 @@ def constant_pad(net: Net, x: Tensor, pad: Sequence[Dim], value: Operand = 0) ->
     return x
 
 
-def _pad_with_pixels(net: Net, x: Tensor, padding: Sequence[Dim], *, reflects: bool) -> Tensor:
+def pad_with_pixels(net: Net, x: Tensor, padding: Sequence[Dim], *, reflects: bool) -> Tensor:
     for axis, before, _ in _amounts(x, padding):
         places, last = net.sub(net.positions(net.result_shape[axis]), before), x.shape[axis] - 1
         if reflects:
@@ -48,5 +47,5 @@ def _pad_with_pixels(net: Net, x: Tensor, padding: Sequence[Dim], *, reflects: b
 
 
 for _rank in (1, 2, 3):
-    converter(getattr(aten, f"reflection_pad{_rank}d").default)(partial(_pad_with_pixels, reflects=True))
-    converter(getattr(aten, f"replication_pad{_rank}d").default)(partial(_pad_with_pixels, reflects=False))
+    converter(getattr(aten, f"reflection_pad{_rank}d").default, reflects=True)(pad_with_pixels)
+    converter(getattr(aten, f"replication_pad{_rank}d").default, reflects=False)(pad_with_pixels)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import torch
 
 from ._vocabulary import Net, Operand, Precision, Tensor, aten, converter
@@ -47,7 +45,9 @@ def abs_(net: Net, x: Tensor) -> Tensor:
     return x if x.dtype in (torch.uint8, torch.bool) else net.maximum(x, neg(net, x))
 
 
-def _extreme(net: Net, x: Operand, other: Operand, *, largest: bool) -> Tensor:
+@converter(aten.maximum.default, aten.clamp_min.default, aten.clamp_min.Tensor, largest=True)
+@converter(aten.minimum.default, aten.clamp_max.default, aten.clamp_max.Tensor, largest=False)
+def extreme(net: Net, x: Operand, other: Operand, *, largest: bool) -> Tensor:
     x, other = _operands(net, x, other)
     result = net.maximum(x, other) if largest else net.minimum(x, other)
     for operand in (x, other) if x.dtype.is_floating_point else ():
@@ -56,27 +56,21 @@ def _extreme(net: Net, x: Operand, other: Operand, *, largest: bool) -> Tensor:
     return result
 
 
-converter(aten.maximum.default, aten.clamp_min.default, aten.clamp_min.Tensor)(partial(_extreme, largest=True))
-converter(aten.minimum.default, aten.clamp_max.default, aten.clamp_max.Tensor)(partial(_extreme, largest=False))
-
-
 @converter(aten.clamp.default, aten.clamp.Tensor)
 def clamp(net: Net, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    x = x if min is None else _extreme(net, x, min, largest=True)
-    return x if max is None else _extreme(net, x, max, largest=False)
+    x = x if min is None else extreme(net, x, min, largest=True)
+    return x if max is None else extreme(net, x, max, largest=False)
 
 
-def _extreme_number(net: Net, x: Tensor, other: Tensor, *, largest: bool) -> Tensor:
+@converter(aten.fmax.default, largest=True)
+@converter(aten.fmin.default, largest=False)
+def extreme_number(net: Net, x: Tensor, other: Tensor, *, largest: bool) -> Tensor:
     """NaN gives way to a number."""
     x, other = _operands(net, x, other)
     result = net.maximum(x, other) if largest else net.minimum(x, other)
     if not x.dtype.is_floating_point:
         return result
     return net.where(net.isnan(x), other, net.where(net.isnan(other), x, result))
-
-
-converter(aten.fmax.default)(partial(_extreme_number, largest=True))
-converter(aten.fmin.default)(partial(_extreme_number, largest=False))
 
 
 @converter(aten.sign.default, aten.sgn.default)
@@ -87,13 +81,11 @@ def sign(net: Net, x: Tensor) -> Tensor:
     return net.sub(net.cast(net.gt(x, 0), x.dtype), net.cast(net.lt(x, 0), x.dtype))
 
 
-def _rounded(net: Net, x: Tensor, *, operation: str) -> Tensor:
+@converter(aten.floor.default, operation="FLOOR")
+@converter(aten.ceil.default, operation="CEIL")
+@converter(aten.round.default, operation="ROUND")
+def rounded(net: Net, x: Tensor, *, operation: str) -> Tensor:
     return net.unary(operation, x) if x.dtype.is_floating_point else x
-
-
-converter(aten.floor.default)(partial(_rounded, operation="FLOOR"))
-converter(aten.ceil.default)(partial(_rounded, operation="CEIL"))
-converter(aten.round.default)(partial(_rounded, operation="ROUND"))
 
 
 @converter(aten.round.decimals, precision=Precision.FLOAT32)

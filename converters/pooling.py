@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from functools import partial
 from typing import Sequence
 
 import torch
@@ -50,7 +49,9 @@ def pool(
     return y if x.ndim == rank + 2 else net.reshape(y, net.result_shape)
 
 
-def _avg_pool(
+@converter(aten.avg_pool2d.default, rank=2)
+@converter(aten.avg_pool3d.default, rank=3)
+def avg_pool(
     net: Net,
     x: Tensor,
     kernel_size: Sequence[int],
@@ -75,10 +76,6 @@ def _avg_pool(
         share = share if divisor_override else net.div(share, net.sub(end, start))
         factor = net.mul(factor, net.along(share, axis, x.ndim))
     return net.mul(pool(net, "AVERAGE", x, rank, kernel_size, stride, padding, ceil_mode), net.cast(factor, x.dtype))
-
-
-converter(aten.avg_pool2d.default)(partial(_avg_pool, rank=2))
-converter(aten.avg_pool3d.default)(partial(_avg_pool, rank=3))
 
 
 def _probe_averages() -> Probe:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import partial
 from typing import Any, Sequence
 
 import torch
@@ -79,7 +78,7 @@ def pdist(net: Net, x: Tensor, p: float = 2) -> Tensor:
     return vector_norm(net, net.sub(*(net.take(x, 0, net.constant(rows)) for rows in pairs)), p, [1])
 
 
-@converter(aten.var_mean.correction, precision=Precision.FLOAT32)
+@converter(aten.var_mean.correction, aten.var.correction, precision=Precision.FLOAT32)  # var has only the first result
 def var_mean(
     net: Net, x: Tensor, dim: Sequence[int] | None = None, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -92,22 +91,19 @@ def var_mean(
     return net.div(squares, freedom), net.reshape(centre, net.result_shape)
 
 
-@converter(aten.var.correction, precision=Precision.FLOAT32)
-def var(
-    net: Net, x: Tensor, dim: Sequence[int] | None = None, correction: float | None = None, keepdim: bool = False
-) -> Tensor:
-    return var_mean(net, x, dim, correction, keepdim)[0]
-
-
 def _any(net: Net, x: Tensor, axes: Sequence[int], keepdim: bool, operation: str = "MAX") -> Tensor:
     return net.cast(net.best(operation, net.cast(net.cast(x, torch.bool), torch.int32), axes, keepdim), torch.bool)
 
 
-def _truth(net: Net, x: Tensor, dim: Any = None, keepdim: bool = False, *, operation: str) -> Tensor:
+@converter(aten.any.default, aten.any.dim, "aten::any.dims", operation="MAX")
+@converter(aten.all.default, aten.all.dim, "aten::all.dims", operation="MIN")
+def truth(net: Net, x: Tensor, dim: Any = None, keepdim: bool = False, *, operation: str) -> Tensor:
     x, axes = _nonempty(net, x, [dim] if isinstance(dim, int) else dim, operation == "MIN")
     return net.cast(_any(net, x, [] if dim == [] else axes, keepdim, operation), net.result_dtype)
 
 
+@converter(aten.amax.default, aten.max.default, operation="MAX")
+@converter(aten.amin.default, aten.min.default, operation="MIN")
 def extreme(net: Net, x: Tensor, dim: Sequence[int] | None = (), keepdim: bool = False, *, operation: str) -> Tensor:
     axes = axes_of(x, dim)
     if x.dtype == torch.bool:
@@ -115,9 +111,3 @@ def extreme(net: Net, x: Tensor, dim: Sequence[int] | None = (), keepdim: bool =
     best = net.best(operation, x, axes, keepdim)
     # Eager gives NaN if there is one; the layer skips it.
     return net.where(_any(net, net.isnan(x), axes, keepdim), math.nan, best) if x.dtype.is_floating_point else best
-
-
-converter(aten.any.default, aten.any.dim, "aten::any.dims")(partial(_truth, operation="MAX"))
-converter(aten.all.default, aten.all.dim, "aten::all.dims")(partial(_truth, operation="MIN"))
-converter(aten.amax.default, aten.max.default)(partial(extreme, operation="MAX"))
-converter(aten.amin.default, aten.min.default)(partial(extreme, operation="MIN"))

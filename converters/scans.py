@@ -6,7 +6,6 @@ Within a block, each place reduces the values up to it. A product with a triangl
 from __future__ import annotations
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -48,12 +47,10 @@ def _scanned(net: Net, rows: Tensor, longest: int, multiplies: bool) -> Tensor:
     return net.narrow(net.reshape(within, [outer, blocks * block, inner]), 1, 0, length)
 
 
-def _cumulative(net: Net, x: Tensor, dim: int, dtype: Any = None, *, multiplies: bool) -> Tensor:
+@converter(aten.cumsum.default, precision=Precision.FLOAT32, multiplies=False)
+@converter(aten.cumprod.default, precision=Precision.FLOAT32, multiplies=True)
+def cumulative(net: Net, x: Tensor, dim: int, dtype: Any = None, *, multiplies: bool) -> Tensor:
     x = net.cast(
         net.cast(x, dtype or x.dtype), torch.float32 if net.result_dtype.is_floating_point else net.result_dtype
     )
     return running(net, x, axis_of(x, dim), multiplies) if x.ndim else x
-
-
-converter(aten.cumsum.default, precision=Precision.FLOAT32)(partial(_cumulative, multiplies=False))
-converter(aten.cumprod.default, precision=Precision.FLOAT32)(partial(_cumulative, multiplies=True))

@@ -60,9 +60,9 @@ def _reduced(net: Net, x: Tensor, values: Tensor, axis: int, index: Tensor, redu
     return net.where(net.gt(counts, 0), result, x)
 
 
-@converter(
-    aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce, aten.scatter_reduce.two
-)
+@converter(aten.scatter.src, aten.scatter.value)
+@converter(aten.scatter.reduce, aten.scatter.value_reduce, aten.scatter_reduce.two)
+@converter(aten.scatter_add.default, reduce="sum")
 def scatter(
     net: Net, x: Tensor, dim: int, index: Tensor, source: Operand, reduce: str | None = None, include_self: bool = True
 ) -> Tensor:
@@ -82,44 +82,30 @@ def scatter(
     return net.reshape(y, x.shape)
 
 
-@converter(aten.scatter_add.default)
-def scatter_add(net: Net, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return scatter(net, x, dim, index, source, "sum")
-
-
 @converter(aten.index_copy.default, aten.index_reduce.default)
+@converter(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor, counts_from_end=True)
 def index_reduce(
-    net: Net, x: Tensor, dim: int, index: Tensor, source: Operand, reduce: str | None = None, include_self: bool = True
-) -> Tensor:
-    return _along_an_axis(net, x, dim, index, net.cast(source, x.dtype), reduce, include_self)
-
-
-@converter(aten.index_add.default)
-def index_add(net: Net, x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Operand = 1) -> Tensor:
-    return _along_an_axis(net, x, dim, index, net.mul(source, net.cast(alpha, source.dtype)), "sum")
-
-
-@converter(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
-def index_fill(net: Net, x: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
-    return _along_an_axis(net, x, dim, index, net.cast(value, x.dtype), None, counts_from_end=True)
-
-
-def _along_an_axis(
     net: Net,
     x: Tensor,
     dim: int,
     index: Tensor,
-    values: Tensor,
-    reduce: str | None,
+    source: Operand,
+    reduce: str | None = None,
     include_self: bool = True,
     counts_from_end: bool = False,
 ) -> Tensor:
+    values = net.cast(source, x.dtype)
     if 0 in index.shape:
         return x
-    axis, target, index = axis_of(x, dim), net.with_rank(x, max(x.ndim, 1)), net.with_rank(index, 1)
+    axis, target, index = axis_of(x, dim), net.with_rank(x, 1), net.with_rank(index, 1)
     safe = net.along(net.checked_indices(index, target.shape[axis], counts_from_end), axis, target.ndim)
     values = net.expand(values, with_item(target.shape, axis, index.shape[0]))
     return net.reshape(_written(net, target, axis, safe, values, reduce, include_self), x.shape)
+
+
+@converter(aten.index_add.default)
+def index_add(net: Net, x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Operand = 1) -> Tensor:
+    return index_reduce(net, x, dim, index, net.mul(source, net.cast(alpha, source.dtype)), "sum")
 
 
 @converter(aten.index_put.default, "aten::_unsafe_index_put")  # by name, as JetPack 5's torch may lack it
@@ -136,9 +122,8 @@ def index_put(
     values = _broadcast(net, values, [*before, *flat.shape[: max(index.ndim for index in given.values())], *after])
     index = net.along(net.reshape(flat, [count]), axis, source.ndim)
     values = net.cast(net.reshape(values, [*before, count, *after]), source.dtype)
-    y = net.reshape(
-        _written(net, source, axis, index, values, "sum" if accumulate else None), [x.shape[n] for n in order]
-    )
+    y = _written(net, source, axis, index, values, "sum" if accumulate else None)
+    y = net.reshape(y, [x.shape[n] for n in order])
     return net.cast(net.permute(y, [order.index(n) for n in range(x.ndim)]), x.dtype)
 
 
@@ -156,9 +141,8 @@ def _put_by_mask(net: Net, x: Tensor, axis: int, mask: Tensor, values: Tensor, a
         values = net.reshape(values, [*before, *[1] * mask.ndim, *after])
     else:
         ranks = trues_so_far(net, is_chosen)
-        net.fail_where(
-            net.ne(net.narrow(ranks, 0, length - 1, 1), count), "A mask does not choose one place for each value"
-        )
+        chosen = net.narrow(ranks, 0, length - 1, 1)
+        net.fail_where(net.ne(chosen, count), "A mask does not choose one place for each value")
         values = net.reshape(taken(net, values, axis, net.clip(net.sub(ranks, 1), 0, count - 1)), x.shape)
     return net.where(net.along(is_chosen, axis, x.ndim), net.add(x, values) if accumulate else values, x)
 

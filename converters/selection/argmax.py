@@ -7,7 +7,6 @@ through a plugin where there is one.
 from __future__ import annotations
 
 import math
-from functools import partial
 
 import torch
 
@@ -83,21 +82,19 @@ def _first_best(net: Net, x: Tensor, axis: int, largest: bool, keeps_axis: bool 
     return best_of(net, x, positions, axis, largest)[1]
 
 
-def _arg_best(net: Net, x: Tensor, dim: int | None = None, keepdim: bool = False, *, largest: bool) -> Tensor:
+@converter(aten.argmax.default, largest=True)
+@converter(aten.argmin.default, largest=False)
+def arg_best(net: Net, x: Tensor, dim: int | None = None, keepdim: bool = False, *, largest: bool) -> Tensor:
     if dim is None or x.ndim == 0:
         x, dim = net.reshape(x, [math.prod(x.shape)]), 0
     index = _first_best(net, net.as_number(x), axis_of(x, dim), largest, keepdim)
     return net.cast(net.reshape(index, net.result_shape), torch.int64)
 
 
-def _best_with_index(net: Net, x: Tensor, dim: int, keepdim: bool = False, *, largest: bool) -> list[Tensor]:
-    numbers, axis = net.as_number(net.with_rank(x, max(x.ndim, 1))), axis_of(x, dim)
+@converter(aten.max.dim, largest=True)
+@converter(aten.min.dim, largest=False)
+def best_with_index(net: Net, x: Tensor, dim: int, keepdim: bool = False, *, largest: bool) -> list[Tensor]:
+    numbers, axis = net.as_number(net.with_rank(x, 1)), axis_of(x, dim)
     index = _first_best(net, numbers, axis, largest)
     values = net.gather(numbers, axis, index)
     return [net.cast(net.reshape(y, net.result_shape), dtype) for y, dtype in ((values, x.dtype), (index, torch.int64))]
-
-
-converter(aten.argmax.default)(partial(_arg_best, largest=True))
-converter(aten.argmin.default)(partial(_arg_best, largest=False))
-converter(aten.max.dim)(partial(_best_with_index, largest=True))
-converter(aten.min.dim)(partial(_best_with_index, largest=False))

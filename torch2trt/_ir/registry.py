@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Callable, TypeVar
 
 from . import user_converters
@@ -35,11 +36,17 @@ _CONVERTERS: dict[Any, Converter] = {}
 _REWRITES: dict[str, Rewrite] = {}
 
 
-def converter(*ops: Any, precision: Precision = Precision.OPERANDS, uncast: tuple[int, ...] = ()) -> Callable[[F], F]:
-    """Registers `function(net, <the op's own parameters>)` for overloads, or by name for another package's."""
+def converter(
+    *ops: Any, precision: Precision = Precision.OPERANDS, uncast: tuple[int, ...] = (), **settings: Any
+) -> Callable[[F], F]:
+    """Registers `function(net, <the op's own parameters>, **settings)` for overloads, or by name for another package's.
+
+    With `settings` one function serves a family of ops, under one decorator for each.
+    """
 
     def register(function: F) -> F:
-        _CONVERTERS.update(dict.fromkeys(ops, Converter(function, precision, uncast)))
+        bound = partial(function, **settings) if settings else function
+        _CONVERTERS.update(dict.fromkeys(ops, Converter(bound, precision, uncast)))
         return function
 
     return register
