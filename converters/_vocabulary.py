@@ -12,9 +12,10 @@ from torch2trt._ir.sizes import Dim, Size, ceil_div, larger, smaller
 from torch2trt._lower.arithmetic import Operand
 from torch2trt._lower.layers import Tensor
 from torch2trt._lower.net import Net
+from torch2trt._lower.operators import Window
 from torch2trt._lower.shaping import with_item
 
-__all__ = ["Dim", "Net", "Operand", "Precision", "Refused", "Size", "Tensor"]
+__all__ = ["Dim", "Net", "Operand", "Precision", "Refused", "Size", "Tensor", "Window"]
 __all__ += ["ceil_div", "converter", "larger", "smaller", "with_item"]  # beside what is defined here
 
 aten: Any = torch.ops.aten
@@ -38,6 +39,11 @@ def fixed(value: Any, name: str) -> Any:
 def per_axis(values: Sequence[Any], count: int, name: str) -> list[int]:
     """ATen lets one number stand for all the axes."""
     return [fixed(value, name) for value in values] * (count if len(values) == 1 else 1)
+
+
+def windows_of(rank: int, *settings: Sequence[int]) -> list[Window]:
+    """`settings` are an op's kernel_size, dilation, padding and stride."""
+    return list(map(Window, *(per_axis(values, rank, "window") for values in settings)))
 
 
 def taken(net: Net, x: Tensor, axis: int, index: Tensor) -> Tensor:

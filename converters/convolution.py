@@ -8,10 +8,10 @@ from typing import Sequence
 
 import torch
 
-from ._vocabulary import Net, Precision, Refused, Tensor, aten, converter, fixed, per_axis
+from ._vocabulary import Net, Precision, Refused, Tensor, Window, aten, converter, fixed, per_axis
 from .non_finite import weighted_sums
 from .padding import padded_along
-from .patches import Window, as_patches, from_patches
+from .patches import as_patches, from_patches
 
 
 @converter(aten.convolution.default, precision=Precision.HALF)
@@ -31,13 +31,13 @@ def convolution(
         raise Refused("only floats can be convolved")
     rank, groups = x.ndim - 2, fixed(groups, "number of groups")
     settings = (per_axis(values, rank, "geometry") for values in (dilation, padding, stride))
-    windows = [Window(*values) for values in zip(weight.shape[2:], *settings)]
+    windows = list(map(Window, weight.shape[2:], *settings))
     # The builder has no kernel for a transposed convolution that is both strided and dilated.
     if weight.constant is None or (transposed and any(window.dilation > 1 for window in windows)):
         y = (_spread_by_products if transposed else _gathered_by_products)(net, x, weight, windows, groups)
     else:
         extras = per_axis(output_padding, rank, "geometry") if transposed else None
-        layer = partial(_by_the_layer, net, windows=windows, output_padding=extras, groups=groups)
+        layer = partial(_by_the_layer, net, windows, extras, groups)
         y = weighted_sums(net, x, weight, bias, layer)
         bias = bias if bias and bias.constant is None else None
     return net.add(y, net.along(bias, 1, y.ndim)) if bias else y
@@ -45,29 +45,28 @@ def convolution(
 
 def _by_the_layer(
     net: Net,
+    windows: list[Window],
+    extras: list[int] | None,
+    groups: int,
     x: Tensor,
     weight: Tensor,
     shift: Tensor | None,
-    windows: list[Window],
-    output_padding: list[int] | None,
-    groups: int,
 ) -> Tensor:
-    """`output_padding` is None unless the convolution is transposed. A `shift` that is computed is left out."""
+    """`extras` are the output padding, or None unless it is transposed. A `shift` that is computed is left out."""
     kernel, bias = weight.constant, shift.constant if shift else None
     assert kernel is not None
     if len(windows) == 1:  # the layer has two or three spatial axes
-        x, kernel, windows = net.reshape(x, [*x.shape, 1]), kernel.unsqueeze(-1), [*windows, Window(1, 1, 0, 1)]
-    _, dilation, padding, stride = zip(*windows)
-    if output_padding is None:
-        y = net.convolution(x, kernel, bias, stride, padding, dilation, groups)
+        x, kernel, windows = net.reshape(x, [*x.shape, 1]), kernel.unsqueeze(-1), [*windows, Window(1)]
+    if extras is None:
+        y = net.convolve(x, kernel, bias, windows, groups)
     else:
         crops = []
-        for axis, (window, extra) in enumerate(zip(windows, [*output_padding, 0]), 2):
+        for axis, (window, extra) in enumerate(zip(windows, [*extras, 0]), 2):
             # The layer can only crop, so a result that must grow gets more zeros to spread.
             zeros = max(math.ceil((extra - window.padding) / window.stride), 0)
             x = padded_along(net, x, axis, 0, zeros)
             crops.append(window.padding - extra + zeros * window.stride)
-        y = net.deconvolution(x, kernel, bias, stride, (padding, crops), dilation, groups)
+        y = net.deconvolve(x, kernel, bias, windows, groups, crops)
     return y if y.ndim == len(net.result_shape) else net.reshape(y, net.result_shape)
 
 

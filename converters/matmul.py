@@ -9,7 +9,7 @@ import torch
 
 from torch2trt._trt import quirks
 
-from ._vocabulary import Net, Operand, Precision, Refused, Tensor, aten, converter
+from ._vocabulary import Net, Operand, Precision, Refused, Tensor, Window, aten, converter
 from .non_finite import weighted_sums
 
 
@@ -37,9 +37,9 @@ def addmm(net: Net, bias: Tensor, a: Tensor, b: Tensor, beta: Operand = 1, alpha
 
 def _product(net: Net, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """Only a convolution is given a bias."""
-    return (
-        _as_convolution(net, a, b, bias.constant if bias else None) if _needs_convolution(net, b) else net.matmul(a, b)
-    )
+    if _needs_convolution(net, b):
+        return _as_convolution(net, a, b, bias.constant if bias else None)
+    return net.matmul(a, b)
 
 
 def _needs_convolution(net: Net, b: Tensor) -> bool:
@@ -52,4 +52,4 @@ def _as_convolution(net: Net, a: Tensor, b: Tensor, bias: torch.Tensor | None) -
     depth, columns = b.constant.shape[-2:]
     rows = net.reshape(a, [math.prod(a.shape[:-1]), depth, 1, 1])
     weight = b.constant.reshape(depth, columns).t()[:, :, None, None]
-    return net.reshape(net.convolution(rows, weight, bias, (1, 1), (0, 0), (1, 1), 1), [*a.shape[:-1], columns])
+    return net.reshape(net.convolve(rows, weight, bias, [Window(1)] * 2, groups=1), [*a.shape[:-1], columns])

@@ -10,7 +10,7 @@ import torch
 
 from torch2trt._ir.ops import ADAPTIVE_MAX_POOL
 
-from ._vocabulary import Dim, Net, Tensor, aten, converter, per_axis
+from ._vocabulary import Dim, Net, Tensor, aten, converter, windows_of
 from .non_finite import max_pooled
 from .pooling import pool, require_floats
 from .selection.argmax import best_of
@@ -30,10 +30,10 @@ def max_pool(
     *,
     rank: int,
 ) -> Sequence[Tensor | None]:
+    windows = windows_of(rank, kernel_size, dilation, padding, stride or kernel_size)
     if set(dilation) == {1} and not net.is_used(1):
-        return max_pooled(net, x, lambda y: pool(net, "MAX", y, rank, kernel_size, stride, padding, ceil_mode)), None
-    settings = (per_axis(values, rank, "window") for values in (kernel_size, stride or kernel_size, padding, dilation))
-    axes = zip(x.shape[-rank:], net.result_shape[-rank:], *settings)
+        return max_pooled(net, x, lambda y: pool(net, "MAX", y, windows, ceil_mode)), None
+    axes = zip(x.shape[-rank:], net.result_shape[-rank:], windows)
     return _best_in_windows(net, x, [[sliding_pixels(net, *axis)] for axis in axes])
 
 
@@ -41,7 +41,7 @@ def max_pool(
 def adaptive_max_pool(net: Net, x: Tensor, output_size: Sequence[Dim]) -> list[Tensor]:
     pairs = zip(x.shape[-len(output_size) :], output_size)
     rounds_by_axis = [adaptive_windows(net, source, target)[0] for source, target in pairs]
-    return _best_in_windows(net, x, [[windows.pixels for windows in rounds] for rounds in rounds_by_axis])
+    return _best_in_windows(net, x, [[each.pixels for each in rounds] for rounds in rounds_by_axis])
 
 
 def _best_in_windows(net: Net, x: Tensor, rounds_by_axis: Sequence[Sequence[Tensor]]) -> list[Tensor]:

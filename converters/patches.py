@@ -3,22 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, Sequence
+from typing import Sequence
 
 import torch
 
-from ._vocabulary import Dim, Net, Tensor, aten, converter, per_axis
+from ._vocabulary import Dim, Net, Tensor, Window, aten, converter, windows_of
 from .padding import padded_along
-
-
-class Window(NamedTuple):
-    size: Dim
-    dilation: int
-    padding: int
-    stride: int
-
-    def how_many(self, length: Dim) -> Dim:
-        return (length + 2 * self.padding - (self.size - 1) * self.dilation - 1) // self.stride + 1
 
 
 def as_patches(net: Net, planes: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -47,19 +37,15 @@ def from_patches(net: Net, x: Tensor, windows: Sequence[Window], lengths: Sequen
     return x
 
 
-def _windows(*settings: Sequence[int]) -> list[Window]:
-    return [Window(*values) for values in zip(*(per_axis(values, 2, "window") for values in settings))]
-
-
 @converter(aten.im2col.default)
 def im2col(net: Net, x: Tensor, *settings: Sequence[int]) -> Tensor:
     planes = net.reshape(net.as_number(x), [math.prod(x.shape[:-2]), *x.shape[-2:]])
-    return net.cast(net.reshape(as_patches(net, planes, _windows(*settings)), net.result_shape), x.dtype)
+    return net.cast(net.reshape(as_patches(net, planes, windows_of(2, *settings)), net.result_shape), x.dtype)
 
 
 @converter(aten.col2im.default)
 def col2im(net: Net, x: Tensor, output_size: Sequence[Dim], *settings: Sequence[int]) -> Tensor:
-    windows = _windows(*settings)
+    windows = windows_of(2, *settings)
     counts = [window.how_many(length) for window, length in zip(windows, output_size)]
     shape = [math.prod(net.result_shape[:-2]), *(window.size for window in windows), *counts]
     total = from_patches(net, net.reshape(net.cast(x, torch.float32), shape), windows, output_size)

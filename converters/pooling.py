@@ -12,7 +12,7 @@ from torch2trt._build import dla
 from torch2trt._build.probes import Assumption, Probe, first_doubt
 from torch2trt._ir.ops import ADAPTIVE_AVG_POOL
 
-from ._vocabulary import Dim, Net, Refused, Tensor, aten, converter, noise, per_axis
+from ._vocabulary import Dim, Net, Refused, Tensor, Window, aten, converter, noise, windows_of
 from .windows import adaptive_windows, summed
 
 _LARGEST_WINDOW = 100_000  # pixels; the layer's limit
@@ -27,26 +27,16 @@ def require_floats(x: Tensor) -> None:
 
 
 def pool(
-    net: Net,
-    kind: str,
-    x: Tensor,
-    rank: int,
-    kernel_size: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    ceil_mode: bool = False,
-    counts_padding: bool = False,
+    net: Net, kind: str, x: Tensor, windows: Sequence[Window], ceil_mode: bool = False, counts_padding: bool = False
 ) -> Tensor:
+    """With or without a batch axis."""
     require_floats(x)
-    window, stride, before = (
-        per_axis(values, rank, "window") for values in (kernel_size, stride or kernel_size, padding)
-    )
-    after = before
-    if ceil_mode:
-        # stride - 1 more padding rounds up, but eager drops a last window that would hold only padding.
-        after = [min(amount + step - 1, size - 1) for amount, step, size in zip(before, stride, window)]
-    y = net.pool(kind, net.with_rank(x, rank + 2), window, stride, before, after, counts_padding)
-    return y if x.ndim == rank + 2 else net.reshape(y, net.result_shape)
+    y = net.pool(kind, net.with_rank(x, len(windows) + 2), windows, ceil_mode, counts_padding)
+    return y if x.ndim == y.ndim else net.reshape(y, net.result_shape)
+
+
+def _tiles(sizes: Sequence[int]) -> list[Window]:
+    return [Window(size, stride=size) for size in sizes]
 
 
 @converter(aten.avg_pool2d.default, rank=2)
@@ -63,19 +53,19 @@ def avg_pool(
     *,
     rank: int,
 ) -> Tensor:
+    windows = windows_of(rank, kernel_size, [1], padding, stride or kernel_size)
     counts_padding = count_include_pad and any(padding)
     if divisor_override is None and not (ceil_mode and counts_padding):
-        return pool(net, "AVERAGE", x, rank, kernel_size, stride, padding, ceil_mode, counts_padding)
+        return pool(net, "AVERAGE", x, windows, ceil_mode, counts_padding)
     # The layer has no such divisor, so its average of the real pixels is scaled.
-    settings = zip(*(per_axis(values, rank, "window") for values in (kernel_size, stride or kernel_size, padding)))
     factor = net.cast(1 / (divisor_override or 1), torch.float32)
-    for axis, (size, step, amount) in enumerate(settings, x.ndim - rank):
+    for axis, (size, _, amount, step) in enumerate(windows, x.ndim - rank):
         start = net.cast(net.sub(net.mul(net.positions(net.result_shape[axis]), step), amount), torch.float32)
         end = net.minimum(net.add(start, size), x.shape[axis] + amount)
         share = net.sub(net.minimum(end, x.shape[axis]), net.maximum(start, 0))
         share = share if divisor_override else net.div(share, net.sub(end, start))
         factor = net.mul(factor, net.along(share, axis, x.ndim))
-    return net.mul(pool(net, "AVERAGE", x, rank, kernel_size, stride, padding, ceil_mode), net.cast(factor, x.dtype))
+    return net.mul(pool(net, "AVERAGE", x, windows, ceil_mode), net.cast(factor, x.dtype))
 
 
 def _probe_averages() -> Probe:
@@ -84,8 +74,8 @@ def _probe_averages() -> Probe:
 
     def add_layers(net: Net, *images: Tensor) -> list[Tensor]:
         same = torch.eye(channels, device="cpu")[..., None, None]
-        convolved = [net.convolution(x, same, None, (1, 1), (0, 0), (1, 1), 1) for x in images]
-        tiled = [net.pool("AVERAGE", x, _TILE, _TILE, (0, 0), (0, 0)) for x in (images[-1], convolved[-1])]
+        convolved = [net.convolve(x, same, None, [Window(1)] * 2, groups=1) for x in images]
+        tiled = [net.pool("AVERAGE", x, _tiles(_TILE)) for x in (images[-1], convolved[-1])]
         return [net.mean(x, [2, 3], keepdim=True) for x in (*images, *convolved, *tiled)]
 
     def is_right(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> bool:
@@ -109,7 +99,7 @@ def _average_of_half(net: Net, x: Tensor) -> Tensor:
     channels, *size = x.shape[1:]
     lengths = [length for length in size if isinstance(length, int) and length % _TILE[0] == 0]
     if len(lengths) == 2 and math.prod(lengths) >= _PIXELS_PER_CHANNEL * max(net.extremes(channels)[1], 64):
-        x = net.pool("AVERAGE", x, _TILE, _TILE, (0, 0), (0, 0))
+        x = net.pool("AVERAGE", x, _tiles(_TILE))
     return net.mean(x, [2, 3], keepdim=True)
 
 
@@ -121,7 +111,7 @@ def average_on_a_dla(net: Net, x: Tensor) -> Tensor | None:
     if heights is None or widths is None or (x.dtype == torch.float16 and not _averages_half_well(net)):
         return None
     for window in itertools.zip_longest(heights, widths, fillvalue=1):
-        x = net.pool("AVERAGE", x, window, window, (0, 0), (0, 0), counts_padding=True)  # a DLA knows only this kind
+        x = net.pool("AVERAGE", x, _tiles(window), counts_padding=True)  # a DLA knows only this kind
     return x
 
 
@@ -150,7 +140,7 @@ def adaptive_avg_pool(net: Net, x: Tensor, output_size: Sequence[Dim]) -> Tensor
         return net.cast(net.mean(y, [axis for axis, (_, target) in axes if target == 1], keepdim=True), x.dtype)
     window = [a // b for _, (a, b) in axes if isinstance(a, int) and isinstance(b, int) and a % b == 0]
     if len(window) == len(axes) == 2 and math.prod(window) < _LARGEST_WINDOW:
-        return net.cast(pool(net, "AVERAGE", y, 2, window, window, [0]), x.dtype)
+        return net.cast(pool(net, "AVERAGE", y, _tiles(window)), x.dtype)
     for axis, (source, target) in reversed(axes):
         if source != target:
             rounds, lengths = adaptive_windows(net, source, target)

@@ -99,12 +99,15 @@ class Net(Layers):
     prelu = operators.prelu
     softmax = operators.softmax
     matmul = operators.matmul
-    convolution = operators.convolution
-    deconvolution = operators.deconvolution
+    convolve = operators.convolve
+    deconvolve = operators.deconvolve
     pool = operators.pool
     resize = operators.resize
     topk = operators.topk
     quantized = operators.quantized
+
+    def convolution(self, x: Tensor, kernel: Any, bias: None, stride: Any, padding: Any, *_: Any) -> Tensor:
+        return self.convolve(x, kernel, bias, [operators.Window(kernel.shape[2], padding=padding[0])] * 2, 1)
 
     @property
     def result_shape(self) -> Shape:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
 import torch
 
@@ -13,6 +13,18 @@ from .layers import Layers, Tensor
 from .shaping import dynamic_shape, extremes, reshape, with_item, with_rank
 
 LARGEST_STEP = 127  # of INT8
+
+
+class Window(NamedTuple):
+    """How a convolution or a pooling slides along one axis."""
+
+    size: Dim
+    dilation: int = 1
+    padding: int = 0
+    stride: int = 1
+
+    def how_many(self, length: Dim) -> Dim:
+        return (length + 2 * self.padding - (self.size - 1) * self.dilation - 1) // self.stride + 1
 
 
 @dataclass(frozen=True)
@@ -57,47 +69,37 @@ def matmul(layers: Layers, a: Tensor, b: Tensor) -> Tensor:
     return layers.result(layer, a.dtype, shape=[*a.shape[:-1], b.shape[-1]] if is_plain else None)
 
 
-def convolution(
-    layers: Layers,
-    x: Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    groups: int,
+def convolve(
+    layers: Layers, x: Tensor, weight: torch.Tensor, bias: torch.Tensor | None, windows: Sequence[Window], groups: int
 ) -> Tensor:
+    size, dilation, padding, stride = zip(*windows)
     kernel = _quantized_weights(layers, weight, x.dtype, 0) if x.is_quantized else None
     weights = layers.weights(None if kernel else weight, x.dtype), layers.weights(bias, x.dtype)
-    layer = layers.network.add_convolution_nd(layers.handle(x), len(weight), tuple(weight.shape[2:]), *weights)
+    layer = layers.network.add_convolution_nd(layers.handle(x), len(weight), size, *weights)
     if kernel:
         layer.set_input(1, kernel.handle)
-    layer.stride_nd, layer.padding_nd, layer.dilation_nd = tuple(stride), tuple(padding), tuple(dilation)
-    layer.num_groups = groups
-    settings = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation)
-    lengths = [(n + 2 * pad - (size - 1) * gap - 1) // step + 1 for n, size, step, pad, gap in settings]
-    return layers.result(layer, x.dtype, shape=[x.shape[0], len(weight), *lengths])
+    layer.stride_nd, layer.padding_nd, layer.dilation_nd, layer.num_groups = stride, padding, dilation, groups
+    return layers.result(layer, x.dtype, shape=[x.shape[0], len(weight), *map(Window.how_many, windows, x.shape[2:])])
 
 
-def deconvolution(
+def deconvolve(
     layers: Layers,
     x: Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
-    stride: Sequence[int],
-    crops: tuple[Sequence[int], Sequence[int]],
-    dilation: Sequence[int],
+    windows: Sequence[Window],
     groups: int,
+    crops: Sequence[int],
 ) -> Tensor:
-    """`crops` are taken off the result, before and after."""
+    """The windows' padding is taken off the start of the result, and `crops` off its end."""
+    size, dilation, padding, stride = zip(*windows)
     kernel = _quantized_weights(layers, weight, x.dtype, 1) if x.is_quantized and groups == 1 else None
     weights = layers.weights(None if kernel else weight, x.dtype), layers.weights(bias, x.dtype)
-    channels, window = weight.shape[1] * groups, tuple(weight.shape[2:])
-    layer = layers.network.add_deconvolution_nd(layers.handle(x), channels, window, *weights)
+    layer = layers.network.add_deconvolution_nd(layers.handle(x), weight.shape[1] * groups, size, *weights)
     if kernel:
         layer.set_input(1, kernel.handle)
-    layer.stride_nd, layer.dilation_nd, layer.num_groups = tuple(stride), tuple(dilation), groups
-    layer.pre_padding, layer.post_padding = map(tuple, crops)
+    layer.stride_nd, layer.dilation_nd, layer.num_groups = stride, dilation, groups
+    layer.pre_padding, layer.post_padding = padding, tuple(crops)
     return layers.result(layer, x.dtype)
 
 
@@ -105,14 +107,16 @@ def pool(
     layers: Layers,
     kind: str,
     x: Tensor,
-    window: Sequence[int],
-    stride: Sequence[int],
-    before: Sequence[int],
-    after: Sequence[int],
+    windows: Sequence[Window],
+    ceil_mode: bool = False,
     counts_padding: bool = False,
 ) -> Tensor:
-    layer = layers.network.add_pooling_nd(layers.handle(x), getattr(layers.trt.PoolingType, kind), tuple(window))
-    layer.stride_nd, layer.pre_padding, layer.post_padding = tuple(stride), tuple(before), tuple(after)
+    """The layer has no dilation."""
+    size, _, before, stride = zip(*windows)
+    # stride - 1 more padding rounds up, but eager drops a last window that would hold only padding.
+    after = [min(amount + step - 1, n - 1) for amount, step, n in zip(before, stride, size)] if ceil_mode else before
+    layer = layers.network.add_pooling_nd(layers.handle(x), getattr(layers.trt.PoolingType, kind), size)
+    layer.stride_nd, layer.pre_padding, layer.post_padding = stride, before, tuple(after)
     layer.average_count_excludes_padding = not counts_padding
     return layers.result(layer, x.dtype)
 
