@@ -1,40 +1,20 @@
 """The built-in converters, one file per family of ops. Importing this registers them."""
 
+# ruff: noqa: F401
 from typing import Any
 
 import torch2trt as _package
 
-from . import (  # noqa: F401
-    activation,
-    assertions,
-    attention,
-    bitwise,
-    comparison,
-    convolution,
-    creation,
-    custom,
-    division,
-    functions,
-    indexing,
-    layout,
-    matmul,
-    max_pooling,
-    normalization,
-    padding,
-    patches,
-    pointwise,
-    pooling,
-    quantization,
-    rearranging,
-    reduction,
-    rewrites,
-    roi_align,
-    sampling,
-    scans,
-    scattering,
-)
-from .resize import interpolate  # noqa: F401
-from .selection import argmax, counted, ranking  # noqa: F401
+# isort: off
+from . import activation, bitwise, comparison, division, functions, pointwise  # element by element
+from . import attention, convolution, matmul, max_pooling, normalization, pooling, quantization  # a network's layers
+from . import creation, indexing, layout, padding, patches, rearranging, scattering  # making and moving data
+from . import reduction, scans  # along axes
+from . import roi_align, sampling  # between pixels
+from . import custom
+from .resize import interpolate
+from .rewrites import around_resizes, batch_norms, dilated_depthwise, resize_argmax
+from .selection import argmax, counted, ranking
 
 __all__ = list(vars(_package)["__all__"])  # NVIDIA's passes on all the names of its package
 

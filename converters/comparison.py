@@ -1,6 +1,8 @@
-"""Comparisons, logic and choosing by a mask."""
+"""Comparisons, and what a model does with them: choosing by a mask, and asserting."""
 
 from __future__ import annotations
+
+from torch2trt._ir.ops import ASSERTED
 
 from ._vocabulary import Net, Operand, Tensor, aten, converter
 
@@ -29,3 +31,9 @@ def where(net: Net, condition: Tensor, x: Operand, other: Operand) -> Tensor:
 @converter(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 def masked_fill(net: Net, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return where(net, mask, value, x)
+
+
+@converter(ASSERTED)
+def asserted(net: Net, holds: Tensor, reason: str) -> Tensor:
+    net.fail_where(net.unary("NOT", holds), reason)
+    return holds

@@ -14,6 +14,7 @@ from .pointwise import trunc
 
 _QUOTIENT_BITS, _DIGIT_BITS = 30, 10  # few digits, since the graph compiler's time triples with each
 _MOST_EXPONENT = 100
+_BEYOND = f"A remainder of floats needs a quotient below 2**{_QUOTIENT_BITS} and a divisor above 2**-{_MOST_EXPONENT}"
 
 
 @converter(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
@@ -110,10 +111,7 @@ def _float_rest(net: Net, x: Tensor, divisor: Tensor) -> Tensor:
     rest, unit = net.unary("ABS", x), net.unary("ABS", divisor)
     is_beyond = net.logical("OR", net.gt(net.div(rest, unit), 2.0**_QUOTIENT_BITS), net.lt(unit, 2.0**-_MOST_EXPONENT))
     is_defined = net.logical("AND", net.gt(unit, 0), net.unary("NOT", _is_infinite(net, x)))
-    reason = (
-        f"A remainder of floats needs a quotient below 2**{_QUOTIENT_BITS} and a divisor above 2**-{_MOST_EXPONENT}"
-    )
-    net.fail_where(net.logical("AND", is_beyond, is_defined), reason)
+    net.fail_where(net.logical("AND", is_beyond, is_defined), _BEYOND)
     high = _leading_bits(net, unit)
     low = net.sub(unit, high)
     for bit in reversed(range(0, _QUOTIENT_BITS, _DIGIT_BITS)):
@@ -128,10 +126,8 @@ def _leading_bits(net: Net, x: Tensor) -> Tensor:
     exponents = torch.arange(-_MOST_EXPONENT, 128, device="cpu")
     place = net.unary("FLOOR", net.add(net.mul(net.unary("LOG", x), 1 / math.log(2)), _MOST_EXPONENT))
     place = net.clip(net.cast(net.clip(place, 0, len(exponents)), torch.int32), 0, len(exponents) - 1)
-    up, down = (
-        net.reshape(net.take(net.constant(2.0 ** (side * (11 - exponents))), 0, net.with_rank(place, 1)), x.shape)
-        for side in (1, -1)
-    )
+    tables = (net.constant(2.0 ** (side * (11 - exponents))) for side in (1, -1))
+    up, down = (net.reshape(net.take(table, 0, net.with_rank(place, 1)), x.shape) for table in tables)
     return net.mul(net.unary("FLOOR", net.mul(x, up)), down)
 
 

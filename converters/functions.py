@@ -97,18 +97,15 @@ def _any_power(net: Net, x: Tensor, exponent: Tensor) -> Tensor:
 
     base = net.magnitude(x)
     size = net.elementwise("POW", base, exponent)
-    size = net.where(
-        net.all_of([is_whole(base), is_whole(exponent), net.gt(exponent, 0)]), net.unary("ROUND", size), size
-    )
+    is_exact = net.all_of([is_whole(base), is_whole(exponent), net.gt(exponent, 0)])
+    size = net.where(is_exact, net.unary("ROUND", size), size)
     size = net.where(net.logical("OR", net.eq(exponent, 0), net.eq(base, 1)), 1.0, size)
     if x.constant is not None and bool((x.constant > 0).all()):
         return size
     is_odd = net.logical("AND", is_whole(exponent), net.unary("NOT", is_whole(net.mul(exponent, 0.5))))
     signed = net.where(net.logical("AND", is_odd, _has_sign(net, x)), net.unary("NEG", size), size)
-    is_complex = net.all_of(
-        [net.lt(x, 0), net.unary("NOT", net.gt(base, _FLOAT_MAX)), net.unary("NOT", is_whole(exponent))]
-    )
-    return net.where(is_complex, math.nan, signed)
+    tests_of_complex = [net.lt(x, 0), net.unary("NOT", net.gt(base, _FLOAT_MAX)), net.unary("NOT", is_whole(exponent))]
+    return net.where(net.all_of(tests_of_complex), math.nan, signed)
 
 
 def _has_sign(net: Net, x: Tensor) -> Tensor:

@@ -58,6 +58,5 @@ def weighted_sums(
     high, low = net.logical("OR", is_nan, net.gt(x, most)), net.logical("OR", is_nan, net.lt(x, -most))
     finite = product(net.where(net.logical("OR", high, low), zero, x), weight, bias)
     rises, falls = (reached((a, weights >= 0), (b, weights <= 0)) for a, b in ((high, low), (low, high)))
-    return net.where(
-        falls, net.where(rises, math.nan, net.cast(-math.inf, x.dtype)), net.where(rises, math.inf, finite)
-    )
+    if_falling = net.where(rises, math.nan, net.cast(-math.inf, x.dtype))
+    return net.where(falls, if_falling, net.where(rises, math.inf, finite))

@@ -9,7 +9,7 @@ from torch2trt._ir.ops import BATCH_NORM, CHANNEL_NORM
 from ._vocabulary import Dim, Net, Precision, Refused, Tensor, aten, converter
 
 
-def scale_and_shift(mean: Any, variance: Any, weight: Any, bias: Any, eps: float) -> tuple[Any, Any]:
+def scale_and_shift(eps: float, mean: Any, variance: Any, weight: Any, bias: Any) -> tuple[Any, Any]:
     scale = (variance.detach().double() + eps).rsqrt() * (1 if weight is None else weight.detach().double())
     return scale, (0 if bias is None else bias.detach().double()) - mean.detach().double() * scale
 
@@ -21,8 +21,7 @@ def batch_norm(
     if any(part and part.constant is None for part in (mean, variance, weight, bias)):
         centre, spread = (net.along(y, 1, x.ndim) for y in (mean, net.unary("SQRT", net.add(variance, eps))))
         return _affine(net, net.div(net.sub(x, centre), spread), weight, bias, 1)
-    constants = [part and part.constant for part in (mean, variance, weight, bias)]
-    parts = scale_and_shift(constants[0], constants[1], constants[2], constants[3], eps)
+    parts = scale_and_shift(eps, *(part and part.constant for part in (mean, variance, weight, bias)))
     scale, shift = (net.constant(part.float().reshape(-1, *[1] * (x.ndim - 2))) for part in parts)
     return net.add(net.mul(x, scale), shift)
 
@@ -61,19 +60,11 @@ def layer_norm(
 
 @converter(aten.native_group_norm.default, precision=Precision.FLOAT32)
 def group_norm(
-    net: Net,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    batch: Dim,
-    channels: Dim,
-    pixels: Dim,
-    groups: int,
-    eps: float,
+    net: Net, x: Tensor, weight: Tensor | None, bias: Tensor | None, N: Dim, C: Dim, HxW: Dim, groups: int, eps: float
 ) -> list[Tensor | None]:
     if 0 in x.shape:
         raise Refused("it normalises no values")
-    y, mean, spread = _standardised(net, net.reshape(x, [batch, groups, channels // groups * pixels]), [2], eps)
+    y, mean, spread = _standardised(net, net.reshape(x, [N, groups, C // groups * HxW]), [2], eps)
     return [_affine(net, net.reshape(y, x.shape), weight, bias, 1), *_statistics(net, mean, spread)]
 
 

@@ -22,28 +22,21 @@ class _Taps(NamedTuple):
 
 @converter("torchvision::roi_align", precision=Precision.OPERANDS, uncast=(1,))
 def roi_align(
-    net: Net,
-    x: Tensor,
-    boxes: Tensor,
-    spatial_scale: float,
-    pooled_height: int,
-    pooled_width: int,
-    sampling_ratio: int,
-    aligned: bool,
+    net: Net, x: Tensor, boxes: Tensor, scale: float, row_bins: int, column_bins: int, ratio: int, aligned: bool
 ) -> Tensor:
     (batch, channels, height, width), count = x.shape, boxes.shape[0]
     boxes = net.cast(boxes, _FLOAT)
     images, *corners = (net.reshape(net.narrow(boxes, 1, n, 1), [count, 1, 1]) for n in range(5))
-    left, top, right, bottom = (net.multiply_add(y, fixed(spatial_scale, "scale"), -0.5 * aligned) for y in corners)
-    rows = _taps(net, top, bottom, height, fixed(pooled_height, "size"), sampling_ratio, aligned)
-    columns = _taps(net, left, right, width, fixed(pooled_width, "size"), sampling_ratio, aligned)
+    left, top, right, bottom = (net.multiply_add(y, fixed(scale, "scale"), -0.5 * aligned) for y in corners)
+    rows = _taps(net, top, bottom, height, fixed(row_bins, "size"), ratio, aligned)
+    columns = _taps(net, left, right, width, fixed(column_bins, "size"), ratio, aligned)
     first_row = net.mul(net.checked_indices(net.cast(images, torch.int32), batch), height)
 
     def down(y: Tensor) -> Tensor:
-        return net.reshape(y, [count, pooled_height, 1, y.shape[2], 1, 1])
+        return net.reshape(y, [count, row_bins, 1, y.shape[2], 1, 1])
 
     def across(y: Tensor) -> Tensor:
-        return net.reshape(y, [count, 1, pooled_width, 1, y.shape[2], 1])
+        return net.reshape(y, [count, 1, column_bins, 1, y.shape[2], 1])
 
     places = net.add(down(net.mul(net.add(rows.pixels, first_row), width)), across(columns.pixels))
     pixels = net.reshape(net.permute(x, [0, 2, 3, 1]), [batch * height * width, channels])

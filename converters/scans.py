@@ -50,7 +50,6 @@ def _scanned(net: Net, rows: Tensor, longest: int, multiplies: bool) -> Tensor:
 @converter(aten.cumsum.default, precision=Precision.FLOAT32, multiplies=False)
 @converter(aten.cumprod.default, precision=Precision.FLOAT32, multiplies=True)
 def cumulative(net: Net, x: Tensor, dim: int, dtype: Any = None, *, multiplies: bool) -> Tensor:
-    x = net.cast(
-        net.cast(x, dtype or x.dtype), torch.float32 if net.result_dtype.is_floating_point else net.result_dtype
-    )
+    total_dtype = torch.float32 if net.result_dtype.is_floating_point else net.result_dtype
+    x = net.cast(net.cast(x, dtype or x.dtype), total_dtype)
     return running(net, x, axis_of(x, dim), multiplies) if x.ndim else x

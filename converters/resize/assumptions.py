@@ -24,12 +24,11 @@ _SCALE = 3
 def of_the_resize_layer(kind: Kind, rank: int, dtype: torch.dtype) -> list[Assumption]:
     dtype = dtype if dtype == torch.float16 else torch.float32  # as the layer is given it
     subject = f"{rank}-D {kind} resizing of {dtype_name(dtype)}"
-    return [
-        Assumption(f"{subject} rounds its coordinates as torch does", partial(_coordinates, kind, rank, dtype)),
-        Assumption(
-            f"{subject} by a whole scale is right between transposes", partial(_between_transposes, kind, rank, dtype)
-        ),
-    ]
+    claims = {
+        "rounds its coordinates as torch does": _coordinates,
+        "by a whole scale is right between transposes": _between_transposes,
+    }
+    return [Assumption(f"{subject} {claim}", partial(probe, kind, rank, dtype)) for claim, probe in claims.items()]
 
 
 def _corner_rules(kind: Kind) -> list[bool]:

@@ -7,6 +7,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 from torch2trt._ir.graph import Node
 from torch2trt._ir.ops import INTERPOLATE
+from torch2trt._ir.sizes import Shape
 from torch2trt._trt.plugins.settings import FILTERS, Resize
 
 from .._vocabulary import Dim, Refused, aten
@@ -55,30 +56,24 @@ def form_of(node: Node) -> Form | None:
 
 
 def _interpolate(
-    x: Any,
-    size: Sequence[Dim],
-    factors: Sequence[float] | None,
-    recompute: bool,
-    mode: str,
-    align_corners: bool,
-    antialias: bool,
+    x: Any, size: Shape, factors: Sequence[float] | None, recompute: bool, mode: str, aligned: bool, antialias: bool
 ) -> Form:
     if mode not in _FAMILIES:
         raise Refused(f"mode={mode!r} is not supported", f"The supported modes are {', '.join(_FAMILIES)}.")
     scales: Sequence[float | None] = factors or [None for _ in size]
-    steps_by_lengths = recompute or align_corners or mode == "area"
+    steps_by_lengths = recompute or aligned or mode == "area"
     axes = [
-        Axis(number, source, target, align_corners, scale, None if steps_by_lengths else scale)
+        Axis(number, source, target, aligned, scale, None if steps_by_lengths else scale)
         for number, (source, target, scale) in enumerate(zip(x.shape[2:], size, scales), 2)
     ]
     return Form(Kind(_FAMILIES[mode], antialias), axes)
 
 
-def _upsample_nearest(x: Any, size: Sequence[Dim], *scales: float | None, kind: Kind) -> Form:
+def _upsample_nearest(x: Any, size: Shape, *scales: float | None, kind: Kind) -> Form:
     return _upsample(x, size, False, *scales, kind=kind)
 
 
-def _upsample(x: Any, size: Sequence[Dim], aligned: bool, *scales: float | None, kind: Kind) -> Form:
+def _upsample(x: Any, size: Shape, aligned: bool, *scales: float | None, kind: Kind) -> Form:
     """The scales of these ops set the step, and have no bearing on the size."""
     factors = [scale if scale and scale > 0 and not aligned else None for scale in (*scales, None, None, None)]
     lengths = enumerate(zip(x.shape[2:], size, factors), 2)

@@ -73,7 +73,7 @@ def _filtered(net: Net, x: Tensor, axis: Axis, is_cubic: bool) -> Tensor:
     places = places if owners is None else net.take(places, 0, owners)
     offset = net.multiply_add(places, net.sub(0.0, spacing), net.add(net.cast(pixels, torch.float32), 0.5))
     distance = net.unary("ABS", net.div(offset, stretch))
-    weights = _cubic(net, distance) if is_cubic else _triangle(net, distance)
+    weights = _cubic(net, distance) if is_cubic else net.maximum(net.sub(1.0, distance), 0.0)
     total = summed(net, net.sum(net.where(is_inside, weights, 0.0), [0], keepdim=False), 0, rounds[1:])
     return net.div(summed(net, x, axis.number, rounds, weights), net.along(total, axis.number, x.ndim))
 
@@ -83,10 +83,6 @@ def cubic_weights(net: Net, fraction: Tensor) -> list[Tensor]:
     rest, a = net.sub(1.0, fraction), -0.75
     inner = [_near_lobe(net, distance, a) for distance in (fraction, rest)]
     return [_far_lobe(net, net.add(fraction, 1.0), a), *inner, _far_lobe(net, net.add(rest, 1.0), a)]
-
-
-def _triangle(net: Net, distance: Tensor) -> Tensor:
-    return net.maximum(net.sub(1.0, distance), 0.0)
 
 
 def _cubic(net: Net, distance: Tensor) -> Tensor:

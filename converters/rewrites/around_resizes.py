@@ -76,9 +76,7 @@ def _beside_a_broadcast(convolution: Node, join: Node, makers: dict[Value, Node]
     """As in ASPP, where one of the joined branches is a resize of a single pixel. Its share becomes a bias."""
     (joined, weight, bias, *_), (parts, *dim) = convolution.args, join.args
     found = [n for n, part in enumerate(parts) if _single_pixel(part, makers)]
-    is_uniform = all(
-        part.dtype == joined.dtype and len(part.shape) > 1 and isinstance(part.shape[1], int) for part in parts
-    )
+    is_uniform = all(x.dtype == joined.dtype and len(x.shape) > 1 and isinstance(x.shape[1], int) for x in parts)
     if not found or len(parts) < 2 or [axis % len(joined.shape) for axis in dim] != [1] or not is_uniform:
         return None
     kernels = list(weight.constant.detach().split([part.shape[1] for part in parts], 1))
@@ -86,11 +84,7 @@ def _beside_a_broadcast(convolution: Node, join: Node, makers: dict[Value, Node]
     own_kernel = Value.of(kernels.pop(found[0]), weight.is_learned)
     rest_kernel = Value.of(aten.cat(kernels, 1), weight.is_learned)
     rest = replace(joined, shape=tuple(with_item(joined.shape, 1, rest_kernel.shape[1])))
-    terms = [
-        _convolved(convolution, rest, rest_kernel, None),
-        _convolved(convolution, makers[parts[found[0]]].args[0], own_kernel, bias),
-    ]
-    total = Node(
-        aten.add.Tensor, tuple(term.outputs[0] for term in terms), {}, convolution.outputs, convolution.location
-    )
-    return [Node(join.op, (others, 1), {}, [rest], join.location), *terms, total]
+    large = _convolved(convolution, rest, rest_kernel, None)
+    small = _convolved(convolution, makers[parts[found[0]]].args[0], own_kernel, bias)
+    total = Node(aten.add.Tensor, (*large.outputs, *small.outputs), {}, convolution.outputs, convolution.location)
+    return [Node(join.op, (others, 1), {}, [rest], join.location), large, small, total]

@@ -37,8 +37,7 @@ def fold_batch_norms(graph: Graph, env: Environment) -> Graph:
 
 def _folded(convolution: Node, norm: Node) -> Node:
     x, weight, bias, *geometry = convolution.args
-    mean, variance, gain, offset = (value and value.constant for value in norm.args[1:5])
-    scale, shift = scale_and_shift(mean, variance, gain, offset, norm.args[5])
+    scale, shift = scale_and_shift(norm.args[5], *(value and value.constant for value in norm.args[1:5]))
     kernel = weight.constant.detach().clone()
     is_transposed, groups = geometry[3], geometry[5]
     # A transposed kernel has a row for each input channel, with the output channels of its group along the next axis.

@@ -82,9 +82,8 @@ def _continued(node: Node, head: _Head) -> _Head | None:
     if node.op in _COPIES or (node.op is aten.slice.Tensor and node.outputs[0].shape == x.shape):
         return head
     if node.op is aten._to_copy.default:
-        return (
-            head if node.outputs[0].dtype in (x.dtype, torch.float32) and node.outputs[0].device == x.device else None
-        )
+        y = node.outputs[0]
+        return head if y.dtype in (x.dtype, torch.float32) and y.device == x.device else None
     if node.op in _SOFTMAXES:
         # Along the last axis eager adds the terms in another order.
         if options[0] % rank != axis or axis == rank - 1 or head.softmax != NO_SOFTMAX:

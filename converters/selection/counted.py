@@ -52,10 +52,8 @@ def _overlaps_a_worse_box(net: Net, boxes: Tensor, threshold: float) -> Tensor:
     def shared(low: Tensor, high: Tensor) -> Tensor:
         return net.maximum(net.sub(net.minimum(high, across(high)), net.maximum(low, across(low))), 0.0)
 
-    area, overlap = (
-        net.mul(net.sub(right, left), net.sub(bottom, top)),
-        net.mul(shared(left, right), shared(top, bottom)),
-    )
+    area = net.mul(net.sub(right, left), net.sub(bottom, top))
+    overlap = net.mul(shared(left, right), shared(top, bottom))
     union = net.sub(net.add(area, across(area)), overlap)
     # With no division, which may round up, an overlap of just the threshold stays below it.
     is_above = net.gt(overlap, net.mul(union, threshold * (1 + 2.0**-23)))

@@ -16,7 +16,7 @@ from torch2trt._evaluator.loops import BOUNDARIES
 from torch2trt._evaluator.table import LAYERS
 from torch2trt._ir import registry
 from torch2trt._ir.options import Options
-from torch2trt.converters import assertions, indexing, quantization
+from torch2trt.converters import comparison, indexing, quantization
 from torch2trt.converters.rewrites import resize_argmax
 from torch2trt.converters.selection import counted
 
@@ -287,6 +287,6 @@ def test_the_table_of_cases_uses_every_converter(monkeypatch):
     used.add(resize_argmax.interpolate_argmax)  # it needs the plugins, so heads.py has its cases
     used.add(quantization.quantized)  # test_int8.py
     used.add(indexing.embedding_bag)  # it only refuses, in test_embedding_bags.py
-    used.add(assertions.asserted)  # test_hidden_state.py
+    used.add(comparison.asserted)  # test_hidden_state.py
     used.add(counted.survivors)  # it needs torchvision, so test_counts.py has
     assert " ".join(str(op) for op in reachable if converters[op].function not in used) == ""

@@ -69,9 +69,8 @@ def gather(layer: Any, x: Tensor, index: Tensor) -> Tensor:
         return x.gather(layer.axis, index.long())
     if layer.mode.name != "DEFAULT" or layer.num_elementwise_dims:
         raise NotImplementedError("the reference evaluator has only the default and element gather modes")
-    return x.index_select(layer.axis, index.long().flatten()).reshape(
-        [*x.shape[: layer.axis], *index.shape, *x.shape[layer.axis + 1 :]]
-    )
+    shape = [*x.shape[: layer.axis], *index.shape, *x.shape[layer.axis + 1 :]]
+    return x.index_select(layer.axis, index.long().flatten()).reshape(shape)
 
 
 @computes("SCATTER", "IScatterLayer")

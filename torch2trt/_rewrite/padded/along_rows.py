@@ -12,15 +12,14 @@ from ..._base.errors import Refused
 from ..._ir.graph import Node, Value
 from ..._ir.schemas import by_name
 from .ops import CHECKED, COMPACT, MOST_BOXES, SURVIVORS
-from .step import Step
-from .table import CANNOT, axes_worked, counted_axes, name_of, padded_call, rule
+from .step import CANNOT, Step, name_of, rule
 
 
 @rule("cat")
 def _cat(step: Step, node: Node) -> Any:
     dim = (*node.args, 0)[1]
     parts = [x for x in node.args[0] if 0 not in x.shape]
-    (joined,) = padded_call(step, node)
+    (joined,) = step.call(node)
     if not any(step.is_counted(x.shape[dim]) for x in parts[:-1]):
         return joined
     places = torch.arange(joined.shape[dim], device=joined.device)
@@ -43,11 +42,11 @@ def _worst(dtype: torch.dtype, largest: bool) -> Any:
 @rule("sum mean prod any all amax amin max min argmax argmin")
 def _reduction(step: Step, node: Node) -> Any:
     name, x = name_of(node), node.args[0]
-    axes = axes_worked(step, node, x)
+    axes = step.axes_worked(node)
     if not axes:
-        return padded_call(step, node)
+        return step.call(node)
     if name in ("sum", "mean", "prod", "any", "all"):
-        (result,) = padded_call(step, node, {0: step.filled(x, name in ("prod", "all"), axes)})
+        (result,) = step.call(node, {0: step.filled(x, name in ("prod", "all"), axes)})
         for length in (x.shape[axis] for axis in axes if name == "mean"):
             result = (result.float() * step.most(length) / step.count(length)).to(result.dtype)
         return result
@@ -58,21 +57,21 @@ def _reduction(step: Step, node: Node) -> Any:
     for axis in axes:
         operand = torch.where(step.is_real(x, [axis]), operand, operand.narrow(axis, 0, 1))
     is_empty = step.count(math.prod(x.shape[axis] for axis in axes)) == 0
-    return [CHECKED(y, is_empty, "An extreme of no rows was asked for") for y in padded_call(step, node, {0: operand})]
+    return [CHECKED(y, is_empty, "An extreme of no rows was asked for") for y in step.call(node, {0: operand})]
 
 
 @rule("sort argsort topk")
 def _ranking(step: Step, node: Node) -> Any:
     given, x = by_name(node.op, node.args, node.kwargs), node.args[0]
-    axes = axes_worked(step, node, x, -1)
+    axes = step.axes_worked(node, -1)
     if not axes:
-        return padded_call(step, node)
+        return step.call(node)
     largest = given.get("largest", True) if name_of(node) == "topk" else given.get("descending", False)
     keys = step.filled(x, math.nan if x.dtype.is_floating_point and not largest else _worst(x.dtype, largest), axes)
     if name_of(node) != "topk":  # stably, so that padding stays behind its equals
         values, indices = keys.sort(dim=axes[0], descending=largest, stable=True)
         return indices if name_of(node) == "argsort" else (values, indices)
-    values, indices = padded_call(step, node, {0: keys})
+    values, indices = step.call(node, {0: keys})
     is_padding = (indices >= step.count(x.shape[axes[0]])) & step.is_real(node.outputs[1])
     reason = "topk ran out of rows, or had to choose among infinite scores,"
     return [CHECKED(y, is_padding, reason) for y in (values, indices)]
@@ -104,7 +103,7 @@ def _indices(step: Step, x: Value, indices: Sequence[Value | None], counts_from_
 
 @rule("index _unsafe_index")
 def _index(step: Step, node: Node) -> Any:
-    return padded_call(step, node, {1: _indices(step, node.args[0], node.args[1], counts_from_end=True)})
+    return step.call(node, {1: _indices(step, node.args[0], node.args[1], counts_from_end=True)})
 
 
 @rule("index_select gather embedding")
@@ -112,7 +111,7 @@ def _gather(step: Step, node: Node) -> Any:
     dim, place = (0, 1) if name_of(node) == "embedding" else (node.args[1], 2)
     before = [None] * (dim % len(node.args[0].shape))
     index = _indices(step, node.args[0], [*before, node.args[place]], counts_from_end=False)[-1]
-    return padded_call(step, node, {place: index})
+    return step.call(node, {place: index})
 
 
 @rule("index_put")
@@ -120,15 +119,15 @@ def _index_put(step: Step, node: Node) -> Any:
     """Padding is written to one more row, which is then dropped."""
     x, given, values = node.args[:3]
     axis, first = next((axis, index) for axis, index in enumerate(given) if index)
-    if first.dtype == torch.bool and sum(map(bool, given)) == 1 and not counted_axes(step, values):
-        return padded_call(step, node, {1: [index and step.filled(index, False) for index in given]})
+    if first.dtype == torch.bool and sum(map(bool, given)) == 1 and not step.counted_axes(values):
+        return step.call(node, {1: [index and step.filled(index, False) for index in given]})
     indices, target = _indices(step, x, given, counts_from_end=True), step.tensor(x)
     length = target.shape[axis]
     index = torch.where(indices[axis] < 0, indices[axis] + length, indices[axis])
     index = CHECKED(index, (index < 0) | (index >= length), "")
     indices[axis] = torch.where(_all_real(step, given), index, length)
     longer = torch.cat([target, target.narrow(axis, 0, 1)], axis)
-    return padded_call(step, node, {0: longer, 1: indices})[0].narrow(axis, 0, length)
+    return step.call(node, {0: longer, 1: indices})[0].narrow(axis, 0, length)
 
 
 @rule("nonzero")

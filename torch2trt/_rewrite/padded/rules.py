@@ -14,8 +14,7 @@ from ..._ir.graph import Node, Value
 from ..._ir.schemas import by_name
 from ..._ir.sizes import Size
 from .along_rows import checked_index
-from .step import Step
-from .table import CANNOT, RULES, axes_worked, counted_axes, name_of, padded_call, rule
+from .step import CANNOT, RULES, Step, name_of, rule
 
 aten: Any = torch.ops.aten
 
@@ -49,9 +48,8 @@ def _pointwise(step: Step, node: Node) -> Any:
     def operand(x: Value | Size) -> torch.Tensor:
         return step.count(x) if isinstance(x, Size) else step.filled(x, 1) if is_checked else step.tensor(x)
 
-    return (node.op.overloadpacket if node.sizes else node.op)(
-        *map_leaves((Value, Size), operand, node.args), **node.kwargs
-    )
+    op = node.op.overloadpacket if node.sizes else node.op
+    return op(*map_leaves((Value, Size), operand, node.args), **node.kwargs)
 
 
 @rule(_BY_ROW)
@@ -61,8 +59,8 @@ def _by_row(step: Step, node: Node) -> Any:
             raise Refused("it takes a count as a number")
         return step.count(node.args[-1]).to(node.outputs[0].dtype).expand([step.most(n) for n in node.outputs[0].shape])
     if name_of(node) == "one_hot":
-        return padded_call(step, node, {0: step.filled(node.args[0], 0)})
-    return padded_call(step, node)
+        return step.call(node, {0: step.filled(node.args[0], 0)})
+    return step.call(node)
 
 
 @rule("scalar_tensor")
@@ -74,14 +72,14 @@ def _scalar_tensor(step: Step, node: Node) -> Any:
 def _arange(step: Step, node: Node) -> Any:
     if len(node.args) > 1 and any(map(step.is_counted, node.args[::2])):
         raise Refused("only its end may be a count")
-    return padded_call(step, node)
+    return step.call(node)
 
 
 @rule(_ALONG_DIM)
 def _along_dim(step: Step, node: Node) -> Any:
     name, given = name_of(node), by_name(node.op, node.args, node.kwargs)
     is_sliced = name.startswith(("s", "unbind"))
-    if axes_worked(step, node, node.args[0], 0 if is_sliced else None):
+    if step.axes_worked(node, 0 if is_sliced else None):
         end = given.get("end")
         is_head = name == "slice" and not given.get("start") and given.get("step", 1) == 1
         if name == "select" and isinstance(given["index"], int):
@@ -92,34 +90,32 @@ def _along_dim(step: Step, node: Node) -> Any:
             raise Refused(CANNOT)
     elif any(map(step.is_counted, node.sizes)) and not (name == "slice" and not step.is_counted(given.get("start"))):
         raise Refused(CANNOT)
-    return padded_call(step, node)
+    return step.call(node)
 
 
 @rule("roi_align")
 def _roi_align(step: Step, node: Node) -> Any:
-    if counted_axes(step, node.args[0]):
+    if step.counted_axes(node.args[0]):
         raise Refused(CANNOT)
-    return padded_call(step, node, {1: step.filled(node.args[1], 0)})
+    return step.call(node, {1: step.filled(node.args[1], 0)})
 
 
 def _by_image(step: Step, node: Node) -> Any:
     is_across_rows = node.op is aten.native_layer_norm.default and len(node.args[1]) == len(node.args[0].shape)
     weights = [] if node.op is ops.GRID_SAMPLE else node.inputs[1:]
-    if is_across_rows or any(counted_axes(step, x) for x in weights) or counted_axes(step, node.outputs[0]) != [0]:
+    if is_across_rows or any(step.counted_axes(x) for x in weights) or step.counted_axes(node.outputs[0]) != [0]:
         raise Refused(CANNOT)
-    if any(counted_axes(step, x) not in ([], [0]) for x in node.inputs):
+    if any(step.counted_axes(x) not in ([], [0]) for x in node.inputs):
         raise Refused(CANNOT)
-    return padded_call(step, node)
+    return step.call(node)
 
 
 @rule("mm bmm addmm")
 def _product(step: Step, node: Node) -> Any:
     *_, left, right = node.args
     if not step.is_counted(left.shape[-1]):
-        return padded_call(step, node)
-    return padded_call(
-        step, node, {len(node.args) - 2: step.filled(left, 0), len(node.args) - 1: step.filled(right, 0)}
-    )
+        return step.call(node)
+    return step.call(node, {len(node.args) - 2: step.filled(left, 0), len(node.args) - 1: step.filled(right, 0)})
 
 
 @rule("view _unsafe_view")

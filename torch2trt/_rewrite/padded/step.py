@@ -8,14 +8,17 @@ from typing import Any, Callable, Dict, Mapping, Tuple
 import torch
 
 from ..._base.errors import Location, Refused
-from ..._base.trees import leaves
+from ..._base.trees import leaves, map_leaves
 from ..._capture.tracing import Recorder, Symbols
-from ..._ir.graph import Node, Value
+from ..._ir.graph import Node, Value, call_op
+from ..._ir.schemas import by_name
 from ..._ir.sizes import Size
 from .ops import CHECKED
 
 Counts = Dict[str, Tuple[Value, Any]]  # by name, the tensor that has the count, and the greatest that it can be
 
+RULES: dict[str, Callable[..., Any]] = {}
+CANNOT = "it cannot work along an axis whose length depends on a tensor's values"
 _BOUNDS: dict[str, Any] = {
     "+": operator.add,
     "*": operator.mul,
@@ -29,6 +32,18 @@ _OF_TENSORS: dict[str, Callable[..., Any]] = {
     **{"==": torch.eq, "!=": torch.ne, "<": torch.lt, "<=": torch.le},
     **{"and": torch.logical_and, "or": torch.logical_or, "not": torch.logical_not},
 }
+
+
+def rule(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+def name_of(node: Node) -> str:
+    return str(node.op.overloadpacket.__name__)
 
 
 class Step:
@@ -88,6 +103,21 @@ class Step:
         """The tensor, with `filler` in its padding."""
         x, is_real = self.tensor(value), self.is_real(value, axes)
         return torch.where(is_real, x, x.new_full((), filler)) if is_real.ndim else x
+
+    def call(self, node: Node, replaced: dict[int, Any] | None = None) -> Any:
+        """The op itself, at the padded lengths."""
+        args, kwargs = map_leaves(Value, self.tensor, map_leaves(Size, self.most, (node.args, node.kwargs)))
+        return call_op(node, tuple((replaced or {}).get(place, arg) for place, arg in enumerate(args)), kwargs)
+
+    def counted_axes(self, value: Value) -> list[int]:
+        return [axis for axis, length in enumerate(value.shape) if self.is_counted(length)]
+
+    def axes_worked(self, node: Node, default: Any = None) -> list[int]:
+        """The counted axes of its first operand along which the op works."""
+        x, given = node.args[0], by_name(node.op, node.args, node.kwargs)
+        dims = given.get("dim", given.get("dims", default))
+        dims = [dims] if isinstance(dims, int) else dims or range(len(x.shape))
+        return [axis for axis in self.counted_axes(x) if axis in dims or axis - len(x.shape) in dims]
 
     def require(self, test: Size, carrier: Value) -> Any:
         return CHECKED(self.tensor(carrier), ~self.count(test), f"The number of rows must be such that {test}")
