@@ -45,21 +45,14 @@ def floor_divide(net: Net, x: Operand, other: Operand) -> Tensor:
 
 
 @converter(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor, precision=Precision.FLOAT32)
-def remainder(net: Net, x: Operand, other: Operand) -> Tensor:
-    """It has the divisor's sign."""
+@converter(aten.fmod.Tensor, aten.fmod.Scalar, precision=Precision.FLOAT32, rounds_down=False)
+def remainder(net: Net, x: Operand, other: Operand, *, rounds_down: bool = True) -> Tensor:
+    """It has the divisor's sign if the quotient is rounded down, and otherwise the dividend's."""
     if not net.result_dtype.is_floating_point:
-        return _integer_rest(net, x, other, rounds_down=True)
+        return _integer_rest(net, x, other, rounds_down)
     x, other = _operands(net, x, other)
     rest = _float_rest(net, x, other)
-    return net.where(_has_other_sign(net, rest, other), net.add(rest, other), rest)
-
-
-@converter(aten.fmod.Tensor, aten.fmod.Scalar, precision=Precision.FLOAT32)
-def fmod(net: Net, x: Operand, other: Operand) -> Tensor:
-    """It has the dividend's sign."""
-    if not net.result_dtype.is_floating_point:
-        return _integer_rest(net, x, other, rounds_down=False)
-    return _float_rest(net, *_operands(net, x, other))
+    return net.where(_has_other_sign(net, rest, other), net.add(rest, other), rest) if rounds_down else rest
 
 
 def _operands(net: Net, x: Operand, other: Operand) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Sequence
 
 import torch
 
@@ -46,16 +46,11 @@ def take(net: Net, x: Tensor, index: Tensor) -> Tensor:
     return index_by_tensors(net, net.reshape(x, [math.prod(x.shape)]), [index])
 
 
-class Joined(NamedTuple):
-    """The indexed axes are joined into one, where the first of them is if they are neighbours and else in front."""
+def joined(net: Net, x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Tensor, int, Tensor, list[int]]:
+    """Joins the indexed axes into one, where the first of them is if they are neighbours and else in front.
 
-    source: Tensor
-    axis: int
-    flat_index: Tensor
-    order: list[int]  # of the original axes
-
-
-def joined(net: Net, x: Tensor, indices: Sequence[Tensor | None]) -> Joined:
+    Gives the tensor, that axis, the indices along it, and the new order of the original axes.
+    """
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype not in (torch.int32, torch.int64) for index in given.values()):
         raise Refused("indexing by a mask is not supported", "Keep a fixed shape, with torch.where or topk.")
@@ -71,7 +66,7 @@ def joined(net: Net, x: Tensor, indices: Sequence[Tensor | None]) -> Joined:
         safe = net.checked_indices(net.with_rank(index, rank), x.shape[axis], counts_from_end=True)
         flat = safe if flat is None else net.add(net.mul(flat, x.shape[axis]), safe)
     assert flat is not None
-    return Joined(source, first, flat, order)
+    return source, first, flat, order
 
 
 @converter(aten.index.Tensor, "aten::_unsafe_index.Tensor")  # by name, as JetPack 5's torch may lack it

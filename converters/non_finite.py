@@ -16,12 +16,6 @@ def keeping_nan(net: Net, x: Tensor, y: Tensor) -> Tensor:
     return net.where(net.isnan(x), x, y) if net.meets_non_finite() else y
 
 
-def require_finite(net: Net, x: Tensor, reason: str) -> None:
-    """For a layer that has no exact form."""
-    if net.meets_non_finite():
-        net.fail_where(net.is_beyond(x), reason)
-
-
 def max_pooled(net: Net, x: Tensor, pool: Callable[[Tensor], Tensor]) -> Tensor:
     """The layer skips NaN, and starts from the lowest finite number. A second one finds where that tells."""
     y = pool(x)

@@ -9,7 +9,6 @@ from typing import Sequence
 import torch
 
 from .._vocabulary import Net, Size, Tensor, larger, smaller
-from ..non_finite import require_finite
 from ..windows import spans, summed
 from .coordinates import Axis, blend_coordinates, centres, nearest_pixels, step
 
@@ -50,8 +49,9 @@ def blend(net: Net, x: Tensor, axes: Sequence[Axis], is_cubic: bool) -> Tensor:
 def antialiased(net: Net, x: Tensor, axes: Sequence[Axis], is_cubic: bool) -> Tensor:
     y = net.cast(x, torch.float32)
     # An engine may round a window's ends otherwise than eager, which shows if a pixel of weight 0 is not finite.
-    if any(isinstance(length, Size) for axis in axes for length in (axis.source, axis.target)):
-        require_finite(net, y, "NaN or an infinity needs fixed shapes, or the plugins, to be antialiased")
+    is_dynamic = any(isinstance(length, Size) for axis in axes for length in (axis.source, axis.target))
+    if is_dynamic and net.meets_non_finite():
+        net.fail_where(net.is_beyond(y), "NaN or an infinity needs fixed shapes, or the plugins, to be antialiased")
     for axis in reversed(axes):
         y = _filtered(net, y, axis, is_cubic)
     return net.cast(y, x.dtype)

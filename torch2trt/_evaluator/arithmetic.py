@@ -45,17 +45,13 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, Any], Tensor]] = {
     "SELU": lambda x, layer: layer.beta * torch.where(x > 0, x, layer.alpha * x.expm1()),
     "SOFTSIGN": lambda x, layer: x / (1 + x.abs()),
     "SOFTPLUS": lambda x, layer: layer.alpha * torch.logaddexp(layer.beta * x, x.new_zeros(())),
-    "CLIP": lambda x, layer: _clip(x, layer.alpha, layer.beta),
+    "CLIP": lambda x, layer: x.fmin(x.new_tensor(layer.beta)).fmax(x.new_tensor(layer.alpha)),
     "HARD_SIGMOID": lambda x, layer: (layer.alpha * x + layer.beta).nan_to_num(0).clamp(0, 1),
     "SCALED_TANH": lambda x, layer: layer.alpha * (layer.beta * x).tanh(),
     "GELU_ERF": lambda x, layer: x * (1 + (x / math.sqrt(2)).erf()) / 2,
     "GELU_TANH": lambda x, layer: x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()) / 2,
     "THRESHOLDED_RELU": lambda x, layer: torch.where(x > layer.alpha, x, 0.0),
 }
-
-
-def _clip(x: Tensor, low: float, high: float) -> Tensor:
-    return torch.fmax(torch.fmin(x, x.new_tensor(high)), x.new_tensor(low))
 
 
 def _check_ranks(*tensors: Tensor) -> None:

@@ -20,7 +20,6 @@ from .._ir.sizes import Condition, Shape, Size
 from .._trt import quirks
 from .layers import Tensor, may_be_equal, storage_dtype
 from .net import Net
-from .shaping import require
 
 _POINTWISE = ("ELEMENTWISE", "ACTIVATION")
 _WINDOWED = ("CONVOLUTION", "DECONVOLUTION", "POOLING", "ACTIVATION", "CONCATENATION")
@@ -109,10 +108,12 @@ class Lowering:
                 return
 
     def add_assertions(self, conditions: Sequence[Condition]) -> None:
+        """Makes the engine itself fail on shapes that break a condition."""
         self.net.label = "condition"
         for condition in conditions:
+            message = f"the model relies on {condition.test} {condition.where}"
             try:
-                require(self.net, condition.test, f"the model relies on {condition.test} {condition.where}")
+                self.net.finish(self.net.network.add_assertion(self.net.size_handle(condition.test), message))
             except Refused as refusal:
                 self.problems.append(Problem(f"{refusal}, {condition.where}", Location(), refusal.advice))
 

@@ -14,7 +14,7 @@ from . import Step
 def needed_limits(
     steps: Sequence[Step], trusting: Collection[int], inputs: Sequence[Value], limits: Mapping[int, Limit]
 ) -> dict[int, Limit]:
-    """`trusting` has the ids of the locations whose layers are right only for finite values."""
+    """`trusting` has the origins of the nodes whose layers are right only for finite values."""
     read: set[Value] = set()
     for step in reversed(steps):
         if step.is_rounded or step.origin in trusting or not read.isdisjoint(step.outputs):

@@ -135,10 +135,10 @@ class Net(Layers):
         """Likewise, for a form that is cheaper with NaN alone."""
         return self._meets(self.env.safeguards.infinite)
 
-    def _meets(self, locations: Collection[int]) -> bool:
-        if self.node.origin not in locations:
+    def _meets(self, origins: Collection[int]) -> bool:
+        if self.node.origin not in origins:
             self.env.assume_finite(self.node)
-        return self.node.origin in locations
+        return self.node.origin in origins
 
     def fail_where(self, is_faulty: Tensor, reason: str = "") -> None:
         """Has each call fail if any element is true. The call then waits for the GPU."""

@@ -69,11 +69,6 @@ def may_be_zero(layers: Layers, size: Size) -> bool:
     return not (is_exhaustive and evaluate(size, lengths).all())
 
 
-def require(layers: Layers, test: Size, message: str) -> None:
-    """Makes the engine itself fail on shapes for which `test` is false."""
-    layers.finish(layers.network.add_assertion(size_handle(layers, test), message))
-
-
 def reshape(layers: Layers, x: Tensor, shape: Sequence[Dim]) -> Tensor:
     if tuple(shape) == x.shape:
         return x
