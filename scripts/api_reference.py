@@ -143,9 +143,9 @@ def markdown():
     for name, member in members(torch2trt.TRTModule, nn.Module).items():
         blocks += described(f"### TRTModule.{name}", name, member)
 
-    errors = [getattr(torch2trt, name) for name in ERRORS]
-    rows = [(f"`{error.__name__}`", f"`{error.__base__.__name__}`", summary(error)) for error in errors]
-    blocks += ["## Errors", table(("Error", "Is a", "Meaning"), rows)]
+    blocks.append("## Errors")
+    for error in (getattr(torch2trt, name) for name in ERRORS):
+        blocks += [f"### {error.__name__}", f"A `{error.__base__.__name__}`. {docstring(error)}"]
 
     blocks += ["## Results", "Each prints as text. Their classes are not public."]
     for title, kind in RESULTS.items():
