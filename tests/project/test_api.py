@@ -146,6 +146,7 @@ def test_each_argument_of_a_conversion_is_documented():
 EXAMPLES = {title: re.findall(r"(?s)Example:\n\n```python\n(.*?)```", text) for title, text in SECTIONS.items()}
 
 
+@pytest.mark.backend
 @pytest.mark.filterwarnings("ignore:This engine is for")
 @pytest.mark.parametrize("title", [title for title, examples in EXAMPLES.items() if examples])
 def test_the_examples_run(title, tmp_path, monkeypatch):

@@ -176,3 +176,14 @@ def test_links_lead_somewhere(page):
 def test_the_index_links_every_page():
     linked = {path for path, _ in links_of(DOCS / "index.md")}
     assert set(PAGES) - linked == {ROOT / "README.md", DOCS / "index.md"}
+
+
+@pytest.mark.parametrize("page", sorted(DOCS.rglob("*.md")), ids=name_of)
+def test_the_source_files_that_a_page_names_exist(page):
+    """The internals leave out `torch2trt/`, and their table of capture's steps `_capture/` too."""
+    folders = ROOT, ROOT / "torch2trt", ROOT / "torch2trt" / "_capture"
+    text = page.read_text("utf-8")
+    paths = re.findall(r"\b(?<!/)(?:tests|scripts|benchmarks|examples|converters)/[\w/]+\.py", text)
+    if page.parent.name == "internals":
+        paths += re.findall(r"`(\w+/(?:[\w/]+(?:/|\.\w+))?)`", text)
+    assert [path for path in paths if not any((folder / path).exists() for folder in folders)] == []
