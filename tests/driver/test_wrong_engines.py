@@ -11,7 +11,7 @@ import torch2trt
 from support import Net, as_module, assert_same, checked_conversions, convert, floats, on_device, runner
 from torch2trt import trt
 from torch2trt._build import building
-from torch2trt._driver import verification
+from torch2trt._driver import precautions, verification
 from torch2trt._runtime.executor import Executor
 from torch2trt.trt_module import engine_of, module_of
 
@@ -79,7 +79,8 @@ def test_a_model_that_is_half_in_eager_is_raised_too(plant):
         convert(torch.neg, floats(8, 8).half())
 
 
-def test_values_too_small_for_half_are_cured():
+def test_values_too_small_for_half_are_cured(monkeypatch):
+    monkeypatch.setattr(precautions, "with_safeguards", lambda request: request)  # which would foresee them
     model, x = chain(4), on_device(floats(1, 8, 8, 8))
     with torch.no_grad():
         for layer, gain in zip(model, (1e-3, 1e-3, 1e-3, 1)):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from .._lower.layers import Tensor
 from .._lower.net import Net
+from .._lower.operators import Window
 from .._trt import quirks
 from . import probes
 
@@ -35,7 +36,7 @@ def _long_sums() -> probes.Probe:
 
     def add_layers(net: Net, a: Tensor, b: Tensor, *images: Tensor) -> list[Tensor]:
         convolved = [
-            net.convolution(x, kernel, None, (1, 1), (kernel.shape[2] // 2,) * 2, (1, 1), 1)
+            net.convolve(x, kernel, None, [Window(size, padding=size // 2) for size in kernel.shape[2:]], groups=1)
             for x, kernel in zip(images, kernels)
         ]
         return [net.matmul(a, b), *convolved]

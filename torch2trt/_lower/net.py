@@ -106,9 +106,6 @@ class Net(Layers):
     topk = operators.topk
     quantized = operators.quantized
 
-    def convolution(self, x: Tensor, kernel: Any, bias: None, stride: Any, padding: Any, *_: Any) -> Tensor:
-        return self.convolve(x, kernel, bias, [operators.Window(kernel.shape[2], padding=padding[0])] * 2, 1)
-
     @property
     def result_shape(self) -> Shape:
         """The shape of the op's first result in eager."""
