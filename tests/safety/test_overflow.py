@@ -251,12 +251,6 @@ def without_biases(model):
     return model
 
 
-def untrained(model):
-    for layer in model:
-        nn.init.zeros_(layer.bias)
-    return model
-
-
 def test_only_the_layers_that_underflow_on_the_sample_leave_half_precision():
     model, x = without_biases(stack(1, 1e-4, 1e-4, 1e4, 1e4, 1)), on_device(floats(*SHAPE))
     converted = convert(model, x, fp16_mode=True, widen_sums=False)
@@ -280,15 +274,22 @@ def test_a_model_that_makes_tiny_values_large_again_keeps_them(name):
         assert_near_eager(converted, model, on_device(floats(*SHAPE) * scale))
 
 
+def test_biases_of_zero_drown_nothing():
+    model = as_module(Net(INVARIANT_TO_SCALE["unit vectors"], body=stack(1, 1)))
+    for layer in model.body:
+        nn.init.zeros_(layer.bias)
+    converted = convert(model, floats(*SHAPE), fp16_mode=True)
+    assert_near_eager(converted, model, on_device(floats(*SHAPE) * 1e-8))
+
+
 @pytest.mark.parametrize(
     "make",
     [
         lambda: Net(lambda x, body: F.normalize(body(x)).argmax(1), body=stack(1, 1)),
         lambda: without_biases(stack(1, 1)),
         lambda: Net(lambda x, a, faint: a(x) + faint(x), a=stack(1), faint=without_biases(stack(1e-3, 1e-3))),
-        lambda: untrained(nn.Sequential(*stack(1), nn.GroupNorm(1, 3), *stack(1), nn.GroupNorm(1, 3))),
     ],
-    ids=["drowned in biases", "left small", "beside larger ones", "untrained"],
+    ids=["drowned in biases", "left small", "beside larger ones"],
 )
 def test_tiny_values_that_do_no_harm_stay_in_half_precision(make):
     assert set(convolution_types(convert(make(), floats(*SHAPE), fp16_mode=True, widen_sums=False))) == {trt.float16}

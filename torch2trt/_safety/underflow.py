@@ -15,7 +15,7 @@ from .._base.trees import leaves
 from .._capture import Capture
 from .._ir.graph import Graph, Node, Value
 from .._ir.limits import peak
-from .._numerics import Rounding, is_product
+from .._numerics import Rounding
 from .._numerics.simulation import Simulation, varied_run
 from . import ops
 
@@ -27,7 +27,7 @@ _NEARLY_TINY = 16 * _HALF.smallest  # most of a tensor's values are well below i
 def underflowing(graph: Graph, captured: Capture) -> set[Node]:
     in_half = {node for node in graph.nodes if node.precision == torch.float16}
     # An op that we do not know may not survive values far from the sample's.
-    scales = _SCALES[:1] if any(map(ops.is_opaque, graph.nodes)) or _is_untrained(captured.graph) else _SCALES
+    scales = _SCALES[:1] if any(map(ops.is_opaque, graph.nodes)) else _SCALES
     run, weights, found = varied_run(captured), {id(x.constant) for x in graph.constants()}, set()
     held: dict[Value, torch.Tensor] = {}
     usual: dict[Value, float] = {}  # an error is harmless beside a result's usual values, but not beside a score's
@@ -62,10 +62,3 @@ def underflowing(graph: Graph, captured: Capture) -> set[Node]:
             trial.results(note_if_tiny)
             in_half.difference_update(found)
     return found
-
-
-def _is_untrained(graph: Graph) -> bool:
-    """Libraries start biases at 0, so a network with layer norms is invariant to scale only until it is trained."""
-    products = (node for node in graph.nodes if is_product(node))
-    biases = (node.args[2 if ops.name_of(node) == "convolution" else 0] for node in products)
-    return any(x and x.is_learned and x.constant is not None and not x.constant.any() for x in biases)

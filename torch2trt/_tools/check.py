@@ -41,11 +41,11 @@ def check(module: Callable[..., Any], inputs: Any, **options: Any) -> Verdict:
         >>> bool(verdict)
         False
     """
-    checked = options_for(module, inputs, options)
-
-    from .._driver.pipeline import rehearse_conversion
-
     try:
+        checked = options_for(module, inputs, options)
+
+        from .._driver.pipeline import rehearse_conversion
+
         return Verdict(True, rehearse_conversion(module, inputs, checked))
     except ConversionError as error:
         return Verdict(False, str(error))
