@@ -38,6 +38,7 @@ COLUMNS = {"Args": ("Argument", "Meaning"), "Attributes": ("Attribute", "Meaning
 
 INTRODUCTION = """\
 <!-- Written by scripts/api_reference.py. Change the docstrings, and run it again. -->
+<!-- fmt:off -->
 # API
 
 This page lists every public name, with the text that `help()` shows. `torch2trt.__version__` is the package's version.

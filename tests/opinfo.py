@@ -175,7 +175,7 @@ def page(outcomes):
     return "\n".join(
         [
             "# Torch's functions\n",
-            "PyTorch tests each of its functions on sample inputs, called OpInfo. This page says which of those convert.\n",
+            "PyTorch tests its functions on sample inputs, called OpInfo. This page says which of those convert.\n",
             f"`python tests/opinfo.py` writes it, from the samples of torch {torch.__version__}, in float32,",
             f"int64 and bool. Each was built with {torch2trt._trt.version()} and {where}.",
             f"Floats match within {TOLERANCE:g}, absolute plus relative, and the rest exactly.",
