@@ -276,7 +276,7 @@ def test_a_model_that_makes_tiny_values_large_again_keeps_them(name):
 
 def test_biases_of_zero_drown_nothing():
     model = as_module(Net(INVARIANT_TO_SCALE["unit vectors"], body=stack(1, 1)))
-    for layer in model.body:
+    for layer in model.body[::2]:
         nn.init.zeros_(layer.bias)
     converted = convert(model, floats(*SHAPE), fp16_mode=True)
     assert_near_eager(converted, model, on_device(floats(*SHAPE) * 1e-8))
