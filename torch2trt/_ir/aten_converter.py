@@ -31,7 +31,7 @@ def aten_converter(*ops: Any) -> Callable[[F], F]:
     Example:
         >>> @torch2trt.aten_converter(torch.ops.aten.relu.default)
         ... def relu(net, x):
-        ...     return net.where(net.gt(x, 0), x, 0.0)
+        ...     return net.where(net.lt(x, 0), 0.0, x)
     """
     if not ops:
         raise TypeError("@aten_converter needs an op, such as torch.ops.aten.lgamma.default.")
