@@ -1,6 +1,8 @@
 """INT8: by the calibrator on a GPU with TensorRT 8, and by Q/DQ layers on TensorRT-RTX."""
 
+import contextlib
 import json
+import shutil
 import types
 
 import pytest
@@ -10,7 +12,9 @@ from torch import nn
 
 import torch2trt
 from support import Net, as_module, assert_same, convert, floats, layer_types, needs_half, on_device, runner
+from support.released import FOLDER, int8
 from torch2trt import _trt
+from torch2trt._build import definition
 from torch2trt._build.int8 import calibrator
 from torch2trt._build.int8.batches import Batches
 from torch2trt._build.int8.cache import CalibrationCache
@@ -77,6 +81,29 @@ def test_the_cache_stands_for_the_data_and_is_for_one_model(tmp_path):
     with pytest.raises(ValueError, match="calibrated for another model"):
         converted(nn.Conv2d(4, 8, 1), int8_calib_dataset=IMAGES)
     assert path.read_bytes() == saved
+
+
+@pytest.mark.rtx
+def test_ranges_that_the_release_saved_stand_for_the_data(tmp_path):
+    path = shutil.copy(FOLDER / "ranges.json", tmp_path)
+    got = runner(int8.convert(path))(int8.IMAGE)
+    assert_same(got, runner(int8.convert(None, int8_calib_dataset=int8.IMAGE))(int8.IMAGE), 0)
+
+
+@pytest.mark.rtx
+def test_a_calibrators_table_that_the_release_saved_is_taken(tmp_path, monkeypatch):
+    """Its owner covers each layer's name and type. So to lower these ops otherwise is to refuse users' files."""
+    tables = []
+
+    def calibrating(builder, config, batches, algorithm, cache):
+        tables.append(cache.read())
+        return contextlib.nullcontext()
+
+    monkeypatch.setattr(_trt, "has_calibrator", lambda: True)
+    monkeypatch.setattr(_trt, "version", lambda: int8.TENSORRT)
+    monkeypatch.setattr(definition, "calibrating", calibrating)
+    int8.convert(shutil.copy(FOLDER / "table.json", tmp_path))
+    assert tables == [int8.TABLE]
 
 
 @pytest.mark.parametrize(

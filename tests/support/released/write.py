@@ -1,9 +1,13 @@
 """Writes this folder's files. Run it from here, with the released package, commit 0043d75, first on the path."""
 
+import contextlib
 import linecache
+import os
+from unittest import mock
 
 import torch
 
+import int8
 import torch2trt
 
 SOURCE = """import torch.nn.functional as F
@@ -11,6 +15,13 @@ def model(x, at, *, gain):
     x.mul_(gain)
     return {"rows": F.interpolate(x, 7)[:, at], "label": x.argmax(1)}
 """
+
+
+@contextlib.contextmanager
+def calibrating(builder, config, batches, algorithm, cache):
+    yield
+    cache.write(int8.TABLE)
+
 
 if __name__ == "__main__":
     linecache.cache["model.py"] = len(SOURCE), None, SOURCE.splitlines(keepends=True), "model.py"
@@ -29,3 +40,12 @@ if __name__ == "__main__":
     torch.save(module, "module.pt")
     torch.save(torch2trt.TRTModule(input_names=["x"]), "empty_module.pt")
     torch.save(torch2trt.TensorBatchDataset([{"x": torch.arange(2.0)}, 3]), "dataset.pt")
+
+    for name in {"ranges.json", "table.json"}.intersection(os.listdir()):
+        os.remove(name)
+    int8.convert("ranges.json", int8_calib_dataset=int8.IMAGE)
+    with contextlib.ExitStack() as stand_ins:  # TensorRT-RTX has no calibrator
+        stand_ins.enter_context(mock.patch("torch2trt._tensorrt.has_calibrator", lambda: True))
+        stand_ins.enter_context(mock.patch("torch2trt._tensorrt.version", lambda: int8.TENSORRT))
+        stand_ins.enter_context(mock.patch("torch2trt._definition.calibrating", calibrating))
+        int8.convert("table.json")

@@ -1,0 +1,28 @@
+"""The conversion that this folder's calibration caches are for. `write.py` runs it with the released package."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torch2trt
+
+IMAGE = torch.arange(192.0).reshape(1, 3, 8, 8) / 4
+TENSORRT = "TensorRT 8.5.2.2"  # a calibrator's table is for one version
+TABLE = "stands for a calibrator's table"
+
+
+class Segmenter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2))
+        self.head = nn.Conv2d(4, 2, 1)
+        for weights in self.parameters():  # the same bits on every machine
+            weights.data = (torch.arange(weights.numel()).reshape(weights.shape) % 7 - 2) / 8
+
+    def forward(self, image):
+        return F.interpolate(self.head(self.body(image)), image.shape[2:], mode="bilinear")
+
+
+def convert(cache, **options):
+    options.update(int8_mode=True, int8_calib_cache=cache, max_batch_size=4, plugins=False)
+    return torch2trt.torch2trt(Segmenter().eval(), [torch.ones_like(IMAGE)], **options)
