@@ -8,7 +8,8 @@ import torch
 import torch2trt.converters  # noqa: F401 (some tests call a stage directly)
 from support import backends
 from torch2trt import _trt
-from torch2trt._build import engine_cache, probes, timing_cache
+from torch2trt._base import cache
+from torch2trt._build import engine_cache
 from torch2trt._ir import registry, user_converters
 from torch2trt._trt.plugins import library
 
@@ -56,11 +57,25 @@ def own_cache(tmp_path_factory, request):
     folder = tmp_path_factory.getbasetemp()
     folder = folder.parent if hasattr(request.config, "workerinput") else folder
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(probes, "_cache_folder", lambda: folder / "probes")
-        patch.setattr(timing_cache, "_cache_folder", lambda: folder / "timings")
+        move_caches(patch, folder, "probes", "timings", "engines")
         patch.setattr(engine_cache, "MOST_BYTES", 0)  # a test that patches a stage must reach the builder
-        patch.setattr(engine_cache, "_cache_folder", lambda: folder / "engines")
         yield
+
+
+@pytest.fixture
+def empty_cache(monkeypatch, tmp_path):
+    """Gives one kind of cache a folder of this test's own."""
+
+    def empty_cache(kind):
+        move_caches(monkeypatch, tmp_path, kind)
+        return cache.folder(kind)
+
+    return empty_cache
+
+
+def move_caches(patch, folder, *kinds):
+    before = cache.folder
+    patch.setattr(cache, "folder", lambda kind: folder / kind if kind in kinds else before(kind))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -54,10 +54,10 @@ def test_the_probe_tells_half_sums_from_float32_ones():
 
 
 @pytest.mark.parametrize("holds", [False, True])
-def test_a_later_tensorrt_is_probed_once(monkeypatch, tmp_path, holds):
+def test_a_later_tensorrt_is_probed_once(monkeypatch, empty_cache, holds):
     runs = []
     monkeypatch.setattr(quirks, "ADDS_IN_HALF", False)
-    monkeypatch.setattr(probes, "_cache_folder", lambda: tmp_path)
+    empty_cache("probes")
     monkeypatch.setattr(probes, "holds", lambda *_, **__: runs.append(holds) or holds)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
     for _ in range(2):

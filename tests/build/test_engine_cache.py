@@ -19,10 +19,9 @@ GAINS = floats(2, 1, 1)
 
 
 @pytest.fixture(autouse=True)
-def folder(monkeypatch, tmp_path):
-    monkeypatch.setattr(engine_cache, "_cache_folder", lambda: tmp_path / "engines")
+def folder(monkeypatch, empty_cache):
     monkeypatch.setattr(engine_cache, "MOST_BYTES", 1 << 30)
-    return tmp_path / "engines"
+    return empty_cache("engines")
 
 
 @pytest.fixture

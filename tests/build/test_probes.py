@@ -19,6 +19,7 @@ from support import (
     runner,
 )
 from torch2trt import _trt
+from torch2trt._base import cache
 from torch2trt._build import probes
 from torch2trt._evaluator import arithmetic, resizing
 from torch2trt._evaluator.table import LAYERS
@@ -26,9 +27,9 @@ from torch2trt.converters import assumptions
 
 
 @pytest.fixture(autouse=True)
-def no_verdicts(monkeypatch, tmp_path):
+def no_verdicts(monkeypatch, empty_cache):
     monkeypatch.setattr(probes, "_verdicts", {})
-    monkeypatch.setattr(probes, "_cache_folder", lambda: tmp_path / "probes")
+    empty_cache("probes")
 
 
 def misplace(monkeypatch, change):
@@ -168,13 +169,13 @@ class TestTheCache:
     @pytest.mark.parametrize("damage", ["", "[]", '{"holds": "yes"}', "\x00\xff"])
     def test_a_damaged_verdict_is_probed_again(self, runs, damage):
         self.verdict()
-        (path,) = probes._cache_folder().iterdir()
+        (path,) = cache.folder("probes").iterdir()
         path.write_bytes(damage.encode("latin-1"))
         assert [self.verdict(), self.verdict()] == [False, False]
         assert len(runs) == 2
 
     def test_a_cache_that_cannot_be_written_is_no_error(self, runs):
-        probes._cache_folder().write_text("a file in the folder's place")
+        cache.folder("probes").write_text("a file in the folder's place")
         assert self.verdict() is False
 
     def test_a_probe_that_cannot_run_fails_and_is_not_saved(self, monkeypatch):
@@ -184,7 +185,7 @@ class TestTheCache:
         monkeypatch.setattr(probes, "holds", fail)
         with pytest.warns(UserWarning, match="out of memory"):
             assert self.verdict() is False
-        assert not probes._cache_folder().exists()
+        assert not cache.folder("probes").exists()
 
 
 def test_probing_leaves_the_random_state_alone():

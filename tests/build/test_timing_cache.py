@@ -10,9 +10,8 @@ from torch2trt._build import timing_cache
 
 
 @pytest.fixture(autouse=True)
-def folder(monkeypatch, tmp_path):
-    monkeypatch.setattr(timing_cache, "_cache_folder", lambda: tmp_path / "timings")
-    return tmp_path / "timings"
+def folder(empty_cache):
+    return empty_cache("timings")
 
 
 class Timings(set):
@@ -32,9 +31,9 @@ class Config:
 
 
 @pytest.fixture
-def path(monkeypatch, folder):
-    monkeypatch.setattr(timing_cache, "_path", lambda config: folder / "one.bin")
-    return folder / "one.bin"
+def path(monkeypatch):
+    monkeypatch.setattr(timing_cache, "setting", lambda config: "one")
+    return _cache.path_for("timings", "one", ".bin")
 
 
 def build(timing, meanwhile=lambda: None):

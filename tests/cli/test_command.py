@@ -617,9 +617,9 @@ def test_doctor_knows_every_kind_of_probe():
     assert len({claim.claim for claim in claims}) == len(claims)
 
 
-def test_a_renewed_verdict_replaces_the_saved_one(monkeypatch, tmp_path):
+def test_a_renewed_verdict_replaces_the_saved_one(monkeypatch, empty_cache):
     monkeypatch.setattr(_probes, "_verdicts", {})
-    monkeypatch.setattr(_probes, "_cache_folder", lambda: tmp_path)
+    empty_cache("probes")
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda *_: "a GPU")
     trial = trials.of_probes()[0]
     for verdict in (True, False):

@@ -10,12 +10,12 @@ from typing import Any
 from . import files
 
 
-def folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch2trt")
+def folder(kind: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch2trt", kind)
 
 
-def name_for(key: object) -> str:
-    return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+def path_for(kind: str, key: object, suffix: str) -> Path:
+    return folder(kind) / (hashlib.sha256(repr(key).encode()).hexdigest()[:32] + suffix)
 
 
 def write_checked(path: Path, data: Any) -> None:

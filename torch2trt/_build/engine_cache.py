@@ -42,7 +42,7 @@ def _digest(parts: Iterable[object]) -> str:
 
 def saved_or_built(key: str, build: Callable[[], Any], loads: Callable[[Any], bool] = lambda plan: True) -> Any:
     """A file that is damaged, cannot be written, or holds an engine that TensorRT no longer `loads` is no error."""
-    path = _cache_folder() / f"{key}.engine"
+    path = cache.folder("engines") / f"{key}.engine"
     if (saved := cache.read_checked(path)) and loads(saved):
         with contextlib.suppress(OSError):
             os.utime(path)
@@ -54,10 +54,6 @@ def saved_or_built(key: str, build: Callable[[], Any], loads: Callable[[Any], bo
             cache.write_checked(path, plan)
             _drop_the_least_used(path.parent)
     return plan
-
-
-def _cache_folder() -> Path:
-    return cache.folder() / "engines"
 
 
 def _drop_the_least_used(folder: Path) -> None:

@@ -112,12 +112,8 @@ def _runner(probe: Probe, on_gpu: bool) -> Callable[[Sequence[torch.Tensor]], Se
     return lambda tensors: run(tensors, None) if len(outputs) > 1 else [run(tensors, None)]
 
 
-def _cache_folder() -> Path:
-    return cache.folder() / "probes"
-
-
 def _path_for(key: tuple[str, str]) -> Path:
-    return _cache_folder() / f"{cache.name_for((_REVISION, key))}.json"
+    return cache.path_for("probes", (_REVISION, key), ".json")
 
 
 def _saved_verdict(assumption: Assumption, key: tuple[str, str]) -> bool:

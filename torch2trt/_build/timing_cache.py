@@ -16,7 +16,8 @@ from .._base import cache
 @contextlib.contextmanager
 def attached(config: Any) -> Iterator[None]:
     """Goes around the build, once `config` is complete. A file that is damaged or cannot be written is no error."""
-    path = _path(config)
+    # A cached choice is not checked again, so builds that may choose from other kernels get other files.
+    path = cache.path_for("timings", setting(config), ".bin")
     with _trt.muted():  # quirks.WARNS_OF_A_USABLE_TIMING_CACHE
         timings = config.create_timing_cache(cache.read_checked(path))
         if timings is None or not config.set_timing_cache(timings, False):
@@ -29,15 +30,6 @@ def attached(config: Any) -> Iterator[None]:
             timings.combine(theirs, False)
         if (merged := bytes(timings.serialize())) != saved:
             cache.write_checked(path, merged)
-
-
-def _cache_folder() -> Path:
-    return cache.folder() / "timings"
-
-
-def _path(config: Any) -> Path:
-    """A cached choice is not checked again, so builds that may choose from other kernels get other files."""
-    return _cache_folder() / f"{cache.name_for(setting(config))}.bin"
 
 
 def setting(config: Any) -> object:

@@ -44,7 +44,7 @@ def tensorrt_major() -> int:
 
 
 def cached_path() -> Path:
-    return cache.folder() / "plugins" / f"tensorrt-{tensorrt_major()}" / FILE_NAME
+    return cache.folder("plugins") / f"tensorrt-{tensorrt_major()}" / FILE_NAME
 
 
 def find() -> Path:
