@@ -62,7 +62,7 @@ def scrambled_after_a_transpose(monkeypatch):
     def scrambled(layer, x, shape=None):
         return resizing.resize(layer, x if layer.get_input(0).is_network_input else x.flip(1), shape)
 
-    monkeypatch.setitem(LAYERS, "RESIZE", LAYERS["RESIZE"]._replace(compute=scrambled))
+    monkeypatch.setitem(LAYERS, "RESIZE", scrambled)
 
 
 def between_transposes(x):
@@ -103,7 +103,7 @@ def test_topk_with_another_rule_for_ties(ties, topk_route, monkeypatch):
             return values, (x[:, None] == values[:, :, None]).int().argmax(2)
         return values, x.shape[1] - 1 - index
 
-    monkeypatch.setitem(LAYERS, "TOPK", LAYERS["TOPK"]._replace(compute=topk))
+    monkeypatch.setitem(LAYERS, "TOPK", topk)
     x = torch.tensor([1.0, 7.0, -math.inf, 7.0, math.nan, 1.0, -math.inf]).repeat(1, 20)
     with pytest.warns(UserWarning, match="did not show that topk"):
         converted = convert(lambda x: (x.topk(90).indices, x.sort(stable=True).indices, x.argmax(1)), x)
@@ -117,16 +117,16 @@ def test_topk_with_another_rule_for_ties(ties, topk_route, monkeypatch):
 @pytest.mark.rtx
 @needs_half
 def test_an_average_that_is_added_up_in_half(monkeypatch):
-    true_entry = LAYERS["REDUCE"]
+    true_reduce = LAYERS["REDUCE"]
 
     def reduce(layer, x):
         if layer.get_input(0).dtype.name != "HALF":
-            return true_entry.compute(layer, x)
+            return true_reduce(layer, x)
         return x.sum((2, 3), keepdim=True).half() / x[0, 0].numel()
 
     pool, x = torch.nn.AdaptiveAvgPool2d(1), (floats(1, 2, 9, 9) + 2000).half()
     trusting = assert_matches_eager(pool, x, tolerance=2.0**-10)
-    monkeypatch.setitem(LAYERS, "REDUCE", true_entry._replace(compute=reduce))
+    monkeypatch.setitem(LAYERS, "REDUCE", reduce)
     assert torch2trt.reference(trusting)(x).isinf().all()
     probes._verdicts.clear()
     with pytest.warns(UserWarning, match="did not show that an average"):

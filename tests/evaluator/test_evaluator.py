@@ -252,7 +252,7 @@ def test_every_layer_type_has_a_row():
         covered.update(_trt.layer_type(network.get_layer(index)) for index in range(network.num_layers))
     covered.add("PLUGIN_V2")  # test_plugins.py compares it with engines
     covered.update(["QUANTIZE", "DEQUANTIZE"])  # TensorRT 8 spells them differently, so they are in test_int8.py
-    own = [kind for kind, entry in LAYERS.items() if entry.compute.__module__ != parsed.__name__]
+    own = [kind for kind, compute in LAYERS.items() if compute.__module__ != parsed.__name__]
     assert covered == {kind for kind in (*own, *BOUNDARIES) if kind != "CAST" or _trt.is_strongly_typed()}
 
 

@@ -41,17 +41,11 @@ def adding_in_half():
 
     def convolve(layer, x, *computed):
         is_plain = x.ndim == 4 and layer.num_groups == 1 and not computed
-        return (
-            convolution_in_half(layer, x) if is_plain and is_half(layer) else convolution.compute(layer, x, *computed)
-        )
+        return convolution_in_half(layer, x) if is_plain and is_half(layer) else convolution(layer, x, *computed)
 
     def multiply(layer, a, b):
         is_plain = layer.op0.name == layer.op1.name == "NONE"
-        return product_in_half(a, b) if is_plain and is_half(layer) else product.compute(layer, a, b)
+        return product_in_half(a, b) if is_plain and is_half(layer) else product(layer, a, b)
 
-    layers = {
-        "CONVOLUTION": convolution._replace(compute=convolve),
-        "MATRIX_MULTIPLY": product._replace(compute=multiply),
-    }
-    with mock.patch.dict(table.LAYERS, layers):
+    with mock.patch.dict(table.LAYERS, CONVOLUTION=convolve, MATRIX_MULTIPLY=multiply):
         yield

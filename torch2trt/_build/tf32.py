@@ -93,10 +93,7 @@ def switch_on_if_harmless(config: Any, network: Any, steps: Sequence[Step], allo
 
 def _is_depthwise(layer: Any) -> bool:
     """Tensor cores have nothing to offer such a convolution, and eager computes it in full float32."""
-    if _trt.layer_type(layer) != "CONVOLUTION":
-        return False
-    layer.__class__ = _trt.library().IConvolutionLayer
-    return bool(1 < layer.num_groups == layer.num_output_maps)
+    return _trt.layer_type(layer) == "CONVOLUTION" and 1 < _trt.downcast(layer).num_groups == layer.num_output_maps
 
 
 def _may_be_tf32(layer: Any, step: Step | None, allowed: Allowed) -> bool:

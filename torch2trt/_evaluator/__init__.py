@@ -63,8 +63,7 @@ def _downcast(layer: Any) -> Any:
     kind = _trt.layer_type(layer)
     if kind not in LAYERS:
         raise NotImplementedError(f"The reference evaluator cannot compute {layer.name}, a {kind} layer.")
-    layer.__class__ = getattr(_trt.library(), LAYERS[kind].class_name)
-    return layer
+    return _trt.downcast(layer)
 
 
 def _compute(layer: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -74,7 +73,7 @@ def _compute(layer: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Te
     # Half-precision layers are computed in float32, and their results rounded.
     widened = [x.float() if x is not None and x.dtype == torch.float16 else x for x in inputs]
     try:
-        results = LAYERS[_trt.layer_type(layer)].compute(layer, *widened)
+        results = LAYERS[_trt.layer_type(layer)](layer, *widened)
     except (RuntimeError, IndexError) as error:
         raise RuntimeError(f"The layer {layer.name} cannot run on these inputs: {error}") from error
     outputs = [layer.get_output(index) for index in range(layer.num_outputs)]

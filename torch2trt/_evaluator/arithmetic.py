@@ -59,31 +59,31 @@ def _check_ranks(*tensors: Tensor) -> None:
         raise RuntimeError("TensorRT broadcasts only between tensors of one rank")
 
 
-@computes("ELEMENTWISE", "IElementWiseLayer")
+@computes("ELEMENTWISE")
 def elementwise(layer: Any, a: Tensor, b: Tensor) -> Tensor:
     _check_ranks(a, b)
     return _ELEMENTWISE[layer.op.name](a, b)
 
 
-@computes("UNARY", "IUnaryLayer")
+@computes("UNARY")
 def unary(layer: Any, x: Tensor) -> Any:
     return getattr(torch, _UNARY_RENAMED.get(layer.op.name, layer.op.name.lower()))(x)
 
 
-@computes("ACTIVATION", "IActivationLayer")
+@computes("ACTIVATION")
 def activation(layer: Any, x: Tensor) -> Tensor:
     if layer.type.name not in _ACTIVATIONS:
         raise NotImplementedError(f"the reference evaluator has no {layer.type.name} activation")
     return _ACTIVATIONS[layer.type.name](x, layer)
 
 
-@computes("PARAMETRIC_RELU", "IParametricReLULayer")
+@computes("PARAMETRIC_RELU")
 def parametric_relu(layer: Any, x: Tensor, slopes: Tensor) -> Tensor:
     _check_ranks(x, slopes)
     return torch.where(x >= 0, x, slopes * x)
 
 
-@computes("SELECT", "ISelectLayer")
+@computes("SELECT")
 def select(layer: Any, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     _check_ranks(condition, a, b)
     return torch.where(condition, a, b)
@@ -93,17 +93,17 @@ def _aligned(layer: Any, x: Tensor, scale: Tensor) -> Tensor:
     return scale.reshape([-1 if axis == layer.axis % x.ndim else 1 for axis in range(x.ndim)]) if scale.ndim else scale
 
 
-@computes("QUANTIZE", "IQuantizeLayer")
+@computes("QUANTIZE")
 def quantize(layer: Any, x: Tensor, scale: Tensor) -> Tensor:
     return (x / _aligned(layer, x, scale)).round().clamp(-128, 127)
 
 
-@computes("DEQUANTIZE", "IDequantizeLayer")
+@computes("DEQUANTIZE")
 def dequantize(layer: Any, x: Tensor, scale: Tensor) -> Tensor:
     return x.float() * _aligned(layer, x, scale)
 
 
-@computes("MATRIX_MULTIPLY", "IMatrixMultiplyLayer")
+@computes("MATRIX_MULTIPLY")
 def matrix_multiply(layer: Any, a: Tensor, b: Tensor) -> Tensor:
     forms = layer.op0.name, layer.op1.name
     a = {"TRANSPOSE": lambda: a.mT, "VECTOR": lambda: a.unsqueeze(-2), "NONE": lambda: a}[forms[0]]()
@@ -112,14 +112,14 @@ def matrix_multiply(layer: Any, a: Tensor, b: Tensor) -> Tensor:
     return (a @ b).squeeze([axis for axis, form in zip((-2, -1), forms) if form == "VECTOR"])
 
 
-@computes("SOFTMAX", "ISoftMaxLayer")
+@computes("SOFTMAX")
 def softmax(layer: Any, x: Tensor) -> Tensor:
     (axis,) = axes_in(layer.axes)
     powers = (x - x.amax(axis, keepdim=True)).exp()
     return powers / powers.sum(axis, keepdim=True)
 
 
-@computes("REDUCE", "IReduceLayer")
+@computes("REDUCE")
 def reduce(layer: Any, x: Tensor) -> Tensor:
     operation, axes = layer.op.name, axes_in(layer.axes)
     if x.dtype == torch.int32:
@@ -132,7 +132,7 @@ def reduce(layer: Any, x: Tensor) -> Tensor:
     return x if layer.keep_dims else x.squeeze(axes)
 
 
-@computes("TOPK", "ITopKLayer")
+@computes("TOPK")
 def topk(layer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     """NaN and the worst infinity are never chosen: a place that only they could fill gets the index -1.
 

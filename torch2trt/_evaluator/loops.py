@@ -8,7 +8,7 @@ import torch
 
 from .. import _trt
 
-BOUNDARIES = {"RECURRENCE": "IRecurrenceLayer", "TRIP_LIMIT": "ITripLimitLayer", "LOOP_OUTPUT": "ILoopOutputLayer"}
+BOUNDARIES = ("RECURRENCE", "TRIP_LIMIT", "LOOP_OUTPUT")
 
 
 class Loop:
@@ -45,9 +45,8 @@ class Loop:
 def with_loops_whole(layers: Sequence[Any]) -> list[Any]:
     boundaries: dict[str, list[Any]] = {}
     for layer in layers:
-        if (kind := _trt.layer_type(layer)) in BOUNDARIES:
-            layer.__class__ = getattr(_trt.library(), BOUNDARIES[kind])
-            boundaries.setdefault(layer.loop.name, []).append(layer)
+        if _trt.layer_type(layer) in BOUNDARIES:
+            boundaries.setdefault(_trt.downcast(layer).loop.name, []).append(layer)
     loops = [Loop(own, layers) for own in boundaries.values()]
     inside = {id(layer) for part in (*boundaries.values(), *(loop.body for loop in loops)) for layer in part}
     return [*(layer for layer in layers if id(layer) not in inside), *loops]

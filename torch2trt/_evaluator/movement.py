@@ -10,30 +10,30 @@ from torch import Tensor
 from .table import computes, read_weights
 
 
-@computes("CONSTANT", "IConstantLayer")
+@computes("CONSTANT")
 def constant(layer: Any) -> Tensor:
     return read_weights(layer.weights).reshape(tuple(layer.shape))
 
 
-@computes("IDENTITY", "IIdentityLayer")
-@computes("CAST", "ICastLayer")
+@computes("IDENTITY")
+@computes("CAST")
 def identity(layer: Any, x: Tensor) -> Tensor:
     return x  # every result is cast to its tensor's type
 
 
-@computes("SHAPE", "IShapeLayer")
+@computes("SHAPE")
 def shape(layer: Any, x: Tensor) -> Tensor:
     return torch.tensor(x.shape, dtype=torch.int64)
 
 
-@computes("ASSERTION", "IAssertionLayer")
+@computes("ASSERTION")
 def assertion(layer: Any, condition: Tensor) -> tuple[()]:
     if not condition.all():
         raise ValueError(layer.message)
     return ()
 
 
-@computes("SHUFFLE", "IShuffleLayer")
+@computes("SHUFFLE")
 def shuffle(layer: Any, x: Tensor, new_shape: Tensor | None = None) -> Tensor:
     x = x.permute([layer.first_transpose[axis] for axis in range(x.ndim)])
     lengths = _dims(layer.reshape_dims) if new_shape is None else new_shape.tolist()
@@ -47,7 +47,7 @@ def _dims(dims: Any) -> Sequence[int] | None:
     return None if dims is None or dims.__len__() < 0 else list(dims)
 
 
-@computes("SLICE", "ISliceLayer")
+@computes("SLICE")
 def slice_(layer: Any, x: Tensor, *given: Tensor | None) -> Tensor:
     if layer.mode.name not in ("STRICT_BOUNDS", "DEFAULT") or len(given) > 3:
         raise NotImplementedError("the reference evaluator has only the default slice mode")
@@ -58,12 +58,12 @@ def slice_(layer: Any, x: Tensor, *given: Tensor | None) -> Tensor:
     return x
 
 
-@computes("CONCATENATION", "IConcatenationLayer")
+@computes("CONCATENATION")
 def concatenation(layer: Any, *tensors: Tensor) -> Tensor:
     return torch.cat(tensors, layer.axis)
 
 
-@computes("GATHER", "IGatherLayer")
+@computes("GATHER")
 def gather(layer: Any, x: Tensor, index: Tensor) -> Tensor:
     if layer.mode.name == "ELEMENT":
         return x.gather(layer.axis, index.long())
@@ -73,14 +73,14 @@ def gather(layer: Any, x: Tensor, index: Tensor) -> Tensor:
     return x.index_select(layer.axis, index.long().flatten()).reshape(shape)
 
 
-@computes("SCATTER", "IScatterLayer")
+@computes("SCATTER")
 def scatter(layer: Any, x: Tensor, index: Tensor, values: Tensor) -> Tensor:
     if layer.mode.name != "ELEMENT":
         raise NotImplementedError("the reference evaluator has only the element scatter mode")
     return x.scatter(layer.axis, index.long(), values)
 
 
-@computes("FILL", "IFillLayer")
+@computes("FILL")
 def fill(layer: Any, lengths: Tensor | None = None, start: Tensor | None = None, steps: Tensor | None = None) -> Tensor:
     if layer.operation.name != "LINSPACE" or lengths is None or start is None or steps is None:
         raise NotImplementedError("the reference evaluator has only linspace fills that are given by tensors")

@@ -9,12 +9,12 @@ from torch import Tensor
 from .table import axes_in, computes, read_weights
 
 
-@computes("SQUEEZE", "ISqueezeLayer")
+@computes("SQUEEZE")
 def squeeze(layer: Any, x: Tensor, axes: Tensor) -> Tensor:
     return x.squeeze(axes.flatten().tolist())
 
 
-@computes("UNSQUEEZE", "IUnsqueezeLayer")
+@computes("UNSQUEEZE")
 def unsqueeze(layer: Any, x: Tensor, axes: Tensor) -> Tensor:
     rank = x.ndim + axes.numel()
     for axis in sorted(axis % rank for axis in axes.flatten().tolist()):
@@ -22,7 +22,7 @@ def unsqueeze(layer: Any, x: Tensor, axes: Tensor) -> Tensor:
     return x
 
 
-@computes("SCALE", "IScaleLayer")
+@computes("SCALE")
 def scale(layer: Any, x: Tensor) -> Tensor:
     def spread(weights: Any, default: float) -> Tensor | float:
         values = read_weights(weights)
@@ -33,7 +33,7 @@ def scale(layer: Any, x: Tensor) -> Tensor:
     return (x * spread(layer.scale, 1.0) + spread(layer.shift, 0.0)) ** spread(layer.power, 1.0)
 
 
-@computes("NORMALIZATION", "INormalizationLayer")
+@computes("NORMALIZATION")
 def normalization(layer: Any, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     if layer.num_groups != 1:
         raise NotImplementedError("the reference evaluator has no normalisation by groups")

@@ -11,7 +11,7 @@ from .._trt.plugins.settings import KINDS, deserialised
 from .table import computes
 
 
-@computes("PLUGIN_V2", "IPluginV2Layer")
+@computes("PLUGIN_V2")
 def plugin(layer: Any, x: torch.Tensor, like: torch.Tensor | None = None) -> list[torch.Tensor]:
     name = layer.plugin.plugin_type
     if name not in KINDS:

@@ -17,7 +17,7 @@ _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-@computes("RESIZE", "IResizeLayer")
+@computes("RESIZE")
 def resize(layer: Any, x: Tensor, shape: Tensor | None = None) -> Tensor:
     if shape is not None:
         lengths = shape.tolist()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple, TypeVar
+from typing import Any, Callable, TypeVar
 
 import torch
 
@@ -11,19 +11,14 @@ from .. import _trt
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Entry(NamedTuple):
-    class_name: str
-    compute: Callable[..., Any]
+LAYERS: dict[str, Callable[..., Any]] = {}
 
 
-LAYERS: dict[str, Entry] = {}
-
-
-def computes(layer_type: str, class_name: str) -> Callable[[F], F]:
+def computes(layer_type: str) -> Callable[[F], F]:
     """Registers `function(layer, *inputs)`."""
 
     def register(function: F) -> F:
-        LAYERS[layer_type] = Entry(class_name, function)
+        LAYERS[layer_type] = function
         return function
 
     return register

@@ -22,7 +22,7 @@ def _kernel_and_bias(layer: Any, kernel: Tensor | None = None, bias: Tensor | No
     return read_weights(layer.kernel) if kernel is None else kernel, read_weights(layer.bias) if bias is None else bias
 
 
-@computes("CONVOLUTION", "IConvolutionLayer")
+@computes("CONVOLUTION")
 def convolution(layer: Any, x: Tensor, *computed: Tensor | None) -> Any:
     window, (kernel, bias) = tuple(layer.kernel_size_nd), _kernel_and_bias(layer, *computed)
     kernel = kernel.reshape(layer.num_output_maps, -1, *window)
@@ -31,7 +31,7 @@ def convolution(layer: Any, x: Tensor, *computed: Tensor | None) -> Any:
     return convolve(_padded(layer, x, 0.0), kernel, bias if len(bias) else None, stride, 0, dilation, layer.num_groups)
 
 
-@computes("DECONVOLUTION", "IDeconvolutionLayer")
+@computes("DECONVOLUTION")
 def deconvolution(layer: Any, x: Tensor, *computed: Tensor | None) -> Any:
     if layer.padding_mode.name != "EXPLICIT_ROUND_DOWN":
         raise NotImplementedError("the reference evaluator has only deconvolutions with explicit padding")
@@ -45,7 +45,7 @@ def deconvolution(layer: Any, x: Tensor, *computed: Tensor | None) -> Any:
     return y
 
 
-@computes("POOLING", "IPoolingLayer")
+@computes("POOLING")
 def pooling(layer: Any, x: Tensor) -> Tensor:
     window = tuple(layer.window_size_nd)
     inner = list(range(-len(window), 0))

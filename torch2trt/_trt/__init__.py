@@ -157,6 +157,13 @@ def layer_type(layer: Any) -> str:
     return str(library().ILayer.type.__get__(layer).name)
 
 
+def downcast(layer: Any) -> Any:
+    """A network gives back every layer as an `ILayer`. Its own class is named after its type, as `ITopKLayer` is."""
+    wanted = f"I{layer_type(layer).replace('_', '')}LAYER"
+    layer.__class__ = next(getattr(library(), name) for name in dir(library()) if name.upper() == wanted)
+    return layer
+
+
 def borrowed_weights(array: Any) -> Any:
     """They do not keep `array` alive. TensorRT 8's bindings never free a network, nor what it keeps alive."""
     return library().Weights(np.asarray(SimpleNamespace(__array_interface__=array.__array_interface__)))
