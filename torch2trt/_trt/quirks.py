@@ -21,137 +21,120 @@ class Versions(NamedTuple):
 
 @dataclass(frozen=True)
 class Quirk:
-    versions: Versions
     evidence: str
     workaround: str
+    versions: Versions | None = None  # all, unless it has been narrowed
 
     def __bool__(self) -> bool:
-        return self.versions.include_this()
+        return self.versions is None or self.versions.include_this()
 
 
-_ALL = Versions("all", lambda: True)
 _EIGHT = Versions("8.5 and 8.6", lambda: not _trt.has_strong_typing())
 _WEAKLY_TYPED = Versions("8.5, 8.6, and 10 when weakly typed", lambda: not _trt.is_strongly_typed())
 _FROM_TEN = Versions("10 and later, and RTX", lambda: _trt.has_int64())
 
 # Wrong values.
 ABS_GIVES_MINUS_ZERO = Quirk(
-    _ALL,
     "8.5's graph compiler gives -0 for ABS of 0.",
     "Where the sign may matter, 0 is selected.",
 )
 ADDS_IN_HALF = Quirk(
-    _EIGHT,
     "8.5 adds half products in float32 only in a first convolution, or one with a GELU.",
     "Sums that reach the results are widened. On other versions a probe decides.",
+    _EIGHT,
 )
 FLOOR_DIVIDES_IN_FLOAT32 = Quirk(
-    _ALL,
     "8.5's graph compiler does an integer FLOOR_DIV in float32.",
     "Integers are divided by DIV, with a correction.",
 )
 GRID_SAMPLES_UNLIKE_TORCH = Quirk(
-    _ALL,
     "8.5's IGridSampleLayer pads with zeros and reflects unlike torch.",
     "Sampling is done by gathers.",
 )
 IGNORES_PINS_AT_REGION_EDGES = Quirk(
-    _WEAKLY_TYPED,
     "8.5 makes the edges of a compiled region all half or all float32, whichever is faster.",
     "An algorithm selector keeps them in float32 wherever a float32 tensor may be among them.",
+    _WEAKLY_TYPED,
 )
 LOSES_UNIFORM_INFINITIES = Quirk(
-    _ALL,
     "8.5's graph compiler turns a uniform infinity into 1e38, even one that it has to compute.",
     "The constant passes through a pooling layer, which the compiler cannot see through.",
 )
 MISCOUNTS_CAST_BOOLS = Quirk(
-    _ALL,
     "Through a cast, 8.5's graph compiler miscounts x[:, None] < x[None].",
     "Bools become numbers by selection.",
 )
 MISLAYS_DYNAMIC_VIEWS = Quirk(
-    _ALL,
     "Where a dynamic concatenation ends a compiled region, 8.5 writes its parts whole, one after another. Where a "
     "dynamic slice of a fixed axis does, it is wrong or aborts the process.",
     "An identity layer follows the concatenation, and the slice becomes a gather.",
 )
 MISSHAPES_PADDED_TENSORS = Quirk(
-    _ALL,
     "8.5 pads dynamic tensors to a few fixed shapes, and then gets some reshapes wrong.",
     "FASTER_DYNAMIC_SHAPES_0805 is set wherever it exists. From 8.6 that is the default.",
 )
 REDUCES_INT32_IN_FLOAT32 = Quirk(
-    _ALL,
     "8.5 reduces int32 by way of float32, which rounds beyond 2**24.",
     "Such integers are reduced digit by digit.",
 )
 SIGMOID_UNDERFLOWS_EARLY = Quirk(
-    _ALL,
     "8.5 gives 0 for the sigmoid of anything below -17.",
     "Before a logarithm or a division, the sigmoid is spelled out.",
 )
 TOPK_NEEDS_FINITE_KEYS = Quirk(
-    _ALL,
     "8.5's ITopKLayer skips NaN, and gives the index -1 for a row of -inf. No version documents NaN or ties.",
     "The layer is given finite keys that rank as the scores do, and argmax is made of comparisons.",
 )
 
 # Builds that fail or never end.
 CANNOT_BUILD_LOOPS_WITH_A_SELECTOR = Quirk(
-    _WEAKLY_TYPED,
     "8.5 offers an algorithm selector no kernel for a loop.",
     "A network that needs both is built in float32.",
+    _WEAKLY_TYPED,
 )
 CANNOT_CAST_EMPTY_BYTES = Quirk(
-    _ALL,
     "8.5 cannot build the cast of an empty uint8 tensor.",
     "The tensor enters or leaves the engine as float32, and TRTModule casts it.",
 )
 CANNOT_PIN_LINEAR_LAYERS = Quirk(
-    _WEAKLY_TYPED,
     "8.5 turns a product with a constant into a convolution and reshapes, which it then cannot build pinned.",
     "In half precision, such a product is lowered as a convolution.",
+    _WEAKLY_TYPED,
 )
 CANNOT_PUT_PLUGINS_BETWEEN_BYTE_CASTS = Quirk(
-    _ALL,
     "8.5 cannot build a plugin right between the casts from and to uint8.",
     "An identity layer goes on each side.",
 )
 CANNOT_SCALE_DYNAMIC_AXES = Quirk(
-    _ALL,
     "8.5 cannot compile what follows a dynamic axis that was resized by scales.",
     "A dynamic resize is given its shape.",
 )
 COMPILES_LONG_SCANS_SLOWLY = Quirk(
-    _ALL,
     "8.5's build time grows steeply past 24 chained comparisons, and for 19x1024x2048 scores it does not return.",
     "A longer or larger argmax is made of reductions.",
 )
 COMPILES_MASKS_AS_ONE_REGION = Quirk(
-    _ALL,
     "8.5 compiles every layer's work on an attention mask as one region, and with many results offers it only in half.",
     "The layers share one bias, made once from the mask.",
 )
 
 # Speed, and the rest.
 DILATES_SLOWLY = Quirk(
-    _EIGHT,
     "In half precision, 8.5's kernel for a dilated depthwise convolution above 3x3 is four times slower.",
     "It becomes a plain convolution over a batch of smaller images.",
+    _EIGHT,
 )
 LACKS_DLA = Quirk(
-    Versions("10.8 to 11.3", lambda: (10, 8) <= tuple(map(int, _trt.library().__version__.split(".")[:2])) < (11, 4)),
     "NVIDIA's migration guide for Jetson says so. The API stayed, so only the number tells.",
     "Asking for a DLA is an error.",
+    Versions("10.8 to 11.3", lambda: (10, 8) <= tuple(map(int, _trt.library().__version__.split(".")[:2])) < (11, 4)),
 )
 WAITS_ON_THE_DEFAULT_STREAM = Quirk(
-    _FROM_TEN,
     "10.3's headers say that an enqueue on CUDA's default stream also synchronises.",
     "The engine runs on a stream of its own, joined by events.",
+    _FROM_TEN,
 )
 WARNS_OF_A_USABLE_TIMING_CACHE = Quirk(
-    _ALL,
     "8.5 says that it will not use a timing cache with no compiled region, and then does.",
     "The log is muted while the cache is attached.",
 )
