@@ -12,7 +12,7 @@ from support import Net, as_module, assert_same, checked_conversions, convert, f
 from torch2trt import trt
 from torch2trt._build import building
 from torch2trt._driver import precautions, verification
-from torch2trt._runtime.executor import Executor
+from torch2trt._runtime.executor import Executor, NoReplay
 from torch2trt.trt_module import engine_of, module_of
 
 aten = torch.ops.aten
@@ -111,7 +111,11 @@ def test_int8_that_was_calibrated_on_zeros_is_compared_on_other_values():
     assert (runner(converted)(x) - model(x)).abs().mean() < 0.1 * model(x).abs().mean()
 
 
-@pytest.mark.parametrize(("spoil", "is_replayable"), [(torch.clone, True), (torch.neg, False), (lambda y: None, True)])
+def no_graph(y):
+    raise NoReplay
+
+
+@pytest.mark.parametrize(("spoil", "is_replayable"), [(torch.clone, True), (torch.neg, False), (no_graph, True)])
 def test_a_replay_that_differs_is_turned_off(monkeypatch, spoil, is_replayable):
     def calls(engine):
         return lambda given: runner(module_of(engine))(*given), lambda given: spoil(torch.sin(*given))

@@ -19,6 +19,7 @@ from .._capture.inputs import is_varied, within_limits
 from .._ir.signature import Signature, axis_lengths
 from .._numerics import REFUSALS, Rounding, compare_with_graph, differs
 from .._runtime import Engine, executor_for
+from .._runtime.executor import NoReplay
 
 Call = Callable[[Sequence[Any]], Any]  # an engine, which takes a call's arguments in order
 
@@ -122,26 +123,16 @@ def first_mismatch(engine: Call, check: Check) -> str | None:
     return None if is_compared else check.mismatch(sample, on_the_sample)
 
 
-class _NoReplay(Exception):
-    pass
-
-
 def replays_alike(engine: Call, replayed: Call, check: Check) -> bool:
-    """Whether a CUDA graph gives what a plain call does. `replayed` gives None where it can make no graph."""
-
-    def replay(arguments: Sequence[Any]) -> Any:
-        if (result := replayed(arguments)) is None:
-            raise _NoReplay
-        return result
-
+    """Whether a CUDA graph gives what a plain call does."""
     for run in (*check.runs(), check.captured.runs[0]):
         try:
             plain = check.results(engine, run)
         except REFUSALS:
             continue
         try:
-            results = check.results(replay, run)
-        except _NoReplay:
+            results = check.results(replayed, run)
+        except NoReplay:
             return True
         except REFUSALS:
             return False

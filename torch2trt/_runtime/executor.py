@@ -16,8 +16,8 @@ from .outputs import Buffers, Outputs
 from .screening import Screen
 
 
-class _NotCapturable(Exception):
-    pass
+class NoReplay(Exception):
+    """A plain call would never take a CUDA graph here."""
 
 
 class Executor:
@@ -55,14 +55,12 @@ class Executor:
         return self._context.handle
 
     def replayed(self, arguments: Sequence[Any]) -> Any:
-        """A call's result by way of a CUDA graph, or None where a plain call would never take one."""
+        """A call's result by way of a CUDA graph. Raises `NoReplay` if there can be none."""
         if not (self._replays_by_default and is_only_thread()):
-            return None
+            raise NoReplay
         self._must_replay = True
         try:
             return self(arguments, cuda_graphs=True)
-        except _NotCapturable:
-            return None
         finally:
             self._must_replay = False
 
@@ -135,7 +133,7 @@ class Executor:
             result.zero_()
         self._graphs.capture(inputs + buffers.addresses, partial(self._record, inputs, buffers))
         if not self._graphs.replay(inputs + buffers.addresses, stream):
-            raise _NotCapturable
+            raise NoReplay
         torch.cuda.current_stream().synchronize()  # the inputs are checked twice, and a call waits only for the first
 
     def _enqueue(self, inputs: Addresses, buffers: Buffers, stream: int, is_callers_graph: bool = False) -> Buffers:

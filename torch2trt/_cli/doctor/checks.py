@@ -17,6 +17,7 @@ from ..._build import probes
 from ..._build.half_sums_probe import ADDS_IN_FLOAT32
 from ..._numerics import has_tf32
 from ..._runtime import executor_for
+from ..._runtime.executor import NoReplay
 from ..._trt import quirks
 from ...torch2trt import torch2trt
 from ...trt_module import TRTModule, engine_of
@@ -59,7 +60,9 @@ def graph_replay() -> tuple[bool, str]:
     executor, x = executor_for(engine_of(_in_half())), _noise(*_SHAPE)
     for _ in range(3):
         x.copy_(x.flip(1) + 0.5)  # new values at the same address, which a stale result would miss
-        if (replayed := executor.replayed([x])) is None:
+        try:
+            replayed = executor.replayed([x])
+        except NoReplay:
             return False, "No CUDA graph could be captured, so calls are enqueued in the plain way."
         if not torch.equal(replayed, executor([x], cuda_graphs=False)):
             return False, "A replay differs from a plain call. Set cuda_graphs to False on converted modules."
