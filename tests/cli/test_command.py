@@ -21,7 +21,7 @@ from torch2trt._base.errors import Location
 from torch2trt._build import probes as _probes
 from torch2trt._capture.locations import call_model
 from torch2trt._cli import bench, convert, doctor, machine, main, models, saved, shapes, verify
-from torch2trt._cli.doctor import trials
+from torch2trt._cli.doctor import checks, trials
 from torch2trt._cli.outcome import Exit, Failure
 from torch2trt._cli.parser import parse
 from torch2trt._driver import pipeline, verification
@@ -591,16 +591,16 @@ def test_the_report_names_no_user(monkeypatch):
 
 
 def test_doctor_outlives_a_trial_that_fails_or_kills_its_process(command, monkeypatch):
-    def trial(name, *call):
-        return trials.Trial(name, functools.partial(*call))
-
     parts = {**machine.described()[0], "gpu": "a GPU"}
     monkeypatch.setattr(machine, "described", lambda: (parts, []))
-    probes = [trial("raises", open, Path.home() / "absent"), trial("dies", os._exit, 9)]
+    probes = {"raises": functools.partial(open, Path.home() / "absent"), "dies": functools.partial(os._exit, 9)}
     monkeypatch.setattr(trials, "of_probes", lambda: probes)
-    failures = [trial("agrees", tuple, [True, ""]), trial("differs", tuple, [False, "by a lot"])]
+    failures = {
+        "agrees": functools.partial(tuple, [True, ""]),
+        "differs": functools.partial(tuple, [False, "by a lot"]),
+    }
     monkeypatch.setattr(trials, "of_failures", lambda: failures)
-    monkeypatch.setattr(trials, "of_checks", list, raising=False)
+    monkeypatch.setattr(checks, "by_name", dict)
     text = " ".join(command("doctor", Exit.MISMATCH).split())
     assert "failures: 1 of 2 ok ok agrees WRONG differs by a lot" in text
     assert "ERROR raises FileNotFoundError" in text and "'~/absent'" in text
@@ -608,39 +608,40 @@ def test_doctor_outlives_a_trial_that_fails_or_kills_its_process(command, monkey
 
 
 def test_doctor_knows_every_kind_of_probe():
-    claims = [trial.run.args[0] for trial in pickle.loads(pickle.dumps(trials.of_probes()))]
+    claims = [trial.args[0] for trial in pickle.loads(pickle.dumps(trials.of_probes())).values()]
     tried = {getattr(claim.probe, "func", claim.probe) for claim in claims}
     families = [module for name, module in sys.modules.items() if name.startswith("torch2trt.converters.")]
     members = [f for module in families if module is not trials.plugin_routes for f in vars(module).values()]
     makers = {f for f in members if inspect.isfunction(f) and f.__annotations__.get("return") == "Probe"}
     assert makers and makers <= tried
-    assert len({claim.claim for claim in claims}) == len(claims)
+    every = [*trials.assumptions.of_layers(torch.float32), *trials.assumptions.of_layers(torch.float16)]
+    assert len(claims) == len(every) + len(trials.KINDS) * bool(trials._plugins_digest())  # no two share a name
 
 
 def test_a_renewed_verdict_replaces_the_saved_one(monkeypatch, empty_cache):
     monkeypatch.setattr(_probes, "_verdicts", {})
     empty_cache("probes")
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda *_: "a GPU")
-    trial = trials.of_probes()[0]
+    trial = next(iter(trials.of_probes().values()))
     for verdict in (True, False):
         monkeypatch.setattr(_probes, "holds", lambda *_, verdict=verdict, **__: verdict)
-        assert trial.run()[0] is verdict
+        assert trial()[0] is verdict
     _probes._verdicts.clear()
     with pytest.warns(UserWarning, match="slower, exact route"):
-        assert _probes.first_doubt(SimpleNamespace(is_for_this_gpu=True), trial.run.args)
+        assert _probes.first_doubt(SimpleNamespace(is_for_this_gpu=True), trial.args)
 
 
 @pytest.mark.backend
 def test_a_failure_as_doctor_tries_it():
-    assert trials.of_failures()[1].run() == (True, "by way of: layer")
+    assert trials.of_failures()["wrong coordinate rule"]() == (True, "by way of: layer")
 
 
 @pytest.mark.gpu
 def test_doctor_on_the_gpu(command, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # for its other process
-    probes, failures = trials.of_probes()[:2], trials.of_failures()[1:2]
+    probes, failures = dict([*trials.of_probes().items()][:2]), dict([*trials.of_failures().items()][1:2])
     monkeypatch.setattr(trials, "of_probes", lambda: probes)
     monkeypatch.setattr(trials, "of_failures", lambda: failures)
-    monkeypatch.setattr(trials, "of_checks", list, raising=False)
+    monkeypatch.setattr(checks, "by_name", dict)
     facts = command("doctor --json")
     assert [result["status"] for result in facts["probes"] + facts["failures"]] == ["ok"] * 3

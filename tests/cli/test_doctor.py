@@ -9,7 +9,7 @@ from support import HAS_GPU
 from support.adding_in_half import adding_in_half
 from torch2trt._build import probes
 from torch2trt._cli import doctor, machine
-from torch2trt._cli.doctor import checks, isolation, trials
+from torch2trt._cli.doctor import checks, isolation
 from torch2trt._cli.outcome import Exit
 
 NAMES = [pytest.param(name, marks=[pytest.mark.gpu] * ("replay" in name)) for name in checks.by_name()]
@@ -24,8 +24,7 @@ def probed_on_the_evaluator(monkeypatch):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.backend
 def test_each_check_passes(name):
-    (trial,) = (trial for trial in pickle.loads(pickle.dumps(trials.of_checks())) if trial.name == name)
-    passed, details = trial.run()
+    passed, details = pickle.loads(pickle.dumps(checks.by_name()))[name]()
     assert passed, details
 
 
@@ -64,7 +63,7 @@ def test_a_call_that_is_let_through_fails_its_check():
 
 def test_a_check_that_fails_sets_the_exit_code(monkeypatch):
     def results(given):
-        return ({"name": t.name, "status": "wrong" if t.name == "half sums" else "ok", "details": ""} for t in given)
+        return (("wrong" if trial is checks.half_sums else "ok", "") for trial in given)
 
     parts = {**machine.described()[0], "gpu": "a GPU"}
     monkeypatch.setattr(machine, "described", lambda: (parts, []))

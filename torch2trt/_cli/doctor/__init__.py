@@ -43,14 +43,15 @@ def run(options: argparse.Namespace) -> Outcome:
 
 
 def _tried() -> dict[str, list[dict[str, str]]]:
-    from . import trials  # the converters need TensorRT
+    from . import checks, trials  # the converters need TensorRT
 
     # The probes come first, so that the conversions go by their new verdicts.
-    groups = {"probes": trials.of_probes(), "failures": trials.of_failures(), "checks": trials.of_checks()}
-    every = [(group, trial) for group, own in groups.items() for trial in own]
+    groups = {"probes": trials.of_probes(), "failures": trials.of_failures(), "checks": checks.by_name()}
+    every = [(group, name) for group in groups for name in groups[group]]
     results: dict[str, list[dict[str, str]]] = {group: [] for group in _TITLES}
-    for place, result in enumerate(isolation.results([trial for _, trial in every])):
-        results[every[place][0]].append(result)
+    for place, (status, details) in enumerate(isolation.results([groups[group][name] for group, name in every])):
+        group, name = every[place]
+        results[group].append({"name": name, "status": status, "details": details})
         if sys.stderr.isatty():
             end = "\n" if place + 1 == len(every) else ""
             print(f"\rTried {place + 1} of {len(every)}", end=end, file=sys.stderr, flush=True)

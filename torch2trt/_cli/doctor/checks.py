@@ -22,6 +22,7 @@ from ..._trt import quirks
 from ...torch2trt import torch2trt
 from ...trt_module import TRTModule, engine_of
 from .. import machine
+from .isolation import Trial
 
 _SHAPE = 1, 16, 32, 32
 _BEYOND_HALF = 1e6
@@ -84,7 +85,7 @@ def sample_with(value: float, fp16_mode: bool) -> tuple[bool, str]:
     return _agrees(_converted(_block(), _with(value), fp16_mode=fp16_mode), _with(value))
 
 
-def by_name() -> dict[str, Callable[[], tuple[bool, str]]]:
+def by_name() -> dict[str, Trial]:
     has_route = {"calibrator": _trt.has_calibrator(), "qdq": _trt.can_quantize_explicitly()}
     return {
         "half precision": half_precision,

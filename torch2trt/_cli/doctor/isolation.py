@@ -5,20 +5,16 @@ from __future__ import annotations
 import multiprocessing
 import signal
 import warnings
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Sequence, Tuple
 
 import torch
 
 PATIENCE = 600  # seconds for one trial
+Trial = Callable[[], Tuple[bool, str]]  # gives whether it passed, and details. It is pickled for the other process
 
 
-class Trial(NamedTuple):
-    name: str
-    run: Callable[[], tuple[bool, str]]  # whether it passed, and details. It is pickled for the other process
-
-
-def results(trials: Sequence[Trial]) -> Iterator[dict[str, str]]:
-    """Each trial's name, details and status: "ok", "wrong" or "error". A process that is lost is replaced."""
+def results(trials: Sequence[Trial]) -> Iterator[tuple[str, str]]:
+    """Each trial's status, which is "ok", "wrong" or "error", and its details. A process that is lost is replaced."""
     context, done = multiprocessing.get_context("spawn"), 0
     while done < len(trials):
         receiver, sender = context.Pipe(duplex=False)
@@ -29,7 +25,7 @@ def results(trials: Sequence[Trial]) -> Iterator[dict[str, str]]:
             can_go_on = True
             while can_go_on and done < len(trials):
                 status, details, can_go_on = _next(receiver, worker)
-                yield {"name": trials[done].name, "status": status, "details": details}
+                yield status, details
                 done += 1
         finally:
             worker.kill()
@@ -54,7 +50,7 @@ def _work(trials: Sequence[Trial], sender: Any) -> None:
     for trial in trials:
         with warnings.catch_warnings(record=True) as cautions:
             try:
-                passed, details = trial.run()
+                passed, details = trial()
                 status = "ok" if passed else "wrong"
             except Exception as error:
                 status, details = "error", f"{type(error).__name__}: {error}"

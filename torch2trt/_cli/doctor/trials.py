@@ -1,4 +1,4 @@
-"""What `doctor` tries on a GPU: every probe, the five failures, and the checks."""
+"""What `doctor` tries on a GPU: every probe and the five failures. `checks` has the rest."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from ..._trt.plugins import library
 from ..._trt.plugins.settings import KINDS
 from ...torch2trt import torch2trt
 from .. import machine
-from . import checks
 from .five_failures import five_failures
 from .isolation import Trial
 
@@ -22,19 +21,15 @@ assumptions = importlib.import_module("torch2trt.converters.assumptions")
 plugin_routes = importlib.import_module("torch2trt.converters.plugin_routes")
 
 
-def of_probes() -> list[Trial]:
+def of_probes() -> dict[str, Trial]:
     claims = [*assumptions.of_layers(torch.float32), *assumptions.of_layers(torch.float16)]
     if digest := _plugins_digest():
         claims += [plugin_routes.assumption(kind, digest) for kind in KINDS.values()]
-    return [Trial(each.claim, partial(_probe, each)) for each in claims]
+    return {each.claim: partial(_probe, each) for each in claims}
 
 
-def of_failures() -> list[Trial]:
-    return [Trial(name, partial(_failure, name)) for name in five_failures()]
-
-
-def of_checks() -> list[Trial]:
-    return [Trial(name, check) for name, check in checks.by_name().items()]
+def of_failures() -> dict[str, Trial]:
+    return {name: partial(_failure, name) for name in five_failures()}
 
 
 def _plugins_digest() -> str | None:
