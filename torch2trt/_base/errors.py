@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import itertools
 import linecache
 import re
@@ -9,7 +10,7 @@ import sys
 import textwrap
 import warnings
 from dataclasses import dataclass, field
-from typing import Sequence
+from typing import Iterable, Sequence
 
 _MOST_QUOTED = 3  # lines of one cause; the others are only numbered
 _NOT_CALLERS = ("torch2trt", "torch", "contextlib")
@@ -115,6 +116,10 @@ def _entry(alike: Sequence[Problem]) -> str:
     lines += [f"and in {file} line {', '.join(map(str, numbers))}" for file, numbers in others.items() if file]
     lines += [f"({len(alike)} times)" if len(alike) > 1 else "", alike[0].advice]
     return f"  {alike[0].what}\n" + textwrap.indent("\n".join(filter(None, lines)), "    ")
+
+
+def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, 1, cutoff))
 
 
 def tensor_text(dtype: object, shape: Sequence[object]) -> str:

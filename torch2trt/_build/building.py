@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .. import _trt
 from .._base.errors import BuildError
-from .._runtime import Engine
+from .._runtime.engine import Engine, Platform
 from . import engine_cache, timing_cache
 from .builder import build
 from .definition import Definition
@@ -20,9 +19,12 @@ class Build(NamedTuple):
 
 
 def built(made: Definition, messages: list[str]) -> Build:
-    request = made.request
-    engine = Engine.built(_plan(request, made, messages), made.signature, made.routes, request.target, request.device)
-    return Build(request, replace(engine, network=made.network, borrowed=made.borrowed))
+    """The engine is loaded on the samples' GPU, but one for a target only if it is ever called."""
+    request, target = made.request, made.request.target
+    plan = _plan(request, made, messages)
+    platform = Platform(_trt.version(), target) if target else Platform.of(request.device)
+    engine = Engine(plan, made.signature, platform, target, tuple(made.routes), made.network, made.borrowed)
+    return Build(request, engine if target else engine.load(request.device))
 
 
 def can_be_built(made: Definition, messages: list[str]) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import difflib
 import functools
 import importlib
 import inspect
@@ -18,7 +17,7 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 import torch
 
 from .._base.capacity import is_out_of_memory
-from .._base.errors import Location, warn_caller
+from .._base.errors import Location, did_you_mean, warn_caller
 from .._capture.locations import Locator, call_model
 from . import machine, pickled, weight_sets, weights
 from .outcome import Exit, Failure
@@ -136,7 +135,7 @@ def _imported(name: str) -> Any:
         raise Failure(f"Python already has another module named {source}. Rename {path.name}.")
     for part in attribute.split("."):
         if not hasattr(found, part):
-            raise Failure(f"{source} has no {attribute}.{_guess(part, dir(found))}")
+            raise Failure(f"{source} has no {attribute}.{did_you_mean(part, dir(found))}")
         found = getattr(found, part)
     return found
 
@@ -160,7 +159,7 @@ def _in_a_zoo(zoos: Sequence[str], name: str, pretrained: bool) -> Callable[...,
     if not known:
         raise Failure("\n".join([*absent, advice]), Exit.UNAVAILABLE)
     raise Failure(
-        "\n".join([f"There is no model {name} in {' or '.join(zoos)}.{_guess(name, known)}", *absent, advice])
+        "\n".join([f"There is no model {name} in {' or '.join(zoos)}.{did_you_mean(name, known)}", *absent, advice])
     )
 
 
@@ -206,7 +205,3 @@ def _needed(parameters: Mapping[str, inspect.Parameter]) -> list[str]:
         for key, each in parameters.items()
         if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
     ]
-
-
-def _guess(name: str, known: list[str]) -> str:
-    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, n=1))

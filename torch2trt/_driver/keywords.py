@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import operator
 import os
 import reprlib
@@ -14,7 +13,7 @@ import numpy as np
 import torch
 
 from .._base.capacity import MOST_ELEMENTS, check_module_depth
-from .._base.errors import warn_caller
+from .._base.errors import did_you_mean, warn_caller
 from .._ir.options import KEYWORDS, Options
 
 # Each flag, and what None stands for. Programs pass None for an option that was not set, where that means off.
@@ -39,7 +38,9 @@ _SEVERITIES = range(5)  # of trt.Logger
 def checked_options(module: Any, inputs: Any, keywords: Mapping[str, Any]) -> Options:
     """With flags as bools and numbers as ints. What depends on the inputs is checked later."""
     unknown = {name: value for name, value in keywords.items() if name not in KEYWORDS}
-    _warn_of_misspellings(unknown)
+    for name in unknown:
+        guess = did_you_mean(name, KEYWORDS, cutoff=0.5)
+        warn_caller(f"torch2trt() has no argument {name}; only custom converters will see it.{guess}")
     known = {name: value for name, value in keywords.items() if name in KEYWORDS}
     given = Options(**known, others={**unknown, "module": module, "inputs": inputs})
     flags = {name: _flag(name, getattr(given, name), unset) for name, unset in _FLAGS.items()}
@@ -50,14 +51,6 @@ def checked_options(module: Any, inputs: Any, keywords: Mapping[str, Any]) -> Op
     _check_combinations(options)
     check_module_depth(module)
     return options
-
-
-def _warn_of_misspellings(unknown: Mapping[str, Any]) -> None:
-    for name in unknown:
-        guess = "".join(
-            f" Did you mean {match}?" for match in difflib.get_close_matches(name, KEYWORDS, n=1, cutoff=0.5)
-        )
-        warn_caller(f"torch2trt() has no argument {name}; only custom converters will see it.{guess}")
 
 
 def _plain(value: Any) -> Any:

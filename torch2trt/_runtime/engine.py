@@ -75,15 +75,6 @@ class Engine:
             self.handle = Unloaded(self.handle, f"This engine is {self._purpose()}" if self.target else "")
             self._size = memoryview(self.handle.data).nbytes
 
-    @staticmethod
-    def built(
-        data: Any, signature: Signature, routes: Sequence[Route], target: str | None, device: torch.device
-    ) -> Engine:
-        """Of the builder's bytes. It is loaded on `device`, but one for a `target` only if it is ever called."""
-        platform = Platform(_trt.version(), target) if target else Platform.of(device)
-        engine = Engine(data, signature, platform, target, tuple(routes))
-        return engine if target else engine.load(device)
-
     @property
     def is_loaded(self) -> bool:
         return hasattr(self.handle, "num_io_tensors")
