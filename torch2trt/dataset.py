@@ -14,6 +14,7 @@ from typing import IO, Any, Callable, Iterable, Iterator
 import torch
 
 from ._base import files
+from ._base.capacity import is_out_of_memory
 from ._base.errors import tensor_text, warn_caller
 from ._base.trees import map_leaves
 from ._ir.structure import NotRepresentable, Structure
@@ -201,9 +202,9 @@ class FolderDataset(Dataset):
         try:
             with open(path, "rb") as file:
                 return _load(file, None if torch.cuda.is_available() else "cpu")
-        except OSError:
-            raise
         except Exception as error:  # damage shows as any of a dozen types
+            if isinstance(error, OSError) or is_out_of_memory(error):
+                raise
             raise ValueError(
                 f"{path} is damaged, or holds more than tensors and plain containers, which is not safe to load."
             ) from error

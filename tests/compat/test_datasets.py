@@ -148,3 +148,14 @@ def test_a_file_with_code_or_damage_is_refused_by_name(tmp_path):
         with pytest.raises(ValueError, match=f"{name}.pth is damaged, or holds more"):
             FolderDataset(tmp_path)[index]
     assert not (tmp_path / "mark").exists()
+
+
+@pytest.mark.parametrize("lack", [MemoryError, torch.cuda.OutOfMemoryError])
+def test_a_lack_of_memory_is_not_taken_for_damage(tmp_path, monkeypatch, lack):
+    def load(*_, **__):
+        raise lack
+
+    FolderDataset(tmp_path).insert([floats(2)])
+    monkeypatch.setattr(torch, "load", load)
+    with pytest.raises(lack):
+        FolderDataset(tmp_path)[0]
