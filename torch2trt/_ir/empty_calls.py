@@ -6,8 +6,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Mapping, Sequence
 
-import numpy as np
-
 from .sizes import Lengths, Shape, evaluate, from_lists, to_lists
 
 
@@ -40,8 +38,7 @@ class EmptyCalls:
 def shapes_at(shapes: Sequence[Shape], lengths: Lengths) -> list[tuple[int, ...]]:
     """A length that depends on values, as the number of detections does, is taken to be 0."""
     known = defaultdict(int, lengths)
-    with np.errstate(all="ignore"):
-        return [tuple(int(evaluate(length, known)) for length in shape) for shape in shapes]
+    return [tuple(int(evaluate(length, known)) for length in shape) for shape in shapes]
 
 
 def is_empty(shape: Sequence[int]) -> bool:

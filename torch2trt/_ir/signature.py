@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, fields, replace
 from itertools import zip_longest
 from typing import Any, Mapping, Sequence
 
-import numpy as np
 import torch
 
 from .._base.errors import dtype_name, tensor_text
@@ -170,9 +169,7 @@ class Signature:
                 )
         lengths = axis_lengths(self.inputs, shapes)
         for condition in self.conditions:
-            with np.errstate(all="ignore"):  # a length of 0 may divide
-                holds = evaluate(condition.test, lengths)
-            if not holds:
+            if not evaluate(condition.test, lengths):
                 given = ", ".join(f"{name} is {lengths[name]}" for name in sorted(condition.test.axes))
                 raise ValueError(
                     f"The engine is valid only where {condition.test}, but {given}.\n"

@@ -120,16 +120,12 @@ def evaluate(size: Any, lengths: Mapping[str, Any]) -> Any:
 
     A range may hold lengths that the model cannot take. Where they make a divisor 0, an integer result is 0.
     """
-    with np.errstate(all="ignore"):
-        return _evaluated(size, lengths)
-
-
-def _evaluated(size: Any, lengths: Mapping[str, Any]) -> Any:
     if not isinstance(size, Size):
         return size
     if size.op == "axis":
         return lengths[size.args[0]]
-    value = _FUNCTIONS[size.op](*(_evaluated(arg, lengths) for arg in size.args))
+    with np.errstate(all="ignore"):
+        value = _FUNCTIONS[size.op](*(evaluate(arg, lengths) for arg in size.args))
     return value if value.ndim else value.item()
 
 
