@@ -15,7 +15,8 @@ import torch
 
 from .. import _trt
 from .._base.errors import ConversionError
-from .._capture import Capture, Sandbox
+from .._capture import Capture
+from .._capture.isolation.sandbox import Sandbox
 from .._capture.locations import call_model
 from .._capture.unused_draws import unused_draws_untraced
 from .._ir.structure import Structure

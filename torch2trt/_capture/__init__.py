@@ -18,14 +18,10 @@ from .._ir.graph import Graph, Value
 from .._ir.signature import Input, is_dense
 from .._ir.sizes import Condition, Size
 from .._ir.structure import Structure
-from .checks.batches import why_batch_is_fixed
 from .checks.earlier_calls import dependence_on_earlier_calls
 from .checks.empties import EmptySearch
 from .checks.layouts import dependence_on_layout
-from .checks.races import has_race
 from .checks.replay import difference_from_eager, run_graph
-from .hidden_state.search import dependence_on_history
-from .isolation.sandbox import Sandbox
 from .rehearsal.runs import Rehearsal, Run, isolated
 from .tracing.functional import without_writes
 from .tracing.guards import settle, settle_counts
@@ -33,16 +29,7 @@ from .tracing.self_check import check_torch
 from .tracing.symbols import Symbols
 from .tracing.tracer import trace
 
-__all__ = [
-    "Capture",
-    "Run",
-    "Sandbox",
-    "capture",
-    "dependence_on_history",
-    "has_race",
-    "run_graph",
-    "why_batch_is_fixed",
-]
+__all__ = ["Capture", "Run", "capture", "run_graph"]
 
 
 @dataclass

@@ -15,7 +15,8 @@ from .._build.dla import Placement
 from .._build.int8.batches import Batches
 from .._build.int8.route import checked_route
 from .._build.request import Request
-from .._capture import Capture, capture, why_batch_is_fixed
+from .._capture import Capture, capture
+from .._capture.checks.batches import why_batch_is_fixed
 from .._capture.inputs import is_varied
 from .._ir.options import Options
 from .._ir.signature import Input

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._capture import has_race
+from .._capture.checks.races import has_race
 
 aten = torch.ops.aten
 _FUNCTIONAL = {

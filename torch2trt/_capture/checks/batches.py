@@ -6,7 +6,6 @@ from typing import Any, Sequence
 
 import torch
 
-from ..._base.errors import ConversionError
 from ..._ir.structure import Structure
 from ..inputs import fresh_values
 from ..rehearsal.runs import Rehearsal, Run, isolated
@@ -17,11 +16,7 @@ def why_batch_is_fixed(model: Any, structure: Structure, samples: Sequence[torch
     rehearsal = Rehearsal(model, structure)
 
     def failure(shapes: Sequence[Sequence[int]]) -> str | None:
-        try:
-            rehearsal.perform(Run("another batch", fresh_values(samples, shapes), {}))
-        except ConversionError as error:
-            return str(error)
-        return None
+        return rehearsal.failure(Run("another batch", fresh_values(samples, shapes), {}))
 
     own = [tuple(sample.shape) for sample in samples]
     multiples = {shape[0] * times for shape in own if shape for times in (1, 2)}

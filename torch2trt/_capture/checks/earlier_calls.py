@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..._base.errors import ConversionError, Location, Problem
+from ..._base.errors import Location, Problem
 from ..hidden_state.search import dependence_on_history
 from ..isolation.model_code import STATE_ADVICE
 from ..rehearsal.runs import Rehearsal, Run
@@ -20,10 +20,8 @@ def dependence_on_earlier_calls(rehearsal: Rehearsal, runs: list[Run]) -> Proble
 def _memory_of_shape(rehearsal: Rehearsal, first: Run, run: Run) -> Problem | None:
     """A cache that the first call fills must not change what a call at other shapes gives."""
     earlier, later = (Run(one.label, one.inputs, one.lengths) for one in (first, run))
-    try:
-        rehearsal.perform(earlier, later)
-    except ConversionError:
-        return None  # eager gives no result
+    if rehearsal.failure(earlier, later):
+        return None
     if later.structure == run.structure and all(map(agree, later.results, run.results)):
         return None
     detour = next((step[1] for step, other in zip(run.steps, later.steps) if step != other), Location())

@@ -11,7 +11,7 @@ from typing import Sequence
 
 import torch
 
-from ..._base.errors import ConversionError, Location, Problem, tensor_text
+from ..._base.errors import Location, Problem, tensor_text
 from ..._ir.empty_calls import EmptyCalls, is_empty, shapes_at, zeros_text
 from ..._ir.graph import Graph
 from ..._ir.signature import Input, axis_lengths
@@ -71,10 +71,8 @@ class EmptySearch:
                 return Problem(what, self.graph.location_of(value), _ADVICE)
         shapes = [[evaluate(length, lengths) for length in port.shape] for port in self.ports]
         run = Run("an empty call", fresh_values(self.samples, shapes), lengths)
-        try:
-            self.rehearsal.perform(run)
-        except ConversionError as error:
-            return Problem(str(error), Location(), _ADVICE)
+        if failure := self.rehearsal.failure(run):
+            return Problem(failure, Location(), _ADVICE)
         if run.structure != self.output_structure:
             return Problem(f"{where}, the model returns another kind of result.", Location(), _ADVICE)
         for (value, shape), result in zip(predicted, run.results):

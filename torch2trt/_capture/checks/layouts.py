@@ -6,7 +6,7 @@ from typing import Iterator
 
 import torch
 
-from ..._base.errors import ConversionError, Problem
+from ..._base.errors import Problem
 from ..rehearsal.runs import Rehearsal, Run
 from .replay import agree
 
@@ -19,11 +19,8 @@ def dependence_on_layout(rehearsal: Rehearsal, run: Run) -> Problem | None:
         return None
     for inputs in _other_layouts(run.inputs):
         dense, other = (Run(run.label, inputs, run.lengths, copy=copy) for copy in (_dense, _alike))
-        try:
-            rehearsal.perform(dense)
-            rehearsal.perform(other)
-        except ConversionError:
-            continue  # eager gives no result, as with `view`
+        if rehearsal.failure(dense) or rehearsal.failure(other):  # as with `view`
+            continue
         # On a GPU each layout has kernels of its own, which may round to TF32.
         are_alike = (agree(got, want, want.is_cuda) for got, want in zip(other.results, dense.results))
         if dense.structure != other.structure or not all(are_alike):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from typing import Any, Callable, Sequence
 
 import torch
@@ -27,11 +28,7 @@ _RANGE_ADVICE = "Narrow min_shapes and max_shapes so that this line does the sam
 def difference_from_eager(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
     """The first way in which the graph differs from one eager run."""
     undefined: set[Value] = set()  # results on which eager may differ from itself
-    used, reached = set(graph.used_values()), []
-
-    def before(node: Node, args: Any) -> Any:
-        reached.append(node)
-        return args
+    used, pending = set(graph.used_values()), deque(graph.nodes)
 
     def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         if node.count_made:
@@ -44,15 +41,16 @@ def difference_from_eager(graph: Graph, tracer: Tracer, run: Run) -> Problem | N
         is_complete = len(actual) <= len(predicted) and used.isdisjoint(node.outputs[len(actual) :])
         if predicted[:1] != actual[:1] or not is_complete:
             raise ValueError(f"it gives {actual}, not {predicted}.")
+        pending.popleft()
         return results
 
     try:
-        outputs = run_graph(graph, run.inputs, run.lengths, tracer.calls, after, before)
+        outputs = run_graph(graph, run.inputs, run.lengths, tracer.calls, after)
     except (RuntimeError, IndexError, ValueError) as error:
         if detour := _first_detour(run, tracer):
             return _divergence(run, detour)
-        what = f"{reached[-1]} was captured in a form that does not hold on {run.label}: {error}"
-        return Problem(what, reached[-1].location, _RANGE_ADVICE)
+        what = f"{pending[0]} was captured in a form that does not hold on {run.label}: {error}"
+        return Problem(what, pending[0].location, _RANGE_ADVICE)
     expected = [*run.results, *(run.inputs_after[number] for number in tracer.recorder.written_inputs)]
     if run.structure != tracer.output_structure:
         return _divergence(run, _first_detour(run, tracer) or Location())

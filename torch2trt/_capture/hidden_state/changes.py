@@ -151,9 +151,7 @@ class _Length:
     def __init__(self, course: Course) -> None:
         self._course = course
         self.moving: dict[int, str] = {}
-        self.fillers: dict[
-            int, tuple[Any, str]
-        ] = {}  # what lists were filled with, which shows in their slices and copies
+        self.fillers: dict[int, tuple[Any, str]] = {}  # what lists were filled with, as their slices and copies show
         self.unsteady: list[tuple[Holder, Any]] = []
 
     def __call__(self, item: Any) -> Any:

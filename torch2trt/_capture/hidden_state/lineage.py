@@ -70,8 +70,7 @@ class Lineage(TorchDispatchMode):
         return self._origin_of(tensor).call > 0
 
     def mark(self, tensor: torch.Tensor, influence: Influence) -> None:
-        origin = self._origins.get(address(tensor), _Origin(None))
-        self._set(tensor, replace(origin, influence=influence))
+        self._set(tensor, replace(self._origin_of(tensor), influence=influence))
 
     def influence_on(self, tree: Any) -> Influence | None:
         for origin in map(self._origin_of, leaves(torch.Tensor, tree)):

@@ -29,6 +29,8 @@ from ..isolation.snapshot import Snapshot
 from ..isolation.system_calls import watched
 from ..isolation.tensors import is_assertion
 from ..locations import Locator
+from ..patching import patched
+from ..tracing import CaptureStopped
 from .calculations import follow_calculations
 from .changes import GROWN_LENGTH, Changes
 from .lineage import Influence, Lineage, Reaches
@@ -43,6 +45,8 @@ _READS = ("tolist", "numpy", "__array__", "__dlpack__")
 _SIZES = ("shape", "size", "numel", "__len__")
 _JOINS = ("cat", "concat", "stack")
 _MOST_JOINED = 64  # of the tensors in a list that was made long on trial, to spare memory
+_RARE_EFFECT = "Only some calls reach this {}(), which acts outside the model, so their results cannot be tried."
+_EFFECT_ADVICE = "An engine would never do it. Move it out of the converted module."
 
 
 def dependence_on_history(
@@ -66,15 +70,9 @@ def dependence_on_history(
             return Problem(what, location or Location(), "Pass it in as an input, or read it once, in __init__.")
         what = f"The result may depend on {source}, which changes from call to call, and an engine keeps no state."
         return Problem(what, location or Location(), STATE_ADVICE)
-    except _Escapes as effect:
-        name, location = effect.args
-        what = f"Only some calls reach this {name}(), which acts outside the model, so their results cannot be tried."
-        return Problem(what, location, "An engine would never do it. Move it out of the converted module.")
+    except CaptureStopped as stop:
+        return stop.problem
     return None
-
-
-class _Escapes(BaseException):
-    """Stops a call just before it acts. It is no `Exception`, which the model might catch."""
 
 
 @dataclass(frozen=True)
@@ -172,7 +170,7 @@ class _Search:
             if not (trial.blame or trial.length):
                 self._usual_effects.add(lines)
             elif lines and lines not in self._usual_effects:
-                raise _Escapes(name, lines[0])
+                raise CaptureStopped(Problem(_RARE_EFFECT.format(name), lines[0], _EFFECT_ADVICE))
 
         def on_draw(value: Any, source: str) -> Any:
             return value if trial.is_first_call and isinstance(source, Outside) else self._course.unknown(value, source)
@@ -188,17 +186,15 @@ class _Search:
         self._lineage.start_call(inputs)
         self._course.start(trial.flipped, trial.spelt)
         self._chance.seeded.clear()
+        running = patched([(self._course, "thread", threading.get_ident())])
         try:
-            self._course.thread = threading.get_ident()
-            with self._kept_inside(trial), _Uses(self._lineage, self._changes.resized), self._lineage:
+            with running, self._kept_inside(trial), _Uses(self._lineage, self._changes.resized), self._lineage:
                 result = self._call(inputs)
         except (Exception, SystemExit) as error:
             if isinstance(error, SystemExit) or _is_deliberate(error):
                 return False
             source = self._changes.names() or self._chance.last_source
             raise Lost(trial.blame or Influence(source, self._locator.of_error(error))) from error
-        finally:
-            self._course.thread = None
         for unknown in leaves(Unknown, result):
             raise Reaches(Influence(unknown._source))
         try:

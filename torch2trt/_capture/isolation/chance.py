@@ -73,13 +73,9 @@ class Chance:
         """Other threads get the real functions' results meanwhile."""
         names = {random: random.__all__, numpy.random: numpy.random.__all__, torch: ["manual_seed"], **_READINGS}
         found = ((module, name, getattr(module, name)) for module in names for name in names[module])
-        self._thread = threading.get_ident()
-        try:
-            stand_ins = [(module, name, StandIn(real, self)) for module, name, real in found if is_source(real)]
-            with patched(stand_ins), self._patches:
-                yield
-        finally:
-            self._thread = None
+        stand_ins = [(module, name, StandIn(real, self)) for module, name, real in found if is_source(real)]
+        with patched([(self, "_thread", threading.get_ident()), *stand_ins]), self._patches:
+            yield
 
     def divert_classes(self, names: Collection[str]) -> None:
         """Only those that the model names, since a stand-in for a class cannot be inherited from."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from typing import Any, Iterable
+from typing import Any, Mapping
 
 from torch._subclasses.fake_tensor import FakeTensor
 
@@ -18,7 +18,7 @@ _LONGEST_NAME = 12
 class Holder:
     """`saved` has its contents when it was found. `route` is the same for whatever is found in its place later."""
 
-    has_attributes = True
+    has_attributes = True  # so a key that is a string is written after a dot
 
     def __init__(self, item: Any, parent: Holder | None, key: Any) -> None:
         self.item, self.parent, self.key = item, parent, key
@@ -34,17 +34,18 @@ class Holder:
     def remove(self, key: Any) -> None:
         del self.item[key]
 
-    def has_changed(self) -> bool:
+    def changes(self) -> list[Any]:
+        """The keys that were added, and then those that lost their value."""
         now = self.read()
-        return now.keys() != self.saved.keys() or any(now[key] is not old for key, old in self.saved.items())
+        lost = [key for key, old in self.saved.items() if now.get(key, _ABSENT) is not old]
+        return [*(now.keys() - self.saved.keys()), *lost]
 
     def restore(self) -> None:
-        now = self.read()
-        for key in now.keys() - self.saved.keys():
-            self.remove(key)
-        for key, old in self.saved.items():
-            if now.get(key, _ABSENT) is not old:
-                self.put(key, old)
+        for key in self.changes():
+            if key in self.saved:
+                self.put(key, self.saved[key])
+            else:
+                self.remove(key)
 
     def name_of(self, key: Any) -> str:
         """As the model's code would write it."""
@@ -99,21 +100,17 @@ class Attributes(Entries):
 class Items(Holder):
     """A list's or a deque's."""
 
-    has_attributes = False
-
     def read(self) -> dict[Any, Any]:
         return dict(enumerate(list(self.item)))
 
     def restore(self) -> None:
-        if self.has_changed():
+        if self.changes():
             self.item.clear()
             self.item.extend(self.saved.values())
 
 
 class Queued(Holder):
     """A `queue.Queue`'s. Other threads may put and get meanwhile, so only what a trace left is taken out."""
-
-    has_attributes = False
 
     def read(self) -> dict[Any, Any]:
         return dict(enumerate(list(self.item.queue)))
@@ -145,8 +142,6 @@ class Members(Holder):
 class Fields(Holder):
     """A tuple's. Its holder is given a new tuple for each write."""
 
-    has_attributes = False
-
     def read(self) -> dict[Any, Any]:
         return dict(enumerate(self.item))
 
@@ -171,25 +166,6 @@ class Global(Holder):
         return {self.variable: self.item[self.variable]} if self.variable in self.item else {}
 
 
-class Cell(Holder):
-    """A closure's variable."""
-
-    def __init__(self, cell: Any, name: str) -> None:
-        self.variable = name
-        super().__init__(cell, None, "")
-
-    def read(self) -> dict[Any, Any]:
-        with contextlib.suppress(ValueError):  # it is empty
-            return {self.variable: self.item.cell_contents}
-        return {}
-
-    def put(self, key: Any, value: Any) -> None:
-        self.item.cell_contents = value
-
-    def remove(self, key: Any) -> None:
-        del self.item.cell_contents
-
-
 class ClassAttributes(Holder):
     def read(self) -> dict[Any, Any]:
         return {
@@ -204,14 +180,16 @@ class ClassAttributes(Holder):
 
 
 class Slots(Holder):
-    def __init__(self, item: Any, parent: Holder | None, key: Any, descriptors: Iterable[Any]) -> None:
-        self._descriptors = {descriptor.__name__: descriptor for descriptor in descriptors}
+    """An object's slots, or the variable in a closure's cell."""
+
+    def __init__(self, item: Any, parent: Holder | None, key: Any, descriptors: Mapping[str, Any]) -> None:
+        self._descriptors = descriptors
         super().__init__(item, parent, key)
 
     def read(self) -> dict[Any, Any]:
         found = {}
         for name, descriptor in self._descriptors.items():
-            with contextlib.suppress(AttributeError):  # it is not set
+            with contextlib.suppress(AttributeError, ValueError):  # it is not set
                 found[name] = descriptor.__get__(self.item)
         return found
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any, Callable, ContextManager, Iterator
+from typing import Any, ContextManager, Iterator
 
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -61,7 +61,7 @@ class Sandbox:
                 visit.snapshot.restore()
 
     @contextlib.contextmanager
-    def eager(self, on_op: Callable[[], None] = lambda: None) -> Iterator[Visit]:
+    def eager(self) -> Iterator[Visit]:
         """The model must be called through `call_model`. Its writes last until the block ends."""
 
         def add_code(frame: FrameType) -> None:
@@ -77,7 +77,7 @@ class Sandbox:
         with writes_undone():
             torch.empty(0, device="cpu")  # the first op under a mode imports modules, which must not keep stand-ins
         try:
-            with self.restored() as visit, writes_undone(on_op) as visit.ops, first_calls_shown(add_code):
+            with self.restored() as visit, writes_undone() as visit.ops, first_calls_shown(add_code):
                 visit.chance.divert_classes({name for code in self.code_run() for name in code.co_names})
                 for module in visit.snapshot.modules:
                     if isinstance(module, LazyModuleMixin) and hasattr(module, "_initialize_hook"):

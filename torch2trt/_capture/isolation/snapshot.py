@@ -8,7 +8,6 @@ import sys
 import types
 from collections import deque
 from contextvars import ContextVar
-from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Iterable
 
@@ -17,7 +16,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from . import holders
-from .holders import Attributes, Cell, ClassAttributes, Global, Holder, Queued, Slots
+from .holders import Attributes, ClassAttributes, Global, Holder, Queued, Slots
 from .model_code import instructions, is_model_code
 from .raw_memory import RAW_KINDS, RawMemory
 
@@ -39,14 +38,6 @@ _SHARED = (
     *("socket", "io", "_io", "tqdm", "ipykernel", "torch2trt"),
 )
 _MOST_ARRAY_BYTES = 1 << 26
-
-
-@dataclass(frozen=True)
-class Rebinding:
-    name: str
-    before: torch.Tensor
-    after: Any
-    is_registered: bool  # a buffer or a parameter
 
 
 class Snapshot:
@@ -77,18 +68,7 @@ class Snapshot:
         self._walk()
 
     def has_changed(self) -> bool:
-        return any(holder.has_changed() for holder in self.holders) or bool(self._changed_arrays())
-
-    def rebindings(self) -> list[Rebinding]:
-        """The places that held a tensor and now hold something else."""
-        found = []
-        for holder in filter(Holder.has_changed, self.holders):
-            now = holder.read()
-            for key, old in holder.saved.items():
-                if issubclass(type(old), torch.Tensor) and now.get(key) is not old:
-                    is_registered = holder.key in ("_buffers", "_parameters")
-                    found.append(Rebinding(holder.name_of(key), old, now.get(key), is_registered))
-        return found
+        return any(holder.changes() for holder in self.holders) or bool(self._changed_arrays())
 
     def restore(self) -> None:
         for holder in self.holders:
@@ -171,8 +151,9 @@ class Snapshot:
             return
         for variable, cell in zip(code.co_freevars, function.__closure__ or ()):
             if self._is_new(id(cell), cell):
-                self._add(Cell(cell, variable))
-                self._add_module_globals(self.holders[-1].saved.get(variable), code.co_names)
+                self._add(Slots(cell, None, "", {variable: types.CellType.cell_contents}))
+                if namespace := _own_namespace(self.holders[-1].saved.get(variable)):
+                    self._add_globals(namespace, code.co_names)
         self._add(Attributes(vars(function), None, name))
         defaults = dict(zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1]))
         defaults.update(function.__kwdefaults__ or {})
@@ -195,10 +176,6 @@ class Snapshot:
                 if type(module.get(name)) in _PLAIN and self._is_new((id(module), name), module):
                     self._add(Global(module, name))
 
-    def _add_module_globals(self, item: object, names: tuple[str, ...]) -> None:
-        if namespace := _own_namespace(item):
-            self._add_globals(namespace, names)
-
 
 def _is_shared(kind: type) -> bool:
     return issubclass(kind, types.ModuleType) or str(kind.__module__).partition(".")[0] in _SHARED
@@ -209,12 +186,12 @@ def _own_namespace(item: object) -> dict[str, Any] | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _layout_of(kind: type) -> tuple[Any, tuple[str, ...], list[Any]]:
+def _layout_of(kind: type) -> tuple[Any, tuple[str, ...], dict[str, Any]]:
     """The holder for its contents, the attributes that lead to what it wraps, and its slots."""
     container = next((holder for bases, holder in _CONTAINERS if issubclass(kind, bases)), None)
     wrapped = next((names for bases, names in _WRAPPERS if issubclass(kind, bases)), ())
     members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
-    return container, wrapped, [member for member in members if isinstance(member, types.MemberDescriptorType)]
+    return container, wrapped, {one.__name__: one for one in members if isinstance(one, types.MemberDescriptorType)}
 
 
 def _attributes(item: object) -> object:

@@ -19,16 +19,16 @@ _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 class Contained(TorchDispatchMode):
     """Copies each tensor of the caller's just before an op writes to it, and draws from generators of its own."""
 
-    def __init__(self, on_op: Callable[[], None]) -> None:
+    def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.originals: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._on_op = on_op
+        self.on_op: Callable[[], None] = lambda: None
         self._made_here: set[int] = set()
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self._on_op()
+        self.on_op()
         if op.name().startswith("aten::_assert_async"):  # in a CUDA kernel it would end the process's use of the GPU
             return op(args[0].cpu(), *args[1:], **kwargs)
         for tensor in written_tensors(op, args, kwargs):
@@ -76,8 +76,8 @@ def place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 @contextlib.contextmanager
-def writes_undone(on_op: Callable[[], None] = lambda: None) -> Iterator[Contained]:
-    mode = Contained(on_op)
+def writes_undone() -> Iterator[Contained]:
+    mode = Contained()
     try:
         with ONE_THREAD, mode:
             yield mode

@@ -21,7 +21,7 @@ from ..._ir.structure import NotRepresentable, Structure
 from ..._ir.user_converters import Registration
 from ..inputs import fresh_values
 from ..isolation.model_code import Stopped
-from ..isolation.sandbox import Sandbox
+from ..isolation.sandbox import Sandbox, Visit
 from ..isolation.system_calls import watched
 from ..isolation.tensors import is_assertion
 from ..locations import Locator, call_model
@@ -53,7 +53,7 @@ class Run:
     custom_calls: list[SeenCall] = field(default_factory=list)
     layout_answers: list[tuple[str, Location, Any]] = field(default_factory=list)
     sharing: Sharing = field(default_factory=Sharing)
-    copy: Callable[[torch.Tensor], torch.Tensor] = field(default_factory=lambda: torch.clone)  # of each input
+    copy: Callable[[torch.Tensor], torch.Tensor] = torch.clone  # of each input
     is_sample: bool = False  # other values may break the model's assertions
 
 
@@ -137,7 +137,6 @@ class Rehearsal:
     def __init__(self, model: Any, structure: Structure) -> None:
         self._model, self._structure = model, structure
         self.locator, self.interceptor = Locator(model), Interceptor(model)
-        self._watcher: _Watcher | None = None
         self.sandbox = Sandbox(model)
         self.has_left_marks = False  # so that a later call could differ from the first
 
@@ -168,25 +167,30 @@ class Rehearsal:
 
     def perform(self, *runs: Run) -> None:
         """Fills in the runs. They follow each other with no reset, so that state kept between calls shows."""
-        with self.sandbox.eager(self._count_op) as visit:
+        with self.sandbox.eager() as visit:
             for run in runs:
                 # What a first call reads may only fill a cache.
                 with contextlib.nullcontext() if run is runs[0] else watched(self._note_reading):
-                    self._perform(run)
+                    self._perform(run, visit)
                 self.has_left_marks = self.has_left_marks or visit.has_left_marks()
+
+    def failure(self, *runs: Run) -> str | None:
+        """Performs them, and says why if eager gives no result."""
+        try:
+            self.perform(*runs)
+        except ConversionError as error:
+            return str(error)
+        return None
 
     def _note_reading(self, name: str, frame: Any) -> None:
         self.has_left_marks = True
 
-    def _count_op(self) -> None:
-        if self._watcher:
-            self._watcher.count_op()
-
-    def _perform(self, run: Run) -> None:
+    def _perform(self, run: Run, visit: Visit) -> None:
         run.inputs_after = list(map(run.copy, run.inputs))
         watcher = _Watcher(run, self.locator)
+        counting = patched([(visit.ops, "on_op", watcher.count_op)])
         try:
-            with patched([(self, "_watcher", watcher)]), self.interceptor.routed_to(watcher.custom_call), watcher:
+            with counting, self.interceptor.routed_to(watcher.custom_call), watcher:
                 result = self.call(run.inputs_after)
         except ConversionError:
             raise

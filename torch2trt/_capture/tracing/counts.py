@@ -18,6 +18,7 @@ aten = torch.ops.aten
 _PUTS = (aten.index_put.default, aten.index_put_.default)
 _BOXES = "torchvision.ops.boxes"
 _BRANCHES = ("_batched_nms_vanilla", "_batched_nms_coordinate_trick")
+FIXED_SHAPE_ADVICE = "Keep a fixed shape, with torch.where or topk, or move this out of the converted module."
 
 
 def has_counted_result(op: Any) -> bool:

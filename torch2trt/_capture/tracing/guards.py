@@ -16,13 +16,13 @@ from ..._base.errors import Location, Problem
 from ..._base.trees import map_leaves
 from ..._ir.graph import Node, Value, call_op
 from ..._ir.sizes import AxisRanges, Condition, Lengths, Size, evaluate
+from .counts import FIXED_SHAPE_ADVICE
 from .symbols import Guard, Symbols
 
 _COUNT_ADVICE = (
     "Remove a test for no rows, which the engine handles like any other number.\n"
     "Write torch.sym_min in the place of min, and x.shape[0] in the place of len(x)."
 )
-_FROZEN_COUNT_ADVICE = "Keep a fixed shape, with torch.where or topk, or move this out of the converted module."
 
 
 def settle(symbols: Symbols, replayed: Sequence[Lengths]) -> tuple[list[Condition], list[Problem]]:
@@ -62,7 +62,7 @@ def settle_counts(symbols: Symbols, usual: Lengths) -> tuple[list[tuple[Size, Lo
             )
         elif None in guard.askers and _freezes_a_size(guard.test):
             what = "This call needs a fixed length, and is given one that depends on a tensor's values."
-            problems.append(Problem(what, guard.location, _FROZEN_COUNT_ADVICE))
+            problems.append(Problem(what, guard.location, FIXED_SHAPE_ADVICE))
         else:
             conditions.setdefault(guard.test, guard.location)
     return list(conditions.items()), problems

@@ -23,12 +23,19 @@ from ..._ir.ops import CUSTOM
 from ..._ir.schemas import acceptable, written_tensors
 from .. import tf32
 from ..patching import patched
-from .counts import Masks, counted_result, has_counted_result
+from .counts import FIXED_SHAPE_ADVICE, Masks, counted_result, has_counted_result
 from .symbols import SYMBOLIC, Symbols
 
 aten = torch.ops.aten
 _VALUE_READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_STOPPED = "\nCapture stopped here, so later lines were not checked."
+_BRANCH = "Python reads a tensor's value here, to branch on it or to use it as a number."
+_BRANCH_ADVICE = (
+    "An engine runs the same ops for every input. Use torch.where, or move this out of the converted module." + _STOPPED
+)
+_FIXED_SHAPE_ADVICE = FIXED_SHAPE_ADVICE + _STOPPED
+OPAQUE_ADVICE = "Register a converter for the function that contains this call with @tensorrt_converter." + _STOPPED
 
 
 class CaptureStopped(BaseException):
@@ -78,7 +85,7 @@ class Recorder(TorchDispatchMode):
             self.stop("This tensor was made where capture cannot see, such as in another thread.")
         return self._values[id(fake)][1]
 
-    def has_read(self, constant: torch.Tensor) -> bool:
+    def has_read(self, constant: object) -> bool:
         return id(constant) in self._stand_ins
 
     def stop(self, what: str, advice: str = "") -> None:
@@ -99,7 +106,9 @@ class Recorder(TorchDispatchMode):
             result: torch.Tensor = needed.run({value: value.constant for value in needed.constants()}, call_op)[0]
             return result.detach()
 
-    def read_values(self, function: Callable[..., Any], args: Any, kwargs: Any, what: str, advice: str) -> Any:
+    def read_values(
+        self, function: Any, args: Any, kwargs: Any, what: str = _BRANCH, advice: str = _BRANCH_ADVICE
+    ) -> Any:
         """Runs a function that hands tensors' contents to Python, which is sound only for constants."""
 
         def contents(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -121,7 +130,7 @@ class Recorder(TorchDispatchMode):
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op in _VALUE_READS:
-            return self.read_values(op, args, kwargs, BRANCH_ON_VALUE, BRANCH_ADVICE)
+            return self.read_values(op, args, kwargs)
         if op is aten.is_same_size.default:
             with self._symbols.as_the_models():
                 return args[0].ndim == args[1].ndim and args[0].shape == args[1].shape
@@ -132,7 +141,7 @@ class Recorder(TorchDispatchMode):
             op = aten.clone.default  # `torch.tensor(...)` is new on each call, so the model may write to it
         op, args = self._masks.restated(op, acceptable(op, args))
         if has_counted_result(op) and self._are_known((args, kwargs)):
-            known = self.read_values(op, args, kwargs, BRANCH_ON_VALUE, BRANCH_ADVICE)
+            known = self.read_values(op, args, kwargs)
             return map_leaves(torch.Tensor, lambda tensor: self._dispatch(aten.clone.default, (tensor,), {}), known)
         args, kwargs = map_leaves(torch.Tensor, self._fake, (args, kwargs))
         recorded = map_leaves((torch.Tensor, *SYMBOLIC), self._recorded, (args, kwargs))
@@ -208,18 +217,3 @@ def _padded(x: torch.Tensor, pads: Sequence[Any]) -> torch.Tensor:
     for place, pad in enumerate(pads):
         shape[-1 - place // 2] += pad
     return x.new_empty(shape)
-
-
-BRANCH_ON_VALUE = "Python reads a tensor's value here, to branch on it or to use it as a number."
-BRANCH_ADVICE = (
-    "An engine runs the same ops for every input. Use torch.where, or move this out of the converted module.\n"
-    "Capture stopped here, so later lines were not checked."
-)
-OPAQUE_ADVICE = (
-    "Register a converter for the function that contains this call with @tensorrt_converter.\n"
-    "Capture stopped here, so later lines were not checked."
-)
-_FIXED_SHAPE_ADVICE = (
-    "Keep a fixed shape, with torch.where or topk, or move this out of the converted module.\n"
-    "Capture stopped here, so later lines were not checked."
-)

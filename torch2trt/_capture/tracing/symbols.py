@@ -106,7 +106,7 @@ class Symbols:
         self.divisors: dict[Size, Location] = {}  # Python raises where one of these is 0
         self.counts: set[str] = set()  # the axes whose length depends on values
         self.next_count: Any = None  # set while a graph is traced again, so that its counts keep their names
-        self.depth = 0  # how many of torch's functions are running
+        self.is_inside_torch = False  # whether one of torch's functions is running
         self.asker: Node | None = None  # the op whose result is being worked out
         self._locate = locate
         self._env = _AnsweringShapeEnv(self._answer)
@@ -188,30 +188,22 @@ class Symbols:
         module, table = sys.modules[SymNode.__module__], "alternate_impl_if_hinted_methods"
         no_branches: list[Any] = [(module, table, {})] if hasattr(module, table) else []
         with ONE_THREAD:
-            floats = in_pythons_order(lambda node: node.shape_env is self._env and not self.depth)
+            floats = in_pythons_order(lambda node: node.shape_env is self._env and not self.is_inside_torch)
             with patched([quiet, *no_branches, *floats]), _no_collection(), self.fake_mode:
                 yield
 
     def as_the_models(self) -> ContextManager[None]:
         """For a function of torch's that hands Python a number, and so leaves no op whose shapes could be checked."""
-        return patched([(self, "depth", 0)])
+        return patched([(self, "is_inside_torch", False)])
 
-    @contextlib.contextmanager
-    def inside_torch(self) -> Iterator[None]:
-        self.depth += 1
-        try:
-            yield
-        finally:
-            self.depth -= 1
+    def inside_torch(self) -> ContextManager[None]:
+        return patched([(self, "is_inside_torch", True)])
 
     @contextlib.contextmanager
     def questions_set_aside(self) -> Iterator[dict[Any, Guard]]:
         """Collects the guards of a block apart from the model's."""
-        kept, self.guards = self.guards, {}
-        try:
+        with patched([(self, "guards", {})]):
             yield self.guards
-        finally:
-            self.guards = kept
 
     def _scales_alike(self, size: Size, factor: float, top: int, bottom: int) -> bool:
         low, high = self.ranges.extremes(size)
@@ -238,7 +230,7 @@ class Symbols:
             return question
         if question not in self._answers:
             self._answers[question] = question.xreplace(self._lengths)
-        answer, from_model = self._answers[question], self.depth == 0
+        answer, from_model = self._answers[question], not self.is_inside_torch
         if (question, from_model) not in self.guards:
             try:
                 test = self._assertion(question, answer)

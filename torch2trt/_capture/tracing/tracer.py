@@ -21,30 +21,23 @@ from ..._ir.signature import Input
 from ..._ir.sizes import Dim, Size, axis_name, evaluate
 from ..._ir.structure import NotRepresentable, Structure
 from ..._ir.user_converters import Registration
+from ..isolation.holders import Holder
 from ..isolation.model_code import STATE_ADVICE
 from ..isolation.scratch import files_spared
-from ..isolation.snapshot import Snapshot
 from ..isolation.tensors import is_assertion
 from ..patching import substituted
 from ..rehearsal.runs import LOOP_ADVICE, MOST_OPS, TOO_MANY_OPS, Rehearsal, Run, step_name
 from .counts import whole_batched_nms
-from .recorder import BRANCH_ADVICE, BRANCH_ON_VALUE, OPAQUE_ADVICE, CaptureStopped, Recorder
-from .replacements.assertions import asserted, depending_on
+from .recorder import OPAQUE_ADVICE, CaptureStopped, Recorder
+from .replacements.assertions import asserted
 from .replacements.indexing import with_computed_scalars_applied
 from .replacements.table import replacements
 from .symbols import SYMBOLIC, Symbols
 
-_LEAVES_TORCH = "A tensor's data leaves PyTorch here, and capture cannot follow it."
 _PRODUCTS = ("linear", "matmul", "__matmul__", "__rmatmul__")
-_READS = {
-    **dict.fromkeys(
-        ("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage"), (_LEAVES_TORCH, OPAQUE_ADVICE)
-    ),
-    **dict.fromkeys(
-        ("tolist", "item", "__bool__", "__int__", "__float__", "__index__", "__contains__"),
-        (BRANCH_ON_VALUE, BRANCH_ADVICE),
-    ),
-}
+_VALUE_READS = ("tolist", "item", "__bool__", "__int__", "__float__", "__index__", "__contains__")
+_DATA_READS = ("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage")
+_LEAVES_TORCH = "A tensor's data leaves PyTorch here, and capture cannot follow it."
 
 
 def trace(rehearsal: Rehearsal, runs: Sequence[Run], inputs: Sequence[Input]) -> Tracer:
@@ -88,7 +81,8 @@ class Tracer(TorchFunctionMode):
                 ), self.recorder.recording(), self:
                     result = self._rehearsal.call(fakes)
                 self._take_result(result)
-                self._refuse_rebindings(visit.snapshot)
+                for holder in visit.snapshot.holders:
+                    self._refuse_rebindings(holder)
         except CaptureStopped as stop:
             self.recorder.problems.append(stop.problem)
         except Exception as error:
@@ -101,7 +95,7 @@ class Tracer(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.symbols.depth:
+        if self.symbols.is_inside_torch:
             return function(*args, **kwargs)
         with self.symbols.inside_torch():
             result = self._call(function, args, kwargs)
@@ -115,8 +109,10 @@ class Tracer(TorchFunctionMode):
             self.recorder.stop(f"{TOO_MANY_OPS}.", LOOP_ADVICE)
         if is_assertion(function):
             return self._assertions.append(asserted(args, kwargs))
-        if name in _READS:
-            return self.recorder.read_values(function, args, kwargs, *_READS[name])
+        if name in _VALUE_READS:
+            return self.recorder.read_values(function, args, kwargs)
+        if name in _DATA_READS:
+            return self.recorder.read_values(function, args, kwargs, _LEAVES_TORCH, OPAQUE_ADVICE)
         if name == "__set__" and isinstance(args[1], FakeTensor):
             self.recorder.stop("This replaces a tensor's .data, which capture cannot follow.", "Assign the tensor.")
         if name in ("__repr__", "__format__"):
@@ -157,15 +153,19 @@ class Tracer(TorchFunctionMode):
         number, tensors = sizes.index(min(sizes)), list(tensors)
         with self.recorder.recording(), self.symbols.inside_torch():
             for holds in self._assertions:
-                tensors[number] = depending_on(holds, tensors[number])
+                tensors[number] = torch.where(holds.to(tensors[number].device), tensors[number], tensors[number])
         return tensors
 
-    def _refuse_rebindings(self, snapshot: Snapshot) -> None:
-        for change in snapshot.rebindings():
-            if change.is_registered or self.recorder.has_read(change.before):
-                is_traced = isinstance(change.after, FakeTensor)
-                location = self.recorder.graph.location_of(self.recorder.value_of(change.after)) if is_traced else None
-                what = f"{change.name} is given a new value on each call, and an engine keeps no state."
+    def _refuse_rebindings(self, holder: Holder) -> None:
+        """Of a buffer, a parameter, or any other tensor that the trace has read."""
+        for key in holder.changes():
+            before = holder.saved.get(key)
+            is_registered = holder.key in ("_buffers", "_parameters")
+            if issubclass(type(before), torch.Tensor) and (is_registered or self.recorder.has_read(before)):
+                after: Any = holder.read().get(key)
+                is_traced = isinstance(after, FakeTensor)
+                location = self.recorder.graph.location_of(self.recorder.value_of(after)) if is_traced else None
+                what = f"{holder.name_of(key)} is given a new value on each call, and an engine keeps no state."
                 self.recorder.problems.append(Problem(what, location or Location(), STATE_ADVICE))
 
     def _untraceable(self, error: Exception) -> Problem:
@@ -184,7 +184,7 @@ class Tracer(TorchFunctionMode):
         real(cast, device_type, dtype, enabled, *more, **named)
 
     def _custom_call(self, registration: Registration, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self.symbols.depth:
+        if self.symbols.is_inside_torch:
             return function(*args, **kwargs)
         with self.symbols.inside_torch():
             return self._record_custom_call(registration, function, (args, kwargs))

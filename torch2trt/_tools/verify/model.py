@@ -9,7 +9,8 @@ from typing import Any, Iterator, Sequence
 import torch
 from torch import nn
 
-from ..._capture import Sandbox, dependence_on_history
+from ..._capture.hidden_state.search import dependence_on_history
+from ..._capture.isolation.sandbox import Sandbox
 from ..._capture.locations import Locator, call_model
 from ..._numerics.eager import Eager, Given, IndexGuard, Misnested
 from ..._numerics.full_float32 import full_float32

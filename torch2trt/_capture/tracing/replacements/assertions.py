@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-import torch
-
 from ...._ir.ops import ASSERTED
 
 
@@ -13,7 +11,3 @@ def asserted(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     condition, *message = (*args, *sorted(kwargs.values(), key=lambda value: isinstance(value, str)))
     reason = f"torch._assert_async fails ({message[0]})" if message else "torch._assert_async fails"
     return ASSERTED(condition.reshape(()).bool(), reason)
-
-
-def depending_on(holds: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    return torch.where(holds.to(result.device), result, result)
