@@ -136,6 +136,18 @@ def test_threads_may_convert_at_once():
     assert process_state() == before
 
 
+def test_a_gradient_is_traced_in_the_callers_thread():
+    def forward(x):
+        if type(x) is not torch.Tensor:
+            assert not torch._C._is_multithreading_enabled()  # on the CPU, autograd has no thread of its own anyway
+        with torch.enable_grad():
+            y = x.detach().requires_grad_()
+            return torch.autograd.grad((y * y).sum(), y)[0]
+
+    assert checked(forward)
+    assert torch._C._is_multithreading_enabled()
+
+
 @pytest.mark.skipif(not hasattr(torch, "cond"), reason="this torch has no torch.cond")
 def test_cond_is_said_to_be_unsupported():
     def forward(x):

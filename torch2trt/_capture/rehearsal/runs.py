@@ -209,5 +209,6 @@ class Rehearsal:
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Runs a model apart from the caller's autograd mode and from other threads' conversions."""
-    with ONE_THREAD, torch.inference_mode(False), torch.no_grad():
+    # On a GPU, `autograd.grad` would run its ops in a thread of torch's, which would wait for ONE_THREAD for ever.
+    with ONE_THREAD, torch.inference_mode(False), torch.no_grad(), torch.autograd.set_multithreading_enabled(False):
         yield
