@@ -21,6 +21,7 @@ from support import (
 )
 from torch2trt import _trt, trt
 from torch2trt._driver import precautions
+from torch2trt._safety import trials
 from torch2trt.trt_module import engine_of
 
 SHAPE = 1, 3, 16, 16
@@ -243,6 +244,21 @@ def test_an_onnx_network_that_half_precision_cannot_hold_is_refused(gains, fault
     model, x = without_biases(stack(*gains)), on_device(floats(*SHAPE) * 3)
     assert fault in refusal(model, x, use_onnx=True, fp16_mode=True)
     assert_near_eager(convert(model, x, use_onnx=True), model, x)
+
+
+def test_an_onnx_refusal_names_the_first_layer_that_underflows():
+    pytest.importorskip("onnx")
+    model, x = without_biases(stack(1, 1e-5, *[1] * 8, 1e5)), on_device(floats(*SHAPE))
+    assert "submodule 4," in refusal(model, x, use_onnx=True, fp16_mode=True)  # 2 is in float32 for its weights
+
+
+def test_a_trial_that_runs_out_of_memory_is_not_taken_for_a_harmless_one(monkeypatch):
+    def exhausted(*_):
+        torch.empty(2**60, dtype=torch.uint8)
+
+    monkeypatch.setattr(trials, "_peak_score", exhausted)
+    model = Net(lambda x: F.scaled_dot_product_attention(x, x, x))
+    assert "not enough memory" in refusal(model, floats(1, 2, 8, 8), fp16_mode=True)
 
 
 def without_biases(model):

@@ -113,6 +113,7 @@ class Decisions(TorchDispatchMode):
         follows = self._has_branched or races(op, args) or any(lineage.follows_a_choice for lineage in lineages)
         if name == "local_scalar_dense":  # Python has the value now, and may do anything with it
             self._has_branched = follows
+        ranks = name in _RANKINGS and not op._schema.is_mutable and given.get("sorted", True)
         for place, y in enumerate(made_by(op, args, kwargs, result)):
             ranking, sources = None, None
             self.has_half = self.has_half or y.dtype == torch.float16
@@ -120,13 +121,7 @@ class Decisions(TorchDispatchMode):
                 self.choices[step, place] = y.clone()
             elif y.is_floating_point() and place == 0 and "empty" not in name:
                 self.has_nan = self.has_nan or bool(y.isnan().any())
-            if (
-                chooses
-                and name in _RANKINGS
-                and _is_index(y, result)
-                and not op._schema.is_mutable
-                and given.get("sorted", True)
-            ):
+            if chooses and ranks and y is leaves(torch.Tensor, result)[-1] and y.dtype == torch.int64:
                 axis = given.get("dim", None if name in ("argmax", "argmin") else -1)
                 ties = may_reorder_ties(op, given)
                 ranking = Ranking(step, args[0].clone(), self.choices[step, place], axis, ties, follows)
@@ -136,10 +131,6 @@ class Decisions(TorchDispatchMode):
                 sources = _in_memory(y, partial(_moved, op, lineages[0].sources, args[1:], kwargs))
             self._lineages[storage_of(y)] = Lineage(self._locate(), follows or chooses, ranking, sources)
         return result
-
-
-def _is_index(y: torch.Tensor, result: Any) -> bool:
-    return y is leaves(torch.Tensor, result)[-1] and y.dtype == torch.int64
 
 
 def _moved(op: Any, sources: Callable[[], torch.Tensor], args: Any, kwargs: Any) -> torch.Tensor:

@@ -9,6 +9,7 @@ from typing import Any, Callable, ContextManager, Iterator, Sequence
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .._base.capacity import is_out_of_memory
 from .._base.errors import Location
 from .._base.trees import leaves, map_leaves
 from .._capture import Capture, Run, run_graph
@@ -47,6 +48,16 @@ def of_graph(captured: Capture, run: Run) -> Eager:
 
     constants = captured.graph.constants()
     return Eager(running, learned=[x.constant for x in constants if x.is_learned and x.constant is not None])
+
+
+@contextlib.contextmanager
+def unless_eager_rejects(*others: type[Exception]) -> Iterator[None]:
+    """Leaves the block where an op raises for made-up values. A lack of memory says nothing of those, and is raised."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error) or not isinstance(error, (RuntimeError, IndexError, *others)):
+            raise
 
 
 def is_uninitialised(node: Node) -> bool:

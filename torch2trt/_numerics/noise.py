@@ -12,18 +12,8 @@ from .._base.trees import leaves, replace_leaves
 from .._ir.schemas import acceptable, by_name
 from .decisions import Decisions, is_step, made_by, may_reorder_ties, name_of, storage_of
 from .races import draw_winners, races
-from .rounding import (
-    FINE_NOISE,
-    HALF_NOISE,
-    INT8_STEP,
-    TERMS_PER_STEP,
-    Rounding,
-    error_of_a_half_sum,
-    seeded,
-    uncounted,
-)
+from .rounding import FINE_NOISE, HALF_NOISE, INT8_STEP, Rounding, rounded_to_half, seeded, uncounted
 
-_MARGIN_OF_A_SUM = 1.15
 _WEIGHTED = re.compile(r"conv|^(add)?m[mv]$")
 _PRODUCTS = re.compile(r"conv|mm$|mv$|^dot$|attention|rnn|lstm|gru|trilinear")
 # Terms may cancel inside these, so the error follows the operands and not the result.
@@ -86,7 +76,7 @@ class Noisy(TorchDispatchMode):
         is_product = self._rounding.precision != "float32" and bool(_PRODUCTS.search(name))
         is_coarse = is_product or self._follows_a_product(computed)
         given = by_name(op, args, kwargs)
-        growth = _growth(given) if is_product and self._rounding.is_coarse else 1.0
+        growth = self._rounding.growth(_terms(given)) if is_product else 1.0
         if not op._schema.is_mutable:
             args = self._operands(op, args, is_product, is_coarse, growth)
             if not self._held and may_reorder_ties(op, given) and args[0].ndim:
@@ -153,7 +143,9 @@ class Noisy(TorchDispatchMode):
         """Whole numbers that the type can count up to are counts and masks, and stay. Nothing overflows."""
         with _disable_current_modes():  # for speed
             wide, is_half = x.float() if x.element_size() == 2 else x, amount >= HALF_NOISE
-            moved = (x.half() if is_half and not self._gain else self._noise(x).mul_(amount).add_(1) * wide).to(x.dtype)
+            if is_half and not self._gain:
+                return rounded_to_half(x)
+            moved = (self._noise(x).mul_(amount).add_(1) * wide).to(x.dtype)
             is_count = (wide == wide.round()) & (wide.abs() < uncounted(torch.float16 if is_half else torch.float32))
             return torch.where((is_count & may_count) | moved.isinf(), x, moved)
 
@@ -179,11 +171,9 @@ class Noisy(TorchDispatchMode):
         return order[indices] if name_of(op) == "argsort" else (values, order[indices])
 
 
-def _growth(given: dict[str, Any]) -> float:
-    """How many times the noise of one rounding a long sum has."""
+def _terms(given: dict[str, Any]) -> int:
     weight, right = given.get("weight"), given.get("mat2")
-    terms = weight[0].numel() if isinstance(weight, torch.Tensor) else 1 if right is None else right.shape[-2]
-    return max(_MARGIN_OF_A_SUM * error_of_a_half_sum(terms / TERMS_PER_STEP) / HALF_NOISE, 1.0)
+    return weight.shape[1:].numel() if isinstance(weight, torch.Tensor) else 1 if right is None else right.shape[-2]
 
 
 def _absolute_error(name: str, args: Any, y: torch.Tensor, amount: float) -> torch.Tensor | float | None:

@@ -7,7 +7,7 @@ from typing import Iterator
 import torch
 
 from .decisions import Decisions
-from .eager import Eager, Misnested
+from .eager import Eager, Misnested, unless_eager_rejects
 from .noise import Noisy
 from .rounding import Rounding
 from .tolerances import Scales, Sizes
@@ -97,13 +97,9 @@ class Oracle:
         return {n: self.scales[n].moves_to(y) for n, y in alike if n in self.scales}
 
     def _under(self, mode: Noisy) -> list[torch.Tensor] | None:
-        try:
-            with self._eager.running(mode, mode.given) as tensors:
-                return _copied(tensors)
-        except torch.cuda.OutOfMemoryError:
-            raise
-        except (RuntimeError, IndexError, ValueError, AssertionError):
-            return None  # the model is at the edge of failing, and this draw excuses nothing
+        with unless_eager_rejects(ValueError, AssertionError), self._eager.running(mode, mode.given) as tensors:
+            return _copied(tensors)
+        return None  # the model is at the edge of failing, and this draw excuses nothing
 
 
 def _copied(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,20 +19,15 @@ _PRODUCTS = (aten.convolution.default, aten.mm.default, aten.bmm.default, *_WITH
 _COST_OF_A_VALUE, _COST_OF_CASTS = 200, 10**8
 
 
-@dataclass(frozen=True)
 class Sums:
-    steps: int  # in each
-    cost: int  # of making them in float32
+    """How many steps each has, and the cost of making them in float32."""
 
-    @staticmethod
-    def of(node: Node, args: Any, result: torch.Tensor) -> Sums:
+    def __init__(self, node: Node, args: Any, result: torch.Tensor) -> None:
         terms = _terms(node, args, result)
         values = sum(x.numel() for x in leaves(torch.Tensor, (args, result)))
         steps = _steps_by_pixel(args) if node.op is aten.convolution.default else None
-        return Sums(
-            steps or math.ceil(terms / TERMS_PER_STEP),
-            terms * result.numel() + _COST_OF_A_VALUE * values + _COST_OF_CASTS,
-        )
+        self.steps = steps or math.ceil(terms / TERMS_PER_STEP)
+        self.cost = terms * result.numel() + _COST_OF_A_VALUE * values + _COST_OF_CASTS
 
 
 def is_product(node: Node) -> bool:

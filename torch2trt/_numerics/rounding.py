@@ -14,6 +14,7 @@ import torch
 FINE_NOISE, HALF_NOISE, INT8_STEP = 2.0**-18, 2.0**-11, 2.0**-7
 TERMS_PER_STEP = 16  # a tensor core adds these exactly, and then rounds its total
 _VARIANCE_PER_STEP = 2e-8  # as a share of the result's square. It fits TensorRT 8.5's sums of 576 and of 4,608 terms
+_MARGIN_OF_A_SUM = 1.15
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,21 @@ class Rounding:
         """An error beyond this share of the largest value is worth a word, even if rounding explains it."""
         return {"float32": 1e-3, "int8": 0.25}.get(self.precision, 2.0**-5)
 
+    def growth(self, terms: int) -> float:
+        """How many times the noise of one rounding a sum of so many terms has."""
+        error = error_of_a_half_sum(terms / TERMS_PER_STEP) if self.is_coarse else 0.0
+        return max(_MARGIN_OF_A_SUM * error / HALF_NOISE, 1.0)
+
 
 def error_of_a_half_sum(steps: float) -> float:
     """Its deviation, as a share of the result. TensorRT 8's half kernels also add in half, and round at each step."""
     return math.sqrt(steps * _VARIANCE_PER_STEP)
+
+
+def rounded_to_half(x: torch.Tensor) -> torch.Tensor:
+    """A value that overflows stays as it is. That error is of another kind, and would excuse any other."""
+    half = x.half()
+    return torch.where(half.isinf(), x, half.to(x.dtype))
 
 
 def uncounted(dtype: torch.dtype) -> float:

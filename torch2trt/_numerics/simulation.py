@@ -14,24 +14,25 @@ from .._capture.inputs import drawn, is_varied
 from .._ir.graph import Graph, Node, Value
 from .._ir.limits import peak
 from .._ir.ops import ATTENTION
+from .eager import Given
 from .products import Sums, is_product, steps_of_a_score, without_bias
-from .rounding import error_of_a_half_sum, seeded
+from .rounding import error_of_a_half_sum, rounded_to_half, seeded
 
 Change = Callable[[Node, Any, torch.Tensor], torch.Tensor]
 
 
 def simulations(captured: Capture) -> list[Simulation]:
     """A sample of all zeros says nothing of the real inputs, and errors depend on those. So several kinds are tried."""
-    runs = [varied_run(captured)]
+    runs = varied_runs(captured)[:1]
     if runs[0] is not captured.runs[0] and any(map(_is_image, runs[0].inputs)):
         runs += [_with_images(runs[0], kind) for kind in ("smooth", "normal")]
     held: dict[Value, torch.Tensor] = {}  # eager has taken the first run's indices, so those are in range
     return [Simulation(captured, run, held) for run in runs]
 
 
-def varied_run(captured: Capture) -> Run:
-    """The sample's, or the one with random values in the place of a constant sample."""
-    return captured.runs[0 if is_varied(captured.runs[0].inputs) else 1]
+def varied_runs(captured: Capture) -> list[Run]:
+    """Without the sample's, if that is constant. Such a sample ties everywhere."""
+    return captured.runs[0 if is_varied(captured.runs[0].inputs) else 1 :]
 
 
 def _is_image(x: torch.Tensor) -> bool:
@@ -51,9 +52,8 @@ class Simulation:
         self.watched = _watched(captured.graph)
         self._graph = captured.graph.pruned(self.watched)
         self._used = set(self._graph.used_values())
-        self._reading_half = {node for node in self._graph.nodes if any(x.dtype == torch.float16 for x in node.inputs)}
         self.sums: dict[Node, Sums] = {}
-        self.exact = self.results(self._note)
+        self.exact = self.results(set(filter(is_product, self._graph.nodes)), self._note)
 
     def error_of_eager_half(self) -> float:
         """Grids and masks are left alone, since a model in half often makes those in float32."""
@@ -63,7 +63,7 @@ class Simulation:
             if any(x in in_half or x.is_learned for x in node.inputs if x.dtype.is_floating_point):
                 nodes.add(node)
                 in_half.update(node.outputs)
-        return self._error(self.results(lambda node, args, y: _rounded(y) if node in nodes else y, nodes, _rounded))
+        return self._error(self.with_rounding(nodes, _in_half))
 
     def error_of_half_sums(self, products: Collection[Node]) -> float:
         generator = seeded(0)
@@ -73,8 +73,6 @@ class Simulation:
             return noise.mul_(error_of_a_half_sum(steps))
 
         def noisy(node: Node, args: Any, y: torch.Tensor) -> torch.Tensor:
-            if node not in products:
-                return y
             if node.op is ATTENTION:
                 # Eager keeps the scores in float32. Scaling each key moves them as rounding does, in far less memory.
                 query, key, *others = args
@@ -83,28 +81,28 @@ class Simulation:
             noise = relative_errors(y, max(self.sums[node].steps - 1, 0)).mul_(without_bias(node, args, y))
             return noise.nan_to_num_(0.0, 0.0, 0.0).add_(y)
 
-        return self._error(self.results(noisy))
+        return self._error(self.results(products, noisy))
 
     def _note(self, node: Node, args: Any, y: torch.Tensor) -> torch.Tensor:
-        if is_product(node):
-            self.sums[node] = Sums.of(node, args, y)
+        self.sums[node] = Sums(node, args, y)
         return y
 
     def _error(self, results: Sequence[torch.Tensor]) -> float:
         return math.fsum(map(_relative_variance, results, self.exact))
 
-    def results(self, change: Change, rounding: Collection[Node] = (), rounded: Any = None) -> list[torch.Tensor]:
-        """The watched values. `change` takes each result, and `rounded` the operands of the `rounding` nodes."""
+    def with_rounding(self, nodes: Collection[Node], rounded: Given) -> list[torch.Tensor]:
+        return self.results(nodes, lambda node, args, y: rounded(y), rounded)
+
+    def results(self, nodes: Collection[Node], change: Change, rounded: Given | None = None) -> list[torch.Tensor]:
+        """The watched values. `change` takes each result of these nodes, and `rounded` each of their operands."""
 
         def before(node: Node, args: Any) -> Any:
-            if node in rounding:
-                return map_leaves(torch.Tensor, rounded, args)
-            return map_leaves(torch.Tensor, _in_float32, args) if node in self._reading_half else args
+            return map_leaves(torch.Tensor, rounded if rounded and node in nodes else _in_float32, args)
 
         def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             decided = _decisions(node, self._used)
             return [
-                self._held.setdefault(value, y) if value in decided else change(node, args, y)
+                self._held.setdefault(value, y) if value in decided else change(node, args, y) if node in nodes else y
                 for value, y in zip(node.outputs, results)
             ]
 
@@ -129,14 +127,12 @@ def _in_float32(x: torch.Tensor) -> torch.Tensor:
     return x.float() if x.dtype == torch.float16 else x
 
 
-def _rounded(x: torch.Tensor) -> torch.Tensor:
-    """A value that overflows stays as it is. That error is of another kind, and would excuse any other."""
+def _in_half(x: torch.Tensor) -> torch.Tensor:
     if x.dtype != torch.float32:
         return _in_float32(x)
     rounded = x.clone(memory_format=torch.contiguous_format)
     for piece in rounded.view(-1).split(1 << 22):  # to spare memory
-        half = piece.half()
-        piece.copy_(torch.where(half.isinf(), piece, half))
+        piece.copy_(rounded_to_half(piece))
     return rounded
 
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, field, replace
-from typing import Any, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Collection, Iterator, Mapping, Sequence
 
 import torch
 
@@ -38,16 +38,16 @@ class Exposure:
     graph: Graph
     on_sample: Mapping[Value, Extent]
     seen: Mapping[Value, Extent]  # on the sample and at other shapes
-    taken: Mapping[Value, Collection[str]]  # the kinds of non-finite value that each input may hold
+    taken: Mapping[Value, frozenset[str]]  # the kinds of non-finite value that each input may hold
     smallest: Lengths
-    overflowing: Collection[Value]  # in the trials
     doubted: Collection[Node]  # users' ops that may give any value
     has_half: bool
-    sources: dict[Value, str] = field(default_factory=dict)  # of the values that may be NaN or infinite
-    checked: dict[Node, bool] = field(default_factory=dict)  # products, and whether their operands have no bound
-    checked_masks: list[Node] = field(default_factory=list)
+    overflowing: frozenset[Value] = frozenset()  # in the trials
 
-    def trace(self) -> Exposure:
+    def __post_init__(self) -> None:
+        self.sources: dict[Value, str] = {}  # of the values that may be NaN or infinite
+        self.checked: dict[Node, bool] = {}  # products, and whether their operands have no bound
+        self.checked_masks: list[Node] = []
         self._generator = torch.Generator().manual_seed(0)
         self._extents: dict[Value, Extent] = {}
         self._rows: dict[Value, torch.Tensor] = {}
@@ -65,7 +65,6 @@ class Exposure:
             for x in node.inputs:
                 if last_readers[x] is node:
                     self._rows.pop(x, None)
-        return self
 
     def source_for(self, node: Node) -> str | None:
         """Where NaN or infinities among the node's operands may come from."""
@@ -79,21 +78,18 @@ class Exposure:
     def meets_infinities(self, node: Node) -> bool:
         return any(self._extents[x].has_infinities or x in self._overflows for x in node.inputs if x in self.sources)
 
-    def lost_by_plain_layers(self) -> list[tuple[Node, str]]:
+    def lost_by_plain_layers(self) -> Iterator[tuple[Node, str]]:
         """The first nodes that would lose them, with their sources. Rows with nothing to attend to are left out."""
-        found = []
         ignored: set[Value] = set()
         for node in self.graph.nodes:
             operands = factors_of(node) if is_product(node) else node.inputs
             exposed = [x for x in operands if x in self.sources and x not in ignored]
             kinds = {kind for x in exposed for kind in self.kinds_in(x)}
-            is_lost = bool(exposed) and ops.would_lose(node, kinds)
-            if is_lost:
-                found.append((node, self.sources[exposed[0]]))
+            if is_lost := bool(exposed) and ops.would_lose(node, kinds):
+                yield node, self.sources[exposed[0]]
             is_masked = node.op is ATTENTION or (ops.name_of(node) == "_softmax" and kinds <= {"-inf"})
             if is_lost or is_masked or (not exposed and not ignored.isdisjoint(node.inputs)):
                 ignored.update(node.outputs)
-        return found
 
     def _first_source(self, values: Sequence[Value]) -> str | None:
         return next((self.sources[x] for x in values if x in self.sources), None)

@@ -11,13 +11,13 @@ from . import ops
 
 def other_runs(captured: Capture) -> list[Run]:
     """The rehearsals at other shapes than the sample's, where a length of 1 may make NaN."""
-    axes = input_axes(captured.graph)
+    axes = _axes_of(captured.graph.inputs)
     return [run for run in captured.runs if any(run.lengths[axis] != captured.runs[0].lengths[axis] for axis in axes)]
 
 
 def run_at_the_greatest(graph: Graph, captured: Capture) -> Run | None:
     """None unless some value grows with a dynamic length, as a sum along it does."""
-    greatest = {axis: captured.symbols.ranges.bounds[axis][1] for axis in input_axes(graph)}
+    greatest = {axis: captured.symbols.ranges.bounds[axis][1] for axis in _axes_of(graph.inputs)}
     longer = {axis for axis, length in greatest.items() if length > captured.runs[0].lengths[axis]}
     if not any(longer & _grows_with(node) for node in graph.nodes):
         return None
@@ -26,11 +26,7 @@ def run_at_the_greatest(graph: Graph, captured: Capture) -> Run | None:
 
 
 def smallest_lengths(captured: Capture) -> Lengths:
-    return {axis: min(run.lengths[axis] for run in captured.runs) for axis in input_axes(captured.graph)}
-
-
-def input_axes(graph: Graph) -> set[str]:
-    return _axes_of(graph.inputs)
+    return {axis: min(run.lengths[axis] for run in captured.runs) for axis in _axes_of(captured.graph.inputs)}
 
 
 def _grows_with(node: Node) -> set[str]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import replace
 from functools import partial
-from typing import Mapping, Sequence
+from typing import Iterator, Sequence
 
 import torch
 
@@ -33,7 +34,7 @@ _RUNGS = [MARGIN**power for power in range(1, 9)]
 class Search:
     def __init__(self, graph: Graph, captured: Capture, may_leave_half: bool) -> None:
         self._graph, self._headroom = graph, Headroom(graph, may_leave_half)
-        self._doubted = {node for node in graph.nodes if may_make_non_finite(node, captured.custom_calls)}
+        doubted = {node for node in graph.nodes if may_make_non_finite(node, captured.custom_calls)}
         self._has_half = bool(self._headroom.in_half)
         # Float32 has so much room that it matters little which inputs are the harshest.
         self._patterns = HARSH if self._has_half else HARSH[:1]
@@ -41,21 +42,18 @@ class Search:
         self._trials = [Trials(graph, run, captured.custom_calls) for run in runs]
         others = [Trials(graph, run, captured.custom_calls).seen for run in lengths.other_runs(captured)]
         views = [*(trials.seen for trials in self._trials), *others]
-        self._on_sample, self._seen = views[0], {x: Extent.around(view[x] for view in views) for x in views[0]}
-        self._smallest, self._masks = lengths.smallest_lengths(captured), roles.masks_among(graph)
-        self._taken = {x: self._on_sample[x].plus(*["-inf"] * (x in self._masks)).non_finite for x in graph.inputs}
+        self._seen = {x: Extent.around(view[x] for view in views) for x in views[0]}
+        smallest, self._masks = lengths.smallest_lengths(captured), roles.masks_among(graph)
+        taken = {x: views[0][x].plus(*["-inf"] * (x in self._masks)).non_finite for x in graph.inputs}
         self._near_poles = roles.near_poles(graph)
         self._underflowing = underflowing(graph, captured)
         self._beyond_half = list(self._underflowing)
-        self._overflowing: set[Value] = set()
+        self._exposure = Exposure(graph, views[0], self._seen, taken, smallest, doubted, self._has_half)
         for _ in range(_MOST_ROUNDS):
-            self._exposure = self._traced(self._taken)
             self._least = self._required()
-            if not (found := self._make_room() - self._overflowing):
+            if not (found := self._make_room() - self._exposure.overflowing):
                 break
-            self._overflowing |= found
-        else:
-            self._exposure = self._traced(self._taken)
+            self._exposure = replace(self._exposure, overflowing=self._exposure.overflowing | found)
 
     def safeguards(self) -> Safeguards:
         magnitudes = self._largest()
@@ -73,30 +71,24 @@ class Search:
             frozenset(node.origin for node in self._near_poles),
         )
 
-    def faults_without_safeguards(self) -> list[tuple[Node, str]]:
+    def faults_without_safeguards(self) -> Iterator[tuple[Node, str]]:
         """For a network that is not ours to change: where it would go wrong in silence, and how."""
         lost = self._exposure.lost_by_plain_layers()
-        return [
-            *((node, f"may lose NaN or infinities from {source}") for node, source in lost),
-            *((node, "may overflow in half precision") for node in self._headroom.overflowing),
-            *((node, "has values too small for half precision") for node in self._underflowing),
-        ]
-
-    def _traced(self, taken: Mapping[Value, frozenset[str]]) -> Exposure:
-        facts = self._on_sample, self._seen, taken, self._smallest, self._overflowing, self._doubted, self._has_half
-        return Exposure(self._graph, *facts).trace()
+        yield from ((node, f"may lose NaN or infinities from {source}") for node, source in lost)
+        yield from ((node, "may overflow in half precision") for node in self._headroom.overflowing)
+        yield from ((node, "has values too small for half precision") for node in self._underflowing)
 
     def _take_what_is_cleaned(self, magnitudes: Magnitudes) -> None:
         """A model that begins by replacing NaN or infinities takes them, whatever its sample."""
         for x, kind in itertools.product(roles.maybe_cleaned(self._graph)[:_MOST_SEARCHES], NON_FINITE):
-            taken = {**self._taken, x: self._taken[x] | {kind}}
-            exposure = self._traced(taken)
+            taken = self._exposure.taken
+            exposure = replace(self._exposure, taken={**taken, x: taken[x] | {kind}})
             changed = {y for y in exposure.sources if exposure.kinds_in(y) != self._exposure.kinds_in(y)}
             if not roles.stay_local(self._graph, changed):
                 continue
-            facts = magnitudes, exposure.sources, exposure.checked, {x: float(kind)}
-            if self._headroom.load(self._trials[0].run(self._harshest, *facts)) <= MARGIN * _SPENT:
-                self._taken, self._exposure = taken, exposure
+            outcome = self._trials[0].run(self._harshest, magnitudes, exposure, {x: float(kind)})
+            if self._headroom.load(outcome) <= MARGIN * _SPENT:
+                self._exposure = exposure
 
     def _required(self) -> Magnitudes:
         """The magnitudes that the engine must take, whatever that costs."""
@@ -163,12 +155,12 @@ class Search:
         return max(self._headroom.load(outcome) for pattern in patterns for outcome in self._run(pattern, magnitudes))
 
     def _run(self, pattern: str, magnitudes: Magnitudes) -> list[Outcome]:
-        exposure = self._exposure
-        return [trials.run(pattern, magnitudes, exposure.sources, exposure.checked, {}) for trials in self._trials]
+        return [trials.run(pattern, magnitudes, self._exposure, {}) for trials in self._trials]
 
     def _limit(self, x: Value, magnitudes: Magnitudes) -> Limit | None:
         if x.dtype.is_floating_point:
-            return Limit(magnitudes.get(x, _most(x)), tuple(kind for kind in NON_FINITE if kind in self._taken[x]))
+            takes = tuple(kind for kind in NON_FINITE if kind in self._exposure.taken[x])
+            return Limit(magnitudes.get(x, _most(x)), takes)
         return None if x.dtype == torch.bool or _is_a_free_integer(x, magnitudes[x]) else Limit(magnitudes[x])
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Collection, Mapping, Sequence, Union
+from typing import Any, Mapping, Sequence, Union
 
 import torch
 
@@ -16,7 +16,9 @@ from .._ir.graph import Graph, Node, Value
 from .._ir.limits import peak
 from .._ir.ops import ATTENTION
 from .._ir.safeguards import factors_of
+from .._numerics.eager import unless_eager_rejects
 from . import ops
+from .exposure import Exposure
 from .extents import Extent
 
 Source = Union[Value, Node]  # an input, or a product whose operands are checked
@@ -55,17 +57,9 @@ class Trials:
         return results
 
     def run(
-        self,
-        pattern: str,
-        magnitudes: Mapping[Source, float],
-        exposed: Collection[Value],
-        checked: Collection[Node],
-        planted: Mapping[Value, float],
+        self, pattern: str, magnitudes: Mapping[Source, float], exposure: Exposure, planted: Mapping[Value, float]
     ) -> Outcome:
-        """`exposed` may be NaN or infinite, which does not get past the `checked` products.
-
-        An input that is in `planted` has that number in half of its places.
-        """
+        """NaN and infinities do not get past the checked products. A `planted` number fills half of its input."""
         all_rows: dict[Node, int] = {}
         outcome = Outcome()
         gains: dict[Node | None, float] = {}  # by which an unknown op's results grow, as its operands would have
@@ -79,7 +73,7 @@ class Trials:
                 if ops.is_opaque(node) and x.constant is None and x.dtype.is_floating_point:
                     gains[node] = max(gains.get(node, 0.0), peak(tensor) / (peak(self._held[x]) or math.inf))
                 return _tiled(self._held[x], tensor.shape)
-            if node not in checked or x not in factors_of(node):
+            if node not in exposure.checked or x not in factors_of(node):
                 return tensor
             tensor = tensor.nan_to_num(0.0, 0.0, 0.0)
             if node in magnitudes:
@@ -97,7 +91,7 @@ class Trials:
             tensor = tensor * min(gains[node], torch.finfo(tensor.dtype).max) if gains.get(node) else tensor
             extent = Extent.of(tensor)
             outcome.peaks[y] = extent.peak
-            if y in exposed or not extent.non_finite:
+            if y in exposure.sources or not extent.non_finite:
                 return tensor
             outcome.overflowed.add(y)
             return tensor.nan_to_num(0.0, 0.0, 0.0)  # or every later value would seem to overflow too
@@ -118,12 +112,8 @@ class Trials:
             return tensor.masked_fill(drawn("signs", sample, generator) > 0, planted[x]) if x in planted else tensor
 
         inputs = [measured(None, x, given(x, sample)) for x, sample in zip(self._graph.inputs, self._run.inputs)]
-        try:
+        with unless_eager_rejects():  # as for an integer divided by 0
             run_graph(self._graph, inputs, self._run.lengths, self._custom_calls, after, before)
-        except torch.cuda.OutOfMemoryError:
-            raise
-        except (RuntimeError, IndexError):  # eager rejects these values too, as for an integer divided by 0
-            pass
         return outcome
 
 

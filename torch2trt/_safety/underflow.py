@@ -16,7 +16,8 @@ from .._capture import Capture
 from .._ir.graph import Graph, Node, Value
 from .._ir.limits import peak
 from .._numerics import Rounding
-from .._numerics.simulation import Simulation, varied_run
+from .._numerics.eager import unless_eager_rejects
+from .._numerics.simulation import Simulation, varied_runs
 from . import ops
 
 _SCALES = (1, 2.0**-12, 2.0**-24, 2.0**-40)  # the last is as small as the eps of F.normalize
@@ -24,11 +25,12 @@ _HALF = Rounding("half")
 _NEARLY_TINY = 16 * _HALF.smallest  # most of a tensor's values are well below its largest
 
 
-def underflowing(graph: Graph, captured: Capture) -> set[Node]:
+def underflowing(graph: Graph, captured: Capture) -> list[Node]:
     in_half = {node for node in graph.nodes if node.precision == torch.float16}
     # An op that we do not know may not survive values far from the sample's.
     scales = _SCALES[:1] if any(map(ops.is_opaque, graph.nodes)) else _SCALES
-    run, weights, found = varied_run(captured), {id(x.constant) for x in graph.constants()}, set()
+    run, weights = varied_runs(captured)[0], {id(x.constant) for x in graph.constants()}
+    found: list[Node] = []
     held: dict[Value, torch.Tensor] = {}
     usual: dict[Value, float] = {}  # an error is harmless beside a result's usual values, but not beside a score's
 
@@ -43,22 +45,15 @@ def underflowing(graph: Graph, captured: Capture) -> set[Node]:
         return not torch.allclose(got.float(), want.float(), rtol=0, atol=allowed, equal_nan=True)
 
     def note_if_tiny(node: Node, args: Any, y: torch.Tensor) -> torch.Tensor:
-        if node in in_half and any(0 < peak(x) < _NEARLY_TINY for x in leaves(torch.Tensor, (args, y))):
-            found.add(node)
+        if any(0 < peak(x) < _NEARLY_TINY for x in leaves(torch.Tensor, (args, y))):
+            found.append(node)
         return y
 
-    for scale in scales if in_half else ():
-        inputs = [x * scale if x.is_floating_point() else x for x in run.inputs]
-        try:
+    with unless_eager_rejects():  # as for an op that takes only half, in a model that is partly so
+        for scale in scales if in_half else ():
+            inputs = [x * scale if x.is_floating_point() else x for x in run.inputs]
             trial = Simulation(replace(captured, graph=graph), replace(run, inputs=inputs), held)
-            results = trial.results(
-                lambda node, args, y: underflowed(y) if node in in_half else y, in_half, underflowed
-            )
-        except torch.cuda.OutOfMemoryError:
-            raise
-        except (RuntimeError, IndexError):  # as for an op that takes only half, in a model that is partly so
-            break
-        if sum(map(is_harmed, trial.watched, results, trial.exact)):
-            trial.results(note_if_tiny)
-            in_half.difference_update(found)
+            if sum(map(is_harmed, trial.watched, trial.with_rounding(in_half, underflowed), trial.exact)):
+                trial.results(in_half, note_if_tiny)
+                in_half.difference_update(found)
     return found

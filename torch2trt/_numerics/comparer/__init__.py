@@ -103,7 +103,7 @@ def _by_place(oracle: Oracle, number: int, figures: Figures, got: torch.Tensor) 
                 break
         is_other = is_broken | (errors > tolerance)
         figures = _with_errors(figures, errors, tolerance, oracle.scales[number])
-    wrong = _beyond_near_ties(oracle, number, got, is_other, is_broken, tolerance) if is_other.any() else is_other
+    wrong = _beyond_near_ties(oracle, number, got, is_other, tolerance) if is_other.any() else is_other
     counts = (int(mask.sum()) for mask in (~want.isnan(), is_other, is_other & ~wrong, is_broken & wrong))
     figures = figures.counted(*counts)
     if not wrong.any():
@@ -118,12 +118,7 @@ def _by_place(oracle: Oracle, number: int, figures: Figures, got: torch.Tensor) 
 
 
 def _beyond_near_ties(
-    oracle: Oracle,
-    number: int,
-    got: torch.Tensor,
-    doubted: torch.Tensor,
-    is_broken: torch.Tensor,
-    tolerance: torch.Tensor,
+    oracle: Oracle, number: int, got: torch.Tensor, doubted: torch.Tensor, tolerance: torch.Tensor
 ) -> torch.Tensor:
     want, lineage = oracle.results[number], oracle.lineages[number]
     follows_a_choice, ranking = lineage.follows_a_choice, lineage.ranking
@@ -138,7 +133,7 @@ def _beyond_near_ties(
                     break
             follows_a_choice = ranking.follows_a_choice
     # The edge of a function's domain is a near-tie too, as in the root of a number near 0. An overflow is none.
-    open_to_ties = doubted if follows_a_choice else doubted & is_broken & ~(got.isinf() & want.isfinite())
+    open_to_ties = doubted if follows_a_choice else doubted & (got.isnan() | ~want.isfinite())
     if open_to_ties.any():
         alternatives = (other[number] for other in oracle.alternatives())
         doubted = doubted & ~ties.among_alternatives(got, want, open_to_ties, alternatives, tolerance)
@@ -173,11 +168,11 @@ def _by_rows(
         columns = torch.cat(list(map(per_column, axes)))
         if ours.shape == theirs.shape and ties.are_alike(ours, theirs, columns).all():
             break
-    pairing = rows.paired(ours, theirs, columns, map(table, oracle.alternatives()))
+    partners, differing, near_ties = rows.paired(ours, theirs, columns, map(table, oracle.alternatives()))
     # A row with no partner is measured against the one in its place, if that is not to be explained away.
     places = torch.arange(len(ours), device="cpu")
-    is_wrong = pairing.differing > pairing.near_ties
-    partners = torch.where((pairing.partners < 0) & (places < len(theirs)) & is_wrong, places, pairing.partners)
+    is_wrong = differing > near_ties
+    partners = torch.where((partners < 0) & (places < len(theirs)) & is_wrong, places, partners)
     findings = {}
     for number, axis in axes.items():
         got, want, figures = results[number], oracle.results[number], _described(oracle, ports[number], number)
@@ -185,8 +180,8 @@ def _by_rows(
             pair = got.index_select(axis, places[partners >= 0]), want.index_select(axis, partners[partners >= 0])
             figures = _with_errors(figures, _errors(*pair), tolerances[number], oracle.scales[number])
         broken = max(int((~got.isfinite()).sum() - (~want.isfinite()).sum()), 0) if is_wrong else 0
-        count = max(len(ours), len(theirs), pairing.differing)
-        figures = figures.counted(count, pairing.differing, pairing.near_ties, broken)
+        count = max(len(ours), len(theirs), differing)
+        figures = figures.counted(count, differing, near_ties, broken)
         findings[number] = Finding(replace(figures, unit="rows"), got, want)
     return findings
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Iterable, Sequence
 
 import torch
@@ -14,13 +13,6 @@ _CHUNK = 1 << 20
 _MANY, _SCOUTS, _HOPELESS, _HELD_OUT = 1 << 14, 1 << 10, 1 << 12, 8
 
 
-@dataclass(frozen=True)
-class Pairing:
-    partners: torch.Tensor  # for each of the engine's rows, eager's or -1
-    differing: int  # rows that are extra, missing or in another place
-    near_ties: int
-
-
 def table(tensors: Sequence[torch.Tensor], axes: Sequence[int]) -> torch.Tensor:
     """One row for each detection, with the columns of all its tensors."""
     return torch.cat([x.movedim(axis, 0).unsqueeze(-1).flatten(1).double() for x, axis in zip(tensors, axes)], 1)
@@ -28,8 +20,11 @@ def table(tensors: Sequence[torch.Tensor], axes: Sequence[int]) -> torch.Tensor:
 
 def paired(
     got: torch.Tensor, want: torch.Tensor, tolerances: torch.Tensor, alternatives: Iterable[torch.Tensor]
-) -> Pairing:
-    """A row may be extra, missing or elsewhere, if it is so in eager when near-ties fall other ways."""
+) -> tuple[torch.Tensor, int, int]:
+    """Gives eager's row for each of the engine's or -1, how many rows differ, and how many of those are near-ties.
+
+    A row may be extra, missing or elsewhere, if it is so in eager when near-ties fall other ways.
+    """
     partners, returned = _places(got, want, tolerances), _places(want, got, tolerances)
     places = torch.arange(len(got), device="cpu")
     is_moved, is_missing = partners != places, returned < 0
@@ -53,7 +48,7 @@ def paired(
             break
     if wrong and is_long_enough and _are_in_range(got[is_moved], seen, tolerances):
         wrong = 0 if wrong <= unforeseen(_novelty(seen, tolerances)) else wrong
-    return Pairing(partners, differing, differing - wrong)
+    return partners, differing, differing - wrong
 
 
 def _are_in_range(rows: torch.Tensor, seen: Sequence[torch.Tensor], tolerances: torch.Tensor) -> bool:
