@@ -15,8 +15,11 @@ from ..._build.int8.ranges import QUANTIZED
 from ..._build.request import Request
 from ..._capture import Run
 from ..._driver.attempts import Attempts
+from ..._driver.verification import calibration_run
 from ..._ir.graph import Node, Value
 from ..._lower import Lowering, Step
+from ..._numerics import REFUSALS
+from ..._numerics.simulation import varied_runs
 from ..._runtime import Engine, executor_for
 from ..reference import evaluated
 
@@ -51,7 +54,7 @@ class Runner:
             result = self._call(signature.input_structure.unflatten(inputs))
         except (NotImplementedError, torch.cuda.OutOfMemoryError):  # neither is the model's fault
             raise
-        except (RuntimeError, ValueError, IndexError, OverflowError) as error:
+        except (RuntimeError, *REFUSALS) as error:
             return Outcome(None, str(error), getattr(error, "site", ""))
         return Outcome(signature.outputs_of(result, inputs))
 
@@ -59,6 +62,9 @@ class Runner:
 class Engines:
     def __init__(self, request: Request) -> None:
         self.request, self.captured, self.target = request, request.captured, request.target
+        # Random values may lie outside the calibrated ranges.
+        self.runs = [calibration_run(request.calibration)] if request.calibration else varied_runs(request.captured)
+        self._as_built = request  # after any fallback
         self.builds = 0
         self.refusal = ""  # why some marked engine could not be had
         self.steps: list[Step] = []  # of the plain engine, even if that was refused
@@ -66,13 +72,13 @@ class Engines:
         self._has_tf32 = False
 
     def plain(self) -> Runner:
-        self.request, engine = self._built(replace(self.request, on_lowered=self._note), is_trial=False)
+        self._as_built, engine = self._built(replace(self.request, on_lowered=self._note), is_trial=False)
         self._has_tf32 = bool(engine.signature and engine.signature.precision == "tf32" and not self.target)
         return Runner(engine)
 
     def marking(self, values: Sequence[Value]) -> Runner:
         """As much of the model as computes these values, which are its outputs. It is built as the plain one was."""
-        return Runner(self._built(self.request.for_part(self.captured.part(values)), is_trial=True).engine)
+        return Runner(self._built(self._as_built.for_part(self.captured.part(values)), is_trial=True).engine)
 
     def steps_of(self, nodes: Sequence[Node]) -> list[Step]:
         origins = {node.origin for node in nodes}
@@ -83,7 +89,7 @@ class Engines:
         return {name: kind for name, kind in layers if kind != "CONSTANT"}
 
     def quantises(self, nodes: Sequence[Node]) -> bool:
-        calibrates = self.request.calibrates
+        calibrates = self._as_built.calibrates
         return any(step.is_rounded if calibrates else step.op is QUANTIZED for step in self.steps_of(nodes))
 
     @cached_property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Iterator, Sequence
 
 import torch
@@ -31,17 +31,23 @@ class Mismatch:
     largest: float  # of its operands and of eager's result
 
 
-@dataclass
 class Inspection:
-    engines: Engines
-    marks: Marks
-    judge: Judge
-    sizes: dict[Value, int]  # the most bytes in eager's runs
-    peaks: dict[Value, float]
-    departures: dict[tuple[str, Value], Departure] = field(default_factory=dict)  # by the run's label
-    differs_unmarked: bool = False  # a value was worse in an engine that did not mark those before it
-    tested: set[Value] = field(default_factory=set)
-    faint: Mismatch | None = None  # the first
+    def __init__(self, engines: Engines, marks: Marks, judge: Judge) -> None:
+        self.engines, self.marks, self.judge = engines, marks, judge
+        self.departures: dict[tuple[str, Value], Departure] = {}  # by the run's label
+        self.differs_unmarked = False  # a value was worse in an engine that did not mark those before it
+        self.tested: set[Value] = set()
+        self.faint: Mismatch | None = None  # the first
+        self.sizes: dict[Value, int] = {}  # the most bytes in eager's runs
+        self.peaks: dict[Value, float] = {}
+        for run in {run.label: run for run in (engines.captured.runs[0], *engines.runs)}.values():
+            self._measure(marks.graph.inputs, run.inputs)
+            judge.in_eager(marks.graph, run, lambda node, results: self._measure(node.outputs, results))
+
+    def _measure(self, values: Sequence[Value], tensors: Sequence[torch.Tensor]) -> None:
+        for value, x in zip(values, tensors):
+            self.sizes[value] = max(self.sizes.get(value, 0), x.numel() * x.element_size())
+            self.peaks[value] = max(self.peaks.get(value, 0.0), peak(x))
 
     def mismatches(self, values: Sequence[Value], runs: Sequence[Run]) -> Iterator[Mismatch]:
         """In the order of the graph. It builds no more engines than it takes to give those that are asked for."""

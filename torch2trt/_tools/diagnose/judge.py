@@ -40,21 +40,6 @@ class Judge:
     def is_large(self, error: float, want: torch.Tensor) -> bool:
         return want.is_floating_point() and error > max(self.large_share * peak(want), SMALLEST_ERROR)
 
-    def survey(self, runs: Sequence[Run]) -> tuple[dict[Value, int], dict[Value, float]]:
-        """Each value's most bytes, and its peak."""
-        sizes: dict[Value, int] = {}
-        peaks: dict[Value, float] = {}
-
-        def note(values: Sequence[Value], tensors: Sequence[torch.Tensor]) -> None:
-            for value, x in zip(values, tensors):
-                sizes[value] = max(sizes.get(value, 0), x.numel() * x.element_size())
-                peaks[value] = max(peaks.get(value, 0.0), peak(x))
-
-        for run in runs:
-            note(self.captured.graph.inputs, run.inputs)
-            self._in_eager(self.captured.graph, run, lambda node, results: note(node.outputs, results))
-        return sizes, peaks
-
     def from_the_start(
         self, run: Run, values: Sequence[Value], names: Sequence[str], got: Sequence[torch.Tensor]
     ) -> list[Finding]:
@@ -71,7 +56,7 @@ class Judge:
                 flipped.update(node.outputs)
             found.update({y: Departure(e, self.is_large(e, wanted[y]), y in flipped) for y, e in errors.items()})
 
-        self._in_eager(self.captured.graph.pruned(list(got)), run, note)
+        self.in_eager(self.captured.graph.pruned(list(got)), run, note)
         return found
 
     def alone(self, segment: Graph, run: Run, known: Mapping[Value, torch.Tensor]) -> Finding | None:
@@ -82,7 +67,7 @@ class Judge:
         lengths = {**{n.args[0]: own for n, own in axes if n.op == "axis"}, **run.lengths}
         fed = Run(run.label, inputs, lengths)
         try:
-            self._in_eager(segment, fed)
+            self.in_eager(segment, fed)
         except torch.cuda.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError, KeyError):  # such as for the largest of no rows, where a near-tie left none
@@ -96,7 +81,7 @@ class Judge:
         rounding = Rounding.in_a_conversion(self.precision, is_everywhere=is_inside and self.precision != "float32")
         return compare_with_graph(replace(self.captured, graph=graph), run, names, got, rounding)
 
-    def _in_eager(self, graph: Graph, run: Run, note: Any = lambda node, results: None) -> None:
+    def in_eager(self, graph: Graph, run: Run, note: Any = lambda node, results: None) -> None:
         def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
             results = as_in_an_engine(node, args, results)
             note(node, results)

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Callable, Collection, Sequence
 
 import torch
 
 from ... import _trt
-from ..._base.errors import BuildError, ConversionError, UnsupportedOpError
+from ..._base.errors import BuildError, ConversionError, Problem, UnsupportedOpError
 from ..._capture import Run
-from ..._capture.inputs import is_varied
-from ..._driver.verification import calibration_run
 from ..._ir.graph import Node, Value
 from ..._ir.ops import CUSTOM
 from ..._ir.safeguards import is_users
@@ -28,7 +25,25 @@ from .overflow import HALF_MAX, HALF_TINY, has_overflowed, submodules_to_keep
 
 def search(engines: Engines) -> Diagnosis:
     with torch.inference_mode(False), torch.no_grad():
-        return _Search(engines).diagnosis()
+        try:
+            engine = engines.plain()
+        except UnsupportedOpError:
+            step = next((step for step in engines.steps if step.problem), None)
+            if step and step.problem and not engines.captured.problems and (nodes := _at_fault(engines, step)):
+                return _Search(engines).refused(nodes, step.problem)
+            raise
+        except BuildError as error:
+            return _Search(engines).broken(engines.runs[0], str(error))
+        outcomes, names = list(map(engine, engines.runs)), engine.output_names
+        del engine
+        return _Search(engines).judged(outcomes, names)
+
+
+def _at_fault(engines: Engines, step: Step) -> list[Node]:
+    """Of a refused step. Empty for a form of an op that its converter declines, before it adds any layer."""
+    nodes = [node for node in engines.captured.graph.nodes if node.origin == step.origin]
+    nodes = [node for node in nodes if node.outputs == step.outputs] or nodes
+    return nodes if step.is_misshapen or (step.layers and any(map(is_users, nodes))) else []
 
 
 @dataclass(frozen=True)
@@ -53,52 +68,21 @@ class _Symptom:
 class _Search:
     def __init__(self, engines: Engines) -> None:
         self._engines, self._request, self._captured = engines, engines.request, engines.captured
+        self._judge = Judge(self._captured, "int8" if self._request.calibration else engines.float_precision)
+        self._marks = Marks(self._captured, engines.steps)
+        self._inspection = Inspection(engines, self._marks, self._judge)
         self._notes: list[str] = []
 
-    def diagnosis(self) -> Diagnosis:
-        try:
-            engine = self._engines.plain()
-        except UnsupportedOpError:
-            step = next((step for step in self._engines.steps if step.problem), None)
-            if self._captured.problems or step is None or (found := self._refused(step)) is None:
-                raise
-            return found
-        except BuildError as error:
-            return self._broken(self._runs[0], str(error))
-        outcomes = [engine(run) for run in self._runs]
-        names = engine.output_names
-        del engine
-        for run, outcome in zip(self._runs, outcomes):
+    def judged(self, outcomes: Sequence[Outcome], names: Sequence[str]) -> Diagnosis:
+        """The plain engine was built, and had these outcomes on the runs."""
+        symptoms = []
+        for run, outcome in zip(self._engines.runs, outcomes):
             if outcome.results is None:
-                return self._broken(run, outcome.failure)
-        symptoms = [self._symptom(run, outcome, names) for run, outcome in zip(self._runs, outcomes)]
+                return self.broken(run, outcome.failure)
+            findings = self._judge.from_the_start(run, self._captured.graph.outputs, names, outcome.results)
+            symptoms.append(_Symptom(run, findings, outcome.failure))
         wrong = next((symptom for symptom in symptoms if symptom.is_wrong), None)
         return self._inspected([wrong] if wrong else symptoms)
-
-    @cached_property
-    def _runs(self) -> list[Run]:
-        captured, calibration = self._captured, self._request.calibration
-        if calibration is None:  # a sample of all ones ties everywhere
-            return captured.runs[0 if is_varied(captured.runs[0].inputs) else 1 :]
-        return [calibration_run(calibration)]  # random values may lie outside the calibrated ranges
-
-    @cached_property
-    def _judge(self) -> Judge:
-        return Judge(self._captured, "int8" if self._request.calibration else self._engines.float_precision)
-
-    @cached_property
-    def _marks(self) -> Marks:
-        return Marks(self._captured, self._engines.steps)
-
-    @cached_property
-    def _inspection(self) -> Inspection:
-        runs = {run.label: run for run in (self._captured.runs[0], *self._runs)}
-        return Inspection(self._engines, self._marks, self._judge, *self._judge.survey(list(runs.values())))
-
-    def _symptom(self, run: Run, outcome: Outcome, names: Sequence[str]) -> _Symptom:
-        assert outcome.results is not None
-        findings = self._judge.from_the_start(run, self._captured.graph.outputs, names, outcome.results)
-        return _Symptom(run, findings, outcome.failure)
 
     def _inspected(self, symptoms: Sequence[_Symptom]) -> Diagnosis:
         by_label = {symptom.run.label: symptom for symptom in symptoms}
@@ -140,12 +124,10 @@ class _Search:
         return self._is_in_half(mismatch.nodes) and has_overflowed(mismatch.finding, mismatch.largest)
 
     def _blamed(self, mismatch: Mismatch, symptom: str) -> Diagnosis:
-        nodes, finding = mismatch.nodes, mismatch.finding
+        nodes, run, finding = mismatch.nodes, mismatch.run, mismatch.finding
         if self._is_overflow(mismatch):
             return self._overflow(mismatch, symptom)
-        evidence = (
-            f"It is wrong even where eager is given the engine's own inputs to it, on {_described(mismatch.run)}:"
-        )
+        evidence = f"It is wrong even where eager is given the engine's own inputs to it, on {_described(run)}:"
         evidence += f"\n  {finding}."
         if self._engines.quantises(nodes) and finding.got.shape == finding.want.shape:
             advice = "It is in INT8. Calibrate on inputs like these, or name its submodule in keep_float32."
@@ -197,10 +179,7 @@ class _Search:
         """Engines that end early mark only what crosses their end, so all before that is fused as in the plain one."""
 
         def is_wrong(values: list[Value]) -> bool:
-            try:
-                outcome = self._engines.marking(values)(symptom.run)
-            except ConversionError:
-                return False
+            outcome = self._engines.marking(values)(symptom.run)
             if outcome.failure or outcome.results is None:
                 return True
             findings = self._judge.from_the_start(symptom.run, values, [""] * len(values), outcome.results)
@@ -209,7 +188,7 @@ class _Search:
         marks = self._marks
         if not marks.values:  # the model computes nothing
             return self._diagnosis(FAULTY_LAYER, [], str(symptom))
-        place = self._first_end(is_wrong)
+        place = self._first_end(is_wrong, if_refused=False)
         alive, reader = marks.alive_after(place), self._nodes_of(marks.values[place])
         unmarked = [y for y in (marks.alive_after(place - 1) if place else ()) if y not in alive]
         nodes = self._nodes_of(unmarked[-1]) if unmarked else reader
@@ -226,46 +205,35 @@ class _Search:
             FAULTY_LAYER, nodes, evidence, note, str(symptom), layers=layers, hidden_by_marking=is_hidden
         )
 
-    def _broken(self, run: Run, failure: str) -> Diagnosis:
+    def broken(self, run: Run, failure: str) -> Diagnosis:
         """The plain engine cannot be built or run, as when a layer's wrong shape meets a right one."""
-
-        def fails(values: list[Value]) -> bool:
-            try:
-                return self._engines.marking(values)(run).results is None
-            except ConversionError:
-                return True
-
         if not self._marks.values:
             raise BuildError(failure)
-        nodes = self._nodes_of(self._marks.values[self._first_end(fails)])
+        place = self._first_end(lambda values: self._engines.marking(values)(run).results is None, if_refused=True)
+        nodes = self._nodes_of(self._marks.values[place])
         symptom = f"The model's own engine fails: {failure}"
         evidence = "An engine that ends here is the shortest that fails."
-        found = self._earlier(nodes[-1], [run], symptom)
-        return found if found is not None else self._diagnosis(FAULTY_LAYER, nodes, evidence, symptom)
+        earlier = self._earlier(nodes[-1], [run])
+        return self._blamed(earlier, symptom) if earlier else self._diagnosis(FAULTY_LAYER, nodes, evidence, symptom)
 
-    def _refused(self, step: Step) -> Diagnosis | None:
-        """None for a form of an op that its converter declines, before it adds any layer."""
-        nodes = [node for node in self._captured.graph.nodes if node.origin == step.origin]
-        nodes = [node for node in nodes if node.outputs == step.outputs] or nodes
-        if step.problem is None or not (step.is_misshapen or (step.layers and any(map(is_users, nodes)))):
-            return None
-        reason, advice = step.problem.reason, step.problem.advice
-        if (
-            found := self._earlier(nodes[0], self._runs, f"Later, {self._name(nodes[-1])} is refused: {reason}.")
-        ) is None:
-            return self._diagnosis(FAULTY_LAYER, nodes, f"It is refused, because {reason}.", advice)
-        return found
+    def refused(self, nodes: Sequence[Node], problem: Problem) -> Diagnosis:
+        if earlier := self._earlier(nodes[0], self._engines.runs):
+            return self._blamed(earlier, f"Later, {self._name(nodes[-1])} is refused: {problem.reason}.")
+        return self._diagnosis(FAULTY_LAYER, nodes, f"It is refused, because {problem.reason}.", problem.advice)
 
-    def _earlier(self, node: Node, runs: Sequence[Run], symptom: str) -> Diagnosis | None:
-        mismatch = next(self._inspection.mismatches(self._marks.before(node), runs), None)
-        return self._blamed(mismatch, symptom) if mismatch else None
+    def _earlier(self, node: Node, runs: Sequence[Run]) -> Mismatch | None:
+        return next(self._inspection.mismatches(self._marks.before(node), runs), None)
 
-    def _first_end(self, is_bad: Callable[[list[Value]], bool]) -> int:
+    def _first_end(self, is_bad: Callable[[list[Value]], bool], if_refused: bool) -> int:
         """The place of the first mark at which an engine is bad. The whole model is known to be."""
         low, high = 0, len(self._marks.values) - 1
         while low < high:
             middle = (low + high) // 2
-            low, high = (low, middle) if is_bad(self._marks.alive_after(middle)) else (middle + 1, high)
+            try:
+                is_past_it = is_bad(self._marks.alive_after(middle))
+            except ConversionError:
+                is_past_it = if_refused
+            low, high = (low, middle) if is_past_it else (middle + 1, high)
         return low
 
     def _nodes_of(self, y: Value) -> list[Node]:
