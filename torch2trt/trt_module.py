@@ -9,7 +9,7 @@ import threading
 import weakref
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, MutableMapping, Sequence
+from typing import Any, Mapping, MutableMapping, Sequence
 
 import torch
 
@@ -182,8 +182,10 @@ class TRTModule(torch.nn.Module):
             RuntimeError: If the file is truncated or corrupted, is for another TensorRT or GPU, or needs a plugin that
                 is missing. The message says which, and what to do.
         """
-        module = cls()
-        module.load_state_dict(checkpoint.read_file(path))
+        module, saved = cls(), checkpoint.read_file(path)
+        if not (isinstance(saved, Mapping) and saved.keys() & {"engine", "format_version"}):
+            raise RuntimeError(f"{path} holds no engine. If it has a model's weights, convert the model and save that.")
+        module.load_state_dict(saved)
         return module
 
     def export(self, folder: str | os.PathLike[str], *, triton: str | None = None) -> Path:

@@ -137,6 +137,20 @@ def test_the_original_models_checkpoint_is_not_taken_for_an_engine():
         loaded(nn.Linear(1, 1).state_dict())
 
 
+@pytest.mark.parametrize("saved", [nn.Linear(1, 1).state_dict(), torch.zeros(2)], ids=["weights", "tensor"])
+def test_load_says_that_a_file_has_no_engine(saved, tmp_path):
+    torch.save(saved, tmp_path / "weights.pth")
+    with pytest.raises(RuntimeError, match=r"weights\.pth holds no engine"):
+        TRTModule.load(tmp_path / "weights.pth")
+
+
+def test_a_lack_of_memory_is_not_called_damage(converted, tmp_path, monkeypatch):
+    converted.save(tmp_path / "model.pth")
+    monkeypatch.setattr(torch, "load", lambda *args, **kwargs: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
+        TRTModule.load(tmp_path / "model.pth")
+
+
 def test_a_checkpoint_nested_in_a_parent(converted):
     parent = nn.ModuleDict({"head": TRTModule(), "head_norm": nn.LayerNorm(5)})
     parent.load_state_dict(saved_and_read(nn.ModuleDict({"head": converted, "head_norm": nn.LayerNorm(5)})))

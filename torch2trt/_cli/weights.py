@@ -11,6 +11,7 @@ from typing import Any, Mapping, Sequence
 import torch
 
 from .._base import files
+from .._base.capacity import is_out_of_memory
 from .._base.errors import dtype_name
 from . import machine
 from .outcome import Failure
@@ -33,9 +34,9 @@ def read(path: Path, allow_pickle: bool) -> Any:
             raise Failure(f"{path} is damaged or truncated: {error}. Copy it again from its source.") from error
         try:
             return reader.load_file(path) if reader else torch.load(file, "cpu", weights_only=not allow_pickle)
-        except MemoryError:
-            raise
         except Exception as error:  # a damaged file can raise any kind
+            if is_out_of_memory(error):
+                raise
             if found := re.search(r"Unsupported (?:class|global: GLOBAL) (\S+)", str(error)):
                 raise Failure(
                     f"{path} holds a {found[1]}, and reading that can run code. "

@@ -13,6 +13,7 @@ from typing import Any, Mapping
 import torch
 
 from .._base import files
+from .._base.capacity import is_out_of_memory
 from .._ir.routes import Route
 from .._ir.signature import Signature
 from .engine import RECOVERY, ZIP_MAGIC, Engine, Names, Platform
@@ -108,9 +109,9 @@ def read_file(path: str | os.PathLike[str]) -> Any:
         try:
             files.check_archive(file)
             return torch.load(file, map_location="cpu")
-        except MemoryError:
-            raise
         except Exception as error:  # a damaged pickle can raise any kind
+            if is_out_of_memory(error):
+                raise
             raise RuntimeError(f"{path} is corrupted, or is not a checkpoint. {RECOVERY}") from error
 
 
