@@ -52,7 +52,7 @@ class BuildAfresh(build_py):
 
 setup(
     name="torch2trt",
-    version="1.0.0",
+    version="1.1.0",
     description="A PyTorch to TensorRT converter: eager's result, or an error that says why and where",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -23,7 +23,7 @@ from .torch2trt import torch2trt as torch2trt
 if not (_Path(__file__).parent / "converters").is_dir():
     __path__.append(str(_Path(__file__).parent.parent))  # noqa: F405
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 if not _typing.TYPE_CHECKING:  # a type checker cannot read a computed list, and follows the imports instead
     __all__ = ["BuildError", "ConversionError", "UnsupportedOpError", "aten_converter"]
     __all__ += ["check", "diagnose", "reference", "verify"]

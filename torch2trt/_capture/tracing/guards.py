@@ -103,11 +103,11 @@ def _freezes_a_size(test: Size) -> bool:
 
 
 def _may_matter(guard: Guard, symbols: Symbols, usual: Lengths) -> bool:
-    witnesses, is_exhaustive = counterexamples(guard.test, symbols.ranges)
+    breaking, is_exhaustive = counterexamples(guard.test, symbols.ranges)
     if None in guard.askers:
-        return bool(witnesses) or not is_exhaustive
+        return bool(breaking) or not is_exhaustive
     distinct = {_call_key(node): node for node in guard.askers if node}.values()
-    return not all(_shapes_hold(node, {**usual, **witness}, symbols) for witness in witnesses for node in distinct)
+    return not all(_shapes_hold(node, {**usual, **lengths}, symbols) for lengths in breaking for node in distinct)
 
 
 def counterexamples(test: Size, ranges: AxisRanges) -> tuple[list[Lengths], bool]:
