@@ -21,6 +21,7 @@ from torch2trt._build.int8.cache import CalibrationCache
 from torch2trt._build.int8.calibrating import calibrating
 from torch2trt._build.int8.choice import quantizable
 from torch2trt._capture import capture
+from torch2trt._driver import precautions
 from torch2trt._ir.signature import Input
 from torch2trt._ir.structure import Structure
 from torch2trt._rewrite import simplified
@@ -54,6 +55,8 @@ def errors(converted, model, x):
 def test_is_close_to_eager(model, fp16_mode):
     seen = torch.cat([IMAGES, IMAGES.flip(2)])  # a value beyond the calibrated range would be clipped
     options = {"int8_mode": True, "int8_calib_dataset": seen, "fp16_mode": fp16_mode, "max_batch_size": 6}
+    if _trt.has_calibrator():  # its default clips within the data too
+        options["int8_calib_algorithm"] = torch2trt.trt.CalibrationAlgoType.MINMAX_CALIBRATION
     converted = convert(model, torch.ones(1, 4, 8, 8), **options)
     assert max(errors(converted, model, IMAGES.flip(2))) < 0.03
     if not _trt.has_calibrator():
@@ -104,6 +107,44 @@ def test_a_calibrators_table_that_the_release_saved_is_taken(tmp_path, monkeypat
     monkeypatch.setattr(definition, "calibrating", calibrating)
     int8.convert(shutil.copy(FOLDER / "table.json", tmp_path))
     assert tables == [int8.TABLE]
+
+
+@pytest.mark.rtx
+def test_a_table_for_a_network_with_no_safeguards_fits_the_one_with_them(tmp_path, monkeypatch):
+    networks, tables, define = [], [], _trt.create_network
+
+    def convolved(network):
+        layers = [layer for layer in _trt.layers_of(network) if _trt.layer_type(layer) == "CONVOLUTION"]
+        return [x.name for layer in layers for x in (layer.get_input(0), layer.get_output(0))]
+
+    def calibrating(builder, config, batches, algorithm, cache):
+        if cache.read() is None:
+            cache.write("heading\n" + "".join(f"{name}: {n}\n" for n, name in enumerate(convolved(networks[0]))))
+        tables.append(dict(line.split(": ") for line in cache.read().splitlines()[1:]))
+        return contextlib.nullcontext()
+
+    monkeypatch.setattr(_trt, "has_calibrator", lambda: True)
+    monkeypatch.setattr(_trt, "create_network", lambda builder: networks.append(define(builder)) or networks[-1])
+    monkeypatch.setattr(definition, "calibrating", calibrating)
+    body = nn.Sequential(nn.Conv2d(4, 4, 1), nn.ReLU(), nn.Conv2d(4, 4, 1))
+    model, x = as_module(Net(lambda x, body: body(x.sqrt()), body=body)), IMAGES.abs()
+    options = {"int8_mode": True, "int8_calib_cache": tmp_path / "table.json"}
+    with monkeypatch.context() as released:
+        released.setattr(precautions, "with_safeguards", lambda request: request)
+        convert(model, x, **options)
+    converted = convert(model, x, **options)
+    assert convolved(converted.network) != convolved(networks[0])
+    assert [tables[1].get(name) for name in convolved(converted.network)] == ["0", "1", "2", "3"]
+    with pytest.raises(ValueError, match="NaN"):
+        runner(converted)(-x)
+
+
+def test_a_size_times_a_float_is_written_as_in_the_digests_that_the_release_saved():
+    x = torch.ones(1, 1, 8)
+    structure, samples = Structure.of([x], "inputs")
+    ports = [Input("x", x.dtype, (1, 1, 4), (1, 1, 8), (1, 1, 16))]
+    captured = capture(lambda x: F.interpolate(x, torch.sym_int(x.shape[2] * 0.7)), structure, samples, ports)
+    assert str(captured.graph.outputs[0].shape[2]) == "trunc(0.7 * (float(x.shape[2])))"
 
 
 @pytest.mark.parametrize(

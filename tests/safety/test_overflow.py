@@ -312,7 +312,7 @@ def test_tiny_values_that_do_no_harm_stay_in_half_precision(make):
 
 
 @pytest.mark.gpu
-def test_a_calibration_that_was_saved_without_safeguards_still_serves(tmp_path, monkeypatch):
+def test_a_calibration_that_was_saved_without_safeguards_serves_an_engine_with_them(tmp_path, monkeypatch):
     if not _trt.has_calibrator():
         pytest.skip("needs TensorRT's calibrator")
     model, x = as_module(Net(lambda x, body: body(x.sqrt()), body=stack(1))), on_device(torch.rand(SHAPE))
@@ -321,5 +321,8 @@ def test_a_calibration_that_was_saved_without_safeguards_still_serves(tmp_path, 
         released.setattr(precautions, "with_safeguards", lambda request: request)
         want = convert(model, x, **options)(x)
     saved = options["int8_calib_cache"].read_bytes()
-    torch.testing.assert_close(convert(model, x, **options)(x), want, atol=0.05, rtol=0)
+    converted = convert(model, x, **options)
+    torch.testing.assert_close(converted(x), want, atol=0.05, rtol=0)
+    with pytest.raises(ValueError, match="NaN"):
+        converted(-x)
     assert options["int8_calib_cache"].read_bytes() == saved

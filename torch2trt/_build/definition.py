@@ -27,6 +27,7 @@ from . import engine_cache, onnx, tf32
 from .builder import configure
 from .int8.cache import CalibrationCache
 from .int8.calibrating import calibrating
+from .int8.carrying_over import counterparts, renamed
 from .int8.choice import quantizable
 from .int8.ranges import with_ranges
 from .interface import signature_for
@@ -76,12 +77,16 @@ def define(request: Request, messages: list[str], builds: bool = True) -> Defini
     made = replace(made, signature=replace(made.signature, precision=precision))
     if not (request.calibration and request.calibrates):
         return made
-    cache = _calibration_cache(
-        request, partial(engine_cache.fingerprint_of_tensors, captured.graph, made.network, _trt.version())
-    )
+
+    def cache_for(network: Any) -> CalibrationCache:
+        owner = partial(engine_cache.fingerprint_of_tensors, captured.graph, network, _trt.version())
+        return _calibration_cache(request, owner)
+
+    cache = cache_for(made.network)
     if request.safeguards.changes_layers and cache.is_anothers():
-        # A table is tied to the layers' numbers, and one that version 1.0.0 saved knows no safeguards among them.
-        return define(replace(request, safeguards=Safeguards(request.safeguards.limits)), messages, builds)
+        plain = define(replace(request, safeguards=Safeguards(), on_lowered=None), messages, builds)
+        names = counterparts(made.network, made.steps, plain.network, plain.steps)
+        cache = replace(cache_for(plain.network), adapted=partial(renamed, names=names))
     calibrate = partial(calibrating, builder, config, request.calibration, options.int8_calib_algorithm, cache)
     return replace(made, around_the_build=calibrate)
 

@@ -6,7 +6,7 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from ..._base import files
 
@@ -25,6 +25,7 @@ def holds_ranges(path: str | os.PathLike[str] | None) -> bool:
 class CalibrationCache:
     path: str | os.PathLike[str] | None
     owner: str  # a digest of all that the calibration holds for
+    adapted: Callable[[Any], Any] = lambda calibration: calibration
 
     def read(self) -> Any:
         """None if there is no file yet."""
@@ -42,7 +43,7 @@ class CalibrationCache:
                 f"{self.path} was calibrated for another model, weights, shapes or TensorRT. "
                 "Delete it to calibrate again, or name another file."
             )
-        return calibration
+        return self.adapted(calibration)
 
     def is_anothers(self) -> bool:
         """Whether `read` would refuse the file."""

@@ -42,7 +42,12 @@ class RoundedQuotient(_Rounded):
     operation = operator.truediv
 
 
-_FORMS = {"add": RoundedSum, "sub": lambda a, b: RoundedSum(a, -b), "mul": RoundedProduct, "truediv": RoundedQuotient}
+_FORMS = {
+    "add": lambda a, b: RoundedSum(*_number_first(a, b)),
+    "sub": lambda a, b: RoundedSum(*_number_first(a, -b)),
+    "mul": lambda a, b: RoundedProduct(*_number_first(a, b)),
+    "truediv": RoundedQuotient,
+}
 
 
 def in_pythons_order(is_the_models: Callable[[Any], bool]) -> list[tuple[Any, str, Any]]:
@@ -58,3 +63,8 @@ def in_pythons_order(is_the_models: Callable[[Any], bool]) -> list[tuple[Any, st
         return method
 
     return [(SymNode, name, keeping(form, getattr(SymNode, name))) for name, form in _FORMS.items()]
+
+
+def _number_first(a: Any, b: Any) -> tuple[Any, Any]:
+    """The order changes no value. sympy's is the one that saved calibrations have in their digests."""
+    return (b, a) if b.is_Number else (a, b)
