@@ -13,6 +13,7 @@ from torch import nn
 
 from support import convert, floats
 from torch2trt import trt
+from torch2trt._base import status_line
 from torch2trt._build import progress
 
 termios = pytest.importorskip("termios")
@@ -54,8 +55,8 @@ def terminal(monkeypatch):
 
 @pytest.fixture
 def hasty(monkeypatch):
-    monkeypatch.setattr(progress, "_DELAY", 0)
-    monkeypatch.setattr(progress, "_INTERVAL", 0.01)
+    monkeypatch.setattr(status_line, "_DELAY", 0)
+    monkeypatch.setattr(status_line, "_INTERVAL", 0.01)
 
 
 def watched(name):
@@ -79,7 +80,7 @@ def test_a_long_build_has_one_line_which_goes_with_its_thread(terminal, hasty, m
 
 
 def test_a_short_build_shows_nothing(terminal, monkeypatch):
-    monkeypatch.setattr(progress, "_DELAY", PATIENCE)
+    monkeypatch.setattr(status_line, "_DELAY", PATIENCE)
     with contextlib.redirect_stderr(terminal.stream):
         convert(nn.ReLU(), floats(2))
     assert terminal.read() == ""

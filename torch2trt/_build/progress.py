@@ -4,40 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
-import sys
-import threading
-import time
-from typing import Any, Callable, Iterator, TextIO
+from typing import Any, Callable, ContextManager, Iterator
 
 from .. import _trt
-from .._base import interrupts
-
-_DELAY, _INTERVAL = 1.5, 0.25  # seconds
-_USUAL_WIDTH = 100
-_LINE = threading.Lock()  # of several builds at once, the first to want the line has it
+from .._base import interrupts, status_line
 
 
 class Progress:
     def __init__(self, model_name: str) -> None:
-        self._model_name, self._start = model_name, time.monotonic()
+        self._model_name = model_name
         self._phases: dict[str, list[int]] = {}  # steps done, and in all
         self._monitor: Any = None  # TensorRT only borrows it
 
-    @contextlib.contextmanager
-    def shown(self) -> Iterator[None]:
-        """Goes around the wait for the build. The thread is gone afterwards, or it would prevent CUDA graphs."""
-        if not _is_watched(sys.stderr):
-            yield
-            return
-        ended = threading.Event()
-        thread = threading.Thread(target=self._draw, args=(sys.stderr, ended), name="torch2trt progress", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            ended.set()
-            thread.join()
+    def shown(self) -> ContextManager[None]:
+        """Goes around the wait for the build."""
+        return status_line.shown(self._status)
 
     @contextlib.contextmanager
     def monitoring(self, config: Any, is_interrupted: Callable[[], bool]) -> Iterator[None]:
@@ -51,33 +32,12 @@ class Progress:
         finally:
             config.progress_monitor = None
 
-    def _status(self) -> str:
-        seconds = time.monotonic() - self._start
-        if seconds < _DELAY:
-            return ""
+    def _status(self, seconds: float) -> str:
         if interrupts.abandoned_jobs():
             return f"Waiting for TensorRT to end an interrupted build: {seconds:.0f} s"
         phases = [f"{name} {done}/{count}" for name, (done, count) in self._phases.copy().items()]
         del phases[1:-1]  # all of them would not fit on a line
         return ", ".join([f"Building {self._model_name}: {seconds:.0f} s", *phases])
-
-    def _draw(self, stream: TextIO, ended: threading.Event) -> None:
-        """Leaves the cursor at the start, so that other output replaces the line."""
-        while not (self._status() and _LINE.acquire(blocking=False)):
-            if ended.wait(_INTERVAL):
-                return
-        try:
-            shown = ""
-            while shown or not ended.is_set():
-                if (text := "" if ended.is_set() else self._status()) != shown:
-                    with contextlib.suppress(OSError, ValueError):  # a terminal that has gone must not spoil the build
-                        width = _width(stream) - 1  # a line that wraps cannot be redrawn
-                        stream.write(f"\r{text.ljust(len(shown))[:width]}\r")
-                        stream.flush()
-                shown = text
-                ended.wait(_INTERVAL)
-        finally:
-            _LINE.release()
 
 
 @functools.lru_cache(maxsize=None)
@@ -101,19 +61,3 @@ def _monitor_class() -> Any:
             self._phases.pop(name, None)
 
     return Monitor
-
-
-def _is_watched(stream: Any) -> bool:
-    if any(kind.__module__.startswith("ipykernel.") for kind in type(stream).__mro__):
-        return True
-    try:
-        return bool(stream.isatty()) and os.environ.get("TERM") != "dumb"
-    except (AttributeError, OSError, ValueError):  # it may be None, closed, or a stand-in that can only write
-        return False
-
-
-def _width(stream: TextIO) -> int:
-    try:
-        return (os.get_terminal_size(stream.fileno()).columns if stream.isatty() else 0) or _USUAL_WIDTH
-    except (AttributeError, OSError, ValueError):
-        return _USUAL_WIDTH
