@@ -67,6 +67,8 @@ setup(
         "torch2trt._trt.plugins": [LIBRARY.name] if WITH_PLUGINS else [],
         "torch2trt.plugins": [
             "CMakeLists.txt",
+            "compiler.txt",
+            "headers.json",
             "kernels/*.cu",
             "kernels/*.cuh",
             "kernels/*.h",

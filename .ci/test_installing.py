@@ -38,6 +38,14 @@ loaded.load_state_dict(torch.load("model.pth"))
 stages = "_driver", "_capture", "_safety", "_rewrite", "_lower", "_build", "_numerics", "_evaluator", "converters"
 print(loaded.output_names, [stage for stage in stages if f"torch2trt.{stage}" in sys.modules])
 """
+COMPILE = """
+import pathlib, runpy, sys, pytest
+from torch2trt._trt.plugins import library
+machine = runpy.run_path(sys.argv[1])["Machine"](pathlib.Path.cwd(), pytest.MonkeyPatch())
+machine.add_nvcc(), machine.add_headers()
+library.load_for(b"Torch2trtTopK")
+print(machine.builds(), library._builds().__file__)
+"""
 
 
 def run(*command, cwd, succeeds=True):
@@ -156,6 +164,8 @@ def test_an_installed_package_converts_and_loads(source, environment, package_fi
     if source == "wheel":
         command = environment.folder / "bin" / "torch2trt"
         assert "float32[1, 3, 4, 4]" in run(command, "inspect", "model.pth", cwd=environment.folder).stdout
+        compiled = environment.python("-c", COMPILE, ROOT / "tests" / "support" / "toolchain.py").stdout
+        assert compiled == f"1 {environment.packages / 'torch2trt' / 'plugins' / '_builds.py'}\n"
 
 
 def test_the_wheel_holds_the_converters_subpackages(wheel):

@@ -1,36 +1,57 @@
-"""Whether an op may go through a plugin: only if the library is built, and has passed a probe on this machine."""
+"""Whether an op may go through a plugin: only if that pays, and the library passes a probe on this machine."""
 
 from __future__ import annotations
 
 import functools
-import warnings
+import math
 from dataclasses import replace
 from typing import Iterator, Sequence
 
 import torch
 
 from torch2trt import _trt
+from torch2trt._base.errors import ConversionError, warn_caller
 from torch2trt._build.probes import Assumption, Probe, first_doubt, tried_on
 from torch2trt._ir.environment import Environment
+from torch2trt._ir.sizes import Dim, Size, evaluate
 from torch2trt._trt.plugins import library, specification
 from torch2trt._trt.plugins.settings import FILTERS, SOFTMAX, Argmax, Resize, ResizeArgmax, Settings, TopK
 
 from ._vocabulary import Net, Tensor
 
+# Below this, layers take the time of their launches, and a plugin saves microseconds on any GPU.
+LEAST_WORK = 250_000
 _SCORES = 1, 6, 5, 9  # the shape of the resizing probes' input
 
 
-def obstacle(env: Environment, kind: type[Settings]) -> str | None:
+def obstacle(env: Environment, kind: type[Settings], work: Sequence[Dim] | None) -> str | None:
+    """Why the op must take layers, or None. The library is built here, when the first op needs it.
+
+    The product of `work` is the number of values that layers would visit. None says that any size is worth a plugin.
+    """
     if env.options.plugins is False:
         return "plugins=False was passed"
     if not (env.is_for_this_gpu and _trt.has_plugins()):
         return f"{_trt.version()} has no plugins"
+    is_forced = env.options.plugins or (env.options.resize == "plugin" and issubclass(kind, Resize))
+    if not is_forced and work is not None and _usual_product(env, work) < LEAST_WORK:
+        return "a plugin would gain too little at this size"
     try:
-        digest = library.load().digest
+        digest = library.load([kind.name]).digest
     except library.Unavailable as reason:
+        if is_forced:
+            argument = "plugins=True" if env.options.plugins else 'resize="plugin"'
+            raise ConversionError(f"{argument} was passed, but {reason}.") from reason
         _tell_once(str(reason))
         return str(reason)
     return first_doubt(env, [assumption(kind, digest)])
+
+
+def _usual_product(env: Environment, lengths: Sequence[Dim]) -> float:
+    """A length that only a user's layer knows may be any."""
+    if any(isinstance(length, Size) and not length.axes <= env.usual_lengths.keys() for length in lengths):
+        return math.inf
+    return math.prod(float(evaluate(length, env.usual_lengths)) for length in lengths)
 
 
 def note(net: Net, reason: str) -> None:
@@ -43,10 +64,9 @@ def assumption(kind: type[Settings], digest: str) -> Assumption:
 
 @functools.lru_cache(maxsize=None)
 def _tell_once(reason: str) -> None:
-    warnings.warn(
-        "torch2trt's plugins would run this model's resize, argmax or topk several times faster, with the same "
-        f"results, but {reason}. Pass plugins=False to do without them and this message.",
-        stacklevel=1,
+    warn_caller(
+        "torch2trt goes on with TensorRT's layers. Its plugins would run part of this model several times faster, with "
+        f"the same results, but {reason}\nPass plugins=False to do without them and this message."
     )
 
 

@@ -1,1 +1,1 @@
-"""CUDA kernels for resizing, argmax and topk as TensorRT plugins. Build them: python -m torch2trt.plugins build"""
+"""CUDA kernels as TensorRT plugins, and what compiles them. Its command is: python -m torch2trt.plugins"""

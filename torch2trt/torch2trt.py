@@ -104,8 +104,9 @@ def torch2trt(
         target: With TensorRT-RTX, the GPU to build for, such as `"sm_89"`. With no GPU the default is `"sm_86"`.
         resize: `"auto"` uses TensorRT's resize layer where that is exact. `"exact-layers"` builds each resize from
             simpler layers, and `"plugin"` with our kernel. The result's `routes` says how each was built, and why.
-        plugins: By default torch2trt's plugins are used if they have been built. False makes an engine that needs no
-            library, and True fails if the library is missing.
+        plugins: By default torch2trt's plugins take the large operations that they speed up, and their library is
+            built when it is first needed. False makes an engine that needs no library. True uses them at any size,
+            and fails if the library cannot be had.
         build_cache: Keeps kernels' timings and the last engines on disk, and reuses them.
         verify: On a GPU, compares the new engine with eager on a few inputs. One that differs by more than rounding
             explains is built again in a safer way, or else is an error.

@@ -14,7 +14,7 @@ from torch2trt._trt import quirks
 from torch2trt._trt.plugins.settings import Resize
 
 from .. import plugin_routes
-from .._vocabulary import Dim, Net, Refused, Size, Tensor, converter
+from .._vocabulary import Dim, Net, Refused, Size, Tensor, converter, larger
 from ..pooling import adaptive_avg_pool
 from . import assumptions, gathers
 from .coordinates import Axis
@@ -40,7 +40,7 @@ def resize(net: Net, x: Tensor, *options: Any) -> Tensor:
         if not kind.is_nearest:
             net.env.assume_finite(net.node)
         return net.resize(x, shape, layer_form(kind, axes[0].is_aligned), _whole_scales(x.shape, shape))
-    if _takes_the_plugin(net, form):
+    if _takes_the_plugin(net, x, form):
         plugin_routes.note(net, obstacle)
         is_spaced = x.dtype == torch.uint8 and quirks.CANNOT_PUT_PLUGINS_BETWEEN_BYTE_CASTS
         spaced = net.identity if is_spaced else lambda x: x
@@ -55,13 +55,16 @@ def resize(net: Net, x: Tensor, *options: Any) -> Tensor:
     return blend(net, x, axes, kind.family == "cubic")
 
 
-def _takes_the_plugin(net: Net, form: Form) -> bool:
+def _takes_the_plugin(net: Net, x: Tensor, form: Form) -> bool:
     route = net.env.options.resize
     # One thread would add up a whole plane, where a reduction shares that out.
     is_a_mean = form.kind.family == "area" and all(axis.target in (1, axis.source) for axis in form.axes)
     if route == "exact-layers" or (route == "auto" and is_a_mean):
         return False
-    obstacle = plugin_routes.obstacle(net.env, Resize)
+    work = [*x.shape[:2], *(larger(axis.source, axis.target) for axis in form.axes)]
+    # With dynamic lengths, layers cannot antialias NaN and infinities at any size.
+    is_needed = form.kind.antialias and any(isinstance(n, Size) for a in form.axes for n in (a.source, a.target))
+    obstacle = plugin_routes.obstacle(net.env, Resize, None if is_needed else work)
     if obstacle and route == "plugin":
         raise Refused(f'resize="plugin" was passed, but {obstacle}')
     return not obstacle

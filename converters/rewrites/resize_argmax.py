@@ -57,7 +57,8 @@ def fuse_resize_with_argmax(graph: Graph, env: Environment) -> Graph:
     def fuse(node: Node) -> tuple[Sequence[Node], Sequence[Value]]:
         first = node.args[0] if node.args and isinstance(node.args[0], Value) else None
         head = heads.get(first) if first else None
-        if head and _is_label_search(node, head, uses) and not plugin_routes.obstacle(env, ResizeArgmax):
+        is_search = head and _is_label_search(node, head, uses)
+        if head and is_search and not plugin_routes.obstacle(env, ResizeArgmax, head.resized.shape):
             return _fused(node, head), node.outputs
         head = (head and _continued(node, head)) or _started(node)
         if head and uses[node.outputs[0]] == 1:

@@ -1,7 +1,7 @@
 """argmax and its kin, with eager's ties, NaN and infinities.
 
 ITopKLayer will not do: making up for `quirks.TOPK_NEEDS_FINITE_KEYS` costs more than these comparisons do. Floats go
-through a plugin where there is one.
+through a plugin where that pays.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ def _by_reducing(
 def _first_best(net: Net, x: Tensor, axis: int, largest: bool, keeps_axis: bool = True) -> Tensor:
     """Without `keeps_axis` the axis may be dropped, which saves the plugin a reshape."""
     length = x.shape[axis]
-    if x.dtype.is_floating_point and not plugin_routes.obstacle(net.env, Argmax):
+    if x.dtype.is_floating_point and not plugin_routes.obstacle(net.env, Argmax, x.shape):
         plugin_routes.note(net, "it reads the scores only once")
         keeps_axis |= x.ndim == 1
         (index,) = net.plugin(Argmax(x.dtype == torch.float16, axis, largest, keeps_axis), x)

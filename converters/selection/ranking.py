@@ -1,6 +1,6 @@
 """topk and sort, with eager's values: NaN above infinity, and never TensorRT's index -1 for a masked score.
 
-Floats go through a plugin where there is one. Otherwise ITopKLayer is shown only finite, normal keys that rank as the
+Floats go through a plugin where that pays. Otherwise ITopKLayer is shown only finite, normal keys that rank as the
 scores do, and what it cannot take is merge-sorted.
 """
 
@@ -47,7 +47,7 @@ def _first(net: Net, x: Tensor, k: Dim, dim: int, largest: bool, is_stable: bool
     axis, rank = axis_of(x, dim), max(x.ndim, 1)
     turned = net.transpose(net.with_rank(net.as_number(x), rank), axis, rank - 1)
     *others, length = turned.shape
-    if x.dtype.is_floating_point and not plugin_routes.obstacle(net.env, TopK):
+    if x.dtype.is_floating_point and not plugin_routes.obstacle(net.env, TopK, [*turned.shape, k]):
         plugin_routes.note(net, "it is faster than the topk layer")
         settings = TopK(x.dtype == torch.float16, k if isinstance(k, int) else 0, largest)
         values, index = (net.with_shape(y, [*others, k]) for y in net.plugin(settings, turned, [k]))

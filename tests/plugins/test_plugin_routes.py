@@ -1,7 +1,10 @@
 """Which ops go to which plugin, and what happens without the library. None of this needs a GPU."""
 
 import re
-import warnings
+import socket
+import subprocess
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,22 +13,20 @@ import torch.nn.functional as F
 import torch2trt
 from support import assert_same, convert, floats, needs_half, on_device, refusal
 from support.heads import FUSED, NOT_FUSED, upsampled
-from torch2trt import _trt
+from support.toolchain import write
 from torch2trt._build import building
-from torch2trt._driver import verification
-from torch2trt._ir.environment import Environment
-from torch2trt._ir.options import Options
+from torch2trt._driver import pipeline, verification
 from torch2trt._lower.net import Net
 from torch2trt._trt.plugins import library, specification
 from torch2trt._trt.plugins.settings import KINDS, SOFTMAX, Argmax, Resize, ResizeArgmax, TopK, number_codes
 from torch2trt.converters import plugin_routes
-from torch2trt.plugins import __main__, _compile
+from torch2trt.plugins import _compile
 
-SCORES = floats(2, 5, 9, 13)
+SCORES, LARGE = floats(2, 5, 9, 13), floats(500, 500)
 
 
 @pytest.fixture
-def plugins_of(monkeypatch):
+def with_stand_ins(monkeypatch):
     """Converts with a constant in each plugin's place: what it must give if its input is the model's."""
 
     def record(model, x, **options):
@@ -37,14 +38,24 @@ def plugins_of(monkeypatch):
             given = x.flatten()[: torch.Size(operand.shape).numel()].view(operand.shape)
             return [net.constant(y) for y in specification.results(settings, given)]
 
-        def obstacle(env, kind):
-            return "it is not wanted" if kind not in kinds or env.options.plugins is False else None
+        monkeypatch.setattr(Net, "plugin", stand_in)
+        return added, convert(model, x, **{"plugins": None, "verify": False, **options})
+
+    return record
+
+
+@pytest.fixture
+def plugins_of(with_stand_ins, monkeypatch):
+    """As if every size were worth a plugin."""
+
+    def record(model, x, kinds=None, **options):
+        def obstacle(env, kind, work):
+            return "it is not wanted" if (kinds and kind not in kinds) or env.options.plugins is False else None
 
         monkeypatch.setattr(plugin_routes, "obstacle", obstacle)
-        monkeypatch.setattr(Net, "plugin", stand_in)
-        kinds = options.pop("kinds", KINDS.values())
-        return added, convert(model, x, plugins=None, **{"verify": False, **options})
+        return with_stand_ins(model, x, **options)
 
+    monkeypatch.setattr(pipeline, "_tell_of_the_library", lambda: None)
     return record
 
 
@@ -134,59 +145,117 @@ def test_python_and_the_wrappers_agree_on_the_settings():
 
 
 @pytest.fixture
-def unbuilt(monkeypatch, tmp_path):
-    """A TensorRT that has plugins, on a machine where ours have not been built."""
-    monkeypatch.setattr(_trt, "has_plugins", lambda: True)
-    monkeypatch.setattr(library, "tensorrt_major", lambda: 8)
-    monkeypatch.setattr(library, "creator", lambda name: None)
-    monkeypatch.setattr(library, "_loaded", [])
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.delenv(library.VARIABLE, raising=False)
-    plugin_routes._tell_once.cache_clear()
+def as_on_a_gpu(bare, monkeypatch):
+    """The true choice of routes, but for the probes."""
+    true = plugin_routes.obstacle
+    monkeypatch.setattr(plugin_routes, "obstacle", lambda env, *rest: true(replace(env, is_for_this_gpu=True), *rest))
+    monkeypatch.setattr(plugin_routes, "first_doubt", lambda *_: None)
 
 
-def test_the_user_is_told_once_what_building_would_gain(unbuilt):
-    with warnings.catch_warnings(record=True) as told:
-        warnings.simplefilter("always")
-        assert "plugins=False" in plugin_routes.obstacle(Environment(Options(plugins=False), True), TopK)
-        assert not told
-        for kind in KINDS.values():
-            assert "has not been built" in plugin_routes.obstacle(Environment(is_for_this_gpu=True), kind)
-    assert len(told) == 1
-    assert re.search(r"times faster.*python -m torch2trt\.plugins build", str(told[0].message))
+@pytest.fixture
+def asked_for(as_on_a_gpu, monkeypatch):
+    """The plugins for which a conversion wants the library. It builds no engine."""
+
+    def load(names):
+        asked.extend(names)
+        raise library.Unavailable("it is not wanted")
+
+    def asked_for(model, shape, **options):
+        asked.clear()
+        with pytest.raises(NotImplementedError, match="no engine"):
+            convert(model, torch.zeros(shape), plugins=None, **options)
+        return [KINDS[name] for name in asked[:1]]
+
+    asked = []
+    monkeypatch.setattr(library, "load", load)
+    monkeypatch.setattr(plugin_routes, "_tell_once", lambda reason: None)
+    monkeypatch.setattr(building, "built", mock.Mock(side_effect=NotImplementedError("no engine")))
+    return asked_for
+
+
+@pytest.mark.parametrize(
+    "kind, model, small, large",
+    [
+        (TopK, lambda x: x.topk(5), (32, 1000), (1, 50257)),
+        (TopK, lambda x: x.sort(), (64, 20), (1, 3000)),
+        (Argmax, lambda x: x.argmax(1), (32, 1000), (8, 50257)),
+        (ResizeArgmax, lambda x: F.interpolate(x, scale_factor=8).argmax(1), (1, 3, 8, 8), (1, 21, 16, 16)),
+        (Resize, lambda x: F.interpolate(x, (7, 7), mode="area"), (1, 3, 20, 20), (1, 3, 300, 300)),
+    ],
+    ids=["topk", "sort", "argmax", "head", "area"],
+)
+def test_by_default_only_a_large_op_asks_for_the_library(asked_for, kind, model, small, large):
+    assert asked_for(model, small) == []
+    assert asked_for(model, large) == [kind]
+
+
+def test_dynamic_axes_count_at_their_usual_lengths(asked_for):
+    shapes = {"min_shapes": [(1, 1000)], "max_shapes": [(500, 1000)]}
+    assert asked_for(lambda x: x.argmax(1), (2, 1000), **shapes) == []
+    assert asked_for(lambda x: x.argmax(1), (2, 1000), opt_shapes=[(300, 1000)], **shapes) == [Argmax]
+
+
+def test_a_dynamic_antialiased_resize_asks_at_any_size_since_layers_refuse_nan(asked_for):
+    def forward(x):
+        return F.interpolate(x, (3, 3), mode="bilinear", antialias=True)
+
+    assert asked_for(forward, (1, 1, 8, 8)) == []
+    assert asked_for(forward, (1, 1, 8, 8), max_shapes=[(1, 1, 8, 9)]) == [Resize]
+
+
+def test_a_model_with_no_plugin_builds_no_library(jetson, as_on_a_gpu, with_stand_ins, recwarn):
+    assert with_stand_ins(FUSED["argmax"], SCORES)[0] == []
+    assert with_stand_ins(torch.relu, SCORES, plugins=True)[0] == []
+    assert with_stand_ins(lambda x: x.argmax(1), LARGE, plugins=False)[0] == []
+    torch2trt.check(lambda x: x.argmax(1), on_device([LARGE]), plugins=True)
+    assert jetson.calls() == []
+    assert not [caution for caution in recwarn if "plugins" in str(caution.message)]
+
+
+@pytest.mark.parametrize("options", [{"plugins": True}, {"resize": "plugin"}], ids=str)
+def test_asking_for_the_plugins_gets_them_at_any_size(jetson, as_on_a_gpu, with_stand_ins, recwarn, options):
+    (settings,), _ = with_stand_ins(FUSED["argmax"], SCORES, **options)
+    assert (type(settings), jetson.builds()) == (ResizeArgmax, 1)
+    assert not [caution for caution in recwarn if "plugins" in str(caution.message)]
+
+
+def test_the_user_is_told_once_that_an_engine_needs_the_library(jetson, as_on_a_gpu, with_stand_ins):
+    with pytest.warns(UserWarning) as told:
+        for _ in range(2):
+            assert len(with_stand_ins(lambda x: x.argmax(1), LARGE)[0]) == 1
+    (notice,) = (caution for caution in told if "plugins" in str(caution.message))
+    assert re.search(r"needs libtorch2trt_ops\.so.*DeepStream.*export\(.*plugins=False", str(notice.message))
+    assert jetson.builds() == 1
+
+
+@pytest.mark.parametrize("has_tools, reason", [(False, "headers are not in.*plugins fetch"), (True, "no such thing")])
+def test_with_no_library_it_goes_on_with_layers_says_why_once_and_uses_no_network(
+    bare, as_on_a_gpu, monkeypatch, has_tools, reason
+):
+    def forward(x):
+        return x.argmax(1), x.argmin(0)
+
+    if has_tools:
+        bare.add_nvcc(), bare.add_headers(), write(bare.folder / "fail")
+    spies = {name: mock.Mock(side_effect=OSError) for name in ("socket", "getaddrinfo")}
+    with mock.patch.multiple(socket, **spies), mock.patch("subprocess.Popen", wraps=subprocess.Popen) as started:
+        with pytest.warns(UserWarning) as told:
+            converted = convert(forward, LARGE, plugins=None)
+        assert not any(spy.called for spy in spies.values())
+    assert not [call for call in started.call_args_list if "pip" in call.args[0]]
+    (notice,) = (caution for caution in told if "plugins" in str(caution.message))
+    assert re.search(f"goes on with TensorRT's layers.*{reason}", str(notice.message))
+    assert_same(torch2trt.reference(converted)(*on_device([LARGE])), forward(*on_device([LARGE])), 0)
 
 
 @pytest.mark.parametrize("options", [{"plugins": True}, {"resize": "plugin", "plugins": None}], ids=str)
-def test_asking_for_a_library_that_is_not_built(unbuilt, options):
-    assert "has not been built (python -m torch2trt.plugins build)" in refusal(upsampled, SCORES, **options)
+def test_asking_for_a_library_that_cannot_be_built(bare, as_on_a_gpu, options):
+    assert re.search(r"was passed, but .* headers are not in", refusal(torch.relu, SCORES, **options))
+    bare.add_nvcc(), bare.add_headers(), write(bare.folder / "fail")
+    assert re.search(r"was passed, but .* no such thing", refusal(FUSED["argmax"], SCORES, **options))
 
 
 @pytest.mark.parametrize("options", [{"plugins": "yes"}, {"plugins": False, "resize": "plugin"}], ids=str)
 def test_bad_arguments(options):
     with pytest.raises(ValueError, match="plugins"):
         convert(upsampled, SCORES, **options)
-
-
-def test_an_engine_that_needs_the_missing_library_says_so(unbuilt, monkeypatch):
-    library.load_for(b"an engine with no plugin")
-    with pytest.raises(RuntimeError, match=r"plugins \(Torch2trtResizeArgmax\), but .* has not been built"):
-        library.load_for(b"\0Torch2trtResizeArgmax\0")
-    library.cached_path().parent.mkdir(parents=True)
-    library.cached_path().write_bytes(b"not a library")
-    with pytest.raises(RuntimeError, match=r"does not load.*Build it again"):
-        library.load_for(b"\0Torch2trtTopK\0")
-    monkeypatch.setenv(library.VARIABLE, "/no/such/file")
-    with pytest.raises(RuntimeError, match="TORCH2TRT_PLUGINS is /no/such/file"):
-        library.load_for(b"\0Torch2trtTopK\0")
-
-
-def test_the_build_command_says_what_is_missing(unbuilt, tmp_path):
-    build = ["build", "--include", str(tmp_path)]
-    with pytest.raises(SystemExit, match="has not been built"):
-        __main__.main(["path"])
-    with pytest.raises(SystemExit, match="TensorRT's headers are not in"):
-        __main__.main(build)
-    (tmp_path / "NvInferRuntime.h").touch()
-    (tmp_path / "NvInferVersion.h").write_text("#define NV_TENSORRT_MAJOR 10\n")
-    with pytest.raises(SystemExit, match="headers of TensorRT 10, but Python has 8"):
-        __main__.main(build)

@@ -13,6 +13,7 @@ import torch2trt
 from cases import CASES
 from support import assert_matches_eager, assert_ranks_like_eager, assert_same, convert, floats, layer_types
 from support.heads import FUSED, upsampled
+from torch2trt._driver import pipeline
 from torch2trt._trt.plugins import library
 from torch2trt._trt.plugins.settings import KINDS, Argmax, Resize, ResizeArgmax, TopK, deserialised, number_codes
 
@@ -110,7 +111,7 @@ def test_a_library_that_fails_its_probe_is_not_used(monkeypatch):
     monkeypatch.setattr(library, "_loaded", [library.load()._replace(digest="faulty")])
     monkeypatch.setattr("torch2trt._trt.plugins.specification.results", lambda settings, x: [x[0].int()])
     with pytest.warns(UserWarning, match="did not show that Torch2trtArgmax"):
-        converted = assert_matches_eager(lambda x: x.argmax(1), floats(4, 50), plugins=None)
+        converted = assert_matches_eager(lambda x: x.argmax(1), floats(4, 50), plugins=True)
     assert "PLUGIN_V2" not in layer_types(converted)
 
 
@@ -132,10 +133,11 @@ for path in sys.argv[1:]:
 """
     paths = tmp_path / "False.pth", tmp_path / "True.pth"
     assert in_a_new_process(program, *paths).stdout == "11"
-    missing = in_a_new_process(program, *paths, XDG_CACHE_HOME=str(tmp_path), TORCH2TRT_PLUGINS="")
+    nowhere = dict.fromkeys(["XDG_CACHE_HOME", "TENSORRT_ROOT"], str(tmp_path))
+    missing = in_a_new_process(program, *paths, **nowhere, TORCH2TRT_PLUGINS="")
     assert missing.stdout == "1"
     assert "needs torch2trt's plugins (Torch2trtArgmax)" in missing.stderr
-    assert "python -m torch2trt.plugins build" in missing.stderr
+    assert "python -m torch2trt.plugins fetch" in missing.stderr
 
 
 def test_an_engine_needs_only_the_library(tmp_path):
@@ -165,6 +167,13 @@ def test_a_malformed_plugin_fails_cleanly(settings):
         assert creator.deserialize_plugin("", malformed) is None
 
 
-def test_the_default_is_to_use_them():
-    converted = torch2trt.torch2trt(lambda x: x.argmax(1), [torch.zeros(2, 3).cuda()])
-    assert [route.route for route in converted.routes] == ["plugin"]
+def test_the_default_is_to_use_them_for_large_ops():
+    def forward(small, large):
+        return small.argmax(1), large.argmax(1)
+
+    inputs = [floats(2, 3).cuda(), floats(8, 50257).cuda()]
+    pipeline._tell_of_the_library.cache_clear()
+    with pytest.warns(UserWarning, match="needs libtorch2trt_ops.so"):
+        converted = torch2trt.torch2trt(forward, inputs)
+    assert layer_types(converted).count("PLUGIN_V2") == 1
+    assert_same(converted(*inputs), forward(*inputs), 0)

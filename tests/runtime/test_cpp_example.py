@@ -17,7 +17,7 @@ from torch2trt import _trt
 from torch2trt._evaluator import Evaluator
 from torch2trt._ir import sizes
 from torch2trt._trt.plugins import library
-from torch2trt.plugins import _compile
+from torch2trt.plugins import _builds, _compile
 from torch2trt.trt_module import engine_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This engine is for TensorRT-RTX")
@@ -44,13 +44,9 @@ def json_headers():
 def installed_tensorrt():
     """The headers of the TensorRT that Python has, and its library."""
     try:
-        major = library.tensorrt_major()
-        folders = [
-            folder for folder in HEADERS or [_compile._find_headers(None)] if _compile._major_version(folder) == major
-        ]
-        if not folders:
-            pytest.skip(f"needs the headers of TensorRT {major}: set TENSORRT_HEADERS to their folder")
-        return folders[0], _compile._find_nvinfer(major, folders[0])
+        builds = _builds.Builds(library.tensorrt_version())
+        given = next((folder for folder in HEADERS if _compile.major_version(folder) == builds.major), None)
+        return builds.toolchain(given)[1:]
     except (library.Unavailable, _compile.CompileError) as reason:
         pytest.skip(f"needs TensorRT's library, and its headers in TENSORRT_HEADERS: {reason}")
 
@@ -260,7 +256,7 @@ def test_a_bad_export_is_explained(program, segmenter, tmp_path, entries, messag
 @pytest.mark.parametrize("headers", HEADERS or [None], ids=str)
 def test_it_compiles_against_tensorrts_headers(headers, tmp_path):
     try:
-        headers, nvcc = _compile._find_headers(headers), _compile.find_nvcc()
+        headers, nvcc = _compile.find_headers(given=headers), _compile.find_nvcc()
     except _compile.CompileError as reason:
         pytest.skip(f"needs nvcc, and TensorRT's headers in TENSORRT_HEADERS: {reason}")
     flags = "-std=c++17", "-Xcompiler=-Wall,-Wextra,-Werror,-fsyntax-only", "-c", "-o", tmp_path / "unused.o"

@@ -39,7 +39,7 @@ def _reaches_a_backend(pending):
         function = inspect.unwrap(pending.pop())
         if function in _TOOLS:
             return True
-        if function in seen or not function.__code__.co_filename.startswith(_TESTS):
+        if function in seen or not inspect.isfunction(function) or not function.__code__.co_filename.startswith(_TESTS):
             continue
         seen.add(function)
         names = set(_names_in(function.__code__))

@@ -70,7 +70,9 @@ def define(request: Request, messages: list[str], builds: bool = True) -> Defini
         made = _parsed(request, builder, config)
     else:
         is_for_this_gpu = builds and request.target is None
-        env = Environment(options, is_for_this_gpu, request.safeguards, captured.custom_calls, config)
+        usual = {name: port.opt_shape[axis] for port in request.ports for axis, name in port.dynamic_axes.items()}
+        usual = {**{name: most for name, (_, most) in captured.symbols.ranges.bounds.items()}, **usual}
+        env = Environment(options, is_for_this_gpu, request.safeguards, captured.custom_calls, config, usual)
         made = _lowered(request, captured, builder, env, messages)
     uses_tf32 = has_tf32 and tf32.switch_on_if_harmless(config, made.network, made.steps, allowed)
     precision = "int8" if request.calibration else made.signature.precision or ("tf32" if uses_tf32 else "float32")

@@ -89,7 +89,7 @@ def _add_conversion(parser: argparse.ArgumentParser) -> None:
     add("--keep-float32", type=names, action="extend", default=[], metavar="NAME[,NAME]", help=purpose)
     switch("widen-sums", "make the sums that matter in float32, on any GPU", "leave all sums in half, for speed")
     add("--resize", choices=["auto", "exact-layers", "plugin"], default="auto", help="force a route for resizes")
-    switch("plugins", "fail if the plugin library is not built", "make an engine that needs no library")
+    switch("plugins", "use the plugins at any size, or fail", "make an engine that needs no library")
     add("--workspace-limit", type=partial(_count, 0), metavar="BYTES", help="the most scratch memory for a layer")
     purpose = "5 searches longest. From TensorRT 8.6"
     add("--optimization-level", type=int, choices=range(6), metavar="0..5", help=purpose)

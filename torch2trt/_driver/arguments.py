@@ -62,7 +62,7 @@ def check_routes(options: Options) -> None:
         raise ValueError('resize="plugin" and plugins=False contradict each other. Leave one of them out.')
     if plugins or resize == "plugin":
         try:
-            library.load()
+            library.check_obtainable()  # it is built only if some op takes a plugin
         except library.Unavailable as reason:
             argument = "plugins=True" if plugins else 'resize="plugin"'
             raise ConversionError(f"{argument} was passed, but {reason}.") from reason

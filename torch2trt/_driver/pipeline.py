@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -39,6 +40,8 @@ def convert(model: Any, inputs: Any, options: Options) -> Engine:
             tried = [f"It is no better with {_changes(first, other)}." for other in others]
             raise WrongEngine("\n".join([attempts.mismatch, *tried, _ADVICE])) from None
         engine = (_in_the_place_of_a_wrong_one(build, attempts) if attempts.mismatch else build).engine
+    if not options.plugins and options.resize != "plugin" and any(each.route == "plugin" for each in engine.routes):
+        _tell_of_the_library()
     return engine if options.keep_network else replace(engine, network=None, borrowed=None)
 
 
@@ -57,6 +60,15 @@ def rehearse_conversion(model: Any, inputs: Any, options: Options) -> str:
     return (
         f"Every operation in {request.model_name} has a converter. "
         "Checking their arguments too needs a GPU, or: pip install tensorrt-rtx"
+    )
+
+
+@functools.lru_cache(maxsize=None)
+def _tell_of_the_library() -> None:
+    warn_caller(
+        "This engine uses torch2trt's plugins, so it needs libtorch2trt_ops.so wherever it runs. TRTModule sees to "
+        "that. C++, DeepStream and Triton must load the library before the engine: converted.export(folder) writes "
+        "both. Pass plugins=False for an engine that needs no library, or plugins=True to do without this message."
     )
 
 

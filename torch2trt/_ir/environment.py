@@ -9,6 +9,7 @@ from .custom_calls import CustomCall
 from .graph import Node
 from .options import Options
 from .safeguards import Safeguards
+from .sizes import Lengths
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Environment:
     safeguards: Safeguards = field(default_factory=Safeguards)
     custom_calls: Sequence[CustomCall] = ()
     builder_config: Any = None  # only for users' converters
+    usual_lengths: Lengths = field(default_factory=dict)  # from `opt_shapes`; a mask's rows at their most
     assumed_finite: set[int] = field(default_factory=set)  # the origins that `assume_finite` was told of
 
     def non_finite_source(self, node: Node) -> str | None:

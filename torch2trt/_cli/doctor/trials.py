@@ -48,7 +48,7 @@ def _probe(assumption: probes.Assumption) -> tuple[bool, str]:
 def _failure(name: str) -> tuple[bool, str]:
     model, x = five_failures()[name]
     model, x = model.to(machine.device()).eval(), x.to(machine.device())
-    converted = torch2trt(model, [x], plugins=None if _plugins_digest() else False, build_cache=False)
+    converted = torch2trt(model, [x], plugins=bool(_plugins_digest()), build_cache=False)
     report = verify(model, converted, [x])
     routes = ", ".join(dict.fromkeys(route.route for route in converted.routes))
     return bool(report), f"by way of: {routes}" + ("" if report else f"\n{report}")

@@ -21,18 +21,17 @@ def export(engine: Engine, path: str | os.PathLike[str], triton: str | None) -> 
     contents = {engine_file: bytes(engine.handle.serialize())}
     if triton is not None:
         contents[folder.TRITON_CONFIG] = triton_model.config(triton, description).encode()
-    has_plugins = bool(library.named_in(contents[engine_file]))
-    if has_plugins:
-        contents[folder.PLUGINS] = _plugin_library(engine.built_with)
-    file_names = {"engine": engine_file, "plugins": folder.PLUGINS if has_plugins else None}
+    if plugins := library.named_in(contents[engine_file]):
+        contents[folder.PLUGINS] = _plugin_library(plugins, engine.built_with)
+    file_names = {"engine": engine_file, "plugins": folder.PLUGINS if plugins else None}
     folder.write(destination, contents, {**file_names, **description})
     return destination
 
 
-def _plugin_library(built_with: Platform | None) -> bytes:
+def _plugin_library(plugins: list[str], built_with: Platform | None) -> bytes:
     """It is only read, so a machine that cannot load it can still pass it on."""
     try:
-        path = Path(os.environ.get(library.VARIABLE) or library.find())
+        path = Path(os.environ.get(library.VARIABLE) or library.find(plugins))
         data = path.read_bytes()
     except (library.Unavailable, OSError) as reason:
         raise RuntimeError(
@@ -40,10 +39,10 @@ def _plugin_library(built_with: Platform | None) -> bytes:
             f"Set {library.VARIABLE} to the {library.FILE_NAME} that it was built with, or convert with plugins=False."
         ) from reason
     needed = re.match(r"TensorRT (\d+)", built_with.tensorrt) if built_with else None
-    linked = re.search(rb"libnvinfer\.so\.(\d+)", data)
-    if needed and linked and int(needed[1]) != int(linked[1]):
+    linked = library.linked_tensorrt(data)
+    if needed and linked and int(needed[1]) != linked:
         raise RuntimeError(
-            f"This engine is for {built_with}, but {path} is for TensorRT {int(linked[1])}. "
+            f"This engine is for {built_with}, but {path} is for TensorRT {linked}. "
             f"Set {library.VARIABLE} to the {library.FILE_NAME} that the engine was built with."
         )
     return data

@@ -1,25 +1,27 @@
-"""Finds the built library and loads it, which registers its plugins with TensorRT."""
+"""Finds the library, or has it built, and loads it, which registers its plugins with TensorRT."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import hashlib
+import importlib
 import os
 import re
 import threading
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Collection, NamedTuple
 
 import numpy as np
 
 from ... import _trt
-from ..._base import cache
+from ..._base.errors import warn_caller
 from .settings import KINDS, VERSION, Settings, number_codes
 
 FILE_NAME = "libtorch2trt_ops.so"
 BUILD_COMMAND = "python -m torch2trt.plugins build"
 VARIABLE = "TORCH2TRT_PLUGINS"
+_PACKAGED = Path(__file__).with_name(FILE_NAME)  # by `setup.py --plugins`
 _NVIDIAS_FILE_NAME, _NVIDIAS_PLUGIN = "libtorch2trt_plugins.so", "ReflectionPad2dPlugin"
 _NAMES = re.compile("|".join(sorted(KINDS, reverse=True)).encode())
 
@@ -37,30 +39,74 @@ _loaded: list[Library] = []  # at most one, since a plugin's name can be registe
 _LOADING = threading.Lock()
 
 
-def tensorrt_major() -> int:
+def tensorrt_version() -> str:
     if not _trt.has_plugins():
         raise Unavailable(f"{_trt.version()} has no plugins")
-    return int(_trt.library().__version__.split(".")[0])
+    return str(_trt.library().__version__)
 
 
-def cached_path() -> Path:
-    return cache.folder("plugins") / f"tensorrt-{tensorrt_major()}" / FILE_NAME
+def find(names: Collection[str] = KINDS) -> Path:
+    """A library for these plugins. It is built now if there is none."""
+    if path := _ready():
+        return path
+    try:
+        return Path(_cached().current_or_new())
+    except (_builds().CompileError, OSError) as error:
+        older = _older(names, error)
+        warn_caller(f"torch2trt uses {older}, from an earlier version, because a new one could not be built: {error}")
+        return older
 
 
-def find() -> Path:
-    cached, chosen = cached_path(), os.environ.get(VARIABLE)
-    for path in [Path(chosen)] if chosen else [cached, Path(__file__).with_name(FILE_NAME)]:  # setup.py's is the last
-        if os.path.isfile(path):
-            return path.absolute()
-    if chosen:
+def check_obtainable() -> None:
+    """Raises what `find` would for want of tools, and builds nothing."""
+    try:
+        if not (_loaded or _ready()):
+            _cached().toolchain()
+    except (_builds().CompileError, OSError) as error:
+        _older((), error)
+
+
+def _builds() -> Any:
+    return importlib.import_module("torch2trt.plugins._builds")  # a checkout has it outside this package
+
+
+def _cached() -> Any:
+    return _builds().Builds(tensorrt_version())
+
+
+def _ready() -> Path | None:
+    cached, chosen = _cached(), os.environ.get(VARIABLE)
+    if chosen and not os.path.isfile(chosen):
         raise Unavailable(f"{VARIABLE} is {chosen}, which is not a file")
-    raise Unavailable(f"the plugin library has not been built ({BUILD_COMMAND})")
+    return Path(chosen).absolute() if chosen else cached.current() or _first_with(KINDS, [_PACKAGED])
 
 
-def load() -> Library:
+def _older(names: Collection[str], obstacle: Exception) -> Path:
+    """A plugin's version fixes what it does, so what worked before an upgrade can go on with the library of then."""
+    if path := _first_with(names, [*_cached().of_any_sources(), _PACKAGED]):
+        return path
+    raise Unavailable(f"the plugin library could not be built: {obstacle}") from obstacle
+
+
+def _first_with(names: Collection[str], paths: list[Path]) -> Path | None:
+    """They are only read, since a library cannot be unloaded."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            data = path.read_bytes()
+            if set(names) <= set(named_in(data)) and linked_tensorrt(data) == _cached().major:
+                return path
+    return None
+
+
+def linked_tensorrt(library: bytes) -> int | None:
+    match = re.search(rb"libnvinfer\.so\.(\d+)", library)
+    return int(match[1]) if match else None
+
+
+def load(names: Collection[str] = KINDS) -> Library:
     with _LOADING:
         if not _loaded:
-            path = find()
+            path = find(names)
             try:
                 digest = hashlib.sha256(path.read_bytes()).hexdigest()[:12]
                 ctypes.CDLL(str(path))
@@ -68,10 +114,13 @@ def load() -> Library:
                 raise Unavailable(
                     f"the plugin library does not load: {error}. Build it again ({BUILD_COMMAND})"
                 ) from error
-            if not all(map(creator, KINDS)):
-                raise Unavailable(f"{path} is for another TensorRT or torch2trt. Build it again ({BUILD_COMMAND})")
+            if not any(map(creator, KINDS)):
+                raise Unavailable(f"{path} is for another TensorRT. Build it again ({BUILD_COMMAND})")
             _loaded.append(Library(path, digest))
-        return _loaded[0]
+    if missing := [name for name in names if not creator(name)]:
+        cure = f"Build it again, or unset {VARIABLE}" if os.environ.get(VARIABLE) else f"Run: {BUILD_COMMAND}"
+        raise Unavailable(f"{_loaded[0].path} is from an earlier torch2trt, and lacks {', '.join(missing)}. {cure}")
+    return _loaded[0]
 
 
 def creator(name: str) -> Any:
@@ -99,7 +148,7 @@ def load_for(plan: Any) -> None:
     names = named_in(plan)
     try:
         if not all(map(creator, names)):
-            load()
+            load(names)
     except Unavailable as reason:
         raise RuntimeError(
             f"This engine needs torch2trt's plugins ({', '.join(names)}), but {reason}. "
