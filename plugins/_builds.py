@@ -84,7 +84,7 @@ class Builds:
                     with contextlib.suppress(OSError):
                         files.write(log, failure.encode(errors="replace"))
         lines = failure.splitlines()
-        cause = next((line for line in lines if re.search(r"\b(error|fatal)\b", line)), lines[0])
+        cause = next((line for line in lines if re.search(r"\b(error|fatal|No such file)\b", line)), lines[0])
         raise CompileError(f"{cause.strip()} (the rest is in {log}). To try again: {BUILD_COMMAND}")
 
     def new(self, include: Path | None = None, architectures: Sequence[str] | None = None) -> Path:
