@@ -13,7 +13,7 @@ from . import reduction, scans  # along axes
 from . import roi_align, sampling  # between pixels
 from . import custom
 from .resize import interpolate
-from .rewrites import around_resizes, batch_norms, dilated_depthwise, resize_argmax
+from .rewrites import around_resizes, batch_norms, dilated_depthwise, plugin_nms, resize_argmax
 from .selection import argmax, counted, ranking
 
 __all__ = list(vars(_package)["__all__"])  # NVIDIA's passes on all the names of its package

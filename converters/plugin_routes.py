@@ -15,8 +15,9 @@ from torch2trt._build.probes import Assumption, Probe, first_doubt, tried_on
 from torch2trt._ir.environment import Environment
 from torch2trt._ir.sizes import Dim, Size, evaluate
 from torch2trt._trt.plugins import library, specification
-from torch2trt._trt.plugins.settings import FILTERS, SOFTMAX, Argmax, Resize, ResizeArgmax, Settings, TopK
+from torch2trt._trt.plugins.settings import FILTERS, SOFTMAX, Argmax, Nms, Resize, ResizeArgmax, Settings, TopK
 
+from . import nms_probe
 from ._vocabulary import Net, Tensor
 
 # Below this, layers take the time of their launches, and a plugin saves microseconds on any GPU.
@@ -86,6 +87,8 @@ def _forms(kind: type[Settings], is_half: bool) -> Iterator[Settings]:
 
 
 def _probe(kind: type[Settings]) -> Probe:
+    if kind is Nms:
+        return nms_probe.probe()
     shape = _SCORES if issubclass(kind, Resize) else (3, 20000)
     generator = torch.Generator().manual_seed(0)
     scores = torch.randint(-4, 4, shape, generator=generator, device="cpu").float() + 200  # so that half makes ties

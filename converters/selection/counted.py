@@ -33,7 +33,7 @@ def survivors(net: Net, boxes: Tensor, is_real: Tensor, iou_threshold: float) ->
     """
     count = boxes.shape[0]
     if net.extremes(count)[1] > MOST_BOXES:
-        raise Refused(f"NMS compares every pair, and takes up to {MOST_BOXES} boxes", "Take the best with topk first.")
+        raise Refused(f"without its plugin, NMS takes up to {MOST_BOXES} boxes", "Take the best with topk first.")
     suppresses = net.cast(_overlaps_a_worse_box(net, boxes, iou_threshold), torch.float32)
     candidates = net.reshape(net.cast(is_real, torch.float32), [1, count])
     settled = net.fixed_point(

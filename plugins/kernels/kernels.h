@@ -1,4 +1,4 @@
-// Resizing and selection with eager PyTorch's results, in plain CUDA.
+// Resizing, selection and NMS with eager PyTorch's results, in plain CUDA.
 //
 // Tensors are dense and on the device. Each function only launches kernels, so it can be captured in a graph, and
 // does nothing where its result is empty.
@@ -14,6 +14,7 @@ namespace torch2trt {
 enum class Scalar : int32_t { kFloat, kHalf };
 enum class Filter : int32_t { kNearest, kNearestExact, kLinear, kCubic, kArea, kAntialiasedLinear, kAntialiasedCubic };
 enum class Softmax : int32_t { kNone, kPlain, kLog };
+enum class Labels : int32_t { kNone, kIntegers, kFloats };
 
 // The arrays have depth, height and width. Only their last `rank` entries are read.
 struct Resize {
@@ -31,6 +32,14 @@ struct Contest {
   int32_t rounds_scores;
   Softmax softmax;  // only with `largest`
   int32_t rounds_softmax;
+};
+
+// How boxes suppress each other.
+struct Suppression {
+  float threshold;
+  int32_t rounds;  // whether eager's boxes are half
+  Labels labels;
+  int32_t most_shifted;  // up to this many boxes, batched_nms shifts the classes apart. Beyond, it takes each alone
 };
 
 extern "C" {  // so that tests can call them through ctypes
@@ -54,6 +63,14 @@ size_t topk_workspace(int64_t rows, int32_t length, int32_t k);
 // [rows, length] to [rows, k]: the start of a stable sort in which NaN is above infinity.
 cudaError_t topk(Scalar, const void* scores, int64_t rows, int32_t length, int32_t k, bool largest, void* values,
                  int32_t* indices, void* workspace, cudaStream_t);
+
+// In bytes. It is enough for fewer rows too.
+size_t nms_workspace(int32_t rows);
+
+// Boxes [rows, 4], scores [rows] and labels [rows] to the indices [rows] of the survivors, best first and then zeros,
+// and their number [1]. Only the first `*count` rows are read, or all if that is null. Integer labels are int32.
+cudaError_t nms(Scalar, const void* boxes, const void* scores, const void* labels, const int32_t* count, int32_t rows,
+                const Suppression&, int32_t* indices, int32_t* survivors, void* workspace, cudaStream_t);
 
 }  // extern "C"
 }  // namespace torch2trt

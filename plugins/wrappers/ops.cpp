@@ -1,9 +1,10 @@
-// The four plugins: their settings, their shapes, and the kernel that each calls. They register as the library loads.
+// The plugins: their settings, their shapes, and the kernel that each calls. They register as the library loads.
 //
 // Engines store these settings and the workspace's size, so a change to either needs a new plugin version beside
 // this one.
 #include <algorithm>
 #include <cfloat>
+#include <cmath>
 
 #include "../kernels/kernels.h"
 #include "plugin.h"
@@ -29,7 +30,7 @@ void reduce_axis(DimsExprs& shape, int axis, bool keeps_axis, IExprBuilder& buil
 }
 
 // The settings that both resizing plugins start with.
-struct Resizing {
+struct Resizing : OfOneTensor {
   int32_t is_half;
   Filter filter;
   int32_t aligns_corners, size[3];
@@ -74,10 +75,10 @@ struct ResizeOp : Resizing {
     return set_size(shape, like, builder);
   }
 
-  cudaError_t run(const Dims& in, const Dims& out, const void* x, void* const* y, void*, cudaStream_t stream) const {
+  cudaError_t run(const Dims& in, const Dims& out, Inputs x, void* const* y, void*, cudaStream_t stream) const {
     Resize form;
     if (!describe(in, out, form)) return cudaErrorInvalidValue;
-    return resize(Scalar(is_half), x, volume(in, 0, 2), form, y[0], stream);
+    return resize(Scalar(is_half), *x, volume(in, 0, 2), form, y[0], stream);
   }
 };
 
@@ -97,14 +98,14 @@ struct ResizeArgmaxOp : Resizing {
     return true;
   }
 
-  cudaError_t run(const Dims& in, const Dims& out, const void* x, void* const* y, void*, cudaStream_t stream) const {
+  cudaError_t run(const Dims& in, const Dims& out, Inputs x, void* const* y, void*, cudaStream_t stream) const {
     Resize form;
     if (!describe(in, out, form)) return cudaErrorInvalidValue;
-    return resize_argmax(Scalar(is_half), x, in.d[0], in.d[1], form, contest, static_cast<int32_t*>(y[0]), stream);
+    return resize_argmax(Scalar(is_half), *x, in.d[0], in.d[1], form, contest, static_cast<int32_t*>(y[0]), stream);
   }
 };
 
-struct ArgmaxOp {
+struct ArgmaxOp : OfOneTensor {
   int32_t is_half, axis, largest, keeps_axis;
 
   static constexpr const char* kName = "Torch2trtArgmax";
@@ -120,17 +121,16 @@ struct ArgmaxOp {
     return true;
   }
 
-  cudaError_t run(const Dims& in, const Dims& out, const void* x, void* const* y, void* scratch,
-                  cudaStream_t stream) const {
+  cudaError_t run(const Dims& in, const Dims& out, Inputs x, void* const* y, void* scratch, cudaStream_t stream) const {
     if (axis >= in.nbDims || !has_short_axes(in)) return cudaErrorInvalidValue;
     int64_t outer = volume(in, 0, axis), inner = volume(in, axis + 1, in.nbDims);
     if (outer * inner != volume(out, 0, out.nbDims)) return cudaErrorInvalidValue;
-    return argmax(Scalar(is_half), x, outer, in.d[axis], inner, largest, static_cast<int32_t*>(y[0]), scratch, stream);
+    return argmax(Scalar(is_half), *x, outer, in.d[axis], inner, largest, static_cast<int32_t*>(y[0]), scratch, stream);
   }
 };
 
 // Along the last axis.
-struct TopKOp {
+struct TopKOp : OfOneTensor {
   int32_t is_half, k, largest;
 
   static constexpr const char* kName = "Torch2trtTopK";
@@ -148,12 +148,49 @@ struct TopKOp {
     return true;
   }
 
-  cudaError_t run(const Dims& in, const Dims& out, const void* x, void* const* y, void* scratch,
-                  cudaStream_t stream) const {
+  cudaError_t run(const Dims& in, const Dims& out, Inputs x, void* const* y, void* scratch, cudaStream_t stream) const {
     int last = in.nbDims - 1;
     if (last < 0 || !has_short_axes(in)) return cudaErrorInvalidValue;
-    return topk(Scalar(is_half), x, volume(in, 0, last), in.d[last], out.d[last], largest, y[0],
+    return topk(Scalar(is_half), *x, volume(in, 0, last), in.d[last], out.d[last], largest, y[0],
                 static_cast<int32_t*>(y[1]), scratch, stream);
+  }
+};
+
+// Its inputs are the boxes and the scores, and then the labels and the count of real rows, where it has them.
+struct NmsOp {
+  int32_t is_half;
+  Suppression suppression;
+  int32_t is_counted;
+
+  static constexpr const char* kName = "Torch2trtNms";
+  static constexpr bool kGivesValues = false, kGivesIndices = true, kGivesCount = true;
+  static constexpr Field kFields[] = {{"is_half", 0, 1},
+                                      {"threshold", -INFINITY, INFINITY, PluginFieldType::kFLOAT32},
+                                      {"rounds", 0, 1},
+                                      {"labels", 0, int(Labels::kFloats)},
+                                      {"most_shifted", 0, INT32_MAX},
+                                      {"is_counted", 0, 1}};
+
+  int inputs_with_rows() const { return suppression.labels == Labels::kNone ? 2 : 3; }
+  bool takes_inputs(int count) const { return count == inputs_with_rows() + is_counted; }
+  bool is_float_input(int at) const { return at < (suppression.labels == Labels::kFloats ? 3 : 2); }
+  size_t workspace(const Dims& in) const { return nms_workspace(std::clamp<int64_t>(in.d[0], 0, INT32_MAX)); }
+
+  // Each input's dynamic length is its own, so TensorRT does not hold them equal.
+  bool accepts(const PluginTensorDesc* in) const {
+    auto length = [&](int at) { return volume(in[at].dims, 0, in[at].dims.nbDims); };
+    int64_t rows = in[0].dims.d[0];
+    return length(0) == 4 * rows && length(1) == rows && length(inputs_with_rows() - 1) == rows &&
+           has_short_axes(in[0].dims) && (!is_counted || length(inputs_with_rows()) == 1);
+  }
+
+  bool set_shape(DimsExprs& shape, const DimsExprs*, IExprBuilder&) const { return --shape.nbDims == 1; }
+
+  cudaError_t run(const Dims& in, const Dims&, Inputs x, void* const* y, void* scratch, cudaStream_t stream) const {
+    const void* labels = suppression.labels == Labels::kNone ? nullptr : x[2];
+    auto count = is_counted ? static_cast<const int32_t*>(x[inputs_with_rows()]) : nullptr;
+    return nms(Scalar(is_half), x[0], x[1], labels, count, in.d[0], suppression, static_cast<int32_t*>(y[0]),
+               static_cast<int32_t*>(y[1]), scratch, stream);
   }
 };
 
@@ -161,6 +198,7 @@ PluginRegistrar<Creator<ResizeOp>> resize_registrar;
 PluginRegistrar<Creator<ResizeArgmaxOp>> resize_argmax_registrar;
 PluginRegistrar<Creator<ArgmaxOp>> argmax_registrar;
 PluginRegistrar<Creator<TopKOp>> topk_registrar;
+PluginRegistrar<Creator<NmsOp>> nms_registrar;
 
 }  // namespace
 }  // namespace torch2trt

@@ -1,7 +1,7 @@
 // Makes a TensorRT plugin and its creator out of an op. IPluginV2DynamicExt is the one interface in 8.5 to 11.
 //
-// An op is a struct of 32-bit settings, with the members that ops.cpp shows. Its first input has the data. A plugin
-// cannot read a shape tensor, so sizes that vary come as the shape [0, sizes...] of an empty second input.
+// An op is a struct of 32-bit settings, with the members that ops.cpp shows. Its outputs are values, indices and a
+// count, where it gives them.
 #pragma once
 
 #include <NvInferRuntime.h>
@@ -18,11 +18,23 @@ using namespace nvinfer1;
 constexpr const char* kVersion = "1";
 constexpr uint32_t kMagic = 0x31543254;  // "T2T1", which the settings follow
 
+using Inputs = const void* const*;
+
 // Names a setting. Settings lie in the op in the order of its fields.
 struct Field {
   const char* name;
   double least, most;
   PluginFieldType type = PluginFieldType::kINT32;
+};
+
+// What most ops are like. The first input has the data. A plugin cannot read a shape tensor, so sizes that vary come
+// as the shape [0, sizes...] of an empty second input.
+struct OfOneTensor {
+  static constexpr bool kGivesCount = false;
+
+  bool is_float_input(int) const { return true; }
+  bool accepts(const PluginTensorDesc*) const { return true; }
+  bool takes_inputs(int count) const { return count == 1 || count == 2; }
 };
 
 template <typename Op>
@@ -59,21 +71,27 @@ class Plugin final : public IPluginV2DynamicExt {
     std::memcpy(static_cast<char*>(buffer) + sizeof kMagic, &op_, sizeof op_);
   }
 
-  int32_t getNbOutputs() const noexcept override { return Op::kGivesValues + Op::kGivesIndices; }
+  int32_t getNbOutputs() const noexcept override { return Op::kGivesValues + Op::kGivesIndices + Op::kGivesCount; }
 
   DataType getOutputDataType(int32_t output, const DataType*, int32_t) const noexcept override {
     return type_of(Op::kGivesValues && output == 0);
   }
 
-  DimsExprs getOutputDimensions(int32_t, const DimsExprs* in, int32_t count, IExprBuilder& builder) noexcept override {
+  DimsExprs getOutputDimensions(int32_t output, const DimsExprs* in, int32_t count,
+                                IExprBuilder& builder) noexcept override {
     DimsExprs shape = in[0];
-    if (!op_.set_shape(shape, count > 1 ? &in[1] : nullptr, builder)) shape.nbDims = -1;
+    if (!op_.takes_inputs(count) || !op_.set_shape(shape, count > 1 ? &in[1] : nullptr, builder)) {
+      shape.nbDims = -1;
+    } else if (Op::kGivesCount && output == getNbOutputs() - 1) {
+      shape.nbDims = 1, shape.d[0] = builder.constant(1);
+    }
     return shape;
   }
 
   // One type for each tensor, so that a weakly typed builder cannot choose another precision.
   bool supportsFormatCombination(int32_t at, const PluginTensorDesc* all, int32_t inputs, int32_t) noexcept override {
-    return all[at].format == TensorFormat::kLINEAR && all[at].type == type_of(at < inputs + Op::kGivesValues);
+    bool is_float = at < inputs ? op_.is_float_input(at) : at < inputs + Op::kGivesValues;
+    return all[at].format == TensorFormat::kLINEAR && all[at].type == type_of(is_float);
   }
 
   void configurePlugin(const DynamicPluginTensorDesc*, int32_t, const DynamicPluginTensorDesc*,
@@ -86,8 +104,8 @@ class Plugin final : public IPluginV2DynamicExt {
 
   int32_t enqueue(const PluginTensorDesc* in, const PluginTensorDesc* out, const void* const* inputs,
                   void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
-    if (in[0].type != type_of(true)) return cudaErrorInvalidValue;
-    return op_.run(in[0].dims, out[0].dims, inputs[0], outputs, workspace, stream);
+    if (in[0].type != type_of(true) || !op_.accepts(in)) return cudaErrorInvalidValue;
+    return op_.run(in[0].dims, out[0].dims, inputs, outputs, workspace, stream);
   }
 
  private:

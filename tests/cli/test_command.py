@@ -611,7 +611,8 @@ def test_doctor_knows_every_kind_of_probe():
     claims = [trial.args[0] for trial in pickle.loads(pickle.dumps(trials.of_probes())).values()]
     tried = {getattr(claim.probe, "func", claim.probe) for claim in claims}
     families = [module for name, module in sys.modules.items() if name.startswith("torch2trt.converters.")]
-    members = [f for module in families if module is not trials.plugin_routes for f in vars(module).values()]
+    of_plugins = trials.plugin_routes, trials.plugin_routes.nms_probe  # these are counted below
+    members = [f for module in families if module not in of_plugins for f in vars(module).values()]
     makers = {f for f in members if inspect.isfunction(f) and f.__annotations__.get("return") == "Probe"}
     assert makers and makers <= tried
     every = [*trials.assumptions.of_layers(torch.float32), *trials.assumptions.of_layers(torch.float16)]

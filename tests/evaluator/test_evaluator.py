@@ -17,7 +17,7 @@ from torch2trt._evaluator.table import LAYERS
 from torch2trt._ir import registry
 from torch2trt._ir.options import Options
 from torch2trt.converters import comparison, indexing, quantization
-from torch2trt.converters.rewrites import resize_argmax
+from torch2trt.converters.rewrites import plugin_nms, resize_argmax
 from torch2trt.converters.selection import counted
 
 WEIGHTS = np.array([1, 2, 3, 4], np.float32)
@@ -289,4 +289,5 @@ def test_the_table_of_cases_uses_every_converter(monkeypatch):
     used.add(indexing.embedding_bag)  # it only refuses, in test_embedding_bags.py
     used.add(comparison.asserted)  # test_hidden_state.py
     used.add(counted.survivors)  # it needs torchvision, so test_counts.py has
+    used.add(plugin_nms.suppress)  # test_nms.py
     assert " ".join(str(op) for op in reachable if converters[op].function not in used) == ""

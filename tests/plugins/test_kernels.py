@@ -11,14 +11,20 @@ from pathlib import Path
 import pytest
 import torch
 
+from support import DEVICE
 from support import kernel_library as kernels
+from support.boxes import clustered, hard_cases, scattered, spoiled
 from torch2trt._trt.plugins import specification
 from torch2trt._trt.plugins.settings import (
     FILTERS,
+    FLOAT_LABELS,
+    INTEGER_LABELS,
     LOG_SOFTMAX,
+    NO_LABELS,
     NO_SOFTMAX,
     SOFTMAX,
     Argmax,
+    Nms,
     Resize,
     ResizeArgmax,
     TopK,
@@ -28,6 +34,7 @@ from torch2trt.plugins import _compile
 OLDEST = "75"  # the oldest that every nvcc knows. It takes the same branches as Xavier's sm_72.
 HEADERS = [Path(folder) for folder in os.environ.get("TENSORRT_HEADERS", "").split(":") if folder]
 SPECIAL = torch.tensor([nan, -nan, inf, -inf, -inf, 0.0, -0.0, 6e-8, 65504.0])
+THRESHOLDS = 0.0, 0.7, 0.6, 1.0, -0.1, 0.1
 LINEAR = FILTERS.index("linear")
 both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 
@@ -65,8 +72,8 @@ def samples(shape, dtype):
     """Plain noise, near-ties, ties, and ever more special values."""
     noise = torch.randn(shape)
     special = SPECIAL[torch.randint(len(SPECIAL), shape)]
-    spoiled = [torch.where(torch.rand(shape) < share, special, noise.round()) for share in (0, 0.01, 0.7)]
-    return [x.to("cuda", dtype) for x in (noise, 1 + noise * 8 * torch.finfo(dtype).eps, *spoiled)]
+    rough = [torch.where(torch.rand(shape) < share, special, noise.round()) for share in (0, 0.01, 0.7)]
+    return [x.to("cuda", dtype) for x in (noise, 1 + noise * 8 * torch.finfo(dtype).eps, *rough)]
 
 
 def assert_as_specified(library, settings, inputs, tolerance=0):
@@ -91,6 +98,52 @@ def random_resize(rng, dtype, name, rank):
 
 def forms(names):
     return [(name, rank) for name in names for rank in ([2] if "cubic" in name or " " in name else [1, 2, 3])]
+
+
+def assert_suppresses_as_specified(library, settings, *operands):
+    got, want = kernels.suppress(library, settings, *operands), specification.survivors(settings, *operands)
+    assert all(map(torch.equal, got, want)), f"{int(got[1])} of {len(got[0])} survive, for {int(want[1])}: {settings}"
+    return got[0][: got[1]].long()
+
+
+@pytest.mark.gpu
+@both_types
+class TestNmsOnAGpu:
+    @pytest.mark.parametrize("count", [1, 33, 1000, 2049])
+    def test_torchvisions_results(self, library, dtype, count):
+        ops, is_half = pytest.importorskip("torchvision.ops"), dtype == torch.float16
+        cases, differing = [*((case, 0.5) for case in hard_cases(count)), *zip(hard_cases(count), THRESHOLDS)], []
+        for number, (case, threshold) in enumerate(cases):
+            boxes, scores = (x.to(DEVICE, dtype) for x in case)
+            labels, plain = torch.randint(80, (count,)).to(DEVICE), Nms(is_half, threshold, is_half)
+            shifting = replace(plain, labels=INTEGER_LABELS, most_shifted=count)
+            for settings, want in [
+                (plain, ops.nms(boxes, scores, threshold)),
+                (shifting, ops.batched_nms(boxes, scores, labels, threshold)),
+            ]:
+                got = assert_suppresses_as_specified(library, settings, boxes, scores, labels.int())
+                differing += [(number, settings.labels, len(got), len(want))] * (not torch.equal(got, want))
+        assert differing == []
+
+    def test_counts_and_labels(self, library, dtype):
+        rng = random.Random(0)
+        for rows, count in [(0, 0), (70, 0), (70, -1), (70, 99), (300, 64), (1100, 1025), (40000, 257)]:
+            for kind, most_shifted in [(NO_LABELS, 0), *itertools.product([INTEGER_LABELS, FLOAT_LABELS], [0, 257])]:
+                is_half = dtype == torch.float16
+                settings = Nms(is_half, 0.4, is_half or rng.random() < 0.3, kind, most_shifted, is_counted=True)
+                boxes, labels = clustered(rows).half(), torch.randint(-2, 3, (rows,), dtype=torch.int32)
+                boxes[max(count, 0) :] = spoiled(boxes[max(count, 0) :].float(), 0.5)
+                operands = [x.to(DEVICE, dtype) for x in (boxes, torch.rand(rows))]
+                operands += [labels.to(DEVICE, dtype if kind == FLOAT_LABELS else None)] * bool(kind)
+                assert_suppresses_as_specified(library, settings, *operands, labels.new_tensor([count]).to(DEVICE))
+
+    @pytest.mark.parametrize("count", [8400, 9217, 19000])
+    def test_many_boxes(self, library, dtype, count):
+        """The kernel takes 9,216 at a time."""
+        is_half, labels = dtype == torch.float16, torch.randint(80, (count,), dtype=torch.int32).to(DEVICE)
+        for boxes, classes in [(scattered(count), 1), (clustered(count), 80)]:
+            operands = boxes.to(DEVICE, dtype), torch.rand(count).to(DEVICE, dtype), labels % classes
+            assert_suppresses_as_specified(library, Nms(is_half, 0.5, is_half, INTEGER_LABELS, 10000), *operands)
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from support import assert_matches_eager, assert_ranks_like_eager, assert_same, 
 from support.heads import FUSED, upsampled
 from torch2trt._driver import pipeline
 from torch2trt._trt.plugins import library
-from torch2trt._trt.plugins.settings import KINDS, Argmax, Resize, ResizeArgmax, TopK, deserialised, number_codes
+from torch2trt._trt.plugins.settings import KINDS, Argmax, Nms, Resize, ResizeArgmax, TopK, deserialised, number_codes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.plugins, pytest.mark.filterwarnings("error:torch2trt")]
 SELECTING_CASES = [name for name, case in CASES.items() if getattr(case.model, "__module__", "") == "cases.selection"]
@@ -24,6 +24,7 @@ SETTINGS = [
     ResizeArgmax(False, 2, True, 0, 7, 9, 0, 0, 0, softmax=1),
     Argmax(True, 2, False, True),
     TopK(False, 300, True),
+    Nms(True, 0.5, True, 1, 25000, True),
 ]
 
 

@@ -31,7 +31,24 @@ def compiled(architecture):
 def library(architecture):
     kernels = ctypes.CDLL(str(compiled(architecture)))
     kernels.topk_workspace.restype = c_size_t
+    kernels.nms_workspace.restype = c_size_t
     return kernels
+
+
+class Suppression(ctypes.Structure):
+    _fields_ = (("threshold", c_float), ("rounds", c_int32), ("labels", c_int32), ("most_shifted", c_int32))
+
+
+def suppress(kernels, settings, boxes, scores, *others):
+    """As `specification.survivors`. The outputs and the workspace start with every bit set."""
+    sizes = (len(boxes), torch.int32), (1, torch.int32), (kernels.nms_workspace(len(boxes)), torch.int8)
+    buffers = [boxes.new_full((size,), -1, dtype=dtype) for size, dtype in sizes]
+    operands = [boxes, scores, others[0] if settings.labels else None, others[-1] if settings.is_counted else None]
+    given, made = ([c_void_p(None if x is None else x.data_ptr()) for x in part] for part in (operands, buffers))
+    suppression = Suppression(settings.threshold, settings.rounds, settings.labels, settings.most_shifted)
+    stream = c_void_p(torch.cuda.current_stream().cuda_stream if boxes.is_cuda else None)
+    assert kernels.nms(int(settings.is_half), *given, len(boxes), byref(suppression), *made, stream) == 0
+    return buffers[:2]
 
 
 def run(kernels, settings, x):

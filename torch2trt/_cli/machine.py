@@ -115,5 +115,5 @@ def _plugins(advice: list[str]) -> str | None:
         return f"library {library.load().digest}"
     except library.Unavailable as reason:
         if _trt.has_plugins():
-            advice.append(f"Optional plugins speed up resize + argmax and topk, but {reason}")
+            advice.append(f"Optional plugins speed up resize + argmax, topk and NMS, but {reason}")
         return None

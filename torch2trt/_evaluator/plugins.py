@@ -1,4 +1,4 @@
-"""Our own plugins, by the eager CUDA ops that specify them. Only a machine with a GPU can have added one."""
+"""Our own plugins, by the eager ops that specify them. Only a machine with a GPU can have added one."""
 
 from __future__ import annotations
 
@@ -7,15 +7,17 @@ from typing import Any
 import torch
 
 from .._trt.plugins import specification
-from .._trt.plugins.settings import KINDS, deserialised
+from .._trt.plugins.settings import KINDS, Nms, deserialised
 from .table import computes
 
 
 @computes("PLUGIN_V2")
-def plugin(layer: Any, x: torch.Tensor, like: torch.Tensor | None = None) -> list[torch.Tensor]:
+def plugin(layer: Any, x: torch.Tensor, *others: torch.Tensor) -> list[torch.Tensor]:
     name = layer.plugin.plugin_type
     if name not in KINDS:
         raise NotImplementedError(f"The reference evaluator cannot compute {layer.name}, the plugin {name}.")
     settings = deserialised(name, bytes(layer.plugin.serialize()))
+    if isinstance(settings, Nms):
+        return specification.survivors(settings, x, *others)
     x = x.to("cuda", torch.float16 if settings.is_half else torch.float32)
-    return [y.cpu() for y in specification.results(settings, x, () if like is None else like.shape[1:])]
+    return [y.cpu() for y in specification.results(settings, x, others[0].shape[1:] if others else ())]

@@ -59,7 +59,8 @@ class Node:
     @property
     def count_made(self) -> str | None:
         """The name of its result's first length, if this op finds that from values."""
-        length = self.outputs[0].shape[0] if self.op.name() in ("aten::nonzero", "torch2trt::nms") else None
+        is_counting = self.op.name() in ("aten::nonzero", "torch2trt::nms", "torch2trt::plugin_nms")
+        length = self.outputs[0].shape[0] if is_counting else None
         return length.args[0] if isinstance(length, Size) else None
 
     @property

@@ -180,9 +180,11 @@ class Net(Layers):
             self.finish(layer, pin=lambda _: None)  # they compute nothing
         return self.with_shape(self.wrap(last.get_output(0), start.dtype), start.shape)
 
-    def plugin(self, settings: Settings, x: Tensor, sizes: Sequence[Dim] = ()) -> list[Tensor]:
+    def plugin(
+        self, settings: Settings, x: Tensor, sizes: Sequence[Dim] = (), others: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
         """One of our plugins. `sizes` are those in its settings, which get another way in if any is dynamic."""
-        operands = [self.handle(x)]
+        operands = [self.handle(operand) for operand in (x, *others)]
         if any(isinstance(length, Size) for length in sizes):
             nothing = self.constant(torch.empty(0, dtype=storage_dtype(x.dtype), device="cpu"))
             operands.append(self.reshape(nothing, [0, *sizes]).handle)

@@ -81,6 +81,7 @@ PASSES: list[tuple[Pass, For]] = [
     (_fold_constants, For.ALL),
     (_decompose, For.ALL),
     (_fold_constants, For.ALL),
+    (_of_converters("give_nms_to_the_plugin"), For.ENGINE),
     (_pad_counts, For.ENGINE | For.CHECK),
     (_note_kept_values, For.ENGINE | For.TORCH),
     (_of_converters("fold_batch_norms"), For.ENGINE | For.TORCH),

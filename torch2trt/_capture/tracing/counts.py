@@ -16,8 +16,8 @@ from .symbols import Symbols
 
 aten = torch.ops.aten
 _PUTS = (aten.index_put.default, aten.index_put_.default)
-_BOXES = "torchvision.ops.boxes"
-_BRANCHES = ("_batched_nms_vanilla", "_batched_nms_coordinate_trick")
+BOXES = "torchvision.ops.boxes"
+BRANCHES = ("_batched_nms_vanilla", "_batched_nms_coordinate_trick")
 FIXED_SHAPE_ADVICE = "Keep a fixed shape, with torch.where or topk, or move this out of the converted module."
 
 
@@ -86,12 +86,12 @@ def counted_result(symbols: Symbols, node: Node, args: Sequence[Any]) -> torch.T
 
 
 def _missing_branches() -> list[str]:
-    return [name for name in _BRANCHES if not hasattr(sys.modules[_BOXES], name)] if _BOXES in sys.modules else []
+    return [name for name in BRANCHES if not hasattr(sys.modules[BOXES], name)] if BOXES in sys.modules else []
 
 
 def whole_batched_nms(symbols: Symbols) -> ContextManager[None]:
     """torchvision's function branches on the number of boxes, and no mode sees it. Both its branches become one op."""
-    module = sys.modules.get(_BOXES)
+    module = sys.modules.get(BOXES)
     if module is None or _missing_branches():  # a model with no NMS still converts
         return substituted([])
     code = getattr(module.batched_nms, "__wrapped__", module.batched_nms).__code__
@@ -102,4 +102,4 @@ def whole_batched_nms(symbols: Symbols) -> ContextManager[None]:
         symbols.guards = {key: g for key, g in guards if (g.location.file, g.location.line) not in lines}
         return NMS(boxes, scores, idxs, iou_threshold)
 
-    return substituted((module, name, branch) for name in _BRANCHES)
+    return substituted((module, name, branch) for name in BRANCHES)

@@ -11,7 +11,7 @@ import torch
 from ..._base.errors import Refused
 from ..._ir.graph import Node, Value
 from ..._ir.schemas import by_name
-from .ops import CHECKED, COMPACT, MOST_BOXES, SURVIVORS
+from .ops import CHECKED, COMPACT, MOST_BOXES, SUPPRESS, SURVIVORS
 from .step import CANNOT, Step, name_of, rule
 
 
@@ -156,3 +156,16 @@ def _nms(step: Step, node: Node) -> Any:
     survives = SURVIVORS(boxes.index_select(0, order), places >= 0 if total is None else places < total, threshold)
     step.define_count(node.outputs[0].shape[0], survives.sum(), order.shape[0])
     return order.index_select(0, COMPACT(survives))
+
+
+@rule("plugin_nms")
+def _plugin_nms(step: Step, node: Node) -> Any:
+    *given, threshold = node.args
+    operands, lengths = [x and step.tensor(x) for x in given], {x.shape[0]: None for x in node.inputs}
+    counts = list(filter(step.is_counted, lengths))
+    if counts and len(lengths) > 1:  # equal numbers of rows may have been padded differently
+        most = functools.reduce(torch.sym_min, map(step.most, lengths))
+        operands = [x if x is None else x[:most] for x in operands]
+    indices, count = SUPPRESS(*operands, step.count(counts[0]) if counts else None, threshold)
+    step.define_count(node.outputs[0].shape[0], count, indices.shape[0])
+    return indices

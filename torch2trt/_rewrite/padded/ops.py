@@ -1,4 +1,4 @@
-"""The ops into which counts are rewritten. All their shapes are fixed."""
+"""The ops into which counts are rewritten. Their shapes are fixed."""
 
 import torch
 
@@ -15,3 +15,12 @@ SURVIVORS = define(
     lambda boxes, is_real, _: is_real.new_empty(is_real.shape),
 )
 MOST_BOXES = 8400  # each pair has a float
+# The whole of NMS, for the plugin: the indices of the survivors among the first `count` rows and then zeros, and their
+# number.
+SUPPRESS = define(
+    "suppress(Tensor boxes, Tensor scores, Tensor? labels, Tensor? count, float iou_threshold) -> (Tensor, Tensor)",
+    None,
+    lambda boxes, *_: tuple(boxes.new_empty(shape, dtype=torch.int64) for shape in (boxes.shape[:1], ())),
+)
+# An NMS that is to become SUPPRESS. Its length is still a count.
+PLUGIN_NMS = define("plugin_nms(Tensor boxes, Tensor scores, Tensor? labels, float threshold) -> Tensor", None, None)

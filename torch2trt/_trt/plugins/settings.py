@@ -9,6 +9,7 @@ from typing import ClassVar
 VERSION = "1"
 FILTERS = ("nearest", "nearest-exact", "linear", "cubic", "area", "antialiased linear", "antialiased cubic")
 NO_SOFTMAX, SOFTMAX, LOG_SOFTMAX = range(3)
+NO_LABELS, INTEGER_LABELS, FLOAT_LABELS = range(3)
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,19 @@ class TopK(Settings):
     largest: bool
 
 
-KINDS: dict[str, type[Settings]] = {kind.name: kind for kind in (Resize, ResizeArgmax, Argmax, TopK)}
+@dataclass(frozen=True)
+class Nms(Settings):
+    """Its inputs are the boxes and the scores, and then the labels and the count of real rows, where it has them."""
+
+    name = "Torch2trtNms"
+    threshold: float
+    rounds: bool  # whether eager's boxes are half
+    labels: int = NO_LABELS
+    most_shifted: int = 0  # up to this many boxes, `batched_nms` shifts the classes apart. Beyond, it takes each alone
+    is_counted: bool = False
+
+
+KINDS: dict[str, type[Settings]] = {kind.name: kind for kind in (Resize, ResizeArgmax, Argmax, TopK, Nms)}
 
 
 def number_codes(kind: type[Settings]) -> dict[str, str]:
