@@ -13,7 +13,7 @@ from torch2trt._ir.registry import rewrite
 from .._vocabulary import aten
 from ..normalization import scale_and_shift
 
-_ROWS_AT_ONCE = 32  # a whole kernel in double would take four times its memory
+_VALUES_AT_ONCE = 1 << 18  # a whole kernel in double would take four times its memory
 
 
 @rewrite
@@ -42,7 +42,8 @@ def _folded(convolution: Node, norm: Node) -> Node:
     is_transposed, groups = geometry[3], geometry[5]
     # A transposed kernel has a row for each input channel, with the output channels of its group along the next axis.
     by_row = scale.view(groups, -1).repeat_interleave(len(kernel) // groups, 0) if is_transposed else scale[:, None]
-    for rows, factors in zip(kernel.split(_ROWS_AT_ONCE), by_row.split(_ROWS_AT_ONCE)):
+    count = _VALUES_AT_ONCE // max(kernel.shape[1:].numel(), 1) + 1
+    for rows, factors in zip(kernel.split(count), by_row.split(count)):
         rows.copy_(rows.double() * factors.reshape(*factors.shape, *[1] * (kernel.ndim - 2)))
     shift = shift if bias is None else shift + bias.constant.detach().double() * scale
     weights = [Value.of(tensor.to(weight.dtype), is_learned=True) for tensor in (kernel, shift)]

@@ -26,7 +26,7 @@ def write_checked(path: Path, data: Any) -> None:
 def read_checked(path: Path) -> bytes:
     """Empty if the file is missing or damaged."""
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=0) as file:  # a buffer's rest would be joined to the data, in a second copy
             checksum, data = file.read(hashlib.sha256().digest_size), file.read()
     except OSError:
         return b""

@@ -79,7 +79,7 @@ def _graph_parts(graph: Graph) -> Iterator[object]:
 
 
 def _contents(tensor: torch.Tensor) -> str:
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().reshape(-1))
+    flat = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach()).view(-1)
     return hashlib.sha256(flat.view(torch.uint8).numpy().data if flat.numel() else b"").hexdigest()
 
 

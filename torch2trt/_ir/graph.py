@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import torch
@@ -48,7 +49,7 @@ class Node:
     def origin(self) -> int:
         return self.location.origin
 
-    @property
+    @cached_property
     def inputs(self) -> list[Value]:
         return leaves(Value, (self.args, self.kwargs))
 
@@ -70,6 +71,10 @@ class Node:
     def with_values(self, renamed: Mapping[Value, Value]) -> Node:
         args, kwargs = map_leaves(Value, lambda value: renamed.get(value, value), (self.args, self.kwargs))
         return Node(self.op, args, kwargs, self.outputs, self.location)
+
+    def drop_arguments(self) -> None:
+        """Lets go of its constants. Nothing else changes a node's arguments."""
+        self.args, self.kwargs, self.inputs = (), {}, []
 
     def __str__(self) -> str:
         name = str(self.op).replace("torch2trt.", "F.").replace(".default", "")

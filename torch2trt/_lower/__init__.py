@@ -87,7 +87,7 @@ class Lowering:
                     self._tensors[value] = self.add_input(f"stand-in {self.net.network.num_inputs}", value)
             else:
                 made.append((str(node), node.location, self.net.unconfirmed))
-            node.args, node.kwargs = (), {}
+            node.drop_arguments()
         self._confirm(made)
 
     def _note(self, node: Node, layers: range, problem: Problem | None, is_misshapen: bool) -> None:

@@ -7,7 +7,6 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Callable, Hashable, Sequence, TypeVar
 
-import numpy as np
 import torch
 
 from .. import _trt
@@ -84,7 +83,7 @@ class Layers:
     def weights(self, value: torch.Tensor | None, dtype: torch.dtype) -> Any:
         if value is None or not value.numel():
             return self.trt.Weights(_trt.to_trt_dtype(dtype))
-        array = np.ascontiguousarray(value.detach().to("cpu", dtype, copy=True).numpy())
+        array = torch.empty(value.shape, dtype=dtype, device="cpu").copy_(value.detach()).view(-1).numpy()
         self.arrays.append(array)
         return _trt.borrowed_weights(array)
 
@@ -92,8 +91,8 @@ class Layers:
         """The ITensor, for passing to TensorRT."""
         if x.handle is None:
             assert x.constant is not None
-            values = x.constant.flatten()
-            is_lost = values[:1].isinf().any() and (values == values[0]).all() and quirks.LOSES_UNIFORM_INFINITIES
+            first = x.constant[(slice(1),) * x.constant.ndim]  # to flatten a transposed weight would copy it
+            is_lost = first.isinf().any() and (x.constant == first).all() and quirks.LOSES_UNIFORM_INFINITIES
             x.handle = self._add_hidden(x.constant) if is_lost else self._add_constant(x.constant)
         return x.handle
 

@@ -10,6 +10,7 @@ import torch
 
 from .._base.errors import Location
 from .._ir.graph import Graph, Node, Value
+from .._ir.limits import peak
 from .._ir.registry import Precision, precision_of, uncast_operands
 from .._ir.schemas import scalar_operands
 from .._ir.sizes import Size
@@ -83,5 +84,4 @@ def _scalar_fits_half(number: float | Size) -> bool:
 
 def _constant_fits_half(value: Value) -> bool:
     assert value.constant is not None
-    pieces = value.constant.detach().reshape(-1).split(1 << 20) if value.constant.numel() else ()  # to spare memory
-    return _scalar_fits_half(max((float(x.abs().nan_to_num(0.0, 0.0).max()) for x in pieces), default=0))
+    return _scalar_fits_half(peak(value.constant))

@@ -28,7 +28,8 @@ _NEARLY_TINY = 16 * _HALF.smallest  # most of a tensor's values are well below i
 def underflowing(graph: Graph, captured: Capture) -> list[Node]:
     in_half = {node for node in graph.nodes if node.precision == torch.float16}
     # An op that we do not know may not survive values far from the sample's.
-    scales = _SCALES[:1] if any(map(ops.is_opaque, graph.nodes)) else _SCALES
+    is_scalable = any(x.dtype.is_floating_point for x in graph.inputs) and not any(map(ops.is_opaque, graph.nodes))
+    scales = _SCALES if is_scalable else _SCALES[:1]
     run, weights = varied_runs(captured)[0], {id(x.constant) for x in graph.constants()}
     found: list[Node] = []
     held: dict[Value, torch.Tensor] = {}
