@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import sys
 from typing import Iterator, Sequence
 
 import torch
@@ -36,6 +38,13 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     """torch's allocator for the CPU raises a plain `RuntimeError`."""
     is_of_the_cpu = type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
     return is_of_the_cpu or isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError))
+
+
+def release_spare_memory() -> None:
+    """torch and glibc each keep what was freed, where TensorRT cannot use it. On a Jetson it is all one memory."""
+    torch.cuda.empty_cache()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from .. import _trt
+from .._base.capacity import release_spare_memory
 from .._base.errors import BuildError
 from .._runtime.engine import Engine, Platform
 from . import engine_cache, timing_cache
@@ -40,8 +41,11 @@ def _plan(request: Request, made: Definition, messages: list[str]) -> Any:
 
     def make_plan() -> Any:
         parts = made.builder, made.network, made.config, made.pins_half
+        release_spare_memory()  # the activations and folded weights of the earlier stages
         with made.around_the_build():
-            return build(*parts, request.model_name, messages, request.caches_timings, made.borrowed)
+            plan = build(*parts, request.model_name, messages, request.caches_timings, made.borrowed)
+        release_spare_memory()  # the builder's own, before the engine is loaded
+        return plan
 
     if made.digest is None:
         return make_plan()

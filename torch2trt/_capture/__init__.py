@@ -90,4 +90,5 @@ def capture(
         if may_be_zero and not captured.problems:
             search = EmptySearch(rehearsal, graph, outputs, conditions, inputs, samples)
             captured.empty_calls, captured.problems = search.run(may_be_zero)
-    return captured
+    # Later stages need only the inputs, and a segmenter's results can outweigh its weights.
+    return replace(captured, runs=[Run(run.label, run.inputs, run.lengths, is_sample=run.is_sample) for run in runs])

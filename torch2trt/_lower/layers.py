@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Callable, Hashable, Sequence, TypeVar
 
+import numpy as np
 import torch
 
 from .. import _trt
@@ -16,6 +17,7 @@ from .._ir.sizes import AxisRanges, Dim, Shape, Size
 from .._trt import quirks, weak_typing
 
 T = TypeVar("T")
+_LEAST_SHARED = 1 << 16  # values, in weights that are kept once however many layers have them
 
 
 @dataclass(eq=False)
@@ -84,6 +86,9 @@ class Layers:
         if value is None or not value.numel():
             return self.trt.Weights(_trt.to_trt_dtype(dtype))
         array = torch.empty(value.shape, dtype=dtype, device="cpu").copy_(value.detach()).view(-1).numpy()
+        if array.size >= _LEAST_SHARED:  # as for a layer that is called in a loop
+            alike = self.once((dtype, array.size, array[:: array.size // 64].tobytes()), lambda: array)
+            array = alike if alike is array or np.array_equal(alike.view(np.uint8), array.view(np.uint8)) else array
         self.arrays.append(array)
         return _trt.borrowed_weights(array)
 
