@@ -1,86 +1,120 @@
-"""Each way to run a workload. A function here gives the callable, and facts about it."""
+"""Each way to run a workload. A function here takes an `Instance`, and gives what is called."""
 
 import collections
 import collections.abc
 import copy
+import functools
+import inspect
 import io
 import os
-import tempfile
-import time
+import threading
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import torch
 
+from models import Model
 
-def timed_conversion(model, x, **options):
+
+def once(build):
+    """For an engine that two contenders call."""
+
+    def built(instance):
+        if build not in instance.built:
+            instance.built[build] = build(instance)
+        return instance.built[build]
+
+    return built
+
+
+def converted(instance, **options):
     import torch2trt
 
-    start = time.perf_counter()
-    return torch2trt.torch2trt(model, [torch.zeros_like(x)], **options), time.perf_counter() - start
+    return torch2trt.torch2trt(instance.model, list(instance.examples[-1]), **instance.options, **options)
 
 
-def ours(instance, section):
-    if not instance.times_conversion:
-        converted, _ = timed_conversion(instance.model, instance.x, plugins=True)
-        return converted, {"scratch_bytes": converted.engine.device_memory_size}
-    retrained = copy.deepcopy(instance.model)
-    next(retrained.parameters()).mul_(0.5)
-    models = {"first": instance.model, "again": instance.model, "other weights": retrained}
-    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, XDG_CACHE_HOME=empty):
-        runs = {name: timed_conversion(model, instance.x, plugins=True) for name, model in models.items()}
-    converted, seconds = runs["first"][0], {name: round(run[1], 2) for name, run in runs.items()}
-    return converted, {"scratch_bytes": converted.engine.device_memory_size, "seconds": seconds}
+default_call = once(converted)
 
 
-def our_engine(instance, section):
+def our_engine(instance):
     """What C++ gets: on TensorRT 8, int32 labels."""
     import torch2trt
 
-    return torch2trt.TRTModule(ours(instance, section)[0].engine), {}
+    return torch2trt.TRTModule(default_call(instance).engine)
 
 
-def without_plugins(instance, section):
-    converted, _ = timed_conversion(instance.model, instance.x, plugins=False)
-    return converted, {"scratch_bytes": converted.engine.device_memory_size}
+def without_the_input_check(instance):
+    from torch2trt.trt_module import engine_of
+
+    unchecked = copy.deepcopy(default_call(instance))
+    engine_of(unchecked).signature = replace(engine_of(unchecked).signature, limits={})
+    return unchecked
 
 
-def bare_layers(instance, section):
+def beside_a_thread(instance):
+    """The thread is there before the first call, as a camera's is, and stays until the process ends."""
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    return converted(instance)
+
+
+def bare_layers(instance):
     """IResizeLayer and ITopKLayer as they are, which is wrong for NaN and masked scores."""
     import layers
 
-    def forward(x):
-        if section == "topk":
-            return layers.bare_topk(x, instance.model.tail.keywords["k"], 1)
-        return layers.bare_topk(instance.model.body(x), 1, 1)[1].squeeze(1)
+    def tail(scores):
+        if isinstance(instance.model.tail, functools.partial):
+            return layers.bare_topk(scores, instance.model.tail.keywords["k"], 1)
+        return layers.bare_topk(scores, 1, 1)[1].squeeze(1)
 
-    return timed_conversion(forward, instance.x, plugins=False)[0], {}
-
-
-def eager(instance, section):
-    if section != "model":
-        return instance.model, {}
-    torch.backends.cudnn.benchmark = True
-    return instance.model.to(memory_format=torch.channels_last), {}
+    return converted(replace(instance, model=Model(instance.model.body, tail).eval()), plugins=False)
 
 
-def compiled(instance, section):
-    """A whole model runs channels-last, as one CUDA graph whose input and outputs are not even copied."""
+def fixed_part(instance):
+    return Model(instance.model.body, instance.model.tail).eval()
+
+
+def then(function, rest):
+    """Leaves `rest` to PyTorch. It costs nothing where there is none."""
+    if isinstance(rest, torch.nn.Identity):
+        return function
+
+    def call(*inputs):
+        return rest(function(*inputs))
+
+    call.engine = getattr(function, "engine", None)
+    return call
+
+
+def replayed(function):
+    """As one CUDA graph, whose inputs and outputs are not even copied. Other inputs get a new graph."""
+    held = graph = result = None
+
+    def call(*inputs):
+        nonlocal held, graph, result
+        if held is None or held[0] is not inputs[0]:
+            for _ in range(3):
+                function(*inputs)
+            held, graph = inputs, torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                result = function(*inputs)
+        graph.replay()
+        return result
+
+    return call
+
+
+def compiled(instance):
     torch._dynamo.reset()
-    function = torch.compile(eager(instance, section)[0], dynamic=False)
-    if section != "model":
-        return function, {}
-    x, graph = instance.x.contiguous(memory_format=torch.channels_last), torch.cuda.CUDAGraph()
-    for _ in range(3):
-        function(x)
-    with torch.cuda.graph(graph):
-        result = function(x)
-    return lambda _, kept=(x, function): graph.replay() or result, {}
+    function = torch.compile(fixed_part(instance), dynamic="min_shapes" in instance.options)
+    is_whole_model = bool(instance.options)  # the GPU's clock puts an operation under a graph itself
+    return then(replayed(function) if is_whole_model else function, instance.model.cut)
 
 
-def compiled_with_its_own_graphs(instance, section):
+def compiled_with_its_own_graphs(instance):
     """As most programs call it: it checks its guards, and copies the input."""
-    return torch.compile(eager(instance, section)[0], dynamic=False, mode="reduce-overhead"), {}
+    function = torch.compile(fixed_part(instance), dynamic="min_shapes" in instance.options, mode="reduce-overhead")
+    return then(function, instance.model.cut)
 
 
 def as_a_careful_user_builds(convert):
@@ -105,51 +139,81 @@ def as_a_careful_user_builds(convert):
     finally:
         trt.Builder.create_builder_config = create
     path.parent.mkdir(parents=True, exist_ok=True)
-    written = path.with_suffix(f".{os.getpid()}")  # the other peer may be reading
+    written = path.with_suffix(f".{os.getpid()}")  # the run may be stopped at any time
     written.write_bytes(bytes(configs[0][2].serialize()))
     written.replace(path)
     return result
 
 
-def onnx_route(instance, section):
+def opset_for(trt):
+    """LayerNormalization is in 17, and TensorRT has a layer for it from 8.6 on."""
+    return 17 if hasattr(trt.INetworkDefinition, "add_normalization") else 16
+
+
+def by_tracing():
+    """The newer exporter's opsets are beyond TensorRT 8."""
+    has_two = "dynamo" in inspect.signature(torch.onnx.export).parameters
+    return functools.partial(torch.onnx.export, **({"dynamo": False} if has_two else {}))
+
+
+def parsed(instance, trt, builder, logger):
+    """The network, what keeps its weights alive, and the dtype that each of its outputs has in eager."""
+    model, inputs, exported = fixed_part(instance), instance.examples[-1], io.BytesIO()
+    wanted = model(*inputs)
+    outputs = {f"y{number}": y.dtype for number, y in enumerate(wanted if isinstance(wanted, tuple) else [wanted])}
+    names = [f"x{number}" for number in range(len(inputs))]
+    axes = {name: {0: "batch", 1: "length"} for name in names if "min_shapes" in instance.options}
+    ports = {"input_names": names, "output_names": [*outputs], "dynamic_axes": axes}
+    by_tracing()(model, inputs, exported, opset_version=opset_for(trt), **ports)
+    network = builder.create_network(int(hasattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH")))
+    parser = trt.OnnxParser(network, logger)
+    assert parser.parse(exported.getvalue()), parser.get_error(0).desc()
+    return network, parser, outputs
+
+
+@once
+def onnx_engine(instance):
     """torch.onnx.export and TensorRT's parser, called with as little Python as can be."""
-    exported, wanted = io.BytesIO(), instance.model(instance.x)
-    wanted = list(wanted) if isinstance(wanted, tuple) else [wanted]
-    names = [f"y{number}" for number in range(len(wanted))]
-    options = {"dynamo": False} if torch.__version__ >= "2.5" else {}
-    torch.onnx.export(
-        instance.model, (instance.x,), exported, input_names=["x"], output_names=names, opset_version=13, **options
-    )
+    names = [f"x{number}" for number in range(len(instance.examples[-1]))]
 
     def convert(trt):
         logger = trt.Logger(trt.Logger.ERROR)
         builder, runtime = trt.Builder(logger), trt.Runtime(logger)
-        network = builder.create_network(int(hasattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH")))
-        parser, config = trt.OnnxParser(network, logger), builder.create_builder_config()
-        assert parser.parse(exported.getvalue()), parser.get_error(0).desc()
+        (network, _parser, outputs), config = parsed(instance, trt, builder, logger), builder.create_builder_config()
         if hasattr(trt.BuilderFlag, "FP16"):
             config.set_flag(trt.BuilderFlag.FP16)
+        if "min_shapes" in instance.options:
+            profile = builder.create_optimization_profile()
+            for name, *shapes in zip(names, *(instance.options[f"{end}_shapes"] for end in ("min", "opt", "max"))):
+                profile.set_shape(name, *shapes)
+            config.add_optimization_profile(profile)
         engine = runtime.deserialize_cuda_engine(builder.build_serialized_network(network, config))
-        return engine, engine.create_execution_context(), runtime, logger
+        return engine, engine.create_execution_context(), outputs, runtime, logger
 
-    engine, context, *kept = as_a_careful_user_builds(convert)
-    dtypes = {"HALF": torch.float16, "FLOAT": torch.float32, "INT32": torch.int32, "INT64": torch.int64}
-    ports = [(name, y.shape, dtypes[engine.get_tensor_dtype(name).name], y.dtype) for name, y in zip(names, wanted)]
-    assert dtypes[engine.get_tensor_dtype("x").name] == instance.x.dtype
+    engine, context, outputs, *kept = as_a_careful_user_builds(convert)
+    known = {"HALF": torch.float16, "FLOAT": torch.float32, "INT32": torch.int32, "INT64": torch.int64}
+    dtypes = {name: known[engine.get_tensor_dtype(name).name] for name in [*names, *outputs]}
+    assert [dtypes[name] for name in names] == [x.dtype for x in instance.examples[-1]]
+    shape = forms = None
 
-    def call(x, kept=(engine, kept)):
-        context.set_tensor_address("x", x.data_ptr())
-        outputs = [torch.empty(shape, dtype=dtype, device=x.device) for _, shape, dtype, _ in ports]
-        for name, y in zip(names, outputs):
-            context.set_tensor_address(name, y.data_ptr())
+    def call(*inputs):
+        nonlocal shape, forms
+        if inputs[0].shape != shape:
+            for name, x in zip(names, inputs):
+                context.set_input_shape(name, tuple(x.shape))
+            shape, forms = inputs[0].shape, [(tuple(context.get_tensor_shape(y)), dtypes[y]) for y in outputs]
+        results = [torch.empty(size, dtype=dtype, device=inputs[0].device) for size, dtype in forms]
+        for name, tensor in zip(dtypes, (*inputs, *results)):
+            context.set_tensor_address(name, tensor.data_ptr())
         context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
-        outputs = [y.to(port[3]) for y, port in zip(outputs, ports)]
-        return outputs if len(outputs) > 1 else outputs[0]
+        results = tuple(y.to(dtype) for y, dtype in zip(results, outputs.values()))
+        return results if len(results) > 1 else results[0]
 
-    return call, {"scratch_bytes": engine.device_memory_size}
+    call.engine, call.kept = engine, kept
+    return call
 
 
-def upstream(instance, section):
+def upstream(instance):
     """NVIDIA's torch2trt, which this process finds first. It is given the two converters that MobileNetV3 needs."""
     collections.Sequence = collections.abc.Sequence
     import torch2trt
@@ -169,21 +233,27 @@ def upstream(instance, section):
             operands = ctx.method_args[0]._trt, hard_sigmoid(ctx)
             ctx.method_return._trt = ctx.network.add_elementwise(*operands, trt.ElementWiseOperation.PROD).get_output(0)
 
-        is_half = instance.x.dtype == torch.float16
-        return torch2trt.torch2trt(instance.model.body, [instance.x], fp16_mode=is_half, max_workspace_size=1 << 32)
+        options = {**instance.options, "max_workspace_size": 1 << 32}
+        if not instance.suits_upstream:
+            torch2trt.Flattener.from_value.__defaults__ = (torch.is_tensor,)  # or it drops inputs that are integers
+            options.update(use_onnx=True, onnx_opset=opset_for(trt))
+        with mock.patch.object(torch.onnx, "export", by_tracing()):
+            return torch2trt.torch2trt(instance.model.body, list(instance.examples[-1]), **options)
 
-    body, tail = as_a_careful_user_builds(convert), instance.model.tail
-    return body if section == "call" else lambda x: tail(body(x)), {"scratch_bytes": body.engine.device_memory_size}
+    return then(then(as_a_careful_user_builds(convert), instance.model.tail), instance.model.cut)
 
 
 CONTENDERS = {
-    "torch2trt": ours,
+    "torch2trt": default_call,
     "engine": our_engine,
-    "no plugins": without_plugins,
+    "unchecked": without_the_input_check,
+    "beside a thread": beside_a_thread,
+    "no plugins": functools.partial(converted, plugins=False),
     "bare layers": bare_layers,
-    "eager": eager,
+    "eager": lambda instance: instance.model,
     "torch.compile": compiled,
     "reduce-overhead": compiled_with_its_own_graphs,
-    "ONNX": onnx_route,
+    "ONNX": lambda instance: then(onnx_engine(instance), instance.model.cut),
+    "ONNX graph": lambda instance: then(replayed(onnx_engine(instance)), instance.model.cut),
     "upstream": upstream,
 }

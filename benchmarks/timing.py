@@ -8,15 +8,15 @@ CALLS_PER_GRAPH, REPLAYS = 20, 10
 WARM_UP, CALLS = 15, 60
 
 
-def on_the_gpu(function, x):
+def on_the_gpu(function, *inputs):
     """Under a CUDA graph, so that the host plays no part."""
     stream, graph, times = torch.cuda.Stream(), torch.cuda.CUDAGraph(), []
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        function(x)
+        function(*inputs)
         with torch.cuda.graph(graph, stream=stream):
             for _ in range(CALLS_PER_GRAPH):
-                function(x)
+                function(*inputs)
         for _ in range(REPLAYS):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             graph.replay()  # it keeps the GPU busy while the host launches the timed one
@@ -28,11 +28,11 @@ def on_the_gpu(function, x):
     return times
 
 
-def with_a_synchronise(function, x):
+def with_a_synchronise(function, *inputs):
     times = []
     for _ in range(WARM_UP + CALLS):
         start = time.perf_counter()
-        function(x)
+        function(*inputs)
         torch.cuda.synchronize()
         times.append((time.perf_counter() - start) * 1e6)
     return times[WARM_UP:]

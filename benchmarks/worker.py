@@ -1,41 +1,96 @@
 """A process that holds contenders ready for compare.py. Each line in and out is JSON."""
 
+import copy
+import ctypes
+import gc
 import json
 import os
 import sys
+import time
 import traceback
+from dataclasses import replace
 
 import torch
 
 import timing
-from contenders import CONTENDERS
-from workloads import WORKLOADS
+from contenders import CONTENDERS, converted
+from workloads import BUILT_PEERS, PEERS, WORKLOADS
 
-ready = {}
+instances, ready = {}, {}
 
 
-def prepare(name, contender):
-    torch.manual_seed(0)
-    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, False
-    instance = WORKLOADS[name].make()
-    function, facts = CONTENDERS[contender](instance, WORKLOADS[name].section)
-    for _ in range(5):  # later calls may take another path than the first
-        result = function(instance.x)
-    facts["check"] = instance.check(contender, result)
+def release_memory():
+    """What is freed must leave the process, or it would hide what the next step takes."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+def load(name, contender):
+    if name not in instances:
+        torch.manual_seed(0)
+        torch.backends.cudnn.allow_tf32 = False  # float32 is the oracle
+        instances[name] = WORKLOADS[name].make()
+        torch.backends.cudnn.allow_tf32 = True
+    if WORKLOADS[name].section == "model":
+        release_memory()
+    return {}
+
+
+def convert(name, contender):
+    instance, start = instances[name], time.perf_counter()
+    if WORKLOADS[name].section == "model" and contender in PEERS:
+        torch.backends.cudnn.benchmark = is_torch = contender not in BUILT_PEERS
+        instance = instance.halved(torch.channels_last if is_torch else torch.contiguous_format)
+    ready[name, contender] = CONTENDERS[contender](instance), instance.examples
+    seconds, instance = time.perf_counter() - start, None
+    if WORKLOADS[name].section == "model":
+        release_memory()
+    return {"seconds": round(seconds, 2)}
+
+
+def settled(function, inputs):
+    """The result by the path that a loop takes, which is not the first call's. The next call may overwrite it."""
+    for _ in range(10):
+        function(*inputs)
+    result = function(*inputs)
+    return result.clone() if torch.is_tensor(result) else tuple(y.clone() for y in result)
+
+
+def run(name, contender):
+    function, examples = ready[name, contender]
+    settled(function, examples[-1])
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    function(instance.x)
-    ready[name, contender] = function, instance.x
-    return {**facts, "allocated_bytes": torch.cuda.max_memory_allocated() - before}
+    function(*examples[-1])
+    torch.cuda.synchronize()
+    facts = {"allocated_bytes": torch.cuda.max_memory_allocated() - before}
+    if (engine := getattr(function, "engine", None)) is not None:
+        facts["scratch_bytes"] = engine.device_memory_size
+    return facts
 
 
-def is_ready(name, contender):
-    return (name, contender) in ready
+def check(name, contender):
+    function, examples = ready[name, contender]
+    return instances[name].check(contender, [settled(function, inputs) for inputs in examples])
 
 
-def time(name, contender):
-    clock = timing.on_the_gpu if WORKLOADS[name].is_timed_on_the_gpu else timing.with_a_synchronise
-    return clock(*ready[name, contender])
+def clock(name, contender):
+    function, examples = ready[name, contender]
+    chosen = timing.on_the_gpu if WORKLOADS[name].is_timed_on_the_gpu else timing.with_a_synchronise
+    return {"times": chosen(function, *examples[-1])}
+
+
+def convert_again(name, contender):
+    """The same model, and then one in which every weight has moved, as after more training."""
+    retrained, seconds = copy.deepcopy(instances[name].model), {}
+    for weight in retrained.parameters():
+        weight *= 1 + 0.01 * torch.randn_like(weight)
+    for title, model in {"again": instances[name].model, "other weights": retrained}.items():
+        start = time.perf_counter()
+        converted(replace(instances[name], model=model))
+        seconds[title] = round(time.perf_counter() - start, 2)
+    return seconds
 
 
 def machine():
@@ -44,6 +99,8 @@ def machine():
     return {"gpu": torch.cuda.get_device_name(), "tensorrt": torch2trt.trt.__version__, "torch": torch.__version__}
 
 
+COMMANDS = {command.__name__: command for command in (load, convert, run, check, clock, convert_again, machine)}
+
 if __name__ == "__main__":
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # libraries print
@@ -51,7 +108,7 @@ if __name__ == "__main__":
     for line in sys.stdin:
         command, *arguments = json.loads(line)
         try:
-            reply = {"prepare": prepare, "is_ready": is_ready, "time": time, "machine": machine}[command](*arguments)
+            reply = COMMANDS[command](*arguments)
         except Exception as error:
             traceback.print_exc()
             reply = {"failed": f"{type(error).__name__}: {error}"}

@@ -1,56 +1,19 @@
 """What compare.py times, against whom, and how each result is checked first."""
 
-import copy
-import sys
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
-from random_weights import scenes, settle_norms
+import models
+from models import DEVICE, Instance, Model, best, labels
 
 COMPILED = ("torch.compile", "reduce-overhead")
+BUILT_PEERS = ("ONNX", "ONNX graph", "upstream")
+PEERS = (*BUILT_PEERS, *COMPILED, "bare layers", "eager")
 EXACT = ("torch2trt", "engine", "eager")  # the others' differing labels are counted and shown
-
-
-class Model(nn.Module):
-    """NVIDIA's torch2trt has neither argmax nor topk, so it converts `body` and leaves `tail` to PyTorch."""
-
-    def __init__(self, body, tail):
-        super().__init__()
-        self.body, self.tail = body, tail
-
-    def forward(self, x):
-        return self.tail(self.body(x))
-
-
-class Scores(nn.Module):
-    def __init__(self, segmenter):
-        super().__init__()
-        self.segmenter = segmenter
-
-    def forward(self, x):
-        return self.segmenter(x)["out"]
-
-
-def labels(scores):
-    return scores.argmax(1)
-
-
-def best(scores, k):
-    return tuple(scores.topk(k))
-
-
-@dataclass
-class Instance:
-    model: Model
-    x: torch.Tensor
-    check: object  # takes the contender and its result, and gives a remark or raises AssertionError
-    times_conversion: bool = False
 
 
 @dataclass
@@ -58,18 +21,27 @@ class Workload:
     section: str
     contenders: tuple
     make: object
-    is_timed_on_the_gpu: bool = True  # otherwise one call and a synchronise, on the host's clock
+    needs: tuple = ()  # packages that torch2trt does not
+
+    @property
+    def is_timed_on_the_gpu(self):
+        """The others are one call and a synchronise, on the host's clock."""
+        return self.section in ("head", "topk", "other")
+
+
+def operation(model, inputs, remark):
+    """`remark` takes the contender, its result and eager's, and raises if they disagree."""
+    inputs = tuple(x.to(DEVICE) for x in inputs)
+    return Instance(model.eval(), [inputs], lambda contender, got: {"check": remark(contender, got[0], model(*inputs))})
 
 
 def label_op(body, shape, dtype=torch.float16, tail=labels):
-    model, x = Model(body, tail), torch.randn(shape).to("cuda", dtype)
-
-    def check(contender, got):
-        differing = int((got != model(x)).sum())
+    def remark(contender, got, wanted):
+        differing = int((got != wanted).sum())
         assert differing <= (0 if contender in EXACT else got.numel() // 100), f"{differing} labels differ"
         return f"{differing} labels differ"
 
-    return Instance(model, x, check)
+    return operation(Model(body, tail), [torch.randn(shape).to(dtype)], remark)
 
 
 def head(shape, size, dtype=torch.float16, tail=labels, **options):
@@ -77,49 +49,38 @@ def head(shape, size, dtype=torch.float16, tail=labels, **options):
 
 
 def topk(shape, k):
-    model, x = Model(nn.Identity(), partial(best, k=k)), torch.randn(shape).cuda()
+    x = torch.randn(shape).to(DEVICE)
 
-    def check(contender, got):
-        assert torch.equal(got[0], model(x)[0]) and torch.equal(x.gather(-1, got[1].long()), got[0])
+    def remark(contender, got, wanted):
+        assert torch.equal(got[0], wanted[0]) and torch.equal(x.gather(-1, got[1].long()), got[0])
         return "equal"
 
-    return Instance(model, x, check)
+    return operation(Model(nn.Identity(), partial(best, k=k)), [x], remark)
+
+
+def equal(contender, got, wanted):
+    torch.testing.assert_close(got, wanted)
+    return "equal"
 
 
 def values_op(body, shape):
-    model, x = Model(body, nn.Identity()), torch.randn(shape).cuda()
-
-    def check(contender, got):
-        torch.testing.assert_close(got, model(x))
-        return "equal"
-
-    return Instance(model, x, check)
+    return operation(Model(body), [torch.randn(shape)], equal)
 
 
-def whole_model(name, height, width):
-    """The weights are random, so half precision changes many labels. We may change twice as many as eager does."""
-    import torchvision
+def nms(count, classes):
+    """As a detector gives them: about ten boxes around each object, and no tied scores."""
+    from torchvision.ops import batched_nms
 
-    is_classifier = name == "resnet18"
-    body = torchvision.models.get_model(name, **({} if is_classifier else {"weights_backbone": None}))
-    exact = Model(body, partial(best, k=5)) if is_classifier else Model(Scores(body), labels)
-    settle_norms(exact.cuda(), scenes(2, height, width).cuda())
-    model, x = copy.deepcopy(exact).half(), scenes(1, height, width).cuda().half()
-    scores = exact.body(x.float())
+    objects = count // 10
+    corners, lengths = 500 * torch.rand(objects, 2), 30 + 110 * torch.rand(objects, 2)
+    owners = torch.randint(objects, (count,))
+    boxes = torch.cat([corners, corners + lengths], 1)[owners] + 4 * torch.randn(count, 4)
+    inputs = boxes, torch.randperm(count) / count, torch.randint(classes, (objects,))[owners]
+    return operation(Model(partial(batched_nms, iou_threshold=0.5)), inputs, equal)
 
-    def check_labels(contender, got):
-        share, eagers = (float((mask != labels(scores)).float().mean()) for mask in (got, model(x)))
-        bound = 2 * eagers if contender in EXACT else 0.5  # a peer is ruled out only if its conversion is broken
-        assert share <= bound, f"{share:.1%} of labels differ, and {eagers:.1%} in eager half"
-        return f"{share:.1%} of labels differ from float32's"
 
-    def check_best(contender, got):
-        wanted = best(scores, 5)[0]
-        error = float(torch.cat([got[0] - wanted, scores.gather(1, got[1].long()) - wanted]).abs().max())
-        assert error <= 0.01 * float(scores.max() - scores.min()), f"scores are off by {error:.2g}"
-        return f"scores within {error:.1g} of float32's"
-
-    return Instance(model, x, check_best if is_classifier else check_labels, "resnet" in name)
+def whole_model(make, *arguments, needs=("torchvision",), also=()):
+    return Workload("model", ("torch2trt", *also, *BUILT_PEERS, *COMPILED, "eager"), partial(make, *arguments), needs)
 
 
 def sizes(shape):
@@ -128,11 +89,6 @@ def sizes(shape):
 
 HEADS = [((1, 21, 64, 128), (512, 1024)), ((1, 19, 256, 512), (1024, 2048)), ((1, 150, 128, 128), (512, 512))]
 TOPKS = [((1, 672000), 300), ((8, 50257), 50), ((32, 1000), 5)]
-MODELS = {
-    "ResNet-18 + topk": ("resnet18", 224, 224),
-    "DeepLabV3-ResNet50 + argmax": ("deeplabv3_resnet50", 512, 1024),
-    "LR-ASPP MobileNetV3 + argmax": ("lraspp_mobilenet_v3_large", 1024, 2048),
-}
 OTHERS = {
     "float32 bilinear + argmax, 21x64x128 to 512x1024": head(*HEADS[0], torch.float32),
     "half aligned bilinear + argmax, 21x64x128 to 512x1024": head(*HEADS[0], align_corners=True),
@@ -161,25 +117,34 @@ OTHERS = {
     },
 }
 WITHOUT_PLUGINS = ("no plugins", "bare layers", "eager")
+# In the order of a run: the quickest to build come first.
 WORKLOADS = {
     **{
         f"{sizes(shape[1:])} to {sizes(size)}": Workload(
-            "head", ("engine", "torch2trt", "torch.compile", *WITHOUT_PLUGINS), head(shape, size)
+            "head", ("torch2trt", "engine", "torch.compile", *WITHOUT_PLUGINS), head(shape, size)
         )
         for shape, size in HEADS
     },
     **{
+        name: Workload("nms", ("torch2trt", "eager"), partial(nms, *form), ("torchvision",))
+        for name, form in {"8,400 boxes in 80 classes": (8400, 80), "1,000 boxes in one class": (1000, 1)}.items()
+    },
+    **{name: Workload("other", ("torch2trt", "eager"), make) for name, make in OTHERS.items()},
+    **{
         f"{k} of {sizes(shape)}": Workload("topk", ("torch2trt", *WITHOUT_PLUGINS), partial(topk, shape, k))
         for shape, k in TOPKS
     },
-    **{name: Workload("other", ("torch2trt", "eager"), make) for name, make in OTHERS.items()},
     "ReLU of 8 values": Workload(
-        "call", ("torch2trt", "upstream", "eager"), partial(values_op, nn.ReLU(), (1, 8)), False
+        "call", ("torch2trt", "unchecked", "upstream", "eager"), partial(values_op, nn.ReLU(), (1, 8))
     ),
-    **{
-        f"{name}, 1x3x{form[1]}x{form[2]}": Workload(
-            "model", ("torch2trt", "ONNX", "upstream", *COMPILED, "eager"), partial(whole_model, *form), False
-        )
-        for name, form in MODELS.items()
-    },
+    "ResNet-18 + topk, 1x3x224x224": whole_model(models.resnet, (224, 224), also=("unchecked", "beside a thread")),
+    "U-Net + argmax, 1x3x512x512": whole_model(models.unet, (512, 512)),
+    "DeepLabV3-ResNet50 + argmax, 1x3x512x1024": whole_model(models.segmenter, "deeplabv3_resnet50", (512, 1024)),
+    "ViT-S/16, 1x3x224x224": whole_model(models.vit, (224, 224), needs=("timm",)),
+    "BERT-base, 4x128 of 1x8 to 8x256": whole_model(models.bert, (1, 8), (4, 128), (8, 256), needs=("transformers",)),
+    "YOLOv8n + NMS, 1x3x640x640": whole_model(models.yolo, (640, 640), needs=("ultralytics",)),
+    "SegFormer-B0 + argmax, 1x3x512x512": whole_model(models.segformer, (512, 512), needs=("transformers",)),
+    "LR-ASPP MobileNetV3 + argmax, 1x3x1024x2048": whole_model(
+        models.segmenter, "lraspp_mobilenet_v3_large", (1024, 2048)
+    ),
 }
