@@ -106,14 +106,14 @@ def replayed(function):
 
 def compiled(instance):
     torch._dynamo.reset()
-    function = torch.compile(fixed_part(instance), dynamic="min_shapes" in instance.options)
+    function = torch.compile(fixed_part(instance), dynamic=instance.is_dynamic)
     is_whole_model = bool(instance.options)  # the GPU's clock puts an operation under a graph itself
     return then(replayed(function) if is_whole_model else function, instance.model.cut)
 
 
 def compiled_with_its_own_graphs(instance):
     """As most programs call it: it checks its guards, and copies the input."""
-    function = torch.compile(fixed_part(instance), dynamic="min_shapes" in instance.options, mode="reduce-overhead")
+    function = torch.compile(fixed_part(instance), dynamic=instance.is_dynamic, mode="reduce-overhead")
     return then(function, instance.model.cut)
 
 
@@ -162,7 +162,7 @@ def parsed(instance, trt, builder, logger):
     wanted = model(*inputs)
     outputs = {f"y{number}": y.dtype for number, y in enumerate(wanted if isinstance(wanted, tuple) else [wanted])}
     names = [f"x{number}" for number in range(len(inputs))]
-    axes = {name: {0: "batch", 1: "length"} for name in names if "min_shapes" in instance.options}
+    axes = {name: {0: "batch", 1: "length"} for name in names if instance.is_dynamic}
     ports = {"input_names": names, "output_names": [*outputs], "dynamic_axes": axes}
     by_tracing()(model, inputs, exported, opset_version=opset_for(trt), **ports)
     network = builder.create_network(int(hasattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH")))
@@ -174,7 +174,7 @@ def parsed(instance, trt, builder, logger):
 @once
 def onnx_engine(instance):
     """torch.onnx.export and TensorRT's parser, called with as little Python as can be."""
-    names = [f"x{number}" for number in range(len(instance.examples[-1]))]
+    names, is_dynamic = [f"x{number}" for number in range(len(instance.examples[-1]))], instance.is_dynamic
 
     def convert(trt):
         logger = trt.Logger(trt.Logger.ERROR)
@@ -182,7 +182,7 @@ def onnx_engine(instance):
         (network, _parser, outputs), config = parsed(instance, trt, builder, logger), builder.create_builder_config()
         if hasattr(trt.BuilderFlag, "FP16"):
             config.set_flag(trt.BuilderFlag.FP16)
-        if "min_shapes" in instance.options:
+        if is_dynamic:
             profile = builder.create_optimization_profile()
             for name, *shapes in zip(names, *(instance.options[f"{end}_shapes"] for end in ("min", "opt", "max"))):
                 profile.set_shape(name, *shapes)
@@ -199,7 +199,7 @@ def onnx_engine(instance):
     def call(*inputs):
         nonlocal shape, forms
         if inputs[0].shape != shape:
-            for name, x in zip(names, inputs):
+            for name, x in zip(names, inputs) if is_dynamic else ():
                 context.set_input_shape(name, tuple(x.shape))
             shape, forms = inputs[0].shape, [(tuple(context.get_tensor_shape(y)), dtypes[y]) for y in outputs]
         results = [torch.empty(size, dtype=dtype, device=inputs[0].device) for size, dtype in forms]

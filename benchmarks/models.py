@@ -51,6 +51,10 @@ class Instance:
     suits_upstream: bool = True  # NVIDIA's torch2trt converts the others only by way of ONNX
     built: dict = field(default_factory=dict)  # what contenders share
 
+    @property
+    def is_dynamic(self):
+        return "min_shapes" in self.options
+
     def halved(self, memory_format=torch.contiguous_format):
         """As a peer runs it fastest: not even the inputs are float32, or int64."""
 
