@@ -76,7 +76,7 @@ class Worker:
         deadline, has_replied = time.monotonic() + self._patience, False
         while not has_replied and time.monotonic() < deadline:
             has_replied = select.select([self._process.stdout], [], [], SAMPLING_SECONDS if peak else self._patience)[0]
-            if peak:
+            if peak and self._process.poll() is None:
                 peak[:] = map(max, peak, self.memory())
         line = self._process.stdout.readline() if has_replied else ""
         reason = "the process ended" if has_replied else f"no reply in {self._patience} s"

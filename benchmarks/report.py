@@ -62,13 +62,13 @@ RUNNING = """\
 ## Measuring again
 
 ```sh
-python -m torch2trt.plugins build
 python benchmarks/compare.py <folder> --upstream <a checkout of NVIDIA's torch2trt>
 python benchmarks/report.py <folder>   # replaces this page
 ```
 
 `compare.py` checks each contender's result, and times them in turns. It needs Linux, an idle GPU, torchvision, onnx and
-matplotlib. NVIDIA's torch2trt needs onnx-graphsurgeon. A row is left out without its timm, transformers or ultralytics.
+matplotlib. It builds the [plugins](../reference/plugins.md) first, and stops if it cannot. NVIDIA's torch2trt needs
+onnx-graphsurgeon. A row is left out without its timm, transformers or ultralytics.
 
 | To | Do this |
 | --- | --- |
