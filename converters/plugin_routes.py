@@ -22,6 +22,8 @@ from ._vocabulary import Net, Tensor
 
 # Below this, layers take the time of their launches, and a plugin saves microseconds on any GPU.
 LEAST_WORK = 250_000
+# Layers set memory aside for the largest shapes, and those of a resize refuse a dynamic length from 2**23.
+LEAST_PEAK_WORK = 8_000_000
 _SCORES = 1, 6, 5, 9  # the shape of the resizing probes' input
 
 
@@ -35,12 +37,12 @@ def obstacle(env: Environment, kind: type[Settings], work: Sequence[Dim] | None)
     if not (env.is_for_this_gpu and _trt.has_plugins()):
         return f"{_trt.version()} has no plugins"
     is_forced = env.options.plugins or (env.options.resize == "plugin" and issubclass(kind, Resize))
-    if not is_forced and work is not None and _usual_product(env, work) < LEAST_WORK:
+    if not is_forced and work is not None and _is_small(env, work):
         return "a plugin would gain too little at this size"
     try:
         digest = library.load([kind.name]).digest
     except library.Unavailable as reason:
-        if is_forced:
+        if is_forced and not library.is_loadable():  # an earlier version's library may lack only this plugin
             argument = "plugins=True" if env.options.plugins else 'resize="plugin"'
             raise ConversionError(f"{argument} was passed, but {reason}.") from reason
         _tell_once(str(reason))
@@ -48,11 +50,15 @@ def obstacle(env: Environment, kind: type[Settings], work: Sequence[Dim] | None)
     return first_doubt(env, [assumption(kind, digest)])
 
 
-def _usual_product(env: Environment, lengths: Sequence[Dim]) -> float:
+def _is_small(env: Environment, work: Sequence[Dim]) -> bool:
     """A length that only a user's layer knows may be any."""
-    if any(isinstance(length, Size) and not length.axes <= env.usual_lengths.keys() for length in lengths):
-        return math.inf
-    return math.prod(float(evaluate(length, env.usual_lengths)) for length in lengths)
+    if any(isinstance(length, Size) and not length.axes <= env.greatest_lengths.keys() for length in work):
+        return False
+    usual, peak = (
+        math.prod(float(evaluate(length, lengths)) for length in work)
+        for lengths in ({**env.greatest_lengths, **env.usual_lengths}, env.greatest_lengths)
+    )
+    return usual < LEAST_WORK and peak < LEAST_PEAK_WORK
 
 
 def note(net: Net, reason: str) -> None:

@@ -25,7 +25,7 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     try:
         if options.command == "path":
-            print(library.find())
+            print(library.find(()))
             return
         builds = _builds.Builds(library.tensorrt_version())
         if options.command == "fetch":

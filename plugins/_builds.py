@@ -17,7 +17,7 @@ import shutil
 import threading
 import time
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import BinaryIO, Iterator, Sequence
 
 import torch
 
@@ -90,7 +90,11 @@ class Builds:
     def new(self, include: Path | None = None, architectures: Sequence[str] | None = None) -> Path:
         tools = self.toolchain(include)
         with self._alone():
-            return self._build(tools, architectures)
+            path = self._build(tools, architectures)
+            with contextlib.suppress(OSError), files.scratch_in(self._root) as scratch:  # not all disks have links
+                os.symlink(path.relative_to(self._root), link := Path(scratch, FILE_NAME))
+                os.replace(link, self._root / FILE_NAME)  # where version 1.0.0 put it, and scripts look for it
+        return path
 
     def _build(self, tools: Toolchain, architectures: Sequence[str] | None) -> Path:
         def on_progress(done: int, count: int) -> None:
@@ -109,14 +113,22 @@ class Builds:
         import fcntl  # Windows has none, and never gets this far
 
         self._status = "waiting for another build of them"
-        self._folder.mkdir(parents=True, exist_ok=True)
         shown = status_line.shown(lambda seconds: f"Compiling torch2trt's plugins: {seconds:.0f} s, {self._status}")
-        with shown, _BUILDING, open(self._folder / "lock", "ab") as lock:
+        with shown, _BUILDING, self._lock_file() as lock:
             with contextlib.suppress(OSError):  # on a file system with no locks, each process builds for itself
                 fcntl.lockf(lock, fcntl.LOCK_EX)
                 for abandoned in self._folder.glob(f"*/{_compile.SCRATCH_PREFIX}*"):
                     shutil.rmtree(abandoned, ignore_errors=True)
             yield
+
+    def _lock_file(self) -> BinaryIO:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            return open(self._folder / "lock", "ab")
+        except OSError as error:
+            raise CompileError(
+                f"{error}. Set XDG_CACHE_HOME to a folder that you can write to, or chown this one if sudo made it"
+            ) from error
 
 
 def _suitable(folder: Path) -> list[Path]:
@@ -129,6 +141,7 @@ def _suitable(folder: Path) -> list[Path]:
 
     # Unlike `rglob`, this passes over a folder that cannot be read, or that a build removes meanwhile.
     paths = [Path(parent, FILE_NAME) for parent, _, names in os.walk(folder) if FILE_NAME in names]
+    paths = [path for path in paths if not os.path.islink(path)]  # only its target's folder says what it suits
     return sorted(filter(suits, paths), key=os.path.getmtime, reverse=True)
 
 

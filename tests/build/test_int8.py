@@ -12,6 +12,7 @@ from torch import nn
 
 import torch2trt
 from support import Net, as_module, assert_same, convert, floats, layer_types, needs_half, on_device, runner
+from support.calibrator import convolved, recorded_tables
 from support.released import FOLDER, int8
 from torch2trt import _trt
 from torch2trt._build import definition
@@ -111,21 +112,7 @@ def test_a_calibrators_table_that_the_release_saved_is_taken(tmp_path, monkeypat
 
 @pytest.mark.rtx
 def test_a_table_for_a_network_with_no_safeguards_fits_the_one_with_them(tmp_path, monkeypatch):
-    networks, tables, define = [], [], _trt.create_network
-
-    def convolved(network):
-        layers = [layer for layer in _trt.layers_of(network) if _trt.layer_type(layer) == "CONVOLUTION"]
-        return [x.name for layer in layers for x in (layer.get_input(0), layer.get_output(0))]
-
-    def calibrating(builder, config, batches, algorithm, cache):
-        if cache.read() is None:
-            cache.write("heading\n" + "".join(f"{name}: {n}\n" for n, name in enumerate(convolved(networks[0]))))
-        tables.append(dict(line.split(": ") for line in cache.read().splitlines()[1:]))
-        return contextlib.nullcontext()
-
-    monkeypatch.setattr(_trt, "has_calibrator", lambda: True)
-    monkeypatch.setattr(_trt, "create_network", lambda builder: networks.append(define(builder)) or networks[-1])
-    monkeypatch.setattr(definition, "calibrating", calibrating)
+    tables = recorded_tables(monkeypatch)
     body = nn.Sequential(nn.Conv2d(4, 4, 1), nn.ReLU(), nn.Conv2d(4, 4, 1))
     model, x = as_module(Net(lambda x, body: body(x.sqrt()), body=body)), IMAGES.abs()
     options = {"int8_mode": True, "int8_calib_cache": tmp_path / "table.json"}
@@ -133,7 +120,7 @@ def test_a_table_for_a_network_with_no_safeguards_fits_the_one_with_them(tmp_pat
         released.setattr(precautions, "with_safeguards", lambda request: request)
         convert(model, x, **options)
     converted = convert(model, x, **options)
-    assert convolved(converted.network) != convolved(networks[0])
+    assert convolved(converted.network) != list(tables[0])
     assert [tables[1].get(name) for name in convolved(converted.network)] == ["0", "1", "2", "3"]
     with pytest.raises(ValueError, match="NaN"):
         runner(converted)(-x)

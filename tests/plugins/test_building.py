@@ -13,8 +13,10 @@ from unittest import mock
 
 import pytest
 
-from support.toolchain import PATIENCE, library_text, wait_until, write
+from support.toolchain import PATIENCE, RELEASED, library_text, wait_until, write
 from torch2trt._base import status_line
+from torch2trt._cli import machine
+from torch2trt._cli.doctor import trials
 from torch2trt._trt.plugins import library
 from torch2trt._trt.plugins.settings import KINDS
 from torch2trt.plugins import __main__, _builds, _compile
@@ -32,8 +34,8 @@ print([stage for stage in stages.split() if f"torch2trt.{{stage}}" in sys.module
 """
 
 
-def scratch_folders(machine):
-    return list(machine.folder.rglob(f"{_compile.SCRATCH_PREFIX}*"))
+def scratch_folders(jetson):
+    return list(jetson.folder.rglob(f"{_compile.SCRATCH_PREFIX}*"))
 
 
 def test_an_engine_that_needs_the_library_has_it_built_once(jetson):
@@ -132,7 +134,7 @@ def test_a_failed_build_is_not_repeated_until_something_changes(jetson, cure):
 
 def test_a_cache_that_cannot_be_written_is_a_reason_like_any_other(jetson):
     write(jetson.folder / "cache")
-    with pytest.raises(library.Unavailable, match=r"could not be built: .*Not a directory"):
+    with pytest.raises(library.Unavailable, match=r"could not be built: .*Not a directory.*Set XDG_CACHE_HOME"):
         library.load()
 
 
@@ -192,13 +194,32 @@ def test_an_upgrade_builds_again(jetson):
 
 
 def test_with_no_tools_an_earlier_versions_library_serves_for_the_plugins_that_it_has(bare):
-    released = bare.folder / "cache/torch2trt/plugins/tensorrt-8" / library.FILE_NAME
-    write(released, library_text(["Torch2trtTopK"]))
+    released = write(bare.folder / RELEASED, library_text(["Torch2trtTopK"]))
     with pytest.raises(RuntimeError, match=r"plugins \(Torch2trtArgmax\), but .* headers are not in .* fetch"):
         library.load_for(b"\0Torch2trtArgmax\0")
     with pytest.warns(UserWarning, match="from an earlier version, because a new one could not be built"):
         library.load_for(ENGINE)
     assert library.load(["Torch2trtTopK"]).path == released
+
+
+@pytest.mark.filterwarnings("ignore:torch2trt uses")
+def test_the_path_command_and_doctor_name_an_earlier_versions_library(bare, capsys):
+    released = write(bare.folder / RELEASED, library_text(["Torch2trtTopK"]))
+    __main__.main(["path"])
+    assert capsys.readouterr().out == f"{released}\n"
+    advice = []
+    assert machine._plugins(advice) == f"library {library.load(()).digest}"
+    assert "lacks Torch2trtResize" in advice[0]
+    assert [claim.split()[0] for claim in trials.of_probes() if "Torch2trt" in claim] == ["Torch2trtTopK"]
+
+
+def test_the_build_command_renews_the_file_that_the_release_documented(jetson):
+    released = write(jetson.folder / RELEASED, library_text(["Torch2trtTopK"]))
+    for _ in range(2):
+        __main__.main(["build"])
+        assert released.resolve() == library.find().resolve()
+    jetson.driver = _compile.Driver(13, [80])
+    assert _builds.Builds(jetson.tensorrt).of_any_sources() == []
 
 
 def test_a_named_or_packaged_library_wins(jetson, monkeypatch):

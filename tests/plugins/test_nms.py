@@ -13,15 +13,17 @@ import torch2trt
 from support import Net as Model
 from support import assert_matches_eager, assert_same, convert, floats, layer_types, needs_half, on_device, runner
 from support.boxes import clustered, hard_cases, scattered
+from support.calibrator import convolved, recorded_tables
 from support.machine import HAS_GPU
 from torch2trt import _trt
 from torch2trt._build import building, probes
 from torch2trt._evaluator.table import LAYERS
 from torch2trt._lower.net import Net
 from torch2trt._runtime import executor_for
-from torch2trt._trt.plugins import specification
+from torch2trt._trt.plugins import library, specification
 from torch2trt._trt.plugins.settings import FLOAT_LABELS, INTEGER_LABELS, NO_LABELS, Nms
 from torch2trt.converters import plugin_routes
+from torch2trt.converters.rewrites import plugin_nms
 from torch2trt.trt_module import engine_of
 
 ops = pytest.importorskip("torchvision.ops")
@@ -178,6 +180,20 @@ class TestWithAStandIn:
         with pytest.warns(UserWarning, match="tries again without its plugins"):
             assert_matches_eager(lambda *inputs: ops.batched_nms(*inputs, 0.5), *candidates(20), plugins=None)
         assert len(added) == 1
+
+    def test_a_calibration_from_before_the_plugin_is_taken(self, added, monkeypatch, tmp_path):
+        def forward(images, head, anchors):
+            return ops.nms(anchors, head(images).flatten(), 0.5)
+
+        model, images = Model(forward, head=nn.Conv2d(2, 1, 1), anchors=clustered(16)), floats(1, 2, 4, 4)
+        tables, options = recorded_tables(monkeypatch), {"int8_mode": True, "int8_calib_cache": tmp_path / "table"}
+        monkeypatch.setattr(library, "check_obtainable", lambda: None)
+        with monkeypatch.context() as released:
+            released.setattr(plugin_nms, "_suits_the_plugin", lambda node: False)
+            convert(model, images, plugins=True, **options)
+        converted = convert(model, images, plugins=True, **options)
+        assert [route.route for route in converted.routes] == ["plugin"]
+        assert [tables[1].get(name) for name in convolved(converted.network)] == ["0", "1"]
 
     @needs_half
     def test_the_probe_tells_a_wrong_plugin(self, added, monkeypatch):

@@ -11,9 +11,11 @@ import torch
 import torch.nn.functional as F
 
 import torch2trt
+from support import Net as Model
 from support import assert_same, convert, floats, needs_half, on_device, refusal
+from support.calibrator import convolved, recorded_tables
 from support.heads import FUSED, NOT_FUSED, upsampled
-from support.toolchain import write
+from support.toolchain import RELEASED, library_text, write
 from torch2trt._build import building
 from torch2trt._driver import pipeline, verification
 from torch2trt._lower.net import Net
@@ -166,7 +168,7 @@ def asked_for(as_on_a_gpu, monkeypatch):
             convert(model, torch.zeros(shape), plugins=None, **options)
         return [KINDS[name] for name in asked[:1]]
 
-    asked = []
+    asked = asked_for.asked = []
     monkeypatch.setattr(library, "load", load)
     monkeypatch.setattr(plugin_routes, "_tell_once", lambda reason: None)
     monkeypatch.setattr(building, "built", mock.Mock(side_effect=NotImplementedError("no engine")))
@@ -193,6 +195,16 @@ def test_dynamic_axes_count_at_their_usual_lengths(asked_for):
     shapes = {"min_shapes": [(1, 1000)], "max_shapes": [(500, 1000)]}
     assert asked_for(lambda x: x.argmax(1), (2, 1000), **shapes) == []
     assert asked_for(lambda x: x.argmax(1), (2, 1000), opt_shapes=[(300, 1000)], **shapes) == [Argmax]
+
+
+def test_a_small_sample_does_not_keep_huge_shapes_to_layers_that_refuse_them(asked_for):
+    def forward(x):
+        return F.interpolate(x, 70, mode="nearest-exact")
+
+    assert asked_for(forward, (1, 1, 100), max_shapes=[(1, 1, 1_000_000)]) == []
+    with pytest.raises(torch2trt.UnsupportedOpError, match="must stay below"):
+        asked_for(forward, (1, 1, 100), max_shapes=[(1, 1, 2**23)])
+    assert asked_for.asked == [Resize.name]
 
 
 def test_a_dynamic_antialiased_resize_asks_at_any_size_since_layers_refuse_nan(asked_for):
@@ -253,6 +265,31 @@ def test_asking_for_a_library_that_cannot_be_built(bare, as_on_a_gpu, options):
     assert re.search(r"was passed, but .* headers are not in", refusal(torch.relu, SCORES, **options))
     bare.add_nvcc(), bare.add_headers(), write(bare.folder / "fail")
     assert re.search(r"was passed, but .* no such thing", refusal(FUSED["argmax"], SCORES, **options))
+
+
+def test_plugins_true_goes_on_with_an_earlier_versions_library_that_lacks_one(bare, as_on_a_gpu, with_stand_ins):
+    write(bare.folder / RELEASED, library_text([TopK.name]))
+    with pytest.warns(UserWarning, match="earlier version|goes on with TensorRT's layers") as told:
+        added, _ = with_stand_ins(lambda x: (x.argmax(1), x.topk(4)), SCORES, plugins=True)
+    assert added == [TopK(False, 4, True)]
+    assert any("goes on with TensorRT's layers" in str(caution.message) for caution in told)
+
+
+@pytest.mark.rtx
+@pytest.mark.filterwarnings("ignore:torch2trt goes on", "ignore:This engine uses")
+@pytest.mark.parametrize("shape, then", [((1, 2, 400, 400), False), ((1, 2, 4, 4), True)], ids=["large", "small"])
+def test_a_calibration_outlives_a_change_of_route(jetson, as_on_a_gpu, with_stand_ins, monkeypatch, shape, then):
+    """Version 1.0.0 used the plugins at any size if they had been built, and otherwise at none."""
+    model = Model(lambda x, conv: (x.argmax(1), conv(x)), conv=torch.nn.Conv2d(2, 2, 1))
+    tables, options = recorded_tables(monkeypatch), {"int8_mode": True, "int8_calib_cache": jetson.folder / "table"}
+    added, _ = with_stand_ins(model, floats(*shape), plugins=then, **options)
+    assert len(added) == then
+    _, converted = with_stand_ins(model, floats(*shape), **options)
+    assert [route.route for route in converted.routes] == ["plugin"] * (not then)
+    assert [tables[1].get(name) for name in convolved(converted.network)] == ["0", "1"]
+    model.conv.weight.data += 1
+    with pytest.raises(ValueError, match="calibrated for another model"):
+        with_stand_ins(model, floats(*shape), **options)
 
 
 @pytest.mark.parametrize("options", [{"plugins": "yes"}, {"plugins": False, "resize": "plugin"}], ids=str)

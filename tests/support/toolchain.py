@@ -11,6 +11,7 @@ from torch2trt._trt.plugins.settings import KINDS
 from torch2trt.plugins import _builds, _compile
 
 PATIENCE = 120  # seconds, and only a failing test waits for them
+RELEASED = f"cache/torch2trt/plugins/tensorrt-8/{library.FILE_NAME}"  # where version 1.0.0 built the library
 NVCC = """#!/bin/sh
 case "$1" in
   --version) echo "Cuda compilation tools, release {cuda}.0"; exit;;

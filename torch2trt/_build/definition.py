@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Callable, ContextManager, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 from .. import _trt
 from .._base.errors import ConversionError, report
@@ -58,6 +58,49 @@ class Definition:
 
 def define(request: Request, messages: list[str], builds: bool = True) -> Definition:
     """Unless it `builds`, nothing is asked of a GPU."""
+    made = _uncalibrated(request, messages, builds)
+    if not (request.calibration and request.calibrates):
+        return made
+    cache = _table_file(made)
+    if made.steps and cache.is_anothers():
+        tables = (_carried_over(made, other, messages, builds) for other in _by_other_layers(request))
+        cache = next(filter(None, tables), cache)
+    algorithm = request.options.int8_calib_algorithm
+    calibrate = partial(calibrating, made.builder, made.config, request.calibration, algorithm, cache)
+    return replace(made, around_the_build=calibrate)
+
+
+def _by_other_layers(request: Request) -> Iterator[Request]:
+    """How the same model may have been calibrated: with no library, or by version 1.0.0.
+
+    That had no safeguards and no NMS plugin, and used the other plugins at any size.
+    """
+    request = replace(request, on_lowered=None)
+    plain = [replace(request, safeguards=Safeguards())] if request.safeguards.changes_layers else []
+    yield from plain
+    if request.options.plugins is not False:
+        yield from (each.changed(plugins=False) for each in (request, *plain))
+        yield (plain or [request])[0].changed(plugins=True, nms_by_layers=True)
+
+
+def _carried_over(made: Definition, request: Request, messages: list[str], builds: bool) -> CalibrationCache | None:
+    """The file's table under the names in `made`, if it is for the network of this other request."""
+    try:
+        other = _uncalibrated(request, messages, builds)
+    except ConversionError:
+        return None
+    if (cache := _table_file(other)).is_anothers():
+        return None
+    names = counterparts(made.network, made.steps, other.network, other.steps)
+    return replace(cache, adapted=partial(renamed, names=names))
+
+
+def _table_file(made: Definition) -> CalibrationCache:
+    owner = partial(engine_cache.fingerprint_of_tensors, made.request.captured.graph, made.network, _trt.version())
+    return _calibration_cache(made.request, owner)
+
+
+def _uncalibrated(request: Request, messages: list[str], builds: bool) -> Definition:
     options, captured, builder = request.options, request.captured, _trt.library().Builder(_trt.logger())
     config = configure(builder, request.ports, options, request.target)
     if request.placement:
@@ -71,26 +114,12 @@ def define(request: Request, messages: list[str], builds: bool = True) -> Defini
     else:
         is_for_this_gpu = builds and request.target is None
         usual = {name: port.opt_shape[axis] for port in request.ports for axis, name in port.dynamic_axes.items()}
-        usual = {**{name: most for name, (_, most) in captured.symbols.ranges.bounds.items()}, **usual}
-        env = Environment(options, is_for_this_gpu, request.safeguards, captured.custom_calls, config, usual)
+        greatest = {name: most for name, (_, most) in captured.symbols.ranges.bounds.items()}
+        env = Environment(options, is_for_this_gpu, request.safeguards, captured.custom_calls, config, usual, greatest)
         made = _lowered(request, captured, builder, env, messages)
     uses_tf32 = has_tf32 and tf32.switch_on_if_harmless(config, made.network, made.steps, allowed)
     precision = "int8" if request.calibration else made.signature.precision or ("tf32" if uses_tf32 else "float32")
-    made = replace(made, signature=replace(made.signature, precision=precision))
-    if not (request.calibration and request.calibrates):
-        return made
-
-    def cache_for(network: Any) -> CalibrationCache:
-        owner = partial(engine_cache.fingerprint_of_tensors, captured.graph, network, _trt.version())
-        return _calibration_cache(request, owner)
-
-    cache = cache_for(made.network)
-    if request.safeguards.changes_layers and cache.is_anothers():
-        plain = define(replace(request, safeguards=Safeguards(), on_lowered=None), messages, builds)
-        names = counterparts(made.network, made.steps, plain.network, plain.steps)
-        cache = replace(cache_for(plain.network), adapted=partial(renamed, names=names))
-    calibrate = partial(calibrating, builder, config, request.calibration, options.int8_calib_algorithm, cache)
-    return replace(made, around_the_build=calibrate)
+    return replace(made, signature=replace(made.signature, precision=precision))
 
 
 def _lowered(request: Request, captured: Capture, builder: Any, env: Environment, messages: list[str]) -> Definition:

@@ -111,9 +111,11 @@ def _tensorrt_version(advice: list[str]) -> str | None:
 
 
 def _plugins(advice: list[str]) -> str | None:
+    found = None
     try:
-        return f"library {library.load().digest}"
+        found = f"library {library.load(()).digest}"
+        library.load()  # an earlier version's lacks some
     except library.Unavailable as reason:
         if _trt.has_plugins():
             advice.append(f"Optional plugins speed up resize + argmax, topk and NMS, but {reason}")
-        return None
+    return found

@@ -21,7 +21,8 @@ class Environment:
     safeguards: Safeguards = field(default_factory=Safeguards)
     custom_calls: Sequence[CustomCall] = ()
     builder_config: Any = None  # only for users' converters
-    usual_lengths: Lengths = field(default_factory=dict)  # from `opt_shapes`; a mask's rows at their most
+    usual_lengths: Lengths = field(default_factory=dict)  # from `opt_shapes`
+    greatest_lengths: Lengths = field(default_factory=dict)  # from `max_shapes`, and of a mask's rows
     assumed_finite: set[int] = field(default_factory=set)  # the origins that `assume_finite` was told of
 
     def non_finite_source(self, node: Node) -> str | None:

@@ -1,4 +1,4 @@
-"""Fits a calibrator's table to a network with safeguards. Version 1.0.0 saved tables for the one without."""
+"""Fits a calibrator's table to a network of the same model that has other safeguards or plugins."""
 
 from __future__ import annotations
 

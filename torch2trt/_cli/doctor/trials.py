@@ -24,7 +24,7 @@ plugin_routes = importlib.import_module("torch2trt.converters.plugin_routes")
 def of_probes() -> dict[str, Trial]:
     claims = [*assumptions.of_layers(torch.float32), *assumptions.of_layers(torch.float16)]
     if digest := _plugins_digest():
-        claims += [plugin_routes.assumption(kind, digest) for kind in KINDS.values()]
+        claims += [plugin_routes.assumption(kind, digest) for name, kind in KINDS.items() if library.creator(name)]
     return {each.claim: partial(_probe, each) for each in claims}
 
 
@@ -35,7 +35,7 @@ def of_failures() -> dict[str, Trial]:
 def _plugins_digest() -> str | None:
     """Loads the library into this process, if it can. The report says elsewhere why not."""
     try:
-        return library.load().digest
+        return library.load(()).digest
     except library.Unavailable:
         return None
 

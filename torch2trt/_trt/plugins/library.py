@@ -123,6 +123,14 @@ def load(names: Collection[str] = KINDS) -> Library:
     return _loaded[0]
 
 
+def is_loadable() -> bool:
+    """Whether there is any library, though it may lack some plugins."""
+    try:
+        return bool(load(()))
+    except Unavailable:
+        return False
+
+
 def creator(name: str) -> Any:
     return _trt.find_plugin_creator(name, VERSION)
 
