@@ -32,6 +32,8 @@ def survivors(net: Net, boxes: Tensor, is_real: Tensor, iou_threshold: float) ->
     gives the greedy result in as many rounds as the longest chain of overlaps.
     """
     count = boxes.shape[0]
+    if iou_threshold < 0:
+        raise Refused("its threshold is negative", "Pass one from 0 to 1.")
     if net.extremes(count)[1] > MOST_BOXES:
         raise Refused(f"without its plugin, NMS takes up to {MOST_BOXES} boxes", "Take the best with topk first.")
     suppresses = net.cast(_overlaps_a_worse_box(net, boxes, iou_threshold), torch.float32)

@@ -149,6 +149,7 @@ def test_a_detectors_last_steps(ops, fp16_mode):
 
 def test_too_many_boxes_are_refused(ops):
     assert "topk first" in refusal(lambda b, s: ops.nms(b, s, 0.5), boxes(9000), floats(9000))
+    assert "threshold is negative" in refusal(lambda b, s: ops.nms(b, s, -0.5), boxes(9), floats(9))
 
 
 @pytest.mark.parametrize(("ratio", "aligned"), [(2, False), (-1, True), (-1, False), (1, True)])
