@@ -19,6 +19,7 @@ from torch2trt._driver import precautions
 from torch2trt._driver.opening import opened
 from torch2trt._ir.options import Options
 from torch2trt._numerics import simulation, widening
+from torch2trt._numerics.full_float32 import full_float32
 from torch2trt._rewrite.fold import folded
 
 WIDENING = {"fp16_mode": True, "widen_sums": True}
@@ -150,11 +151,32 @@ def test_all_are_widened_if_the_simulation_fails(monkeypatch):
 
 
 def test_the_number_of_runs_is_bounded(monkeypatch):
-    runs, run_graph = [], simulation.run_graph
+    products, run_graph = [], simulation.run_graph
+
+    def counting(graph, *others):
+        products.append(sum(map(simulation.is_product, graph.nodes)))
+        return run_graph(graph, *others)
+
     monkeypatch.setattr(widening, "_MOST_GROUPS", 3)
-    monkeypatch.setattr(simulation, "run_graph", lambda *args: runs.append(1) or run_graph(*args))
+    monkeypatch.setattr(simulation, "run_graph", counting)
     assert widened(nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(9))), torch.randn(4, 1024))
-    assert len(runs) == 3 + 3
+    assert products == [9, 9, 9, 0, 9, 3, 6, 3, 3]  # three whole runs; then up to each group, and on from there
+
+
+@pytest.mark.parametrize("pick", [lambda y: y, lambda y: y[y.argsort(0)[:, 0]], lambda y: y[y[:, 0] > 0]])
+def test_a_run_from_a_group_on_gives_the_error_of_a_whole_run(pick):
+    def forward(x, layers):
+        early = layers[0](x)
+        middle = pick(layers[1](early) + x)
+        return early, layers[2](middle).reshape(middle.shape[0] * 2, -1), layers[3](middle) + early.mean()
+
+    model = Net(forward, layers=nn.ModuleList(nn.Linear(64, 64) for _ in range(4)))
+    capture = captured(model, torch.randn(16, 64))
+    with full_float32():
+        (trial,) = simulation.simulations(capture)
+        groups = [[node] for node in trial.sums]
+        whole = list(map(trial.error_of_half_sums, groups))
+        assert len(whole) == 4 and list(trial.errors_of_half_sums(groups)) == pytest.approx(whole, rel=1e-2, abs=0)
 
 
 def test_the_choice_leaves_the_random_state_alone():

@@ -109,6 +109,13 @@ class Graph:
                 axes.update(*(size.axes for size in node.sizes))
         return Graph(self.inputs, kept[::-1], list(outputs))
 
+    def split(self, place: int) -> tuple[Graph, Graph]:
+        """The nodes before a place, and the rest, which take their outputs as inputs."""
+        later = Graph([], self.nodes[place:], self.outputs)
+        made = {value for node in later.nodes for value in node.outputs}
+        later.inputs = [x for x in dict.fromkeys(later.used_values()) if x.constant is None and x not in made]
+        return Graph(self.inputs, self.nodes[:place], later.inputs), later
+
     def replaced(self, replace: Callable[[Node], tuple[Sequence[Node], Sequence[Value]]]) -> Graph:
         """A graph in which each node has given way to `replace(node)`: new nodes, and values for its outputs."""
         renamed: dict[Value, Value] = {}

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import replace
-from typing import Any, Callable, Collection, Sequence
+from typing import Any, Callable, Collection, Iterable, Iterator, Sequence
 
 import torch
 
@@ -83,6 +84,23 @@ class Simulation:
 
         return self._error(self.results(products, noisy))
 
+    def errors_of_half_sums(self, groups: Iterable[Sequence[Node]]) -> Iterator[float]:
+        """Of each group alone, given in the graph's order. What comes before a group is exact, so it is run once."""
+        rest = self
+        for group in groups:
+            rest = rest._from(group[0])
+            yield rest.error_of_half_sums(group)
+
+    def _from(self, first: Node) -> Simulation:
+        place = self._graph.nodes.index(first)
+        if any(node.count_made for node in self._graph.nodes[:place]):  # a count is not handed on as a value
+            return self
+        rest = copy.copy(self)
+        earlier, later = self._graph.split(place)
+        rest._graph = earlier
+        rest._graph, rest._run = later, replace(self._run, inputs=rest.results((), lambda node, args, y: y))
+        return rest
+
     def _note(self, node: Node, args: Any, y: torch.Tensor) -> torch.Tensor:
         self.sums[node] = Sums(node, args, y)
         return y
@@ -97,7 +115,10 @@ class Simulation:
         """The watched values. `change` takes each result of these nodes, and `rounded` each of their operands."""
 
         def before(node: Node, args: Any) -> Any:
-            return map_leaves(torch.Tensor, rounded if rounded and node in nodes else _in_float32, args)
+            if rounded and node in nodes:
+                return map_leaves(torch.Tensor, rounded, args)
+            has_half = any(x.dtype == torch.float16 for x in node.inputs)
+            return map_leaves(torch.Tensor, _in_float32, args) if has_half else args
 
         def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             decided = _decisions(node, self._used)

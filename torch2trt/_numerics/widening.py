@@ -18,7 +18,7 @@ from .simulation import Simulation, simulations
 # RMS errors, as multiples of eager half's. The bound of 2 is on the largest error, which varies more. What is left in
 # half has been chosen for looking harmless, so a model that is widened at all gets more margin.
 _TOLERATED, _GOAL = 1.6, 1.35
-_MOST_GROUPS = 64  # each costs a run of the model, so that the time grows only in step with the graph
+_MOST_GROUPS = 64  # each costs a run from there on, so that the time grows only in step with the graph
 
 
 def products_to_widen(captured: Capture, fp16_mode: bool, kept: Collection[str]) -> list[Location]:
@@ -50,7 +50,8 @@ def _cheapest(trials: Sequence[Simulation], products: list[Node]) -> list[Node]:
         return []
     size = math.ceil(len(products) / _MOST_GROUPS)
     groups = [tuple(products[start : start + size]) for start in range(0, len(products), size)]
-    shares = {group: [trial.error_of_half_sums(group) / own for trial, own in allowances.items()] for group in groups}
+    by_trial = [[error / own for error in trial.errors_of_half_sums(groups)] for trial, own in allowances.items()]
+    shares = dict(zip(groups, zip(*by_trial)))
     spent = [0.0] * len(allowances)
     widened: list[Node] = []
     # Those stay in half that save the most time for their error.

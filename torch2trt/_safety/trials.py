@@ -82,6 +82,8 @@ class Trials:
             return tensor
 
         def before(node: Node, args: Any) -> Any:
+            if not (node.count_made or self._steering[node] or node in exposure.checked):
+                return args
             pairs = zip(leaves(Value, node.args), leaves(torch.Tensor, args))
             return replace_leaves(torch.Tensor, [operand(node, x, tensor) for x, tensor in pairs], args)
 
