@@ -17,6 +17,7 @@ from .simulation import Simulation, simulations
 
 # RMS errors, as multiples of eager half's. The bound of 2 is on the largest error, which varies more. What is left in
 # half has been chosen for looking harmless, so a model that is widened at all gets more margin.
+# Labels get no more room: the share that changes grows in step with the RMS error of their scores.
 _TOLERATED, _GOAL = 1.6, 1.35
 _MOST_GROUPS = 64  # each costs a run from there on, so that the time grows only in step with the graph
 
