@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from support import assert_matches_eager, convert
+from support import as_module, assert_matches_eager, convert
 from torch2trt._base import cache
 from torch2trt._build import building
 from torch2trt.trt_module import engine_of
@@ -27,11 +27,14 @@ def at_the_build(monkeypatch):
 
 
 def test_no_result_and_no_folded_weight_is_kept(at_the_build):
+    model = as_module(nn.Sequential(nn.Conv2d(11, 13, 3), nn.BatchNorm2d(13)))
+
     def living(shape):
-        return sum(type(x) is torch.Tensor and x.shape == shape for x in gc.get_objects())
+        tensors = (x for x in gc.get_objects() if type(x) is torch.Tensor and x.shape == shape)
+        return sum(x.data_ptr() != model[0].weight.data_ptr() for x in tensors)
 
     answers = at_the_build(lambda: (living((1, 13, 9, 7)), living((13, 11, 3, 3))))
-    convert(nn.Sequential(nn.Conv2d(11, 13, 3), nn.BatchNorm2d(13)), torch.randn(1, 11, 11, 9), build_cache=False)
+    convert(model, torch.randn(1, 11, 11, 9), build_cache=False)
     assert answers == [(0, 0)]
 
 
