@@ -41,7 +41,7 @@ def test_no_result_and_no_folded_weight_is_kept(at_the_build):
 def test_a_layer_that_is_called_again_shares_its_weights():
     first, second = nn.Linear(256, 256, bias=False), nn.Linear(256, 256, bias=False)
     with torch.no_grad():
-        second.weight.copy_(first.weight)[1, 1] = 5
+        second.weight.copy_(first.weight)[1, 1] = 0.25
     converted = assert_matches_eager(nn.Sequential(first, nn.Tanh(), first, second), torch.randn(2, 256))
     large = [array for array in engine_of(converted).borrowed[1] if array.size == 256 * 256]
     assert (len(large), len(set(map(id, large)))) == (3, 2)

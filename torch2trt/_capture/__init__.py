@@ -90,5 +90,6 @@ def capture(
         if may_be_zero and not captured.problems:
             search = EmptySearch(rehearsal, graph, outputs, conditions, inputs, samples)
             captured.empty_calls, captured.problems = search.run(may_be_zero)
-    # Later stages need only the inputs, and a segmenter's results can outweigh its weights.
-    return replace(captured, runs=[Run(run.label, run.inputs, run.lengths, is_sample=run.is_sample) for run in runs])
+    # Later stages need no results, and a segmenter's can outweigh its weights.
+    runs = [Run(run.label, run.inputs, run.lengths, steps=run.steps, is_sample=run.is_sample) for run in runs]
+    return replace(captured, runs=runs)
