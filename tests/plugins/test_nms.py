@@ -22,6 +22,7 @@ from torch2trt._lower.net import Net
 from torch2trt._runtime import executor_for
 from torch2trt._trt.plugins import library, specification
 from torch2trt._trt.plugins.settings import FLOAT_LABELS, INTEGER_LABELS, NO_LABELS, Nms
+from torch2trt._trt.weak_typing import UnsafeInHalf
 from torch2trt.converters import plugin_routes
 from torch2trt.converters.rewrites import plugin_nms
 from torch2trt.trt_module import engine_of
@@ -221,6 +222,11 @@ class TestInEngines:
             inputs = on_device([clustered(900), floats(900, 4) + shift])
             assert_same(converted(*inputs), last_steps(*inputs), 0)
 
+    @pytest.mark.xfail(
+        not _trt.has_strong_typing(),
+        raises=(UserWarning, UnsafeInHalf),
+        reason="8.5 offers the layers after the plugin only in half, so the model is built in float32",
+    )
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
     def test_a_detector_stays_in_half_and_is_replayed(self, dtype):
         """Its sums are small whole numbers, which half precision holds exactly."""

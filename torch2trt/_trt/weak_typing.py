@@ -67,7 +67,7 @@ def allowing_half(config: Any, network: Any, model_name: str) -> Iterator[None]:
         raise UnsafeInHalf(
             f"{_trt.version()} cannot keep float32 values from being rounded in a network that has both half "
             f"precision and a loop, as {model_name} has for NMS.\nConvert NMS by itself, in float32, to let the "
-            "layers before it use half precision. With torch2trt's plugins, NMS needs no loop."
+            "layers before it use half precision."
         )
     config.set_flag(trt.BuilderFlag.FP16)
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
