@@ -131,6 +131,9 @@ def _interleaved(net: Net, x: Tensor, source: Tensor, axis: int, first: Dim, ste
     offsets = net.sub(net.positions(x.shape[axis]), first)
     places = net.clip(net.quotient(offsets, step), 0, source.shape[axis] - 1)
     is_written = net.along(net.eq(net.mul(places, step), offsets), axis, x.ndim)
+    if not net.extremes(source.shape[axis])[0]:  # an empty source has no place to read, so x stands behind it
+        is_written = net.all_of([is_written, net.along(net.gt(places, -1), axis, x.ndim)])
+        source, places = net.concat([source, x], axis), net.maximum(places, 0)
     return net.where(is_written, taken(net, source, axis, places), x)
 
 

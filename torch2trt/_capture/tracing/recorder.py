@@ -24,6 +24,7 @@ from ..._ir.schemas import acceptable, written_tensors
 from .. import tf32
 from ..patching import patched
 from .counts import FIXED_SHAPE_ADVICE, Masks, counted_result, has_counted_result
+from .slices import clamped_slice
 from .symbols import SYMBOLIC, Symbols
 
 aten = torch.ops.aten
@@ -164,6 +165,8 @@ class Recorder(TorchDispatchMode):
             return [self._symbols.empty(like.shape, like.dtype, like.device) for like in self._calls[args[2]].results]
         if (counted := counted_result(self._symbols, node, args)) is not None:
             return counted
+        if node.op is aten.slice.Tensor and (clamped := clamped_slice(self._symbols, args)) is not None:
+            return clamped
         try:
             # Some of torch's shape functions handle symbolic sizes only under the Python dispatcher.
             with patched([(self._symbols, "asker", node)]), enable_python_dispatcher():

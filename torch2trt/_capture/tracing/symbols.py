@@ -20,7 +20,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from ..._base.errors import Location
 from ..._ir.graph import Node
-from ..._ir.sizes import MOST_VALUES, AxisRanges, Dim, Size, is_float
+from ..._ir.sizes import MOST_VALUES, AxisRanges, Dim, Lengths, Size, is_float
 from ..patching import ONE_THREAD, patched
 from .float_sizes import in_pythons_order
 
@@ -102,6 +102,7 @@ class Symbols:
 
     def __init__(self, locate: Callable[[], Location]) -> None:
         self.ranges = AxisRanges()
+        self.named_lengths: list[Lengths] = []  # of the sample, and of the other shapes that eager has run
         self.guards: dict[tuple[Any, bool], Guard] = {}
         self.divisors: dict[Size, Location] = {}  # Python raises where one of these is 0
         self.counts: set[str] = set()  # the axes whose length depends on values

@@ -60,6 +60,7 @@ class Tracer(TorchFunctionMode):
         self.calls: list[CustomCall] = []
         self.steps: list[tuple[str, Location]] = []
         self.symbols = Symbols(self._locator.here)
+        self.symbols.named_lengths = [run.lengths for run in runs]
         self.recorder = Recorder(self.symbols, self._locator.here, self.calls)
         self.output_structure: Structure | None = None  # stays None if the trace stops early
         self.hashed_a_size = False
