@@ -14,6 +14,9 @@ from .dataset import Dataset as Dataset
 from .trt_module import TRTModule as TRTModule
 from .trt_module import module_of
 
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
 _CALIBRATION = ("DatasetCalibrator", "DEFAULT_CALIBRATION_ALGORITHM")
 if not TYPE_CHECKING:  # a type checker cannot read a computed list, and follows the imports instead
     __all__ = [*star_names.__all__, *_CALIBRATION, "torch2trt", "trt"]  # noqa: F405
@@ -29,7 +32,7 @@ def __getattr__(name: str) -> Any:
 
 
 def torch2trt(
-    module: Callable[..., Any],
+    module: Callable[..., Any] | ExportedProgram,
     inputs: Sequence[Any] | Mapping[str, Any] | Dataset,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
@@ -72,8 +75,8 @@ def torch2trt(
     The result computes what eager PyTorch does, or this raises `ConversionError` with the reason and the line.
 
     Args:
-        module: An `nn.Module` in eval mode and on the GPU, or a plain function. It is run a few times, and left as
-            it was.
+        module: An `nn.Module` in eval mode and on the GPU, or a plain function. It may be TorchScript, or an
+            `ExportedProgram`. It is run a few times, and left as it was.
         inputs: A list of sample arguments, or a dict of them by name. Tensors may be nested in lists, tuples, dicts
             and dataclasses. A `Dataset` also gives the default shapes and calibration data.
         input_names: The engine's name for each input tensor. The default is its keyword, or `input_0` and so on.

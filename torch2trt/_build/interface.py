@@ -11,6 +11,7 @@ from typing import Any, Sequence
 import torch
 
 from .._base.capacity import MOST_NAME_BYTES, OverCapacity
+from .._capture.saved_programs.exported import is_exported
 from .._ir.graph import Graph
 from .._ir.signature import INDEX_OUTPUT, LENGTHS_OUTPUT, OVERFLOW_OUTPUT, Output, Signature, shown_shape
 from .._ir.structure import Structure
@@ -48,19 +49,28 @@ def signature_for(request: Request, graph: Graph, trims: Sequence[Any]) -> Signa
 def as_arguments(model: Any, structure: Structure) -> tuple[Structure, list[str], int]:
     """The samples as a list, the names of the first of them, and how many of the last need their names."""
     kind, items, *keys = structure.tree
-    try:
-        parameters = inspect.signature(
-            model.forward if isinstance(model, torch.nn.Module) else model
-        ).parameters.values()
-        names = [p.name for p in takewhile(lambda p: p.kind is p.POSITIONAL_OR_KEYWORD, parameters)]
-    except (TypeError, ValueError):  # a built-in function may have no signature
-        names = []
+    names = _parameter_names(model)
     if kind != "dict":
         return structure, names[: len(items)], 0
     by_name = dict(zip(keys[0], items))
     leading = list(takewhile(by_name.__contains__, names))
     names = [*leading, *(name for name in by_name if name not in leading)]
     return Structure(["list", [by_name[name] for name in names]]), names, len(names) - len(leading)
+
+
+def _parameter_names(model: Any) -> list[str]:
+    """Of those that can be given both by position and by name."""
+    function = model.forward if isinstance(model, torch.nn.Module) else model
+    if isinstance(function, (torch._C.ScriptMethod, torch._C.ScriptFunction)):
+        schema: Any = function.schema
+        return [p.name for p in schema.arguments if not p.kwarg_only][isinstance(function, torch._C.ScriptMethod) :]
+    if is_exported(model):  # which takes each in the way that it was exported with
+        return []
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # a built-in function may have no signature
+        return []
+    return [p.name for p in takewhile(lambda p: p.kind is p.POSITIONAL_OR_KEYWORD, parameters)]
 
 
 def tensor_names(given: Any, count: int, kind: str, taken: Sequence[str] = ()) -> list[str]:

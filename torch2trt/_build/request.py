@@ -39,6 +39,8 @@ class Request:
 
     @property
     def model_name(self) -> str:
+        if isinstance(self.model, torch.jit.ScriptModule):
+            return str(self.model.original_name)
         return getattr(self.model, "__name__", type(self.model).__name__)
 
     @property

@@ -20,6 +20,7 @@ from .._ir.sizes import Condition, Size
 from .._ir.structure import Structure
 from .checks.earlier_calls import dependence_on_earlier_calls
 from .checks.empties import EmptySearch
+from .checks.interpreters import difference_from_torchs_interpreter
 from .checks.layouts import dependence_on_layout
 from .checks.replay import difference_from_eager, run_graph
 from .rehearsal.runs import Rehearsal, Run, isolated
@@ -86,6 +87,7 @@ def capture(
                 captured.needs_dense = f"{layout.what[:-1]} {layout.location.with_source()}"
                 mismatch = None if all(map(is_dense, samples)) else layout
             mismatch = mismatch or next(filter(None, (difference_from_eager(graph, tracer, run) for run in runs)), None)
+            mismatch = mismatch or difference_from_torchs_interpreter(rehearsal, runs)
             captured.problems = [mismatch] if mismatch else []
         if may_be_zero and not captured.problems:
             search = EmptySearch(rehearsal, graph, outputs, conditions, inputs, samples)

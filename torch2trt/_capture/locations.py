@@ -9,7 +9,7 @@ import sys
 import sysconfig
 import traceback
 from types import FrameType
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, Sequence
 
 import numpy
 import torch
@@ -28,6 +28,18 @@ _MODULE_CALL = torch.nn.Module._call_impl.__name__
 def call_model(model: Callable[..., Any], arguments: Any) -> Any:
     """Every run of the model goes through here, which marks where its part of the stack begins."""
     return model(**arguments) if isinstance(arguments, dict) else model(*arguments)
+
+
+def run_at(locate: Callable[[], Location], function: Callable[..., Any], *args: Any) -> Any:
+    """Runs a step of a saved program, which has no frame of its own but remembers its line."""
+    return function(*args)
+
+
+def recorded_location(lines: Sequence[tuple[str, str]], submodule: str) -> Location:
+    """`lines` are the files and numbers of a stack, innermost first. It may be from another machine."""
+    own = [(file, line) for file, line in lines if _is_users(file) and "-packages/torch/" not in file]
+    file, line = (*own, *lines, ("", "0"))[0]
+    return Location(file, int(line), submodule)
 
 
 def submodule_names(model: object) -> dict[int, str]:
@@ -63,6 +75,10 @@ class Locator:
         frames = list(itertools.takewhile(lambda item: item[0].f_code is not call_model.__code__, stack))
         calls = (frame.f_locals.get("self") for frame, _ in frames if frame.f_code.co_name == _MODULE_CALL)
         submodule = next((self._names[id(module)] for module in calls if id(module) in self._names), "")
+        for frame, _ in frames:
+            if frame.f_code is run_at.__code__:
+                step = frame.f_locals["locate"]()
+                return Location(step.file, step.line, ".".join(filter(None, (submodule, step.submodule))))
         # A model made only of torch's own modules has no line of the user's, so torch's forward stands in.
         own = [item for item in frames if _is_users(item[0].f_code.co_filename)]
         for frame, line in own or [item for item in frames if item[0].f_code.co_name == "forward"]:

@@ -18,6 +18,7 @@ from .._build.request import Request
 from .._capture import Capture, capture
 from .._capture.checks.batches import why_batch_is_fixed
 from .._capture.inputs import is_varied
+from .._capture.saved_programs.exported import as_module
 from .._ir.options import Options
 from .._ir.signature import Input
 from .._ir.structure import Structure
@@ -27,6 +28,7 @@ from . import arguments, shapes
 @contextlib.contextmanager
 def opened(model: Any, inputs: Any, options: Options, builds: bool = True) -> Iterator[Request]:
     """Every argument is checked before the model runs. Inside, the samples' GPU is the current one."""
+    model = as_module(model)
     if not callable(model):
         raise TypeError(f"module must be a torch.nn.Module or a function, not a {type(model).__name__}.")
     arguments.check_routes(options)

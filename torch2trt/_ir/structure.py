@@ -117,7 +117,7 @@ def _field_names(item: Any) -> list[str]:
 
 
 @functools.lru_cache(maxsize=None)
-def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+def named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     return collections.namedtuple(name, fields, rename=True)
 
 
@@ -135,7 +135,7 @@ def _build(tree: list[Any], tensors: Sequence[Any] | None) -> Any:
     if kind == "dataclass":
         return dict(zip(tree[3], items)) if tensors is None else records.dataclass_instance(tree[2], tree[3], items)
     if kind == "named" and tensors is not None:
-        return _named_tuple(tree[2], tuple(tree[3]))(*items)
+        return named_tuple(tree[2], tuple(tree[3]))(*items)
     return _SEQUENCES.get(kind, tuple)(items)
 
 

@@ -110,6 +110,7 @@ def apart_from_model(function: Callable[..., Any], *args: Any) -> Any:
 def _is_control_flow(frame: FrameType) -> bool:
     """Such as `torch.cond`. Under a dispatch mode it would fail, and go on failing for the caller."""
     is_operator = module_of(frame).startswith("torch._higher_order_ops.")
+    is_operator &= not module_of(frame).endswith(".wrap")  # which only calls, as for an exported `with no_grad()`
     return bool(is_operator and frame.f_back and is_model_code(frame.f_back.f_globals) and _is_for_the_model(frame))
 
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any, ContextManager, Iterator
+from typing import Any, Callable, ContextManager, Iterator
 
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -38,8 +38,9 @@ class Visit:
 
 
 class Sandbox:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, around: Callable[[], ContextManager[Any]] = contextlib.nullcontext) -> None:
         self.model = model
+        self.around = around  # entered on each stay
         self.code: dict[int, tuple[CodeType, dict[str, Any]]] = {}  # of the model's that has run, with its globals
 
     def code_run(self) -> list[CodeType]:
@@ -55,7 +56,7 @@ class Sandbox:
             visit = Visit(self.snapshot(), Chance())
             try:
                 _put_stand_ins(visit.snapshot.holders, visit.chance)
-                with visit.chance.diverted():
+                with visit.chance.diverted(), self.around():
                     yield visit
             finally:
                 visit.snapshot.restore()

@@ -178,7 +178,8 @@ class Snapshot:
 
 
 def _is_shared(kind: type) -> bool:
-    return issubclass(kind, types.ModuleType) or str(kind.__module__).partition(".")[0] in _SHARED
+    """An FX graph is code, and leads to the caches of whatever traced it."""
+    return issubclass(kind, (types.ModuleType, torch.fx.Graph)) or str(kind.__module__).partition(".")[0] in _SHARED
 
 
 def _own_namespace(item: object) -> dict[str, Any] | None:

@@ -26,6 +26,7 @@ from ..isolation.system_calls import watched
 from ..isolation.tensors import is_assertion
 from ..locations import Locator, call_model
 from ..patching import ONE_THREAD, patched
+from ..saved_programs import SavedPrograms
 from .interception import Interceptor, observe
 from .sharing import Sharing
 
@@ -137,7 +138,8 @@ class Rehearsal:
     def __init__(self, model: Any, structure: Structure) -> None:
         self._model, self._structure = model, structure
         self.locator, self.interceptor = Locator(model), Interceptor(model)
-        self.sandbox = Sandbox(model)
+        self.programs = SavedPrograms()
+        self.sandbox = Sandbox(model, self.programs.followed)
         self.has_left_marks = False  # so that a later call could differ from the first
 
     def call(self, inputs: list[torch.Tensor]) -> Any:

@@ -49,9 +49,12 @@ def verify(
         raise TypeError(
             f"converted must be a TRTModule, not a {type(converted).__name__}. Write verify(model, converted)."
         )
+
+    # Here, so that importing the package does not import the tracer.
+    from ..._capture.saved_programs.exported import as_module
+    from .comparison import compared
+
+    model = as_module(model)
     if isinstance(model, TRTModule) or not callable(model):
         raise TypeError(f"model must be the PyTorch module or function, not a {type(model).__name__}.")
-
-    from .comparison import compared  # here, so that importing the package does not import the tracer
-
     return compared(model, converted, inputs)

@@ -12,6 +12,7 @@ from torch import nn
 from ..._capture.hidden_state.search import dependence_on_history
 from ..._capture.isolation.sandbox import Sandbox
 from ..._capture.locations import Locator, call_model
+from ..._capture.saved_programs import SavedPrograms
 from ..._numerics.eager import Eager, Given, IndexGuard, Misnested
 from ..._numerics.full_float32 import full_float32
 from ..._numerics.oracle import Oracle
@@ -27,7 +28,7 @@ class Model:
             learns = isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats
             if module.training and (drops or learns):
                 raise ValueError(f"{name or type(module).__name__} is in training mode. Call model.eval() first.")
-        self.function, self._sandbox, self._is_stateless = model, Sandbox(model), False
+        self.function, self._sandbox, self._is_stateless = model, Sandbox(model, SavedPrograms().followed), False
         self.weight = next(iter([*model.parameters(), *model.buffers()]), None) if is_module else None
 
     def oracle(self, subject: Subject, call: Call, device: torch.device, rounding: Rounding) -> Oracle:
