@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from .._vocabulary import Dim, Net, Refused, Tensor, larger, smaller
+from torch2trt._lower.integer_sizes import tabulated
+
+from .._vocabulary import Dim, Net, Refused, Size, Tensor, larger, smaller
 from .layer import float32_step
 
 _MANTISSA_BITS = 24
@@ -18,8 +21,8 @@ class Axis:
     source: Dim
     target: Dim
     is_aligned: bool
-    scale: float | None = None  # where the target is int(source * scale)
-    factor: float | None = None  # where the step is 1 / factor, whatever the lengths
+    scale: float | None = None  # where the target is int(source * scale), and that scale is fixed
+    factor: Any = None  # where the step is 1 / factor, whatever the lengths. A float, or a Size
 
     @property
     def ratio(self) -> tuple[Dim, Dim]:
@@ -30,6 +33,9 @@ class Axis:
 def step(net: Net, axis: Axis) -> Tensor:
     """The distance in source pixels from one output pixel to the next."""
     top, bottom = axis.ratio
+    if isinstance(axis.factor, Size):  # torch inverts it in double, which an engine does not have
+        place, steps = tabulated(Size("/", (1.0, axis.factor)), net.ranges)
+        return net.take(net.constant(torch.from_numpy(steps).float()), 0, net.cast(place, torch.int32))
     if axis.factor:
         return net.cast(1 / axis.factor, torch.float32)
     if isinstance(top, int) and isinstance(bottom, int):

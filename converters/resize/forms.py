@@ -10,7 +10,7 @@ from torch2trt._ir.ops import INTERPOLATE
 from torch2trt._ir.sizes import Shape
 from torch2trt._trt.plugins.settings import FILTERS, Resize
 
-from .._vocabulary import Dim, Refused, aten
+from .._vocabulary import Dim, Refused, Size, aten
 from .coordinates import Axis
 from .layer import Kind
 
@@ -40,6 +40,10 @@ class Form(NamedTuple):
     def is_broadcast(self) -> bool:
         return all(axis.source == 1 for axis in self.axes) and not self.is_copy
 
+    @property
+    def has_dynamic_factor(self) -> bool:
+        return any(isinstance(axis.factor, Size) for axis in self.axes)
+
     def plugin_settings(self, is_half: bool) -> Resize:
         absent = [0] * (3 - len(self.axes))
         depth, height, width = absent + [length if isinstance(length, int) else 0 for length in self.size]
@@ -48,11 +52,12 @@ class Form(NamedTuple):
 
 
 def form_of(node: Node) -> Form | None:
-    """None unless the node is a resize that can be converted."""
+    """None unless the node is a resize that can be converted, with a fixed factor if it has one."""
     try:
-        return READERS[node.op](*node.args) if node.op in READERS and node.args[0].dtype.is_floating_point else None
+        form = READERS[node.op](*node.args) if node.op in READERS and node.args[0].dtype.is_floating_point else None
     except Refused:
         return None
+    return None if form and form.has_dynamic_factor else form
 
 
 def _interpolate(
@@ -63,7 +68,14 @@ def _interpolate(
     scales: Sequence[float | None] = factors or [None for _ in size]
     steps_by_lengths = recompute or aligned or mode == "area"
     axes = [
-        Axis(number, source, target, aligned, scale, None if steps_by_lengths else scale)
+        Axis(
+            number,
+            source,
+            target,
+            aligned,
+            None if isinstance(scale, Size) else scale,
+            None if steps_by_lengths else scale,
+        )
         for number, (source, target, scale) in enumerate(zip(x.shape[2:], size, scales), 2)
     ]
     return Form(Kind(_FAMILIES[mode], antialias), axes)

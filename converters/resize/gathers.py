@@ -65,7 +65,8 @@ def _filtered(net: Net, x: Tensor, axis: Axis, is_cubic: bool) -> Tensor:
         for reach in (-radius, radius)
     )
     top, bottom = axis.ratio
-    width = math.floor(2 * radius / axis.factor) if axis.factor else top * 2 * radius // larger(bottom, 1)
+    least = net.extremes(axis.factor)[0] if isinstance(axis.factor, Size) else axis.factor
+    width = math.floor(2 * radius / least) if least else top * 2 * radius // larger(bottom, 1)
     widest = smaller(larger(width, 2 * radius) + 2, axis.source)
     overlap = 2 * radius * (1 + axis.is_aligned)
     rounds = spans(net, net.maximum(start, 0), net.minimum(end, axis.source), widest, axis.source, overlap)

@@ -21,6 +21,7 @@ from .coordinates import Axis
 from .forms import READERS, Form
 from .layer import Kind, layer_form, picks_torchs_pixels
 
+_DYNAMIC_FACTOR = "scale_factor is computed from a dynamic size"
 _MOST_LENGTHS = 1 << 14
 _LARGEST_SCALE = 32  # DLA's limit. From 41, torch's float32 step picks other pixels than a whole scale may.
 
@@ -34,7 +35,7 @@ def resize(net: Net, x: Tensor, *options: Any) -> Tensor:
         net.note_route("copy", "the size does not change")
         return x
     shape = [*x.shape[:2], *form.size]
-    obstacle = _obstacle_to_the_layer(net, x, axes, kind)
+    obstacle = _DYNAMIC_FACTOR if form.has_dynamic_factor else _obstacle_to_the_layer(net, x, axes, kind)
     if obstacle is None:
         net.note_route("layer", f"it samples where torch does, as probed on {tried_on(net.env)}")
         if not kind.is_nearest:
@@ -65,6 +66,7 @@ def _takes_the_plugin(net: Net, x: Tensor, form: Form) -> bool:
     # With dynamic lengths, layers cannot antialias NaN and infinities at any size.
     is_needed = form.kind.antialias and any(isinstance(n, Size) for a in form.axes for n in (a.source, a.target))
     obstacle = plugin_routes.obstacle(net.env, Resize, None if is_needed else work)
+    obstacle = _DYNAMIC_FACTOR if form.has_dynamic_factor else obstacle
     if obstacle and route == "plugin":
         raise Refused(f'resize="plugin" was passed, but {obstacle}')
     return not obstacle

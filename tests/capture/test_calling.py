@@ -114,13 +114,6 @@ def test_reshaping_an_input_in_place_is_refused():
     assert_points_at(refusal(lambda x: x.unsqueeze_(0) * 2, X), "unsqueeze_")
 
 
-def test_int_of_a_dynamic_size_is_refused_with_the_fix():
-    message = refusal(lambda x: x.view(int(x.shape[0]), -1), X, max_batch_size=4)
-    assert "torch.sym_int" in message
-    assert_points_at(message, "int(x.shape[0])")
-    assert_matches_eager(lambda x: x.view(torch.sym_int(x.shape[0]), -1), X, also=[[floats(4, 3)]], max_batch_size=4)
-
-
 @pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder, torch.fmod])
 def test_an_integer_divided_by_zero_fails_the_call(divide):
     converted = assert_matches_eager(lambda a, b: divide(a, b), torch.tensor([7, -7]), torch.tensor([2, 3]))

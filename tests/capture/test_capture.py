@@ -131,8 +131,7 @@ def test_a_grid_cached_for_one_shape_is_refused_for_others():
 
 
 FROZEN = {
-    "int(x.shape[2])": lambda x: F.interpolate(x, (int(x.shape[2]) * 2, 8)),
-    "len(x)": lambda x: x.reshape(len(x), -1),
+    "np.int64(x.shape[2])": lambda x: F.interpolate(x, (np.int64(x.shape[2]) * 2, 8)),
     "range(x.shape[0])": lambda x: sum(x[index] for index in range(x.shape[0])),
     "for image in x": lambda x: torch.stack([image.sum() for image in x]),
 }

@@ -1,9 +1,21 @@
 """Python's own functions and slices, on dynamic sizes and on counts."""
 
+import contextlib
+import math
+import operator
+import queue
+import textwrap
+import threading
+from math import sqrt
+from numbers import Integral
+
+import numpy
 import pytest
 import torch
+import torch.nn.functional as F
 
-from support import assert_matches_eager, floats
+import torch2trt
+from support import Net, assert_matches_eager, assert_points_at, floats, refusal
 
 FROM_3_TO_9 = {"min_shapes": [(2, 3)], "max_shapes": [(2, 9)], "also": [[floats(2, n)] for n in range(3, 10)]}
 
@@ -38,3 +50,130 @@ def test_a_slice_to_another_inputs_length_clamps():
     shapes = {"min_shapes": [(2,), (4,)], "max_shapes": [(9,), (7,)]}
     also = [[floats(a), floats(b)] for a in (2, 5, 9) for b in (4, 7)]
     assert_matches_eager(lambda a, b: a[: b.shape[0]] + b[: a.shape[0]], floats(5), floats(5), also=also, **shapes)
+
+
+def rows(x):
+    return x[x[:, 0] > 0]
+
+
+def test_min_max_and_len_of_counts():
+    def forward(x):
+        y = rows(x)[:, 1]
+        return tuple(y.topk(min(3, len(y)))), x * max(len(y), 2, len(rows(-x))), y / float(max([1, y.size(0)]))
+
+    x = floats(7, 3).abs() + 0.1
+    signs = [torch.where(torch.arange(7)[:, None] < count, 1, -1) for count in range(8)]
+    assert_matches_eager(forward, x, also=[[x * sign] for sign in signs])
+
+
+NUMBERS = {
+    "extremes": lambda n: (min(n, 5), max(n, 5), min([7, n, 12 - n]), max(m for m in (n, 6)), min((), default=n)),
+    "extremes of floats": lambda n: (min(n / 4, 1.5), max(0.7, 5 / n), int(min(n * 0.7, 4.5)), min(math.inf, n)),
+    "the type of the winner": lambda n: (min(n, 9.0), max(3, float(n) - 6), max(n, 3.0), min(n, 2, key=operator.neg)),
+    "int": lambda n: (int(n), int(n * 0.7 * 10), int((n - 6) / 2), int(n / 100), int("11", 2), *map(int, [n / 2])),
+    "round": lambda n: (round(n / 2), round((n - 6) / 2), round(n), round(n, 1), round(2.5), round(n / 2, None)),
+    "float": lambda n: (float(n), float(n) / 2, int(float(n / 3) * 3), float("1.5")),
+    "math": lambda n: (math.ceil(n / 4), math.floor(n), math.trunc(-n / 2), math.prod([n, 2]), math.pow(n, 2)),
+    "roots": lambda n: (1 / math.sqrt(n), int(sqrt(n)), int(n**0.5), round(math.sqrt(n * 10))),
+    "logarithms": lambda n: (math.log(n), math.log2(n), math.ceil(math.log2(n)), int(math.log(n, 3))),
+    "types": lambda n: (isinstance(int(n), int), isinstance(float(n), (int, str)), isinstance(len([n]), Integral)),
+}
+
+
+@pytest.mark.parametrize("name", NUMBERS)
+def test_numbers_are_pythons_in_value_and_type(name):
+    def forward(x):
+        return [x.new_ones(1, dtype=torch.int32) * number for number in NUMBERS[name](x.shape[1])]
+
+    assert_matches_eager(forward, floats(2, 6), **FROM_3_TO_9)
+
+
+def test_lengths_from_two_axes():
+    def forward(x):
+        side = min(x.shape)
+        return x[:side, :side] / len(x[:side]), x.new_ones(int(x.shape[0] * 0.5), round(x.shape[1] / 2))
+
+    also = [[floats(h, w)] for h in (2, 5, 8) for w in (2, 3, 8)]
+    assert_matches_eager(forward, floats(4, 4), also=also, min_shapes=[(2, 2)], max_shapes=[(8, 8)])
+
+
+REFUSED = {
+    "min(x.shape[1], 5.5)": lambda x: x * min(x.shape[1], 5.5),
+    "round(x.shape[1], -1)": lambda x: x * round(x.shape[1], -1),
+    "round(x.shape[1] / 7, 1)": lambda x: x * round(x.shape[1] / 7, 1),
+    "range(len(x[0]))": lambda x: sum(x[:, index] for index in range(len(x[0]))),
+    "math.sin": lambda x: x * math.sin(x.shape[1]),
+}
+
+
+@pytest.mark.parametrize("source", REFUSED)
+def test_what_cannot_be_followed_is_refused_at_its_line(source):
+    assert_points_at(refusal(REFUSED[source], floats(2, 6), min_shapes=[(2, 3)], max_shapes=[(2, 9)]), source)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mode": "nearest"},
+        {"mode": "bicubic"},
+        {"mode": "bilinear", "antialias": True},
+        {"mode": "bilinear", "align_corners": True},
+        {"mode": "bilinear", "recompute_scale_factor": True},
+    ],
+    ids=str,
+)
+def test_a_size_as_a_scale_factor(options):
+    def forward(x, table):
+        return F.interpolate(table, scale_factor=[(x.shape[1] + 0.1) / 11, x.shape[1] / 5], **options)
+
+    assert_matches_eager(Net(forward, table=floats(1, 2, 11, 70)), floats(2, 6), tolerance=1e-4, **FROM_3_TO_9)
+
+
+def library(source, **more):
+    """The namespace of an installed module that uses no torch."""
+    namespace = {"__name__": "library", "__file__": "/site-packages/library.py", **more}
+    exec(compile(textwrap.dedent(source), namespace["__file__"], "exec"), namespace)
+    return namespace
+
+
+def test_builtins_that_are_shadowed_or_not_called_stay_as_they_are():
+    source = """
+        def max(a, b):
+            return a + b
+
+        def scale(n, round=lambda n: 2 * n):
+            class Index(int):
+                pass
+
+            assert type(3) is int and {int: 1}[type(Index(3) + 1)] and int.from_bytes(b"a", "big") == 97
+            assert numpy.zeros(1, float).dtype == float and (int is not float and str or repr)(1) == "1"
+            return max(n, 4) + round(n) + min(*[int(n if k else n / 2) for k in range(2)], 3)
+    """
+    scale = library(source, numpy=numpy)["scale"]
+    assert_matches_eager(lambda x: x * scale(x.shape[1]), floats(2, 6), **FROM_3_TO_9)
+
+
+@pytest.mark.parametrize("ending", [None, RuntimeError, KeyboardInterrupt])
+def test_other_threads_never_notice_and_the_code_is_put_back(ending):
+    namespace = library("def clipped(n):\n    return int(min(n, 5)), lambda: len(n)")
+    clipped, names = namespace["clipped"], dict(namespace)
+    code, inner, meanwhile = clipped.__code__, clipped(1)[1].__code__, queue.SimpleQueue()
+
+    def forward(x):
+        length = clipped(x.shape[1])[0]
+        if type(length) is torch.SymInt:
+            thread = threading.Thread(target=lambda: meanwhile.put((clipped(2.5), dict(namespace))))
+            thread.start()
+            thread.join()
+            if ending:
+                raise ending
+        return x * length
+
+    expected = KeyboardInterrupt if ending is KeyboardInterrupt else torch2trt.ConversionError
+    with pytest.raises(expected) if ending else contextlib.nullcontext():
+        assert_matches_eager(forward, floats(2, 6), **FROM_3_TO_9)
+    (number, closure), seen = meanwhile.get_nowait()
+    assert (number, type(number)) == (2, int)
+    assert seen == names == namespace
+    assert clipped.__code__ is code
+    assert closure.__code__ is inner

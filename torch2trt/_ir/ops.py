@@ -41,7 +41,7 @@ def _pooled(x: torch.Tensor, size: list[int], dtype: torch.dtype | None = None) 
 
 
 INTERPOLATE = define(
-    "interpolate(Tensor x, SymInt[] size, float[]? factors, bool recompute, str mode, bool align_corners, "
+    "interpolate(Tensor x, SymInt[] size, Scalar[]? factors, bool recompute, str mode, bool align_corners, "
     "bool antialias) -> Tensor",
     _real_interpolate,
     lambda x, size, *_: x.new_empty([*x.shape[:2], *size]),

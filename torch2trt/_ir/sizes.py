@@ -22,6 +22,17 @@ def _to_integer(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda value: np.where(np.isfinite(value), rounding(value), 0).astype(np.int64)
 
 
+def _as_in_math(logarithm: Callable[[float], float]) -> Callable[[Any], Any]:
+    """NumPy's own may differ in the last bit."""
+    return np.vectorize(lambda value: logarithm(value) if value > 0 else math.nan, otypes=[np.float64])
+
+
+_OF_ONE_FLOAT: dict[str, Callable[..., Any]] = {
+    "float": lambda value: np.asarray(value, np.float64),
+    "sqrt": np.sqrt,
+    "log": _as_in_math(math.log),
+    "log2": _as_in_math(math.log2),
+}
 ROUNDINGS = {"floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "round": np.rint}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "+": np.add,
@@ -39,7 +50,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "and": np.logical_and,
     "or": np.logical_or,
     "not": np.logical_not,
-    "float": lambda value: np.asarray(value, np.float64),
+    **_OF_ONE_FLOAT,
     **{name: _to_integer(rounding) for name, rounding in ROUNDINGS.items()},
 }
 
@@ -89,7 +100,7 @@ class Size:
     def __str__(self) -> str:
         if self.op == "axis":
             return str(self.args[0])
-        if self.op.isalpha() and self.op not in ("and", "or"):
+        if self.op.isalnum() and self.op not in ("and", "or"):
             return f"{self.op}({', '.join(map(str, self.args))})"
         return f" {self.op} ".join(f"({a})" if isinstance(a, Size) and a.op != "axis" else str(a) for a in self.args)
 
@@ -137,7 +148,7 @@ def all_hold(tests: Sequence[Size], lengths: Mapping[str, Any], count: int) -> A
 def is_float(size: Any) -> bool:
     if not isinstance(size, Size):
         return isinstance(size, float)
-    return size.op in ("/", "**", "float") or (size.op not in ROUNDINGS and any(map(is_float, size.args)))
+    return size.op in ("/", "**", *_OF_ONE_FLOAT) or (size.op not in ROUNDINGS and any(map(is_float, size.args)))
 
 
 def to_lists(size: Any) -> Any:

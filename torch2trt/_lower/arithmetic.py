@@ -236,6 +236,9 @@ def _float_size(layers: Layers, size: Any) -> Tensor:
     operands = [_float_size(layers, arg) for arg in size.args]
     if size.op == "float":
         return operands[0]
+    if size.op in ("sqrt", "log", "log2"):
+        result = unary(layers, "SQRT" if size.op == "sqrt" else "LOG", operands[0])
+        return elementwise(layers, "DIV", result, _float_size(layers, math.log(2))) if size.op == "log2" else result
     if size.op not in _FLOAT_SIZE_OPS:
         raise Refused(f"an engine cannot compute {size}")
     return elementwise(layers, _FLOAT_SIZE_OPS[size.op], operands[0], operands[1])

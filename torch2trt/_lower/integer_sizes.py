@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from fractions import Fraction
 from typing import Any, NamedTuple, Sequence
 
@@ -12,6 +13,8 @@ from .._ir.signature import INT32
 from .._ir.sizes import ROUNDINGS, AxisRanges, Dim, Size, evaluate, is_float, larger, smaller
 
 _MOST_RUNS = 32
+_MOST_STEPS = 64
+_LARGEST_TABLE = 1 << 22
 _LENGTH = Size.axis("length")
 
 
@@ -33,9 +36,37 @@ def integer_form(size: Size, ranges: AxisRanges) -> Any:
         return Size("not", (Size("==", size.args),))
     if size.op == "<=":
         return Size("not", (Size("<", (second, first)),))
-    if size.op in ROUNDINGS and _fraction(first, 1):
-        return _rounded(size, ranges)
+    if size.op in ROUNDINGS:
+        return _rounded(size, ranges) if _fraction(first, 1) else _staircase(size, ranges)
     return size
+
+
+def tabulated(size: Size, ranges: AxisRanges) -> tuple[Dim, Any]:
+    """For a float that must be exact: a place in a table, and the table, which has each value that it can take."""
+    parts = list(dict.fromkeys(_integer_parts(size)))
+    bounds = [ranges.extremes(part) for part in parts]
+    if math.prod(high - low + 1 for low, high in bounds) > _LARGEST_TABLE:
+        raise Refused(f"{size} can take more than {_LARGEST_TABLE:,} values", "Narrow min_shapes and max_shapes.")
+    place: Dim = 0
+    for part, (low, high) in zip(parts, bounds):
+        place = place * (high - low + 1) + (part - low)
+    spans = np.meshgrid(*(np.arange(low, high + 1) for low, high in bounds), indexing="ij")
+    lengths = {str(number): span.ravel() for number, span in enumerate(spans)}
+    return place, evaluate(_substituted(size, dict(zip(parts, map(Size.axis, lengths)))), lengths)
+
+
+def _staircase(size: Size, ranges: AxisRanges) -> Any:
+    """A rounded root or logarithm of one length changes at few lengths, so it is a sum of steps."""
+    length, *others = dict.fromkeys(_integer_parts(size.args[0]))
+    if others:
+        return size
+    lengths = np.array(ranges.values(length))
+    wanted = evaluate(_substituted(size, {length: _LENGTH}), {"length": lengths})
+    rises = np.diff(wanted)
+    steps = list(zip(lengths[1:][rises != 0].tolist(), rises[rises != 0].tolist()))
+    if len(steps) > _MOST_STEPS:
+        return size
+    return sum((smaller(larger(length - (at - 1), 0), 1) * rise for at, rise in steps), int(wanted[0]))
 
 
 def _rounded(size: Size, ranges: AxisRanges) -> Any:
@@ -47,7 +78,7 @@ def _rounded(size: Size, ranges: AxisRanges) -> Any:
     if others:
         formula, grid = size, ranges.grid(size)[0]
     else:
-        formula, grid = _substituted(size, length, _LENGTH), {"length": np.array(ranges.values(length))}
+        formula, grid = _substituted(size, {length: _LENGTH}), {"length": np.array(ranges.values(length))}
     wanted = evaluate(formula, grid)
     for largest_denominator in (64, 4096, INT32.max // (2 * int(np.abs(wanted).max()) + 2) or 1):
         top, bottom = _as_floor(formula, largest_denominator)
@@ -59,7 +90,7 @@ def _rounded(size: Size, ranges: AxisRanges) -> Any:
             exact = sum(map(_correction, runs), top // bottom)
             # The builder cannot work out bounds through corrections.
             bounded = smaller(larger(exact, int(wanted.min())), int(wanted.max())) if runs else exact
-            return _substituted(bounded, _LENGTH, length)
+            return _substituted(bounded, {_LENGTH: length})
     raise Refused(f"{size} rounds differently in an engine, which has only integers", "Compute it with //.")
 
 
@@ -69,10 +100,10 @@ def _integer_parts(size: Any) -> list[Size]:
     return [part for arg in size.args for part in _integer_parts(arg)] if is_float(size) else [size]
 
 
-def _substituted(size: Any, old: Size, new: Size) -> Any:
+def _substituted(size: Any, new: dict[Size, Size]) -> Any:
     if not isinstance(size, Size):
         return size
-    return new if size == old else Size(size.op, tuple(_substituted(arg, old, new) for arg in size.args))
+    return new[size] if size in new else Size(size.op, tuple(_substituted(arg, new) for arg in size.args))
 
 
 def _runs(lengths: Sequence[int], errors: Sequence[int]) -> list[_Run]:

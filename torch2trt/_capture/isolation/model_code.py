@@ -7,7 +7,7 @@ import dis
 import functools
 import sys
 from types import CodeType, FrameType
-from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping
+from typing import Any, Callable, ContextManager, Dict, Iterable, Iterator, Mapping, Tuple
 
 from ..._base.errors import Location
 from ..locations import call_model, is_installed, is_standard
@@ -18,6 +18,7 @@ STATE_ADVICE = "Pass what changes in as an input, and return its new value, or k
 _NEVER = ("torch", "torch2trt", "numpy")
 _NOT_THE_MODELS = ("importlib", "ipykernel")
 _SIGNS_OF_TORCH = ("torch", "nn", "Tensor")
+Helpers = Dict[int, Tuple[CodeType, Dict[str, Any]]]  # installed code that the model calls, with its globals
 
 
 class Stopped(BaseException):
@@ -74,8 +75,8 @@ def diverted(substitutes: Iterable[tuple[Any, str, Callable[..., Any]]]) -> Cont
 
 
 @contextlib.contextmanager
-def first_calls_shown(show: Callable[[FrameType], None]) -> Iterator[None]:
-    """Shows each function of the model's just before it first runs in this thread."""
+def first_calls_shown(show: Callable[[FrameType], None], helpers: Helpers) -> Iterator[None]:
+    """Shows each function of the model's just before it first runs in this thread, and fills in `helpers`."""
     seen: dict[int, object] = {}
 
     def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
@@ -85,6 +86,8 @@ def first_calls_shown(show: Callable[[FrameType], None]) -> Iterator[None]:
                     raise Stopped(f"torch.{frame.f_code.co_name} is not supported", _CONTROL_FLOW_ADVICE)
             elif not is_model_code(frame.f_globals):
                 seen[id(frame.f_code)] = frame.f_code
+                if _is_helper(frame, helpers):
+                    helpers[id(frame.f_code)] = frame.f_code, frame.f_globals
             elif _is_for_the_model(frame):
                 seen[id(frame.f_code)] = frame.f_code
                 show(frame)
@@ -105,6 +108,12 @@ def first_calls_shown(show: Callable[[FrameType], None]) -> Iterator[None]:
 def apart_from_model(function: Callable[..., Any], *args: Any) -> Any:
     """Calls code that is no part of the model, so that what it does is real and is kept."""
     return function(*args)
+
+
+def _is_helper(frame: FrameType, helpers: Helpers) -> bool:
+    if not is_installed(frame.f_code.co_filename) or module_of(frame).partition(".")[0] in _NEVER or not frame.f_back:
+        return False
+    return id(frame.f_back.f_code) in helpers or is_model_code(frame.f_back.f_globals)
 
 
 def _is_control_flow(frame: FrameType) -> bool:

@@ -16,7 +16,7 @@ from ..locations import Locator
 from ..patching import ONE_THREAD, unpatched
 from .chance import Chance, StandIn, is_source
 from .holders import Fields, Holder, Queued
-from .model_code import STATE_ADVICE, Stopped, first_calls_shown
+from .model_code import STATE_ADVICE, Helpers, Stopped, first_calls_shown
 from .raw_memory import RawMemory
 from .snapshot import Snapshot
 from .tensors import Contained, writes_undone
@@ -42,6 +42,11 @@ class Sandbox:
         self.model = model
         self.around = around  # entered on each stay
         self.code: dict[int, tuple[CodeType, dict[str, Any]]] = {}  # of the model's that has run, with its globals
+        self._helpers: Helpers = {}
+
+    def python_run(self) -> list[tuple[CodeType, dict[str, Any]]]:
+        """The model's code, and what it calls in libraries that use no torch."""
+        return [*self.code.values(), *self._helpers.values()]
 
     def code_run(self) -> list[CodeType]:
         return [code for code, _ in self.code.values()]
@@ -78,7 +83,7 @@ class Sandbox:
         with writes_undone():
             torch.empty(0, device="cpu")  # the first op under a mode imports modules, which must not keep stand-ins
         try:
-            with self.restored() as visit, writes_undone() as visit.ops, first_calls_shown(add_code):
+            with self.restored() as visit, writes_undone() as visit.ops, first_calls_shown(add_code, self._helpers):
                 visit.chance.divert_classes({name for code in self.code_run() for name in code.co_names})
                 for module in visit.snapshot.modules:
                     if isinstance(module, LazyModuleMixin) and hasattr(module, "_initialize_hook"):

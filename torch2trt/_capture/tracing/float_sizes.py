@@ -6,10 +6,12 @@ into 7.0 * h, and the floors of those differ from Python's.
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any, Callable
 
 import sympy
+import torch
 from torch.fx.experimental.symbolic_shapes import SymNode  # type: ignore[attr-defined]
 
 
@@ -40,6 +42,34 @@ class RoundedProduct(_Rounded):
 
 class RoundedQuotient(_Rounded):
     operation = operator.truediv
+
+
+class _OfOne(sympy.Function):  # type: ignore[misc]
+    """One of `math`'s functions, in double."""
+
+    is_real = True
+    operation: Any
+
+    @classmethod
+    def eval(cls, a: Any) -> Any:
+        return sympy.Float(cls.operation(float(a))) if a.is_Number else None
+
+
+class RoundedRoot(_OfOne):
+    operation = math.sqrt
+
+
+class RoundedLog(_OfOne):
+    operation = math.log
+
+
+class RoundedLog2(_OfOne):
+    operation = math.log2
+
+
+def applied(function: Any, x: Any, traced: float) -> torch.SymFloat:
+    form = next(form for form in _OfOne.__subclasses__() if form.operation is function)
+    return torch.SymFloat(SymNode(form(x.node.expr), x.node.shape_env, float, traced))
 
 
 _FORMS = {

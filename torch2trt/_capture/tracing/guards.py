@@ -19,10 +19,7 @@ from ..._ir.sizes import AxisRanges, Condition, Lengths, Size, evaluate
 from .counts import FIXED_SHAPE_ADVICE
 from .symbols import Guard, Symbols
 
-_COUNT_ADVICE = (
-    "Remove a test for no rows, which the engine handles like any other number.\n"
-    "Write torch.sym_min in the place of min, and x.shape[0] in the place of len(x)."
-)
+_COUNT_ADVICE = "Remove a test for no rows, which the engine handles like any other number, or a loop over the rows."
 
 
 def settle(symbols: Symbols, replayed: Sequence[Lengths]) -> tuple[list[Condition], list[Problem]]:
@@ -146,8 +143,8 @@ def _problem(guard: Guard, lengths: Lengths) -> Problem:
     what = f"This line was captured where {guard.test}, which is false when {given}."
     if _freezes_a_size(guard.test):
         advice = (
-            "int(size), len(x) and range(size) freeze a dynamic axis.\n"
-            "Write torch.sym_int in the place of int, and x.shape[0] in the place of len(x), or fix the axis."
+            "A loop over a dynamic axis freezes it, and so does a function that needs a plain number, as NumPy's do.\n"
+            "Use an operation on the whole tensor, or fix the axis."
         )
     else:
         advice = "An engine takes one path for all shapes. Narrow min_shapes and max_shapes, or remove the branch."

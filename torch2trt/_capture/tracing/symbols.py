@@ -20,7 +20,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from ..._base.errors import Location
 from ..._ir.graph import Node
-from ..._ir.sizes import MOST_VALUES, AxisRanges, Dim, Lengths, Size, is_float
+from ..._ir.sizes import MOST_VALUES, AxisRanges, Dim, Lengths, Size, evaluate, is_float
 from ..patching import ONE_THREAD, patched
 from .float_sizes import in_pythons_order
 
@@ -36,6 +36,9 @@ _OPS_BY_SYMPY_NAME = {
         "//": "FloorDiv CleanDiv",
         "%": "Mod PythonMod",
         "**": "Pow PowByNatural FloatPow",
+        "sqrt": "RoundedRoot",
+        "log": "RoundedLog",
+        "log2": "RoundedLog2",
         "max": "Max",
         "min": "Min",
         "==": "Equality",
@@ -97,6 +100,13 @@ def _no_collection() -> Iterator[None]:
         gc.enable()
 
 
+def frozen(number: Any) -> Any:
+    """Its traced value, with a guard. In torch 2.1, `float` cannot take a symbolic number."""
+    if isinstance(number, torch.SymFloat):
+        return number.node.guard_float("", 0)
+    return int(number) if isinstance(number, torch.SymInt) else number
+
+
 class Symbols:
     """Makes fake tensors with dynamic axes, and translates between torch's symbolic numbers and `Size`."""
 
@@ -138,9 +148,14 @@ class Symbols:
     def is_counted(self, size: object) -> bool:
         return isinstance(size, Size) and not self.counts.isdisjoint(size.axes)
 
-    def scaled(self, length: Any, factor: float) -> Any:
-        """int(length * factor), which torch computes in double, without freezing a dynamic length."""
-        size = self.size(length)
+    def scaled(self, length: Any, factor: Any) -> Any:
+        """int(length * factor), which torch computes in double, without freezing a dynamic length or factor."""
+        size, by = self.size(length), self.size(factor)
+        if isinstance(by, Size):
+            with self.questions_set_aside():
+                traced = int(frozen(length) * frozen(factor))
+            return self.opaque(Size("trunc", (Size("*", (size, by)),)), traced)
+        factor = by
         if not isinstance(size, Size):
             return int(size * factor)
         top, bottom = Fraction(factor).limit_denominator(64).as_integer_ratio()
@@ -150,6 +165,13 @@ class Symbols:
         if truncated not in self._numbers:
             self._add_symbol(truncated, int(int(length.node.expr.xreplace(self._lengths)) * factor))
         return self._numbers[truncated]
+
+    def opaque(self, size: Size, traced: int) -> Any:
+        """An integer of which torch knows only the sign, so that its algebra cannot change how it is rounded."""
+        if size not in self._numbers:
+            grid, is_exhaustive = self.ranges.grid(size)
+            self._add_symbol(size, traced, min(int(evaluate(size, grid).min()), 1) if is_exhaustive else -1)
+        return self._numbers[size]
 
     def size(self, number: Any) -> Any:
         """A `Size`, or a plain number where the value is fixed."""
@@ -213,16 +235,16 @@ class Symbols:
         lengths = np.asarray(self.ranges.values(size))
         return bool((np.trunc(lengths * factor) == lengths * top // bottom).all())
 
-    def _add_symbol(self, size: Size, traced: int) -> None:
-        may_be_zero = self.is_counted(size)
-        symbol = sympy.Symbol(
-            f"s{len(self._lengths)}", integer=True, **{"nonnegative" if may_be_zero else "positive": True}
-        )
+    def _add_symbol(self, size: Size, traced: int, least: int | None = None) -> None:
+        """`least` is 1, 0, or negative for no bound."""
+        least = int(not self.is_counted(size)) if least is None else least
+        sign = {} if least < 0 else {"positive" if least else "nonnegative": True}
+        symbol = sympy.Symbol(f"s{len(self._lengths)}", integer=True, **sign)
         self._lengths[symbol] = sympy.Integer(traced)
         hints = self._env.backed_var_to_val if hasattr(self._env, "backed_var_to_val") else self._env.var_to_val
         hints[symbol] = sympy.Integer(traced)
         # The true bounds would let torch settle questions in silence, and turn ranges into constants.
-        self._env.var_to_range[symbol] = ValueRanges(0 if may_be_zero else 1, 2**62)
+        self._env.var_to_range[symbol] = ValueRanges(least if sign else -(2**62), 2**62)
         self._sizes[symbol] = size
         self._numbers[size] = self._env.create_symintnode(symbol, hint=traced)
 

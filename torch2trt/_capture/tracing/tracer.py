@@ -28,6 +28,8 @@ from ..isolation.tensors import is_assertion
 from ..patching import substituted
 from ..rehearsal.runs import LOOP_ADVICE, MOST_OPS, TOO_MANY_OPS, Rehearsal, Run, step_name
 from .counts import whole_batched_nms
+from .guards import counterexamples
+from .python_functions import python_followed
 from .recorder import OPAQUE_ADVICE, CaptureStopped, Recorder
 from .replacements.assertions import asserted
 from .replacements.indexing import with_computed_scalars_applied
@@ -41,13 +43,24 @@ _LEAVES_TORCH = "A tensor's data leaves PyTorch here, and capture cannot follow 
 
 
 def trace(rehearsal: Rehearsal, runs: Sequence[Run], inputs: Sequence[Input]) -> Tracer:
+    """A second trace follows Python's own functions, if the first shows that they may have frozen a size."""
+    tracer = _trace(rehearsal, runs, inputs, follows_python=False)
+    symbols = tracer.symbols
+    assumed = (guard.test for guard in symbols.guards.values() if guard.from_model)
+    has_stopped = symbols.ranges.bounds and tracer.output_structure is None
+    if has_stopped or any(counterexamples(test, symbols.ranges)[0] for test in assumed):
+        return _trace(rehearsal, runs, inputs, follows_python=True)
+    return tracer
+
+
+def _trace(rehearsal: Rehearsal, runs: Sequence[Run], inputs: Sequence[Input], follows_python: bool) -> Tracer:
     tracer = Tracer(rehearsal, runs)
-    tracer.trace(inputs)
+    tracer.trace(inputs, follows_python)
     if tracer.hashed_a_size and hasattr(torch.compiler, "is_compiling"):
         # Hugging Face's models cache by shape, unless they are told that they are being traced.
         tracer = Tracer(rehearsal, runs)
         with substituted([(torch.compiler, "is_compiling", lambda real: True)]):
-            tracer.trace(inputs)
+            tracer.trace(inputs, follows_python)
     return tracer
 
 
@@ -68,7 +81,7 @@ class Tracer(TorchFunctionMode):
         self._replacements = replacements(self.symbols)
         self._runs = runs  # the sample first, and the greatest shapes last if there are custom calls
 
-    def trace(self, inputs: Sequence[Input]) -> None:
+    def trace(self, inputs: Sequence[Input], follows_python: bool) -> None:
         samples = self._runs[0].inputs
         graph = self.recorder.graph
         graph.inputs = [Value(self._shape(port), port.dtype, sample.device) for port, sample in zip(inputs, samples)]
@@ -77,9 +90,9 @@ class Tracer(TorchFunctionMode):
         try:
             autocast = [] if has_cuda else [(torch.autocast, "__init__", self._autocast)]
             with self._rehearsal.sandbox.restored() as visit, substituted(autocast), whole_batched_nms(self.symbols):
-                with files_spared(), self._rehearsal.interceptor.routed_to(
-                    self._custom_call
-                ), self.recorder.recording(), self:
+                routed = self._rehearsal.interceptor.routed_to(self._custom_call)
+                followed = python_followed(self.symbols, self._rehearsal.sandbox.python_run() if follows_python else [])
+                with followed, files_spared(), routed, self.recorder.recording(), self:
                     result = self._rehearsal.call(fakes)
                 self._take_result(result)
                 for holder in visit.snapshot.holders:

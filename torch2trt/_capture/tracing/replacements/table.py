@@ -55,9 +55,7 @@ def interpolate(
     factors = None
     if size is None:
         given = _per_axis(scale_factor, len(lengths))
-        if any(isinstance(factor, SYMBOLIC) for factor in given):
-            raise TypeError("scale_factor is computed from a dynamic size; pass size= instead")
-        factors = [float(factor) for factor in given]
+        factors = [torch.sym_float(factor) if isinstance(factor, SYMBOLIC) else float(factor) for factor in given]
         size = [symbols.scaled(length, factor) for length, factor in zip(lengths, factors)]
     size = _lengths(_per_axis(size, len(lengths)))
     return INTERPOLATE(input, size, factors, bool(recompute_scale_factor), mode, bool(align_corners), antialias)
