@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 import torch2trt
-from support import Net, assert_matches_eager, assert_points_at, floats, refusal
+from support import Net, as_module, assert_matches_eager, assert_points_at, floats, on_device, refusal
 
 FROM_3_TO_9 = {"min_shapes": [(2, 3)], "max_shapes": [(2, 9)], "also": [[floats(2, n)] for n in range(3, 10)]}
 
@@ -72,6 +72,7 @@ NUMBERS = {
     "the type of the winner": lambda n: (min(n, 9.0), max(3, float(n) - 6), max(n, 3.0), min(n, 2, key=operator.neg)),
     "int": lambda n: (int(n), int(n * 0.7 * 10), int((n - 6) / 2), int(n / 100), int("11", 2), *map(int, [n / 2])),
     "round": lambda n: (round(n / 2), round((n - 6) / 2), round(n), round(n, 1), round(2.5), round(n / 2, None)),
+    "abs": lambda n: (abs(n - 6), abs(2 - n), abs(n / 2 - 3), abs(-1)),
     "float": lambda n: (float(n), float(n) / 2, int(float(n / 3) * 3), float("1.5")),
     "math": lambda n: (math.ceil(n / 4), math.floor(n), math.trunc(-n / 2), math.prod([n, 2]), math.pow(n, 2)),
     "roots": lambda n: (1 / math.sqrt(n), int(sqrt(n)), int(n**0.5), round(math.sqrt(n * 10))),
@@ -177,3 +178,20 @@ def test_other_threads_never_notice_and_the_code_is_put_back(ending):
     assert seen == names == namespace
     assert clipped.__code__ is code
     assert closure.__code__ is inner
+
+
+def test_a_librarys_detector_converts_unedited():
+    detection = pytest.importorskip("torchvision.models.detection")
+    backbone = torch.nn.Conv2d(3, 32, 8, stride=8, bias=False)
+    backbone.out_channels = 32
+    anchors = detection.anchor_utils.AnchorGenerator(((8,),), ((1.0,),))
+    head = detection.retinanet.RetinaNetHead(32, 1, 2)
+    head.classification_head.conv = torch.nn.Identity()
+    torch.nn.init.normal_(head.classification_head.cls_logits.weight, std=0.1)
+    options = {"image_mean": [0] * 3, "image_std": [1] * 3, "topk_candidates": 12, "detections_per_img": 10}
+    model = as_module(detection.RetinaNet(backbone, 2, 32, 32, anchor_generator=anchors, head=head, **options).eval())
+    x = floats(1, 3, 32, 32)
+    images = [x * scale for scale in (0, 1.5, 4)]
+    none, few, many = (len(model(on_device(image))[0]["boxes"]) for image in images)
+    assert none == 0 < few < many == 10
+    assert_matches_eager(model, x, also=[[image] for image in images], tolerance=1e-4)

@@ -96,6 +96,10 @@ def _whole(real: Any, x: Any, /, *more: Any, **named: Any) -> Any:
     return _plain_if_fixed(_trace.symbols.opaque(Size(_ROUNDINGS[real], (size,)), traced))
 
 
+def _abs(real: Any, x: Any) -> Any:
+    return _STAND_INS[max](x, -x) if type(x) in _NUMBERS else real(x)
+
+
 def _float(real: Any, x: Any) -> Any:
     return _plain_if_fixed(torch.sym_float(x)) if type(x) in _NUMBERS else real(x)
 
@@ -127,6 +131,7 @@ _FOLLOWERS: dict[Any, Callable[..., Any]] = {
     min: partial(_extreme, operator.lt, torch.sym_min),
     max: partial(_extreme, operator.gt, torch.sym_max),
     **dict.fromkeys((int, round, math.trunc, math.floor, math.ceil), _whole),
+    abs: _abs,
     float: _float,
     **dict.fromkeys((math.sqrt, math.log, math.log2), _of_a_positive),
     math.pow: _pow,
