@@ -131,7 +131,7 @@ def test_a_grid_cached_for_one_shape_is_refused_for_others():
 
 
 FROZEN = {
-    "np.int64(x.shape[2])": lambda x: F.interpolate(x, (np.int64(x.shape[2]) * 2, 8)),
+    "[2] * x.shape[0]": lambda x: x * sum([2] * x.shape[0]),
     "range(x.shape[0])": lambda x: sum(x[index] for index in range(x.shape[0])),
     "for image in x": lambda x: torch.stack([image.sum() for image in x]),
 }

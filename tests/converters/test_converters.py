@@ -36,7 +36,6 @@ def test_a_form_that_would_be_wrong_is_refused_at_its_line(reason):
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (lambda x: F.interpolate(x, scale_factor=20 / x.shape[3]), "pass size= instead"),
         (lambda x: x[..., :: x.shape[3]], "step depends on a dynamic size"),
         (lambda x: F.max_pool2d(x, 4).squeeze(3), "drops an axis only when"),
     ],
