@@ -95,6 +95,18 @@ def test_ranges_that_the_release_saved_stand_for_the_data(tmp_path):
 
 
 @pytest.mark.rtx
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="older torch traces the crop otherwise than the file has it")
+def test_ranges_that_the_release_saved_for_branches_on_sizes_are_taken(tmp_path):
+    old, new = shutil.copy(FOLDER / "ranges_of_a_crop.json", tmp_path), tmp_path / "new.json"
+    int8.convert_crop(new, int8_calib_dataset=int8.IMAGE)
+    as_released, followed = runner(int8.convert_crop(old)), runner(int8.convert_crop(new))
+    assert_same(as_released(int8.IMAGE), followed(int8.IMAGE), 0)
+    assert followed(int8.IMAGE[..., :6]).shape == (1, 2, 6, 6)
+    with pytest.raises(ValueError, match="valid only where"):
+        as_released(int8.IMAGE[..., :6])
+
+
+@pytest.mark.rtx
 def test_a_calibrators_table_that_the_release_saved_is_taken(tmp_path, monkeypatch):
     """Its owner covers each layer's name and type. So to lower these ops otherwise is to refuse users' files."""
     tables = []

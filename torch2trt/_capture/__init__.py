@@ -67,13 +67,17 @@ def capture(
     samples: Sequence[torch.Tensor],
     inputs: Sequence[Input],
     may_be_zero: Sequence[str] = (),
+    follows_python: bool = True,
 ) -> Capture:
-    """`may_be_zero` names the axes on which a call may be empty."""
+    """`may_be_zero` names the axes on which a call may be empty.
+
+    Unless it `follows_python`, `min` and a slice that clamps are branches on sizes, and `len` freezes one.
+    """
     with isolated():
         check_torch()
         rehearsal = Rehearsal(model, structure)
         runs = rehearsal.rehearse(samples, inputs)
-        tracer = trace(rehearsal, runs, inputs)
+        tracer = trace(rehearsal, runs, inputs, follows_python)
         symbols, outputs, written = tracer.symbols, tracer.output_structure, tracer.recorder.written_inputs
         graph = without_writes(tracer.recorder.graph, symbols, tracer.calls, written)
         conditions, problems = settle(symbols, [run.lengths for run in runs])

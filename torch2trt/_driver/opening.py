@@ -13,6 +13,7 @@ from .._base.capacity import memory_explained
 from .._base.errors import ConversionError, warn_caller
 from .._build.dla import Placement
 from .._build.int8.batches import Batches
+from .._build.int8.cache import predates_following
 from .._build.int8.route import checked_route
 from .._build.request import Request
 from .._capture import Capture, capture
@@ -48,7 +49,7 @@ def opened(model: Any, inputs: Any, options: Options, builds: bool = True) -> It
 
     device = torch.cuda.device(samples[0].device) if samples[0].is_cuda else contextlib.nullcontext()
     with device, memory_explained(ports), _trt.listening(options.log_level):
-        ports, captured = _captured(model, structure, samples, ports, may_be_zero, options.max_batch_size)
+        ports, captured = _captured(model, structure, samples, ports, may_be_zero, options)
         calibration = calibration and replace(calibration, ports=ports)
         yield Request(model, structure, samples, ports, captured, options, target, calibration, placement, kept)
 
@@ -69,15 +70,23 @@ def _captured(
     samples: list[torch.Tensor],
     ports: list[Input],
     may_be_zero: Sequence[str],
-    max_batch_size: int | None,
+    options: Options,
 ) -> tuple[list[Input], Capture]:
     """NVIDIA's torch2trt lets max_batch_size pass for a model that takes one batch alone, so programs give it."""
+    max_batch_size = options.max_batch_size
+
+    def capture_for(ports: list[Input]) -> Capture:
+        if predates_following(options.int8_calib_cache):  # the file fits only the graph that its version made
+            as_then = capture(model, structure, samples, ports, may_be_zero, follows_python=False)
+            if not as_then.problems:
+                return as_then
+        return capture(model, structure, samples, ports, may_be_zero)
 
     def why_fixed() -> str | None:
         return why_batch_is_fixed(model, structure, samples, max_batch_size) if max_batch_size else None
 
     try:
-        captured = capture(model, structure, samples, ports, may_be_zero)
+        captured = capture_for(ports)
     except ConversionError:
         if not (reason := why_fixed()):
             raise
@@ -86,4 +95,4 @@ def _captured(
             return ports, captured
     warn_caller(f"max_batch_size={max_batch_size} has no effect: the engine takes only the sample's batch. {reason}")
     ports = [port.with_batch_of(sample.shape) for port, sample in zip(ports, samples)]
-    return ports, capture(model, structure, samples, ports, may_be_zero)
+    return ports, capture_for(ports)

@@ -26,3 +26,14 @@ class Segmenter(nn.Module):
 def convert(cache, **options):
     options.update(int8_mode=True, int8_calib_cache=cache, max_batch_size=4, plugins=False)
     return torch2trt.torch2trt(Segmenter().eval(), [torch.ones_like(IMAGE)], **options)
+
+
+class Cropped(Segmenter):
+    def forward(self, image):
+        side = min(image.shape[2:])
+        return super().forward(image)[..., :side, :side] / side
+
+
+def convert_crop(cache, **options):
+    options.update(int8_mode=True, int8_calib_cache=cache, min_shapes=[(1, 3, 4, 4)], max_shapes=[(1, 3, 16, 16)])
+    return torch2trt.torch2trt(Cropped().eval(), [torch.ones_like(IMAGE)], plugins=False, **options)

@@ -21,6 +21,14 @@ def holds_ranges(path: str | os.PathLike[str] | None) -> bool:
         return False
 
 
+def predates_following(path: str | os.PathLike[str] | None) -> bool:
+    """Whether the file is from a version that took `min`, or a slice that clamps, for a branch on sizes."""
+    try:
+        return path is not None and not json.loads(Path(path).read_bytes()).get("follows_python")
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
 @dataclass(frozen=True)
 class CalibrationCache:
     path: str | os.PathLike[str] | None
@@ -56,4 +64,5 @@ class CalibrationCache:
     def write(self, calibration: Any) -> None:
         if self.path is not None:
             saved = {"format_version": _FORMAT_VERSION, "owner": self.owner, "calibration": calibration}
+            saved["follows_python"] = not predates_following(self.path)
             files.write(Path(self.path), json.dumps(saved).encode())

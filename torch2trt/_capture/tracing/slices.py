@@ -17,6 +17,8 @@ _NO_END = 1 << 62
 
 def clamped_slice(symbols: Symbols, args: Sequence[Any]) -> torch.Tensor | None:
     """A fake result that holds at every length, or None where torch's own will do."""
+    if not symbols.follows_slices:
+        return None
     given = by_name(_SLICE, args, {})
     x, dim, step = args[0], given.get("dim", 0), given.get("step", 1)
     numbers = x.shape[dim], given.get("start"), given.get("end")

@@ -113,6 +113,7 @@ class Symbols:
     def __init__(self, locate: Callable[[], Location]) -> None:
         self.ranges = AxisRanges()
         self.named_lengths: list[Lengths] = []  # of the sample, and of the other shapes that eager has run
+        self.follows_slices = True  # or else torch traces them in its own way
         self.guards: dict[tuple[Any, bool], Guard] = {}
         self.divisors: dict[Size, Location] = {}  # Python raises where one of these is 0
         self.counts: set[str] = set()  # the axes whose length depends on values

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
+from functools import partial
 from typing import Any, Callable, Sequence
 
 import torch
@@ -42,37 +43,39 @@ _DATA_READS = ("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage"
 _LEAVES_TORCH = "A tensor's data leaves PyTorch here, and capture cannot follow it."
 
 
-def trace(rehearsal: Rehearsal, runs: Sequence[Run], inputs: Sequence[Input]) -> Tracer:
+def trace(rehearsal: Rehearsal, runs: Sequence[Run], inputs: Sequence[Input], follows_python: bool) -> Tracer:
     """A second trace follows Python's own functions, if the first shows that they may have frozen a size."""
-    tracer = _trace(rehearsal, runs, inputs, follows_python=False)
+    new_tracer = partial(Tracer, rehearsal, runs, follows_slices=follows_python)
+    tracer = _trace(new_tracer, inputs, rewires=False)
     symbols = tracer.symbols
     assumed = (guard.test for guard in symbols.guards.values() if guard.from_model)
     has_stopped = symbols.ranges.bounds and tracer.output_structure is None
-    if has_stopped or any(counterexamples(test, symbols.ranges)[0] for test in assumed):
-        return _trace(rehearsal, runs, inputs, follows_python=True)
+    if follows_python and (has_stopped or any(counterexamples(test, symbols.ranges)[0] for test in assumed)):
+        return _trace(new_tracer, inputs, rewires=True)
     return tracer
 
 
-def _trace(rehearsal: Rehearsal, runs: Sequence[Run], inputs: Sequence[Input], follows_python: bool) -> Tracer:
-    tracer = Tracer(rehearsal, runs)
-    tracer.trace(inputs, follows_python)
+def _trace(new_tracer: Callable[[], Tracer], inputs: Sequence[Input], rewires: bool) -> Tracer:
+    tracer = new_tracer()
+    tracer.trace(inputs, rewires)
     if tracer.hashed_a_size and hasattr(torch.compiler, "is_compiling"):
         # Hugging Face's models cache by shape, unless they are told that they are being traced.
-        tracer = Tracer(rehearsal, runs)
+        tracer = new_tracer()
         with substituted([(torch.compiler, "is_compiling", lambda real: True)]):
-            tracer.trace(inputs, follows_python)
+            tracer.trace(inputs, rewires)
     return tracer
 
 
 class Tracer(TorchFunctionMode):
     """Dynamic axes are traced at their greatest lengths, where no size is 1 by accident."""
 
-    def __init__(self, rehearsal: Rehearsal, runs: Sequence[Run]) -> None:
+    def __init__(self, rehearsal: Rehearsal, runs: Sequence[Run], follows_slices: bool) -> None:
         super().__init__()
         self._rehearsal, self._locator = rehearsal, rehearsal.locator
         self.calls: list[CustomCall] = []
         self.steps: list[tuple[str, Location]] = []
         self.symbols = Symbols(self._locator.here)
+        self.symbols.follows_slices = follows_slices
         self.symbols.named_lengths = [run.lengths for run in runs]
         self.recorder = Recorder(self.symbols, self._locator.here, self.calls)
         self.output_structure: Structure | None = None  # stays None if the trace stops early
@@ -81,7 +84,7 @@ class Tracer(TorchFunctionMode):
         self._replacements = replacements(self.symbols)
         self._runs = runs  # the sample first, and the greatest shapes last if there are custom calls
 
-    def trace(self, inputs: Sequence[Input], follows_python: bool) -> None:
+    def trace(self, inputs: Sequence[Input], rewires: bool) -> None:
         samples = self._runs[0].inputs
         graph = self.recorder.graph
         graph.inputs = [Value(self._shape(port), port.dtype, sample.device) for port, sample in zip(inputs, samples)]
@@ -91,7 +94,7 @@ class Tracer(TorchFunctionMode):
             autocast = [] if has_cuda else [(torch.autocast, "__init__", self._autocast)]
             with self._rehearsal.sandbox.restored() as visit, substituted(autocast), whole_batched_nms(self.symbols):
                 routed = self._rehearsal.interceptor.routed_to(self._custom_call)
-                followed = python_followed(self.symbols, self._rehearsal.sandbox.python_run() if follows_python else [])
+                followed = python_followed(self.symbols, self._rehearsal.sandbox.python_run() if rewires else [])
                 with followed, files_spared(), routed, self.recorder.recording(), self:
                     result = self._rehearsal.call(fakes)
                 self._take_result(result)

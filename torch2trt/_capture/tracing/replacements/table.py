@@ -116,12 +116,12 @@ def replacements(symbols: Symbols) -> dict[Any, Callable[..., Any]]:
         **dict.fromkeys((torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d), grid_sampler),
         **dict.fromkeys((_affine_grid, torch.affine_grid_generator), affine_grid),
         _one_hot: one_hot,
-        torch.Tensor.__getitem__: get_item,
-        torch.Tensor.__setitem__: set_item,
         **dict.fromkeys((torch.take_along_dim, torch.Tensor.take_along_dim), take_along_dim),
         torch.pixel_shuffle: lambda input, upscale_factor: PIXEL_SHUFFLE(input, upscale_factor),
         torch.pixel_unshuffle: lambda input, downscale_factor: PIXEL_UNSHUFFLE(input, downscale_factor),
     }
+    if symbols.follows_slices:
+        table.update({torch.Tensor.__getitem__: get_item, torch.Tensor.__setitem__: set_item})
     for rank, (average, maximum, with_indices) in _ADAPTIVE_POOLS.items():
         table[average] = partial(adaptive_pool, ADAPTIVE_AVG_POOL, rank)
         table[maximum] = partial(adaptive_max_pool, rank)
