@@ -36,6 +36,7 @@ SLICES = {
         x[0, :1].expand(6)[: x.shape[1]],
         x[:, : -x.shape[1] // 2],
     ),
+    "stops that change sign": lambda x: (x[:, : (6 - x.shape[1]) // 2 : 2], x[:, 1 : -(x.shape[1] % 4)] * 2),
     "used": lambda x: (x[:, :5].softmax(1) @ x[:, -5:].t(), x[:, :5].flatten(), torch.cat([x[:, 5:], x[:, :5]], 1)),
     "written": written,
 }
@@ -103,6 +104,7 @@ REFUSED = {
     "round(x.shape[1], -1)": lambda x: x * round(x.shape[1], -1),
     "round(x.shape[1] / 7, 1)": lambda x: x * round(x.shape[1] / 7, 1),
     "range(len(x[0]))": lambda x: sum(x[:, index] for index in range(len(x[0]))),
+    "x.shape[1] - 5 :": lambda x: x[:, x.shape[1] - 5 :],
     "math.sin": lambda x: x * math.sin(x.shape[1]),
 }
 

@@ -26,11 +26,11 @@ def clamped_slice(symbols: Symbols, args: Sequence[Any]) -> torch.Tensor | None:
     is_whole = not start and (end is None or (isinstance(end, int) and end >= _NO_END))
     if is_whole or not any(isinstance(n, Size) for n in sizes) or any(map(symbols.is_counted, sizes)):
         return None
+    if not isinstance(step, int):
+        return None
     with symbols.questions_set_aside():
         first = 0 if start is None else _position(symbols, numbers[1], numbers[0])
         last = numbers[0] if end is None else _position(symbols, numbers[2], numbers[0])
-        if first is None or last is None or not isinstance(step, int):
-            return None
         with enable_python_dispatcher():
             torchs = symbols.size(_SLICE(*args).shape[dim])
         span = last - first
@@ -43,12 +43,12 @@ def clamped_slice(symbols: Symbols, args: Sequence[Any]) -> torch.Tensor | None:
 
 
 def _position(symbols: Symbols, index: Any, length: Any) -> Any:
-    """Where an end falls. None for one that counts from either side, by its sign."""
     low, high = symbols.ranges.extremes(symbols.size(index))
     if low >= _NO_END:
         return length
     if low < 0 <= high:
-        return None
+        is_negative = torch.sym_min(torch.sym_max(-index, 0), 1)
+        return torch.sym_min(torch.sym_max(index + is_negative * length, 0), length)
     if high < 0:
         is_inside = _never(symbols, Size("<", (symbols.size(length + index), 0)))
         return length + index if is_inside else torch.sym_max(length + index, 0)
