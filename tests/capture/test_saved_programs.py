@@ -1,14 +1,16 @@
 """TorchScript modules and exported programs convert as their originals do, and nothing in them is frozen."""
 
+import enum
 import io
 import math
 import threading
-from typing import Dict, List, NamedTuple, Optional
+from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._jit_internal import BroadcastingList2
 
 import torch2trt
 from support import assert_matches_eager, assert_points_at, assert_same, convert, floats, on_device, refusal, runner
@@ -215,6 +217,83 @@ def test_a_script_in_training_mode_is_refused():
 def test_a_misreading_is_found_by_torchs_own_interpreter(monkeypatch):
     monkeypatch.setitem(script_builtins.WITHOUT_TENSORS, "aten::floordiv", lambda a, b: a // b + 1)
     assert "differs from PyTorch's" in refusal(torch.jit.script(halved), floats(6))
+
+
+def test_a_trace_with_several_numbers_in_it():
+    def scaled(x):
+        return x * ((3 - x.size(0)) // 2) + (3 - x.size(0)) % 3 + 2
+
+    assert_matches_eager(torch.jit.trace(scaled, on_device(floats(5))), floats(5), also=[[floats(8)]], **LENGTHS)
+
+
+def test_conversion_neither_uses_nor_warms_up_a_scripts_fuser():
+    @torch.jit.script
+    def swish(x):
+        return x * x.sigmoid()
+
+    convert(swish, floats(3))
+    with pytest.raises(RuntimeError):  # it has no plan before its first call
+        swish.get_debug_state()
+
+
+class Sign(enum.Enum):
+    MINUS = -1
+
+
+class Doubled:
+    def __init__(self, x: torch.Tensor):
+        self.x = x * 2
+
+
+def test_what_python_hands_a_scripted_helper_and_gets_back():
+    @torch.jit.script
+    def helper(pair: Any, sign: Sign, dtype: torch.dtype, device: torch.device, pad: BroadcastingList2[int], by: float):
+        assert isinstance(pair, Tuple[torch.Tensor, torch.Tensor])
+        factors = [3, 1, 2]
+        factors.sort()
+        factors.remove(1)
+        with torch.autocast("cpu", dtype=torch.bfloat16, enabled=False):
+            y = pair[0].clamp(max=1 / by) * sign.value * factors[0]
+        return Doubled(F.pad(y + torch.ones(1, dtype=dtype, device=device), pad))
+
+    def forward(x):
+        return helper((x, x), Sign.MINUS, x.dtype, x.device.type, 1, 0.0).x
+
+    assert_matches_eager(forward, floats(4), also=[[floats(7)]], **LENGTHS)
+
+
+def test_a_size_in_a_text_is_not_frozen():
+    def spelling(x):
+        return x + 1 if f"{x.size(0)}" + "." == "7." else x
+
+    assert_points_at(refusal(torch.jit.script(spelling), floats(4), **LENGTHS), '== "7."')
+
+
+def test_a_method_that_the_script_leaves_to_python():
+    class Partly(nn.Module):
+        def __init__(self, step):
+            super().__init__()
+            self.factor, self.step = 2, step
+
+        @torch.jit.ignore
+        def scaled(self, x):
+            self.factor += self.step
+            return x * self.factor
+
+        def forward(self, x):
+            return self.scaled(x)
+
+    assert_matches_eager(torch.jit.script(Partly(0)), floats(4), also=[[floats(7)]], **LENGTHS)
+    counting = torch.jit.script(Partly(1))
+    assert "changes the attribute factor" in refusal(counting, floats(4))
+    assert counting.factor == 2
+
+
+def test_a_remainder_of_a_scaled_size():
+    def wrapped(x):
+        return x * ((int(x.size(0) * 0.7) - 3) % 4)
+
+    assert_matches_eager(torch.jit.script(wrapped), floats(4), also=[[floats(2)], [floats(9)]], **LENGTHS)
 
 
 def test_other_threads_keep_torchs_interpreter():

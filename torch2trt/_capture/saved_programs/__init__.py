@@ -11,12 +11,15 @@ from typing import Any, ContextManager
 
 import torch
 from torch.fx.graph_module import _WrappedCall
+from torch.jit._fuser import optimized_execution
 
 from ..patching import substituted
 from .exported import check_inputs, is_exported, run_exported
-from .scripts import Interpreter, refuse_change
+from .script_graphs import inlined
+from .scripts import Interpreter, bound, refuse_change
 
 _CHECK = "_check_input_constraints_for_graph"
+_SCRIPTS = torch._C.ScriptMethod, torch._C.ScriptFunction
 
 
 class SavedPrograms:
@@ -27,7 +30,7 @@ class SavedPrograms:
         self._compiled: dict[Any, Any] = {}
 
     def followed(self) -> ContextManager[None]:
-        scripts = [(kind, "__call__", self._script) for kind in (torch._C.ScriptMethod, torch._C.ScriptFunction)]
+        scripts = [(kind, "__call__", self._script) for kind in _SCRIPTS]
         others: list[Any] = [
             (torch._C.ScriptObject, "setattr", _assign),
             (_WrappedCall, "__call__", self._graph_module),
@@ -48,6 +51,21 @@ class SavedPrograms:
         self.were_called = True
         with substituted([(type(module), "forward", run_exported)]):  # each has a class of its own
             return torch.nn.Module.__call__(module, *args, **kwargs)
+
+
+def left_to_torch() -> ContextManager[None]:
+    """This thread's scripts run in torch's own interpreter, and never fused, however often they have been called."""
+    call_function = torch._C.ScriptFunction.__call__
+
+    def call(real: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not _has_graph(script):
+            return real(script, *args, **kwargs)
+        # A script keeps the fused plan that it has warmed up to. A copy has none.
+        copy = torch._C._create_function_from_graph(script.name, inlined(script.graph.copy()))
+        with optimized_execution(False):
+            return call_function(copy, *bound(script, args, kwargs))
+
+    return substituted((kind, "__call__", call) for kind in _SCRIPTS)
 
 
 def _has_graph(script: Any) -> bool:

@@ -73,7 +73,8 @@ def _result(module: Any, node: Node, args: Any, kwargs: Any) -> Any:
 
 def _location(node: Node) -> Location:
     lines = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
-    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values() if not path.startswith("L[")]
+    stack = (node.meta.get("nn_module_stack") or {}).values()
+    paths = [path for path, _ in stack if not path.startswith(("L[", "_empty_nn_module_stack"))]
     return recorded_location(lines[::-1], paths[-1] if paths else "")
 
 
@@ -103,7 +104,7 @@ def _check_shapes(placeholders: Sequence[Node], inputs: Sequence[Any], ranges: A
             continue
         root = symbols.setdefault(symbol, (length - int(offset)) // int(factor)) if factor else 0
         _require(length == int(factor) * root + int(offset), f"{name} to be {wanted}")
-        known = size.node.shape_env.var_to_range if ranges is None else ranges
+        known = size.node.shape_env.var_to_range if ranges is None else dict(ranges)  # or an empty list
         if bounds := next((bounds for key, bounds in known.items() if str(key) == str(wanted)), None):
             # torch itself lets 0 and 1 pass where the least is 2, which is its default.
             _require(bounds.lower <= 2 or length >= int(bounds.lower), f"{name} to be at least {bounds.lower}")

@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 
 import torch
 
-from ..._base.trees import map_leaves
+from ..._base.trees import leaves, map_leaves
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # By the numbers that stand for them in a saved program.
@@ -29,6 +29,16 @@ class SizeTensor:
             self.real = torch.full((), self.number, dtype=torch.int64, device="cpu")
         self.is_shared |= is_shared
         return self.real
+
+
+class SizeText(str):
+    """Has a dynamic size's symbol in the place of its digits, and so will do only as a message."""
+
+    def __add__(self, other: str) -> str:
+        return SizeText(f"{self}{other}")
+
+    def __radd__(self, other: str) -> str:
+        return SizeText(f"{other}{self}")
 
 
 def size_arithmetic(kind: str, args: Sequence[Any]) -> Any:
@@ -103,6 +113,17 @@ def _set_item(container: Any, key: Any, value: Any) -> Any:
     return container
 
 
+def _format(form: str, *args: Any) -> str:
+    text = form.replace("{}", "\0").replace("%", "%%").replace("\0", "%s") % args
+    varying: Any = (*SYMBOLIC, SizeText)
+    return SizeText(text) if leaves(varying, (form, args)) else text
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    """TorchScript's is infinite or NaN where Python's raises."""
+    return a / b if isinstance(b, SYMBOLIC) or b else _float(a) * math.copysign(math.inf, b)
+
+
 def _raise(message: str, kind: str | None = None) -> None:
     raise RuntimeError(message)
 
@@ -128,6 +149,8 @@ CHANGES = _named(
     add_=operator.iadd,
     _set_item=_set_item,
     Delete=operator.delitem,
+    sort=lambda items, reverse=False: items.sort(reverse=reverse),
+    remove=list.remove,
     **{name: lambda x, *args, name=name: getattr(x, name)(*args) for name in ("extend", "insert", "pop", "reverse")},
     **{name: lambda x, *args, name=name: getattr(x, name)(*args) for name in ("clear", "update", "setdefault")},
 )
@@ -136,7 +159,7 @@ WITHOUT_TENSORS = {
     **{f"aten::{name}": getattr(operator, name) for name in _AS_IN_PYTHON.split()},
     **_named(
         "aten",
-        div=operator.truediv,
+        div=_quotient,
         remainder=operator.mod,
         floor=math.floor,
         ceil=math.ceil,
@@ -177,7 +200,8 @@ ALWAYS = {
         items=lambda x: list(x.items()),
         get=lambda x, *args: x.get(*args),
         list_with_default=lambda sizes, defaults: list(sizes),
-        format=lambda text, *args: text.replace("{}", "\0").replace("%", "%%").replace("\0", "%s") % args,
+        format=_format,
+        str=lambda x: _format("{}", x),
         warn=lambda *args: None,
         Bool=bool,
         Int=_int,
@@ -190,6 +214,8 @@ ALWAYS = {
         "prim",
         ListConstruct=lambda *items: list(items),
         DictConstruct=lambda *items: dict(zip(items[::2], items[1::2])),
+        EnumName=lambda x: x.name,
+        EnumValue=lambda x: x.value,
         TupleIndex=operator.getitem,
         unchecked_cast=lambda x: x,
         Uninitialized=lambda: None,

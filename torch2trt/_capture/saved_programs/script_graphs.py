@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 MODULE_CALL = "torch2trt::call_module"
 _PLAIN_PRIMS = re.compile(r"prim::(is_\w+|dtype|layout|type|index|requires_grad|abs)")
@@ -54,8 +55,13 @@ def read_graph(original: Any) -> Block:
             call.copyMetadata(node)
             node.replaceAllUsesWith(call)
             node.destroy()
-    torch._C._jit_pass_inline(graph)
-    return _read_block(graph)
+    return _read_block(inlined(graph))
+
+
+def inlined(graph: Any) -> Any:
+    with _disable_current_modes():  # torch compares and folds the callees' constants, which is no part of the call
+        torch._C._jit_pass_inline(graph)
+    return graph
 
 
 def _may_be_a_module(value: Any) -> bool:

@@ -8,16 +8,18 @@ from types import SimpleNamespace
 from typing import Any, Mapping, NoReturn, Sequence
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._base.trees import leaves, map_leaves
 from ..._ir.structure import named_tuple
 from ..isolation.model_code import STATE_ADVICE, Stopped
 from ..locations import recorded_location, run_at
 from .operators import call_operator
-from .script_builtins import ALWAYS, CHANGES, WITHOUT_TENSORS, SizeTensor, pinned, size_arithmetic
+from .script_builtins import ALWAYS, CHANGES, SYMBOLIC, WITHOUT_TENSORS, SizeTensor, SizeText, pinned, size_arithmetic
 from .script_graphs import MODULE_CALL, Block, Step, read_graph
 
 _UNPACKINGS = ("prim::TupleUnpack", "prim::ListUnpack")
+_TEXT_OPS = ("aten::format", "aten::warn", "prim::Print", "prim::RaiseException", "aten::add")
 _CLASSES: dict[str, Any] = {
     "TensorType": (torch.Tensor, torch.nn.Parameter),
     "IntType": (int, torch.SymInt),
@@ -36,6 +38,9 @@ class _Module:
 
 class _Instance(SimpleNamespace):
     """Of a scripted class. The call made it, and so may change it."""
+
+    __slots__ = ("python_class",)
+    python_class: Any
 
 
 _OBJECTS: tuple[Any, ...] = _Module, _Instance, torch._C.ScriptObject
@@ -57,9 +62,8 @@ class Interpreter:
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         script = self._script
-        args = [script.owner, *args] if isinstance(script, torch._C.ScriptMethod) else args
-        result = self._invoke(script, "", _bound(script.schema, args, kwargs))
-        return _with_tensors(result)
+        typed = [_as_type(x, p.type) for x, p in zip(bound(script, args, kwargs), script.schema.arguments)]
+        return _for_python(self._invoke(script, "", typed))
 
     def _invoke(self, script: Any, path: str, args: Sequence[Any]) -> Any:
         if (path, script.name) not in self._blocks:
@@ -138,9 +142,13 @@ def _stateless_result(step: Step, args: list[Any]) -> Any:
             return SizeTensor(args[0])
         return torch.full((), args[0], dtype=torch.bool if isinstance(args[0], bool) else torch.float64, device="cpu")
     if kind == "prim::CreateObject":
-        return _Instance()
-    if kind in ("prim::Enter", "prim::Exit") and node.inputsAt(0).type().annotation_str.endswith(".no_grad"):
+        instance = _Instance()
+        instance.python_class = torch.jit._state._get_python_class(node.output().type().annotation_str)
+        return instance
+    if kind in ("prim::Enter", "prim::Exit") and _changes_nothing(node.inputsAt(0).type().annotation_str, args[0]):
         return None
+    if kind not in _TEXT_OPS and any(isinstance(x, SizeText) for x in args):
+        _refuse(f"{kind} of a text that has a dynamic size in it")
     if (number := size_arithmetic(kind, args)) is not None:
         return number
     if kind in ("prim::ListConstruct", "prim::DictConstruct", "prim::unchecked_cast"):
@@ -158,8 +166,8 @@ def _stateless_result(step: Step, args: list[Any]) -> Any:
         return args[0].chunk(node.i("chunks"), node.i("dim"))
     if kind == "prim::isinstance":
         return any(_is_instance(args[0], wanted) for wanted in node.tys("types"))
-    if kind == "prim::PythonOp" and not leaves(_Module, args):  # which could change the module unseen
-        given, constants = iter(args), iter(node.scalar_args())
+    if kind == "prim::PythonOp":
+        given, constants = (x.compiled if isinstance(x, _Module) else x for x in args), iter(node.scalar_args())
         return node.pyobj()(*(next(constants if letter == "c" else given) for letter in node.cconv()))
     return _call(step, args)
 
@@ -180,6 +188,23 @@ def _call(step: Step, args: list[Any]) -> Any:
     return list(result) if isinstance(result, tuple) and len(step.outputs) == 1 else result
 
 
+def _changes_nothing(name: str, context: Any) -> bool:
+    if name.endswith("autocast_mode.autocast"):
+        return not (context._enabled or torch._C._is_any_autocast_enabled())
+    return name.endswith((".no_grad", ".profiler.record_function"))
+
+
+def _for_python(result: Any) -> Any:
+    def rebuilt(instance: _Instance) -> Any:
+        if instance.python_class is None:
+            _refuse("result of a class that Python does not have")
+        made = object.__new__(instance.python_class)
+        vars(made).update(_for_python(vars(instance)))
+        return made
+
+    return map_leaves(_Instance, rebuilt, _with_tensors(result))
+
+
 def _with_tensors(tree: Any) -> Any:
     return map_leaves(SizeTensor, SizeTensor.tensor, tree)
 
@@ -198,6 +223,13 @@ def _constant(value: Any) -> Any:
 def _is_instance(value: Any, wanted: Any) -> bool:
     if wanted.kind() == "ListType":
         return isinstance(value, list) and all(_is_instance(item, wanted.getElementType()) for item in value)
+    inner = wanted.containedTypes()
+    if wanted.kind() == "TupleType":
+        return isinstance(value, tuple) and len(value) == len(inner) and all(map(_is_instance, value, inner))
+    if wanted.kind() == "DictType":
+        return isinstance(value, dict) and all(all(map(_is_instance, pair, inner)) for pair in value.items())
+    if wanted.kind() == "OptionalType":
+        return value is None or _is_instance(value, inner[0])
     if wanted.kind() not in _CLASSES:
         _refuse(f"isinstance(..., {wanted})")
     return isinstance(value, _CLASSES[wanted.kind()]) and (wanted.kind() == "BoolType" or type(value) is not bool)
@@ -215,12 +247,21 @@ def _tuple(kind: Any, items: Sequence[Any]) -> tuple[Any, ...]:
     return named_tuple(kind.annotation_str.rpartition(".")[2], tuple(names))(*items)  # type: ignore[no-any-return]
 
 
-def _bound(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def bound(script: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The inputs of its graph. One number stands for all those of a `BroadcastingList`."""
+    schema = script.schema
+    args = [script.owner, *args] if isinstance(script, torch._C.ScriptMethod) else args
     rest = schema.arguments[len(args) :]
     given = {**{p.name: p.default_value for p in rest if p.has_default_value()}, **kwargs}
     if len(args) > len(schema.arguments) or given.keys() != {p.name for p in rest}:
         raise TypeError(f"These are not the arguments of {schema}.")
-    return [_as_type(x, p.type) for x, p in zip([*args, *(given[p.name] for p in rest)], schema.arguments)]
+    pairs = zip([*args, *(given[p.name] for p in rest)], schema.arguments)
+    return [[x] * p.N if p.N and isinstance(x, (int, float, *SYMBOLIC)) else x for x, p in pairs]
+
+
+def _number_of(value: torch.dtype | torch.layout) -> int:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        return int(torch.ops.aten.add.int(value, 0))
 
 
 def _as_type(value: Any, kind: Any) -> Any:
@@ -238,6 +279,10 @@ def _as_type(value: Any, kind: Any) -> Any:
         return {key: _as_type(item, inner[1]) for key, item in value.items()}
     if name == "TupleType":
         return _tuple(kind, list(map(_as_type, value, inner)))
+    if name == "DeviceObjType":
+        return torch.device(value)
+    if isinstance(value, (torch.dtype, torch.layout)):  # which are numbers to a script
+        return _number_of(value)
     if name == "IntType" and not isinstance(value, torch.SymInt):
         return operator.index(value)
     return ALWAYS["aten::Float"](value) if name == "FloatType" else value

@@ -20,6 +20,7 @@ class _Rounded(sympy.Function):  # type: ignore[misc]
 
     is_real = True
     operation: Any
+    _torch_handler_name: str  # how torch bounds it, as it does before a remainder
 
     @classmethod
     def eval(cls, a: Any, b: Any) -> Any:
@@ -33,15 +34,15 @@ class _Rounded(sympy.Function):  # type: ignore[misc]
 
 
 class RoundedSum(_Rounded):
-    operation = operator.add
+    operation, _torch_handler_name = operator.add, "add"
 
 
 class RoundedProduct(_Rounded):
-    operation = operator.mul
+    operation, _torch_handler_name = operator.mul, "mul"
 
 
 class RoundedQuotient(_Rounded):
-    operation = operator.truediv
+    operation, _torch_handler_name = operator.truediv, "truediv"
 
 
 class _OfOne(sympy.Function):  # type: ignore[misc]

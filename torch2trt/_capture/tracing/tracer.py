@@ -23,7 +23,7 @@ from ..._ir.sizes import Dim, Size, axis_name, evaluate
 from ..._ir.structure import NotRepresentable, Structure
 from ..._ir.user_converters import Registration
 from ..isolation.holders import Holder
-from ..isolation.model_code import STATE_ADVICE
+from ..isolation.model_code import STATE_ADVICE, Stopped
 from ..isolation.scratch import files_spared
 from ..isolation.tensors import is_assertion
 from ..patching import substituted
@@ -102,6 +102,9 @@ class Tracer(TorchFunctionMode):
                     self._refuse_rebindings(holder)
         except CaptureStopped as stop:
             self.recorder.problems.append(stop.problem)
+        except Stopped as stop:  # on a path that no eager run took
+            what, advice = stop.args
+            self.recorder.problems.append(Problem(f"{what}.", self._locator.of_error(stop), advice))
         except Exception as error:
             self.hashed_a_size = isinstance(error, TypeError) and bool(re.search("unhashable.*SymInt", str(error)))
             self.recorder.problems.append(self._untraceable(error))
