@@ -262,6 +262,15 @@ def test_what_python_hands_a_scripted_helper_and_gets_back():
     assert_matches_eager(forward, floats(4), also=[[floats(7)]], **LENGTHS)
 
 
+def test_a_size_in_a_tensor_is_not_frozen():
+    def holding(x):
+        n = x.size(0)
+        halves, shape = torch.tensor([[n / 2], [1.0]], device=x.device), torch.tensor(x.shape, device=x.device)
+        return x * (torch.tensor(n, device=x.device) == 7), x + halves, shape
+
+    assert_matches_eager(torch.jit.script(holding), floats(4), also=[[floats(7)]], **LENGTHS)
+
+
 def test_a_size_in_a_text_is_not_frozen():
     def spelling(x):
         return x + 1 if f"{x.size(0)}" + "." == "7." else x

@@ -10,7 +10,7 @@ import torch
 
 from ..._base.trees import leaves, map_leaves
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SYMBOLIC: Any = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # By the numbers that stand for them in a saved program.
 _DTYPES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool - - - bfloat16"
 _AS_IN_PYTHON = "add sub mul neg floordiv eq ne lt le gt ge"
@@ -105,7 +105,12 @@ def _extreme(function: Callable[[Any, Any], Any], *args: Any) -> Any:
 
 
 def _tensor(data: Any, dtype: int | None = None, device: Any = None, requires_grad: bool = False) -> torch.Tensor:
-    return torch.tensor(data, dtype=None if dtype is None else getattr(torch, _DTYPES.split()[dtype]), device=device)
+    place: Any = {"dtype": None if dtype is None else getattr(torch, _DTYPES.split()[dtype]), "device": device}
+    if not leaves(SYMBOLIC, data):
+        return torch.tensor(data, **place)
+    if isinstance(data, list):  # torch.tensor would freeze each dynamic size
+        return torch.stack([_tensor(item, dtype, device) for item in data])
+    return torch.full((), bool(data) if isinstance(data, torch.SymBool) else data, **place)
 
 
 def _set_item(container: Any, key: Any, value: Any) -> Any:
