@@ -197,3 +197,25 @@ def test_a_librarys_detector_converts_unedited():
     none, few, many = (len(model(on_device(image))[0]["boxes"]) for image in images)
     assert none == 0 < few < many == 10
     assert_matches_eager(model, x, also=[[image] for image in images], tolerance=1e-4)
+
+
+IN_TENSORS = {
+    "at one size": lambda x: x * (torch.tensor(x.size(1), device=x.device) == 7),
+    "a shape": lambda x: torch.as_tensor(x.shape, device=x.device),
+    "among floats": lambda x: torch.tensor([[len(x[0]), 0.5], [x.shape[1] / 4, 1]], device=x.device),
+    "like the input": lambda x: x.new_tensor([x.shape[1], 3]),
+    "with a dtype": lambda x: torch.tensor([x.shape[1] // 2], dtype=torch.float32, device=x.device),
+}
+
+
+@pytest.mark.parametrize("name", IN_TENSORS)
+def test_a_size_in_a_tensor_is_followed(name):
+    assert_matches_eager(IN_TENSORS[name], floats(2, 5), **FROM_3_TO_9)
+
+
+@pytest.mark.parametrize("make", [torch.Tensor, torch.asarray])
+def test_a_size_that_torch_reads_as_a_plain_number_is_refused_though_the_replays_agree(make):
+    def forward(x):
+        return x * (make([x.shape[1]]) == 7).to(x.device)
+
+    assert_points_at(refusal(forward, floats(2, 5), min_shapes=[(2, 3)], max_shapes=[(2, 9)]), "make([x.shape[1]])")

@@ -105,12 +105,7 @@ def _extreme(function: Callable[[Any, Any], Any], *args: Any) -> Any:
 
 
 def _tensor(data: Any, dtype: int | None = None, device: Any = None, requires_grad: bool = False) -> torch.Tensor:
-    place: Any = {"dtype": None if dtype is None else getattr(torch, _DTYPES.split()[dtype]), "device": device}
-    if not leaves(SYMBOLIC, data):
-        return torch.tensor(data, **place)
-    if isinstance(data, list):  # torch.tensor would freeze each dynamic size
-        return torch.stack([_tensor(item, dtype, device) for item in data])
-    return torch.full((), bool(data) if isinstance(data, torch.SymBool) else data, **place)
+    return torch.tensor(data, dtype=None if dtype is None else getattr(torch, _DTYPES.split()[dtype]), device=device)
 
 
 def _set_item(container: Any, key: Any, value: Any) -> Any:

@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, SymNode  # type: ign
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from ..._base.errors import Location
+from ..._base.trees import leaves
 from ..._ir.graph import Node
 from ..._ir.sizes import MOST_VALUES, AxisRanges, Dim, Lengths, Size, evaluate, is_float
 from ..patching import ONE_THREAD, patched
@@ -120,6 +121,7 @@ class Symbols:
         self.next_count: Any = None  # set while a graph is traced again, so that its counts keep their names
         self.is_inside_torch = False  # whether one of torch's functions is running
         self.asker: Node | None = None  # the op whose result is being worked out
+        self._given: set[Any] = set()  # the sizes that the model has passed to that function
         self._locate = locate
         self._env = _AnsweringShapeEnv(self._answer)
         self._lengths: dict[Any, Any] = {}
@@ -220,8 +222,11 @@ class Symbols:
         """For a function of torch's that hands Python a number, and so leaves no op whose shapes could be checked."""
         return patched([(self, "is_inside_torch", False)])
 
-    def inside_torch(self) -> ContextManager[None]:
-        return patched([(self, "is_inside_torch", True)])
+    def inside_torch(self, arguments: Any = ()) -> ContextManager[None]:
+        """Where torch reads a size among the `arguments` as a plain number, the model's result may depend on it."""
+        numbers: Any = SYMBOLIC
+        given = {number.node.expr for number in leaves(numbers, arguments)}
+        return patched([(self, "is_inside_torch", True), (self, "_given", given)])
 
     @contextlib.contextmanager
     def questions_set_aside(self) -> Iterator[dict[Any, Guard]]:
@@ -254,7 +259,7 @@ class Symbols:
             return question
         if question not in self._answers:
             self._answers[question] = question.xreplace(self._lengths)
-        answer, from_model = self._answers[question], not self.is_inside_torch
+        answer, from_model = self._answers[question], not self.is_inside_torch or question in self._given
         if (question, from_model) not in self.guards:
             try:
                 test = self._assertion(question, answer)

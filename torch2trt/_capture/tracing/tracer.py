@@ -117,7 +117,7 @@ class Tracer(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.symbols.is_inside_torch:
             return function(*args, **kwargs)
-        with self.symbols.inside_torch():
+        with self.symbols.inside_torch((args, kwargs)):
             result = self._call(function, args, kwargs)
         if (name := step_name(function, result)) is not None:
             self.steps.append((name, self._locator.here()))

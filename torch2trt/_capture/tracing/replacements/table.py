@@ -8,6 +8,7 @@ from typing import Any, Callable, Sequence
 import torch
 import torch.nn.functional as F
 
+from ...._base.trees import leaves, map_leaves
 from ...._ir.ops import (
     ADAPTIVE_AVG_POOL,
     ADAPTIVE_MAX_POOL,
@@ -97,6 +98,28 @@ def one_hot(input: torch.Tensor, num_classes: Any = -1) -> Any:
     return ONE_HOT(input, num_classes)
 
 
+def tensor(make: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
+    """`make` would freeze each dynamic size in the data."""
+    numbers: Any = (torch.SymInt, torch.SymFloat)
+    if not leaves(numbers, data):
+        return make(data, *args, **kwargs)
+    like = make(map_leaves(numbers, lambda number: number.node.pytype(0), data), *args, **kwargs)
+    place: Any = {"dtype": like.dtype, "device": like.device}
+
+    def filled(item: Any) -> torch.Tensor:
+        if isinstance(item, (list, tuple)):
+            return torch.stack(list(map(filled, item)))
+        return (
+            torch.full((), item, **place) if isinstance(item, numbers) else torch.as_tensor(item, **place).reshape(())
+        )
+
+    return filled(data)
+
+
+def new_tensor(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return tensor(x.new_tensor, *args, **kwargs)
+
+
 def on_numbers(symbols: Symbols, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """In some versions these branch: sym_int takes the floor if its argument is positive at the traced lengths."""
     with symbols.as_the_models():
@@ -116,6 +139,8 @@ def replacements(symbols: Symbols) -> dict[Any, Callable[..., Any]]:
         **dict.fromkeys((torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d), grid_sampler),
         **dict.fromkeys((_affine_grid, torch.affine_grid_generator), affine_grid),
         _one_hot: one_hot,
+        **{make: partial(tensor, make) for make in (torch.tensor, torch.as_tensor)},
+        torch.Tensor.new_tensor: new_tensor,
         **dict.fromkeys((torch.take_along_dim, torch.Tensor.take_along_dim), take_along_dim),
         torch.pixel_shuffle: lambda input, upscale_factor: PIXEL_SHUFFLE(input, upscale_factor),
         torch.pixel_unshuffle: lambda input, downscale_factor: PIXEL_UNSHUFFLE(input, downscale_factor),
