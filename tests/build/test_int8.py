@@ -107,6 +107,13 @@ def test_ranges_that_the_release_saved_for_branches_on_sizes_are_taken(tmp_path)
 
 
 @pytest.mark.rtx
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="older torch traces the script otherwise than the file has it")
+def test_ranges_that_the_release_saved_for_a_scripted_function_are_taken(tmp_path):
+    as_released = runner(int8.convert_script(shutil.copy(FOLDER / "ranges_of_a_script.json", tmp_path)))
+    torch.testing.assert_close(as_released(int8.IMAGE), runner(int8.convert_script(None))(int8.IMAGE))
+
+
+@pytest.mark.rtx
 def test_a_calibrators_table_that_the_release_saved_is_taken(tmp_path, monkeypatch):
     """Its owner covers each layer's name and type. So to lower these ops otherwise is to refuse users' files."""
     tables = []

@@ -6,6 +6,7 @@ with the help of `hidden_state`. All the while `isolation` keeps the caller from
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass, replace
 from typing import Any, Sequence
 
@@ -72,10 +73,13 @@ def capture(
     """`may_be_zero` names the axes on which a call may be empty.
 
     Unless it `follows_python`, `min` and a slice that clamps are branches on sizes, and `len` freezes one.
+    TorchScript's own interpreter then runs any script.
     """
     with isolated():
         check_torch()
         rehearsal = Rehearsal(model, structure)
+        if not follows_python:
+            rehearsal.sandbox.around = contextlib.nullcontext
         runs = rehearsal.rehearse(samples, inputs)
         tracer = trace(rehearsal, runs, inputs, follows_python)
         symbols, outputs, written = tracer.symbols, tracer.output_structure, tracer.recorder.written_inputs

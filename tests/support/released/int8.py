@@ -37,3 +37,13 @@ class Cropped(Segmenter):
 def convert_crop(cache, **options):
     options.update(int8_mode=True, int8_calib_cache=cache, min_shapes=[(1, 3, 4, 4)], max_shapes=[(1, 3, 16, 16)])
     return torch2trt.torch2trt(Cropped().eval(), [torch.ones_like(IMAGE)], plugins=False, **options)
+
+
+def warp(image):
+    return F.grid_sample(image, image[:, :2].permute(0, 2, 3, 1) / 50, align_corners=False)
+
+
+def convert_script(cache, **options):
+    model, script = Segmenter().eval(), torch.jit.script(warp)
+    options.update(int8_mode=True, int8_calib_cache=cache, plugins=False)
+    return torch2trt.torch2trt(lambda image: model(script(image)), [IMAGE], **options)

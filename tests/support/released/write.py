@@ -41,9 +41,12 @@ if __name__ == "__main__":
     torch.save(torch2trt.TRTModule(input_names=["x"]), "empty_module.pt")
     torch.save(torch2trt.TensorBatchDataset([{"x": torch.arange(2.0)}, 3]), "dataset.pt")
 
-    for name in {"ranges.json", "ranges_of_a_crop.json", "table.json"}.intersection(os.listdir()):
+    for name in {"ranges.json", "ranges_of_a_crop.json", "ranges_of_a_script.json", "table.json"}.intersection(
+        os.listdir()
+    ):
         os.remove(name)
     int8.convert("ranges.json", int8_calib_dataset=int8.IMAGE)
+    int8.convert_script("ranges_of_a_script.json")
     int8.convert_crop("ranges_of_a_crop.json", int8_calib_dataset=int8.IMAGE)
     with contextlib.ExitStack() as stand_ins:  # TensorRT-RTX has no calibrator
         stand_ins.enter_context(mock.patch("torch2trt._tensorrt.has_calibrator", lambda: True))
