@@ -24,6 +24,9 @@ double evaluate(const json& expression, const Tensors& inputs) {
   const double a = evaluate(expression.at(1), inputs);
   if (op == "not") return !a;
   if (op == "float") return a;
+  if (op == "sqrt") return std::sqrt(a);
+  if (op == "log") return std::log(a);
+  if (op == "log2") return std::log2(a);
   if (op == "floor") return std::floor(a);
   if (op == "ceil") return std::ceil(a);
   if (op == "trunc") return std::trunc(a);

@@ -208,7 +208,8 @@ def test_every_operator_of_a_condition_means_what_it_does_in_python(program, seg
         for pair in [(7, 2), (-7, 2), (2, 2), (0, 3), (2.5, -2), (-3.5, 1), (False, True)]:
             operands = pair[: getattr(function, "nin", 1)]
             test = ["==", [op, *operands], sizes.evaluate(sizes.Size(op, operands), {})]
-            conditions.append({"test": test, "message": str(test)})
+            if not (op in ("sqrt", "log", "log2") and operands[0] <= 0):  # outside their domain
+                conditions.append({"test": test, "message": str(test)})
     edit_manifest(arguments[0], conditions=[*conditions, {"test": ["<", 2, 1], "message": "the last one"}])
     assert "run_export: the last one" in failure(program, arguments)
 
