@@ -16,7 +16,16 @@ from environment import CPU_INDEX, ROOT, RUNNER, Environment, add_tensorrt, is_r
 OLDEST_MINOR, NEWEST_KNOWN = 1, "2.14"
 PYTHON = "python=3.10"  # JetPack 6's. Old versions of torch work only in part on the newest Python that has them
 TOPICS = {
-    "capture": ("torch_versions", "capture", "hidden_state", "outside_state", "rare_branches", "no_harm"),
+    "capture": (
+        "torch_versions",
+        "capture",
+        "hidden_state",
+        "outside_state",
+        "rare_branches",
+        "no_harm",
+        "python_on_sizes",
+        "saved_programs",
+    ),
     "rewrite": ("counts",),
     "converters": ("converters",),
     "numerics": ("full_float32",),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Callable, ContextManager
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..._base.errors import Location
@@ -119,7 +120,8 @@ class Lineage(TorchDispatchMode):
         return _Origin(number, min(calls), influence)
 
     def _origin_of(self, tensor: torch.Tensor) -> _Origin:
-        return self._origins.get(address(tensor)) or _Origin(None)
+        is_real = not isinstance(tensor, FakeTensor)  # an exported program keeps its shapes in fake ones
+        return (is_real and self._origins.get(address(tensor))) or _Origin(None)
 
     def _set(self, tensor: torch.Tensor, origin: _Origin) -> None:
         if address(tensor):

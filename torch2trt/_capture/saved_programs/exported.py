@@ -75,7 +75,10 @@ def _location(node: Node) -> Location:
     lines = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
     stack = (node.meta.get("nn_module_stack") or {}).values()
     paths = [path for path, _ in stack if not path.startswith(("L[", "_empty_nn_module_stack"))]
-    return recorded_location(lines[::-1], paths[-1] if paths else "")
+    path = paths[-1] if paths else ""
+    if path.startswith("getattr("):  # torch 2.5 writes "1.0" as getattr(getattr(L['fn'], '1'), '0')
+        path = ".".join(re.findall(r"\w+", path.partition("]")[2]))
+    return recorded_location(lines[::-1], path)
 
 
 def check_inputs(real: Any, placeholders: Sequence[Node], inputs: Any, ranges: Any) -> None:
