@@ -22,13 +22,12 @@ from typing import BinaryIO, Iterator, Sequence
 import torch
 
 from torch2trt._base import cache, files, status_line
+from torch2trt._trt.plugins.library import BUILD_COMMAND, FILE_NAME
 
 from . import _compile
 from ._compile import CompileError as CompileError
 from ._compile import Toolchain
 
-FILE_NAME = "libtorch2trt_ops.so"
-BUILD_COMMAND = "python -m torch2trt.plugins build"
 _RETRY_AFTER = 24 * 3600  # seconds. The cause may have been a full disk, or a lack of memory
 _BUILDING = threading.Lock()  # a lock on a file holds off only other processes
 _failures: dict[Path, str] = {}  # also those that could not be written down

@@ -49,6 +49,11 @@ class Node:
     def origin(self) -> int:
         return self.location.origin
 
+    @property
+    def op_name(self) -> str:
+        """The same for all of an op's overloads."""
+        return str(self.op.overloadpacket.__name__)
+
     @cached_property
     def inputs(self) -> list[Value]:
         return leaves(Value, (self.args, self.kwargs))

@@ -10,6 +10,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .._base.trees import leaves
 from .sizes import Size
 
+SYMBOLIC: Any = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def name_of(op: Any) -> str:
+    """The same for an op's overloads and its in-place form."""
+    return str(op.overloadpacket.__name__).strip("_")
+
 
 def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {**{parameter.name: value for parameter, value in zip(op._schema.arguments, args)}, **kwargs}

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._base.errors import Location
 from .._base.trees import leaves
-from .._ir.schemas import acceptable, by_name, written_tensors
+from .._ir.schemas import acceptable, by_name, name_of, written_tensors
 from .races import races
 
 _RANKINGS = ("argmax", "argmin", "max", "min", "topk", "sort", "argsort")
@@ -21,11 +21,6 @@ _JUMPS = (
     *("floor", "ceil", "round", "trunc", "sign", "sgn", "frac", "remainder", "fmod", "floor_divide"),
     *("heaviside", "threshold", "hardshrink", "histc", "gt", "ge", "lt", "le", "eq", "ne"),
 )
-
-
-def name_of(op: Any) -> str:
-    """The same for an op's overloads and its in-place form."""
-    return str(op.overloadpacket.__name__).strip("_")
 
 
 def is_step(op: Any) -> bool:

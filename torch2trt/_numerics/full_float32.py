@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .._base.trees import leaves, map_leaves
 from .._capture.patching import ONE_THREAD
 from .._capture.tf32 import eager_allows_convolutions
-from .._ir.schemas import acceptable
+from .._ir.schemas import acceptable, name_of
 
 aten = torch.ops.aten
 _MATRIX_PRODUCTS = re.compile(r"\w*mm|(add)?mv|convolution|conv_tbc|deform_conv2d|cudnn_rnn|trilinear|euclidean_dist")
@@ -45,7 +45,7 @@ class _Unfused(TorchFunctionMode):
 
 class _WithoutTF32(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs, name = acceptable(op, args), kwargs or {}, op.overloadpacket.__name__.strip("_")
+        args, kwargs, name = acceptable(op, args), kwargs or {}, name_of(op)
         if not _MATRIX_PRODUCTS.fullmatch(name):
             return op(*args, **kwargs)
         function = _convolve if op is aten.convolution.default and args[0].is_cuda else op

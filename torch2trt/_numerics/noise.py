@@ -9,8 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from .._base.trees import leaves, replace_leaves
-from .._ir.schemas import acceptable, by_name
-from .decisions import Decisions, is_step, made_by, may_reorder_ties, name_of, storage_of
+from .._ir.schemas import acceptable, by_name, name_of
+from .decisions import Decisions, is_step, made_by, may_reorder_ties, storage_of
 from .races import draw_winners, races
 from .rounding import FINE_NOISE, HALF_NOISE, INT8_STEP, Rounding, rounded_to_half, seeded, uncounted
 

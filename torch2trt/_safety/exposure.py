@@ -87,7 +87,7 @@ class Exposure:
             kinds = {kind for x in exposed for kind in self.kinds_in(x)}
             if is_lost := bool(exposed) and ops.would_lose(node, kinds):
                 yield node, self.sources[exposed[0]]
-            is_masked = node.op is ATTENTION or (ops.name_of(node) == "_softmax" and kinds <= {"-inf"})
+            is_masked = node.op is ATTENTION or (node.op_name == "_softmax" and kinds <= {"-inf"})
             if is_lost or is_masked or (not exposed and not ignored.isdisjoint(node.inputs)):
                 ignored.update(node.outputs)
 
@@ -99,7 +99,7 @@ class Exposure:
         # An exact product costs several, and so would every later one. That is for those that the sample needs it in.
         if exposed and not any(self.on_sample[x].non_finite for x in exposed):
             self.checked[node] = not is_users(node) and any(self._extents[x].has_infinities for x in exposed)
-        varies = ops.name_of(node) not in ops.IGNORES_VALUES and not self._varying.isdisjoint(node.inputs)
+        varies = node.op_name not in ops.IGNORES_VALUES and not self._varying.isdisjoint(node.inputs)
         if self._is_a_statistic(node):
             self._statistics.update(node.outputs)
         for y in filter(self.seen.__contains__, node.outputs):
@@ -117,10 +117,10 @@ class Exposure:
             if varies:
                 self._varying.add(y)
             if extent.non_finite:
-                self.sources[y] = self._first_source(node.inputs) or f"{ops.name_of(node)} in {node.location}"
+                self.sources[y] = self._first_source(node.inputs) or f"{node.op_name} in {node.location}"
 
     def _is_a_statistic(self, node: Node) -> bool:
-        name = ops.name_of(node)
+        name = node.op_name
         if name in ops.SQUARES | ops.SUMS or name in ("mean", "amax", "amin", "max", "min"):
             return True
         return ops.passes_on(node) and self._statistics.issuperset(self._varying.intersection(node.inputs))
@@ -133,7 +133,7 @@ class Exposure:
                 return False
         if node.op is ATTENTION or ops.pole_operand(node):
             return node.op is ATTENTION
-        return self._reads_non_finite(node) and ("nan" not in extent.non_finite or "softmax" in ops.name_of(node))
+        return self._reads_non_finite(node) and ("nan" not in extent.non_finite or "softmax" in node.op_name)
 
     def _reads_non_finite(self, node: Node) -> bool:
         return any(part.non_finite for part in (*map(self._extent, node.inputs), *_of_scalars(node)))
@@ -144,7 +144,7 @@ class Exposure:
         return self._extents[x]
 
     def _of_result(self, node: Node, y: Value) -> Extent:
-        name = ops.name_of(node)
+        name = node.op_name
         if node in self.doubted and y.dtype.is_floating_point:
             return _ANY.plus(*NON_FINITE)
         if (ops.is_pointwise(node) or name in ops.COPIES) and (row := self._on_rows(node, y)) is not None:
@@ -198,7 +198,7 @@ class Exposure:
     def _may_be_of_nothing(self, node: Node) -> bool:
         """The mean of the rows that a mask keeps."""
         lengths = [n for x in node.inputs for n in x.shape if isinstance(n, Size)]
-        return ops.name_of(node) in ("mean", "var", "var_mean") and any(n.axes - set(self.smallest) for n in lengths)
+        return node.op_name in ("mean", "var", "var_mean") and any(n.axes - set(self.smallest) for n in lengths)
 
     def _on_rows(self, node: Node, y: Value) -> torch.Tensor | None:
         def argument(leaf: Value | Size) -> Any:
@@ -206,7 +206,7 @@ class Exposure:
                 return self._row(leaf)
             return evaluate(leaf, {axis: self.smallest.get(axis, 0) for axis in leaf.axes})
 
-        name = ops.name_of(node)
+        name = node.op_name
         try:
             if name in ops.COPIES:
                 row = self._row(node.args[0])

@@ -59,14 +59,14 @@ class Headroom:
     def _room(self, node: Node) -> float:
         if node in self.in_half:
             return _IN_HALF
-        if ops.name_of(node) in ops.SQUARES:
+        if node.op_name in ops.SQUARES:
             return _SQUARED
-        return _IN_FLOAT32 if is_product(node) or ops.name_of(node) in ops.AVERAGES else math.inf
+        return _IN_FLOAT32 if is_product(node) or node.op_name in ops.AVERAGES else math.inf
 
 
 def _is_held_to_half(node: Node) -> bool:
     """Where eager is in half too, only a sum can overflow in the engine alone."""
-    is_sum = is_product(node) or ops.name_of(node) in ops.AVERAGES
+    is_sum = is_product(node) or node.op_name in ops.AVERAGES
     is_half_in_eager = node.precision is None and node.outputs[0].dtype == torch.float16
     return node.precision == torch.float16 or (is_sum and is_half_in_eager)
 

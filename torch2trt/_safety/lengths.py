@@ -30,7 +30,7 @@ def smallest_lengths(captured: Capture) -> Lengths:
 
 
 def _grows_with(node: Node) -> set[str]:
-    name = ops.name_of(node)
+    name = node.op_name
     if name in ("arange", "full", "full_like", "scalar_tensor") or ops.is_pointwise(node):
         return set().union(*(size.axes for size in node.sizes))
     if name in ("mm", "bmm", "addmm", "baddbmm"):

@@ -44,22 +44,18 @@ _LOSING_NAN = _names(
 _PLACES = ("index", "indices", "offsets", "labels", "mask")
 
 
-def name_of(node: Node) -> str:
-    return str(node.op.overloadpacket.__name__)
-
-
 def is_pointwise(node: Node) -> bool:
-    return torch.Tag.pointwise in node.op.tags or name_of(node) in _POINTWISE
+    return torch.Tag.pointwise in node.op.tags or node.op_name in _POINTWISE
 
 
 def passes_on(node: Node) -> bool:
     """Whether each of its results comes from single values of its operands, with no sum over them."""
-    return is_pointwise(node) or name_of(node) in COPIES | PICKS
+    return is_pointwise(node) or node.op_name in COPIES | PICKS
 
 
 def would_lose(node: Node, kinds: Collection[str]) -> bool:
     """Whether TensorRT's plain layers may turn such non-finite operands into plausible numbers."""
-    name = name_of(node)
+    name = node.op_name
     loses_any = is_product(node) or name in ("interpolate", "grid_sample") or "max_pool" in name
     return loses_any or ("nan" in kinds and name in _LOSING_NAN)
 
@@ -89,7 +85,7 @@ def computed_floats(node: Node) -> list[Value]:
 
 def pole_operand(node: Node) -> Value | None:
     """The computed float at some value of which the op's result is infinite, or changes without bound."""
-    name, exponent = name_of(node), node.args[-1] if node.args else None
+    name, exponent = node.op_name, node.args[-1] if node.args else None
     is_a_plain_power = name == "pow" and isinstance(exponent, (int, float)) and exponent >= 1
     operand = node.args[name == "div"] if name in WITH_A_POLE and not is_a_plain_power else None
     return operand if isinstance(operand, Value) and operand in computed_floats(node) else None

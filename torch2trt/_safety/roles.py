@@ -28,7 +28,7 @@ def near_poles(graph: Graph) -> list[Node]:
             delicate.update(ops.data_of(node) if leads_there else filter(None, [ops.pole_operand(node)]))
         if is_product(node) and not unsquashed.isdisjoint(node.outputs):
             nodes.append(node)
-        elif passes_on and not unsquashed.isdisjoint(node.outputs) and ops.name_of(node) not in ops.SQUASHES:
+        elif passes_on and not unsquashed.isdisjoint(node.outputs) and node.op_name not in ops.SQUASHES:
             unsquashed.update(ops.data_of(node))
         unsquashed.update(filter(None, [ops.pole_operand(node)]))
     return nodes
@@ -48,7 +48,7 @@ def masks_among(graph: Graph) -> set[Value]:
     used_otherwise = set(graph.outputs)
     added: set[Value] = set()
     for node in reversed(graph.nodes):
-        name, leads_elsewhere = ops.name_of(node), not used_otherwise.isdisjoint(node.outputs)
+        name, leads_elsewhere = node.op_name, not used_otherwise.isdisjoint(node.outputs)
         if name in ("attention", "baddbmm", "add"):
             terms = set(node.inputs).difference(factors_of(node) if name != "add" else ())
             added.update(terms)
@@ -67,7 +67,7 @@ def maybe_cleaned(graph: Graph) -> list[Value]:
     for node in filter(_keeps_places_apart, graph.nodes):
         reaching = set().union(*(origins.get(x, ()) for x in node.inputs))
         origins.update(dict.fromkeys(node.outputs, reaching))
-        found.update(reaching if ops.name_of(node) in ops.CLEANERS else ())
+        found.update(reaching if node.op_name in ops.CLEANERS else ())
     return [x for x in graph.inputs if x in found]
 
 
@@ -78,4 +78,4 @@ def stay_local(graph: Graph, values: Collection[Value]) -> bool:
 
 
 def _keeps_places_apart(node: Node) -> bool:
-    return ops.passes_on(node) and "pool" not in ops.name_of(node)
+    return ops.passes_on(node) and "pool" not in node.op_name

@@ -134,7 +134,7 @@ class Search:
     def _largest_alone(self, group: Sequence[Source]) -> Magnitudes:
         load = partial(self._load, [self._harshest])
         found = largest_bearable(self._least, {source: _most(source) for source in group}, self._least_load, load)
-        may_be_filtered = self._has_half and any(ops.name_of(node) in ops.COMPARISONS for node in self._graph.nodes)
+        may_be_filtered = self._has_half and any(node.op_name in ops.COMPARISONS for node in self._graph.nodes)
         # A filter such as where(x < 5000, x, 0) hides from the largest trials what it lets through.
         for factor in _RUNGS if may_be_filtered and _values_of(group[0])[0].dtype.is_floating_point else ():
             rung = {source: self._least[source] * factor for source in group}

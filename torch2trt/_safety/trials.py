@@ -68,7 +68,7 @@ class Trials:
         def operand(node: Node, x: Value, tensor: torch.Tensor) -> torch.Tensor:
             if node.count_made:
                 all_rows[node] = len(tensor) if tensor.ndim else 1
-                return torch.ones_like(tensor) if ops.name_of(node) == "nonzero" else tensor[:1]
+                return torch.ones_like(tensor) if node.op_name == "nonzero" else tensor[:1]
             if x in self._steering[node]:
                 if ops.is_opaque(node) and x.constant is None and x.dtype.is_floating_point:
                     gains[node] = max(gains.get(node, 0.0), peak(tensor) / (peak(self._held[x]) or math.inf))
@@ -101,7 +101,7 @@ class Trials:
         def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
             if node.op is ATTENTION:
                 outcome.scores[node] = _peak_score(args[0], args[1], args[5])
-            if node.count_made and ops.name_of(node) != "nonzero":
+            if node.count_made and node.op_name != "nonzero":
                 return [torch.arange(all_rows[node], device=results[0].device)]
             if node in self._tables:  # any of its rows may be the next to be looked up
                 results = [drawn(pattern, results[0], generator, self._tables[node])]
@@ -125,7 +125,7 @@ def _tables_read(graph: Graph) -> dict[Node, float]:
     for node in graph.nodes:
         if not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
-        table = node.args[0].constant if ops.name_of(node) in ops.PICKS and isinstance(node.args[0], Value) else None
+        table = node.args[0].constant if node.op_name in ops.PICKS and isinstance(node.args[0], Value) else None
         if table is not None and table.is_floating_point() and not varying.isdisjoint(ops.steering(node)):
             tables[node] = peak(table)
     return tables

@@ -13,7 +13,7 @@ from .._ir.custom_calls import CustomCall
 from .._ir.graph import Node
 from .._ir.ops import CUSTOM
 from .._ir.safeguards import is_users
-from .._ir.schemas import acceptable
+from .._ir.schemas import acceptable, name_of
 from .ops import WITH_A_POLE
 
 # The last four make a tensor that an extension's kernel, or NumPy, fills unseen.
@@ -37,7 +37,7 @@ class _Watcher(TorchDispatchMode):
         self.doubts: list[bool] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = op.overloadpacket.__name__.strip("_")
+        name = name_of(op)
         is_by_a_number = name in ("div", "pow") and isinstance(args[1], (int, float)) and args[1] >= (name == "pow")
         has_a_pole = name in WITH_A_POLE and not is_by_a_number
         self.doubts.append(op.namespace != "aten" or has_a_pole or bool(_DOUBTFUL.search(name)))

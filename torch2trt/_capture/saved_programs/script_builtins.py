@@ -9,8 +9,8 @@ from typing import Any, Callable, Sequence
 import torch
 
 from ..._base.trees import leaves, map_leaves
+from ..._ir.schemas import SYMBOLIC
 
-SYMBOLIC: Any = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # By the numbers that stand for them in a saved program.
 _DTYPES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool - - - bfloat16"
 _AS_IN_PYTHON = "add sub mul neg floordiv eq ne lt le gt ge"

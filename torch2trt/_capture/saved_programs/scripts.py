@@ -11,11 +11,12 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._base.trees import leaves, map_leaves
+from ..._ir.schemas import SYMBOLIC
 from ..._ir.structure import named_tuple
 from ..isolation.model_code import STATE_ADVICE, Stopped
 from ..locations import recorded_location, run_at
 from .operators import call_operator
-from .script_builtins import ALWAYS, CHANGES, SYMBOLIC, WITHOUT_TENSORS, SizeTensor, SizeText, pinned, size_arithmetic
+from .script_builtins import ALWAYS, CHANGES, WITHOUT_TENSORS, SizeTensor, SizeText, pinned, size_arithmetic
 from .script_graphs import MODULE_CALL, Block, Step, read_graph
 
 _UNPACKINGS = ("prim::TupleUnpack", "prim::ListUnpack")

@@ -20,12 +20,12 @@ from ..._base.trees import leaves, map_leaves
 from ..._ir.custom_calls import CustomCall
 from ..._ir.graph import Graph, Node, Value, call_op
 from ..._ir.ops import CUSTOM
-from ..._ir.schemas import acceptable, written_tensors
+from ..._ir.schemas import SYMBOLIC, acceptable, written_tensors
 from .. import tf32
 from ..patching import patched
 from .counts import FIXED_SHAPE_ADVICE, Masks, counted_result, has_counted_result
 from .slices import clamped_slice
-from .symbols import SYMBOLIC, Symbols
+from .symbols import Symbols
 
 aten = torch.ops.aten
 _VALUE_READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)

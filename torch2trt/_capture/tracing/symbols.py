@@ -21,11 +21,11 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from ..._base.errors import Location
 from ..._base.trees import leaves
 from ..._ir.graph import Node
+from ..._ir.schemas import SYMBOLIC
 from ..._ir.sizes import MOST_VALUES, AxisRanges, Dim, Lengths, Size, evaluate, is_float
 from ..patching import ONE_THREAD, patched
 from .float_sizes import in_pythons_order
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _ABOUT_STRIDES = "IsNonOverlappingAndDenseIndicator"
 
 _OPS_BY_SYMPY_NAME = {
@@ -224,8 +224,7 @@ class Symbols:
 
     def inside_torch(self, arguments: Any = ()) -> ContextManager[None]:
         """Where torch reads a size among the `arguments` as a plain number, the model's result may depend on it."""
-        numbers: Any = SYMBOLIC
-        given = {number.node.expr for number in leaves(numbers, arguments)}
+        given = {number.node.expr for number in leaves(SYMBOLIC, arguments)}
         return patched([(self, "is_inside_torch", True), (self, "_given", given)])
 
     @contextlib.contextmanager

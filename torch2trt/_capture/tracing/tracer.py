@@ -18,6 +18,7 @@ from ..._base.trees import leaves, replace_leaves
 from ..._ir.custom_calls import CustomCall, SeenCall
 from ..._ir.graph import Value
 from ..._ir.ops import CUSTOM
+from ..._ir.schemas import SYMBOLIC
 from ..._ir.signature import Input
 from ..._ir.sizes import Dim, Size, axis_name, evaluate
 from ..._ir.structure import NotRepresentable, Structure
@@ -35,7 +36,7 @@ from .recorder import OPAQUE_ADVICE, CaptureStopped, Recorder
 from .replacements.assertions import asserted
 from .replacements.indexing import with_computed_scalars_applied
 from .replacements.table import replacements
-from .symbols import SYMBOLIC, Symbols
+from .symbols import Symbols
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "__rmatmul__")
 _VALUE_READS = ("tolist", "item", "__bool__", "__int__", "__float__", "__index__", "__contains__")

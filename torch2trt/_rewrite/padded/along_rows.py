@@ -12,7 +12,7 @@ from ..._base.errors import Refused
 from ..._ir.graph import Node, Value
 from ..._ir.schemas import by_name
 from .ops import CHECKED, COMPACT, MOST_BOXES, SUPPRESS, SURVIVORS
-from .step import CANNOT, Step, name_of, rule
+from .step import CANNOT, Step, rule
 
 
 @rule("cat")
@@ -41,7 +41,7 @@ def _worst(dtype: torch.dtype, largest: bool) -> Any:
 
 @rule("sum mean prod any all amax amin max min argmax argmin")
 def _reduction(step: Step, node: Node) -> Any:
-    name, x = name_of(node), node.args[0]
+    name, x = node.op_name, node.args[0]
     axes = step.axes_worked(node)
     if not axes:
         return step.call(node)
@@ -66,11 +66,11 @@ def _ranking(step: Step, node: Node) -> Any:
     axes = step.axes_worked(node, -1)
     if not axes:
         return step.call(node)
-    largest = given.get("largest", True) if name_of(node) == "topk" else given.get("descending", False)
+    largest = given.get("largest", True) if node.op_name == "topk" else given.get("descending", False)
     keys = step.filled(x, math.nan if x.dtype.is_floating_point and not largest else _worst(x.dtype, largest), axes)
-    if name_of(node) != "topk":  # stably, so that padding stays behind its equals
+    if node.op_name != "topk":  # stably, so that padding stays behind its equals
         values, indices = keys.sort(dim=axes[0], descending=largest, stable=True)
-        return indices if name_of(node) == "argsort" else (values, indices)
+        return indices if node.op_name == "argsort" else (values, indices)
     values, indices = step.call(node, {0: keys})
     is_padding = (indices >= step.count(x.shape[axes[0]])) & step.is_real(node.outputs[1])
     reason = "topk ran out of rows, or had to choose among infinite scores,"
@@ -108,7 +108,7 @@ def _index(step: Step, node: Node) -> Any:
 
 @rule("index_select gather embedding")
 def _gather(step: Step, node: Node) -> Any:
-    dim, place = (0, 1) if name_of(node) == "embedding" else (node.args[1], 2)
+    dim, place = (0, 1) if node.op_name == "embedding" else (node.args[1], 2)
     before = [None] * (dim % len(node.args[0].shape))
     index = _indices(step, node.args[0], [*before, node.args[place]], counts_from_end=False)[-1]
     return step.call(node, {place: index})

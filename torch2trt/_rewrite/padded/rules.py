@@ -14,7 +14,7 @@ from ..._ir.graph import Node, Value
 from ..._ir.schemas import by_name
 from ..._ir.sizes import Size
 from .along_rows import checked_index
-from .step import CANNOT, RULES, Step, name_of, rule
+from .step import CANNOT, RULES, Step, rule
 
 aten: Any = torch.ops.aten
 
@@ -33,7 +33,7 @@ _BY_IMAGE = (
 def apply_rule(step: Step, node: Node) -> Any:
     if torch.Tag.pointwise in node.op.tags:
         return _pointwise(step, node)
-    found = _by_image if node.op in _BY_IMAGE else RULES.get(name_of(node))
+    found = _by_image if node.op in _BY_IMAGE else RULES.get(node.op_name)
     if found is None:
         raise Refused("it cannot take a tensor whose length depends on values")
     return found(step, node)
@@ -42,8 +42,8 @@ def apply_rule(step: Step, node: Node) -> Any:
 @rule("_to_copy floor_divide")
 def _pointwise(step: Step, node: Node) -> Any:
     """Padding holds what a mask left out, such as zeros and infinities, which must not fail the call."""
-    is_checked = name_of(node) in ("floor_divide", "remainder", "fmod") or node.kwargs.get("rounding_mode")
-    is_checked = is_checked or (name_of(node) == "_to_copy" and node.outputs[0].dtype == torch.int64)
+    is_checked = node.op_name in ("floor_divide", "remainder", "fmod") or node.kwargs.get("rounding_mode")
+    is_checked = is_checked or (node.op_name == "_to_copy" and node.outputs[0].dtype == torch.int64)
 
     def operand(x: Value | Size) -> torch.Tensor:
         return step.count(x) if isinstance(x, Size) else step.filled(x, 1) if is_checked else step.tensor(x)
@@ -55,10 +55,10 @@ def _pointwise(step: Step, node: Node) -> Any:
 @rule(_BY_ROW)
 def _by_row(step: Step, node: Node) -> Any:
     if any(map(step.is_counted, (*node.args, *node.kwargs.values()))):
-        if name_of(node) not in ("full", "full_like", "new_full", "fill"):
+        if node.op_name not in ("full", "full_like", "new_full", "fill"):
             raise Refused("it takes a count as a number")
         return step.count(node.args[-1]).to(node.outputs[0].dtype).expand([step.most(n) for n in node.outputs[0].shape])
-    if name_of(node) == "one_hot":
+    if node.op_name == "one_hot":
         return step.call(node, {0: step.filled(node.args[0], 0)})
     return step.call(node)
 
@@ -77,7 +77,7 @@ def _arange(step: Step, node: Node) -> Any:
 
 @rule(_ALONG_DIM)
 def _along_dim(step: Step, node: Node) -> Any:
-    name, given = name_of(node), by_name(node.op, node.args, node.kwargs)
+    name, given = node.op_name, by_name(node.op, node.args, node.kwargs)
     is_sliced = name.startswith(("s", "unbind"))
     if step.axes_worked(node, 0 if is_sliced else None):
         end = given.get("end")

@@ -42,10 +42,6 @@ def rule(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return register
 
 
-def name_of(node: Node) -> str:
-    return str(node.op.overloadpacket.__name__)
-
-
 class Step:
     def __init__(self, symbols: Symbols, location: Location, twins: Mapping[Value, Value], counts: Counts) -> None:
         self.is_counted = symbols.is_counted

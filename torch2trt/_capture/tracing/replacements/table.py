@@ -19,7 +19,8 @@ from ...._ir.ops import (
     PIXEL_SHUFFLE,
     PIXEL_UNSHUFFLE,
 )
-from ..symbols import SYMBOLIC, Symbols
+from ...._ir.schemas import SYMBOLIC
+from ..symbols import Symbols
 from . import attention, bags, norms
 from .indexing import get_item, set_item, take_along_dim
 
