@@ -5,7 +5,7 @@ namespace torch2trt {
 namespace {
 
 constexpr int kWarpBits = 5, kUsualBlockBits = 8, kLargestBlockBits = 10;
-constexpr int64_t kEnoughThreads = 1 << 16, kLeastPacked = 1 << 20;
+constexpr int64_t kEnoughThreads = 1 << 16, kFullGpu = 1 << 18, kLeastPacked = 1 << 20;
 constexpr int kPackWidth = 4;
 static_assert((2 * kEnoughThreads >> (kLargestBlockBits - kWarpBits)) * kPackWidth * sizeof(Key) <= kArgmaxWorkspace,
               "");
@@ -26,6 +26,8 @@ struct Layout {
       return (teams << team_bits()) * splits < kEnoughThreads && (length >> lane_bits) / splits > least_work;
     };
     while (team_bits() < kLargestBlockBits && is_starved(8)) ++lane_bits;
+    // Long columns also need enough loads in flight to keep memory busy.
+    while (team_bits() < kUsualBlockBits && teams << team_bits() < kFullGpu && length >> lane_bits > 32) ++lane_bits;
     while (is_starved(16)) splits *= 2;
   }
 
@@ -76,7 +78,7 @@ __device__ void scan(const Partial* column, int first, int step, const Layout& l
 // The layout counts packs.
 template <typename P>
 __global__ void __launch_bounds__(1 << kLargestBlockBits)
-    find_best(const P* scores, Layout layout, bool largest, Key* partial, int32_t* indices) {
+    find_best(const P* scores, Layout layout, bool largest, Key* partial, Indices indices) {
   extern __shared__ Key shared[];
   int columns = 1 << layout.column_bits, lanes = 1 << layout.lane_bits;
   int lane = threadIdx.x >> layout.column_bits & (lanes - 1), first = blockIdx.y * lanes + lane;
@@ -106,13 +108,13 @@ __global__ void __launch_bounds__(1 << kLargestBlockBits)
     if (layout.splits > 1) {
       partial[place + j] = keys[j];
     } else {
-      indices[place + j] = ~unsigned(keys[j]);
+      store(indices, place + j, ~unsigned(keys[j]));
     }
   }
 }
 
 template <typename P>
-void launch(const void* scores, int64_t outer, int length, int64_t inner, bool largest, Key* partial, int32_t* indices,
+void launch(const void* scores, int64_t outer, int length, int64_t inner, bool largest, Key* partial, Indices indices,
             cudaStream_t stream) {
   Layout layout(outer, length, inner);
   int threads = 1 << std::max(layout.team_bits(), kUsualBlockBits);
@@ -126,7 +128,7 @@ void launch(const void* scores, int64_t outer, int length, int64_t inner, bool l
 }  // namespace
 
 cudaError_t argmax(Scalar scalar, const void* scores, int64_t outer, int32_t length, int64_t inner, bool largest,
-                   int32_t* indices, void* workspace, cudaStream_t stream) {
+                   Indices indices, void* workspace, cudaStream_t stream) {
   if (outer * inner == 0) return cudaSuccess;
   if (length < 1 || outer * inner > INT32_MAX) return cudaErrorInvalidValue;
   return with_scalar(scalar, [&](auto type) {

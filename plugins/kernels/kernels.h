@@ -42,6 +42,12 @@ struct Suppression {
   int32_t most_shifted;  // up to this many boxes, batched_nms shifts the classes apart. Beyond, it takes each alone
 };
 
+// Where indices are written.
+struct Indices {
+  void* data;
+  bool are_int64;
+};
+
 extern "C" {  // so that tests can call them through ctypes
 
 // [planes, source] to [planes, target].
@@ -49,13 +55,13 @@ cudaError_t resize(Scalar, const void* x, int64_t planes, const Resize&, void* y
 
 // [batch, classes, source] to [batch, target]. The resized scores are never stored.
 cudaError_t resize_argmax(Scalar, const void* scores, int64_t batch, int32_t classes, const Resize&, const Contest&,
-                          int32_t* labels, cudaStream_t);
+                          Indices labels, cudaStream_t);
 
 constexpr size_t kArgmaxWorkspace = 128 << 10;
 
 // [outer, length, inner] to [outer, inner]: the first NaN, or else the first best score.
 cudaError_t argmax(Scalar, const void* scores, int64_t outer, int32_t length, int64_t inner, bool largest,
-                   int32_t* indices, void* workspace, cudaStream_t);
+                   Indices, void* workspace, cudaStream_t);
 
 // In bytes. It is enough for smaller arguments too.
 size_t topk_workspace(int64_t rows, int32_t length, int32_t k);

@@ -34,6 +34,19 @@ __host__ __device__ inline int ceil_log2(int64_t n) {
 
 __device__ inline float load(const float* address) { return __ldg(address); }
 __device__ inline float load(const __half* address) { return __half2float(__ldg(address)); }
+
+__device__ inline void store(Indices indices, int64_t place, int index) {
+  if (indices.are_int64) {
+    static_cast<int64_t*>(indices.data)[place] = unsigned(index);
+  } else {
+    static_cast<int32_t*>(indices.data)[place] = index;
+  }
+}
+
+__device__ inline Indices operator+(Indices indices, int64_t places) {
+  return {static_cast<int32_t*>(indices.data) + (places << indices.are_int64), indices.are_int64};
+}
+
 __device__ inline float rounded_to_half(float x) { return __half2float(__float2half_rn(x)); }
 
 // Never 0. All NaNs are equal and above infinity, and so are the two zeros equal.

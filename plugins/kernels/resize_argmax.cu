@@ -7,18 +7,18 @@ namespace {
 constexpr int kPixelThreads = 256;
 
 template <typename T, typename Sampler>
-__global__ void __launch_bounds__(kPixelThreads) label_pixels(const T* scores, int32_t* labels, int classes,
+__global__ void __launch_bounds__(kPixelThreads) label_pixels(const T* scores, Indices labels, int classes,
                                                               unsigned blocks_per_image, Geometry g, Contest contest) {
   unsigned image = blockIdx.x / blocks_per_image,
            pixel = (blockIdx.x - image * blocks_per_image) * kPixelThreads + threadIdx.x;
   if (pixel >= g.target_pixels()) return;
-  labels[image * g.target_pixels() + pixel] =
-      label_at<T, Sampler>(scores + g.source_pixels() * classes * image, classes, g, contest, g.pixel(pixel));
+  store(labels, image * g.target_pixels() + pixel,
+        label_at<T, Sampler>(scores + g.source_pixels() * classes * image, classes, g, contest, g.pixel(pixel)));
 }
 
 template <typename T>
 cudaError_t launch(BandLauncher<T>* by_bands, const void* data, int64_t batch, int classes, const Geometry& g,
-                   const Contest& contest, int32_t* labels, cudaStream_t stream) {
+                   const Contest& contest, Indices labels, cudaStream_t stream) {
   auto scores = static_cast<const T*>(data);
   int64_t blocks_per_image = ceil_div(g.target_pixels(), kPixelThreads);
   bool is_launched =
@@ -32,7 +32,7 @@ cudaError_t launch(BandLauncher<T>* by_bands, const void* data, int64_t batch, i
 }  // namespace
 
 cudaError_t resize_argmax(Scalar scalar, const void* scores, int64_t batch, int32_t classes, const Resize& resize,
-                          const Contest& contest, int32_t* labels, cudaStream_t stream) {
+                          const Contest& contest, Indices labels, cudaStream_t stream) {
   Geometry g(resize);
   if (batch * g.target_pixels() == 0) return cudaSuccess;
   bool is_half = scalar == Scalar::kHalf;

@@ -104,11 +104,11 @@ __device__ void stage(const T* row, int down, int plane, int columns, int count,
 
 // Not inlined, so that it costs the usual path no registers.
 template <typename T>
-__device__ __noinline__ void settle(unsigned rows, int first_row, int column, const T* scores, int32_t* labels,
+__device__ __noinline__ void settle(unsigned rows, int first_row, int column, const T* scores, Indices labels,
                                     int classes, Geometry g, Contest contest) {
   for (; rows; rows &= rows - 1) {
     int row = first_row + __ffs(rows) - 1;
-    labels[row * g.x.target + column] = label_at<T, Linear<2>>(scores, classes, g, contest, {0, row, column});
+    store(labels, row * g.x.target + column, label_at<T, Linear<2>>(scores, classes, g, contest, {0, row, column}));
   }
 }
 
@@ -116,14 +116,14 @@ __device__ __noinline__ void settle(unsigned rows, int first_row, int column, co
 // that are left in doubt are done again one by one.
 template <typename T, typename Leaders, int kRows, bool kHasSoftmax>
 __global__ void __launch_bounds__(kThreads)
-    label_bands(const T* scores, int32_t* labels, int classes, Bands bands, Geometry g, Contest contest) {
+    label_bands(const T* scores, Indices labels, int classes, Bands bands, Geometry g, Contest contest) {
   extern __shared__ float4 tile[];
   int band = blockIdx.y, image = blockIdx.z >> bands.share_bits, share = blockIdx.z - (image << bands.share_bits);
   int row = bands.first_row(g.y, band) + share * kRows, rows = bands.first_row(g.y, band + 1) - row;
   if (rows <= 0) return;
   int plane = g.y.source * g.x.source, column = blockIdx.x * kThreads + threadIdx.x, top = max(band - 1, 0);
   scores += int64_t(plane * classes) * image;
-  labels += int64_t(g.y.target * g.x.target) * image;
+  labels = labels + int64_t(g.y.target * g.x.target) * image;
 
   LinearTaps x(g.x, min(column, g.x.target - 1), 1), y[kRows];
   if (!contest.largest) x.low_weight = -x.low_weight, x.high_weight = -x.high_weight;
@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 
   if (column >= g.x.target) return;
-  int32_t* place = labels + (row * g.x.target + column);
+  int place = row * g.x.target + column;
   unsigned doubtful = 0;
 #pragma unroll
   for (int i = 0; i < kRows && i < rows; ++i, place += g.x.target) {
@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(kThreads)
     float best = pair.best(i % 2);
     bool is_sure = kHasSoftmax ? survives_softmax(best, pair.before(i % 2), classes, contest) : best == best;
     if (!is_sure) doubtful |= 1 << i;
-    *place = pair.label(i % 2);
+    store(labels, place, pair.label(i % 2));
   }
   if (doubtful) settle(doubtful, row, column, scores, labels, classes, g, contest);
 }
@@ -179,7 +179,7 @@ auto band_kernel(int rows) {
 // Returns false where bands do not suit.
 template <typename T, typename Leaders>
 bool launch_bands(const T* scores, int64_t batch, int classes, const Geometry& g, const Contest& contest,
-                  int32_t* labels, cudaStream_t stream) {
+                  Indices labels, cudaStream_t stream) {
   bool is_enlargement = g.y.step > 1.0f / kLargestGridAxis && g.y.step < 1 && g.x.step < 0.95f;
   bool fits = std::max({g.y.target, g.y.source, g.x.target}) < kLargestGridAxis && classes <= kMostPackedClasses &&
               g.source_pixels() * classes <= INT32_MAX;
@@ -206,7 +206,7 @@ bool launch_bands(const T* scores, int64_t batch, int classes, const Geometry& g
 
 // The band kernels are the slowest to compile, so each form for half scores has a file, and so a core, of its own.
 template <typename T>
-using BandLauncher = bool(const T*, int64_t, int, const Geometry&, const Contest&, int32_t*, cudaStream_t);
+using BandLauncher = bool(const T*, int64_t, int, const Geometry&, const Contest&, Indices, cudaStream_t);
 extern BandLauncher<__half>* const launch_half_bands;
 extern BandLauncher<__half>* const launch_rounded_bands;
 

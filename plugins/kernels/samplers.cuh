@@ -188,11 +188,15 @@ struct FilterWindow {
   int start, end;
   float centre, step, inverse_stretch, share = 1;
 
-  __device__ FilterWindow(const Axis& axis, int pixel) : centre(pixel + 0.5f), step(axis.step) {
-    float stretch = fmaxf(step, 1.0f), reach = kIsCubic ? 2 * stretch : stretch;
-    inverse_stretch = 1 / stretch;
-    start = max(int(__fmaf_rn(centre, step, -reach) + 0.5f), 0);
-    end = min(int(__fmaf_rn(centre, step, reach) + 0.5f), axis.source);
+  __device__ static int edge(const Axis& axis, int pixel, float side) {
+    return int(__fmaf_rn(pixel + 0.5f, axis.step, side * (kIsCubic ? 2 : 1) * fmaxf(axis.step, 1.0f)) + 0.5f);
+  }
+  __device__ static int start_of(const Axis& axis, int pixel) { return max(edge(axis, pixel, -1), 0); }
+  __device__ static int end_of(const Axis& axis, int pixel) { return min(edge(axis, pixel, 1), axis.source); }
+
+  __device__ FilterWindow(const Axis& axis, int pixel)
+      : start(start_of(axis, pixel)), end(end_of(axis, pixel)), centre(pixel + 0.5f), step(axis.step) {
+    inverse_stretch = 1 / fmaxf(step, 1.0f);
     float total = 0;
     for (int tap = start; tap < end; ++tap) total += weight(tap);
     if (total != 0) share = 1 / total;

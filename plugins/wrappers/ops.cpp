@@ -12,6 +12,23 @@
 namespace torch2trt {
 namespace {
 
+// TensorRT 8 has no int64, so its caller would widen labels in a second pass. It can instead offer memory for them.
+struct Offer {
+  const void* output;  // of the engine
+  void* wide;
+  bool is_taken;
+};
+
+thread_local Offer* offers;
+thread_local int32_t offer_count;
+
+Indices indices_for(void* output) {
+  for (Offer* offer = offers; offer != offers + offer_count; ++offer) {
+    if (offer->output == output) return offer->is_taken = true, Indices{offer->wide, true};
+  }
+  return {output, false};
+}
+
 int64_t volume(const Dims& dims, int first, int end) {
   int64_t product = 1;
   for (int axis = first; axis < end; ++axis) product *= dims.d[axis];
@@ -101,7 +118,7 @@ struct ResizeArgmaxOp : Resizing {
   cudaError_t run(const Dims& in, const Dims& out, Inputs x, void* const* y, void*, cudaStream_t stream) const {
     Resize form;
     if (!describe(in, out, form)) return cudaErrorInvalidValue;
-    return resize_argmax(Scalar(is_half), *x, in.d[0], in.d[1], form, contest, static_cast<int32_t*>(y[0]), stream);
+    return resize_argmax(Scalar(is_half), *x, in.d[0], in.d[1], form, contest, indices_for(y[0]), stream);
   }
 };
 
@@ -125,7 +142,7 @@ struct ArgmaxOp : OfOneTensor {
     if (axis >= in.nbDims || !has_short_axes(in)) return cudaErrorInvalidValue;
     int64_t outer = volume(in, 0, axis), inner = volume(in, axis + 1, in.nbDims);
     if (outer * inner != volume(out, 0, out.nbDims)) return cudaErrorInvalidValue;
-    return argmax(Scalar(is_half), *x, outer, in.d[axis], inner, largest, static_cast<int32_t*>(y[0]), scratch, stream);
+    return argmax(Scalar(is_half), *x, outer, in.d[axis], inner, largest, indices_for(y[0]), scratch, stream);
   }
 };
 
@@ -201,4 +218,11 @@ PluginRegistrar<Creator<TopKOp>> topk_registrar;
 PluginRegistrar<Creator<NmsOp>> nms_registrar;
 
 }  // namespace
+
+// They hold for this thread's enqueues, until the next call. An output whose offer is taken is not written, so no
+// layer may read it.
+extern "C" __attribute__((visibility("default"))) void torch2trt_offer_int64(Offer* given, int32_t count) {
+  offers = given, offer_count = count;
+}
+
 }  // namespace torch2trt

@@ -132,7 +132,6 @@ def test_a_real_replay_is_compared(monkeypatch):
         replays.append(true(self, arguments))
         return replays[-1]
 
-    monkeypatch.setattr("torch2trt._runtime.executor.is_only_thread", lambda: True)
     monkeypatch.setattr(Executor, "replayed", replayed)
     x = on_device(floats(9))
     assert engine_of(convert(Net(torch.sin), x)).signature.is_replayable

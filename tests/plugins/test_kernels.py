@@ -77,9 +77,9 @@ def samples(shape, dtype):
 
 
 def assert_as_specified(library, settings, inputs, tolerance=0):
-    for x in inputs:
-        for got, want in zip(kernels.run(library, settings, x), specification.results(settings, x)):
-            is_same = torch.isclose(got, want, tolerance, tolerance, equal_nan=True)
+    for x, labels_dtype in zip(inputs, itertools.cycle([torch.int64, torch.int32])):
+        for got, want in zip(kernels.run(library, settings, x, labels_dtype), specification.results(settings, x)):
+            is_same = torch.isclose(got, want.to(got.dtype), tolerance, tolerance, equal_nan=True)
             assert got.shape == want.shape
             assert is_same.all(), f"{int((~is_same).sum())} of {got.numel()} differ: {settings} of {tuple(x.shape)}"
 
@@ -158,6 +158,22 @@ class TestOnAGpu:
             inputs = [x.clamp(-9, 9).where(x.isfinite(), x) for x in samples((2, 3, *source), dtype)]
             assert_as_specified(library, settings, inputs, tolerance)
 
+    @pytest.mark.parametrize("name", FILTERS[-2:])
+    def test_antialiased_shrinking(self, library, dtype, name):
+        """Rows of one run and of several, and windows on both sides of the most that a block takes."""
+        is_half = dtype == torch.float16
+        for source, size in [
+            ((108, 1920), (22, 224)),
+            ((9, 1030), (31, 515)),
+            ((5, 5001), (1, 41)),
+            ((250, 1000), (2, 4)),
+            ((62, 127), (1, 1)),
+        ]:
+            for is_aligned in (False, True):
+                settings = Resize(is_half, FILTERS.index(name), is_aligned, 0, *size, 0, 0, 0)
+                inputs = samples((2, 3, *source), dtype)[:3]
+                assert_as_specified(library, settings, inputs, 1e-3 if is_half else 1e-5)
+
     @pytest.mark.parametrize(("name", "rank"), forms(FILTERS[:4]))
     def test_resize_argmax(self, library, dtype, name, rank):
         rng = random.Random(rank)
@@ -190,7 +206,7 @@ class TestOnAGpu:
 
     def test_argmax(self, library, dtype):
         shapes = [(1,), (1000003,), (3, 50257), (2, 40000, 3), (8401, 81), (2, 21, 33, 65), (700, 37), (5, 1, 7)]
-        shapes += [(1 << 20,), (9000, 128), (3, 21, 20000)]  # read four at a time
+        shapes += [(1 << 20,), (9000, 128), (3, 21, 20000), (70, 270000)]  # read four at a time
         for shape in shapes:
             inputs = [*samples(shape, dtype), torch.full(shape, -inf, dtype=dtype, device="cuda")]
             for axis, largest in itertools.product(range(len(shape)), [False, True]):

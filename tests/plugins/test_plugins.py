@@ -1,5 +1,6 @@
 """The plugins inside real engines."""
 
+import copy
 import os
 import struct
 import subprocess
@@ -13,9 +14,11 @@ import torch2trt
 from cases import CASES
 from support import assert_matches_eager, assert_ranks_like_eager, assert_same, convert, floats, layer_types
 from support.heads import FUSED, upsampled
+from torch2trt import _trt
 from torch2trt._driver import pipeline
 from torch2trt._trt.plugins import library
 from torch2trt._trt.plugins.settings import KINDS, Argmax, Nms, Resize, ResizeArgmax, TopK, deserialised, number_codes
+from torch2trt.trt_module import engine_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.plugins, pytest.mark.filterwarnings("error:torch2trt")]
 SELECTING_CASES = [name for name, case in CASES.items() if getattr(case.model, "__module__", "") == "cases.selection"]
@@ -49,6 +52,23 @@ def test_every_fused_head_gives_eagers_labels(dtype):
     converted = assert_matches_eager(forward, x, also=[[y.to(dtype)] for y in others], plugins=True)
     assert layer_types(converted).count("PLUGIN_V2") == len(FUSED)
     assert "RESIZE" not in layer_types(converted)
+
+
+@pytest.mark.skipif(_trt.has_int64(), reason="this TensorRT gives int64 itself")
+def test_labels_are_written_as_int64_unless_a_layer_reads_them(monkeypatch):
+    def forward(x):
+        read = x.argmin(1)
+        return upsampled(x).argmax(1), x.argmax(1), x.argmax(1), read, read > 3, x.max(2).indices
+
+    x = rough(2, 21, 9, 13).cuda()
+    converted = assert_matches_eager(forward, x, plugins=True)
+    assert {"output_0", "output_1"} <= set(engine_of(converted).signature.from_plugins)
+    assert "output_3" not in engine_of(converted).signature.from_plugins
+    for _ in range(20):
+        assert_same(converted(x.copy_(rough(*x.shape))), forward(x), 0)
+    assert torch2trt.TRTModule(converted.engine)(x)[0].equal(forward(x)[0].int())
+    monkeypatch.setattr(library, "_loaded", [library.load()._replace(offer_int64=None)])
+    assert_same(copy.deepcopy(converted)(x), forward(x), 0)
 
 
 def test_a_fused_head_with_every_axis_dynamic():

@@ -1,6 +1,6 @@
 """Replaying a CUDA graph must change nothing but the speed."""
 
-import threading
+import time
 
 import pytest
 import torch
@@ -8,20 +8,17 @@ from torch import nn
 
 import torch2trt
 from support import Net, assert_same, convert, floats
+from support.threads import repeating
 from torch2trt._runtime import cuda, graphs
 
 WARM_UP = 30
-
-
-def test_a_capture_waits_while_another_thread_could_synchronise(monkeypatch):
-    class Monitor(threading.Thread):
-        __module__ = "tqdm._monitor"
-
-    threads = [threading.current_thread(), Monitor()]
-    monkeypatch.setattr(threading, "enumerate", lambda: threads)
-    assert graphs.is_only_thread()
-    threads.append(threading.Thread(target=torch.cuda.synchronize))
-    assert not graphs.is_only_thread()
+NEIGHBOURS = {
+    "sleeps": lambda: time.sleep(0.03),
+    "synchronises": lambda: (torch.ones(9, device="cuda").sum().item(), torch.cuda.synchronize()),
+    "is a camera": lambda: (time.sleep(0.002), torch.ones(99999).cuda().mul(2), torch.cuda.synchronize()),
+    "frees memory": lambda: (time.sleep(0.001), torch.empty(1 << 24, device="cuda").numel(), torch.cuda.empty_cache()),
+    "synchronises by itself": lambda: (torch.ones(9, device="cuda"), cuda.call("cuCtxSynchronize")),
+}
 
 
 def test_addresses_that_keep_changing_cost_few_captures(monkeypatch):
@@ -63,8 +60,7 @@ def model(pair):
 
 
 @pytest.fixture
-def converted(pair, monkeypatch):
-    monkeypatch.setattr(graphs, "is_only_thread", lambda: True)  # the test runner has threads
+def converted(pair):
     module = torch2trt.TRTModule()
     module.load_state_dict(pair[1])
     return module
@@ -92,6 +88,16 @@ class TestOnAGpu:
             for x in buffers * 60:
                 torch.testing.assert_close(converted(x.normal_()), model(x))
             assert count_graphs(converted) >= len(buffers)
+
+    @pytest.mark.parametrize("work", NEIGHBOURS)
+    def test_beside_a_thread_that_it_must_not_disturb(self, model, converted, work):
+        with repeating(NEIGHBOURS[work]):
+            for batch in (2, 4, 1) * 4:
+                x = image(batch)
+                assert_same(warmed_up(converted, x)(x.normal_()), model(x), 1e-5)
+            for _ in range(3000):
+                converted(x)
+        assert count_graphs(converted) or work not in ("sleeps", "synchronises", "is a camera")
 
     def test_results_are_fresh(self, model, converted):
         x = image()

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from support import assert_same, convert, floats
+from torch2trt import _trt
 from torch2trt._ir.limits import Limit
 from torch2trt._runtime import screening
 from torch2trt._trt import quirks
@@ -46,7 +47,7 @@ def test_the_kernel_finds_one_value_anywhere(dtype, takes):
                 x[:count], x[place] = 1, value
                 screen.reset()
                 screen.launch([0, x.data_ptr()], torch.cuda.current_stream().cuda_stream)
-                assert screen.passes(torch.cuda.current_stream()) == passes
+                assert screen.passes() == passes
 
 
 @pytest.mark.gpu
@@ -58,7 +59,7 @@ def test_the_kernel_reads_bytes(value):
     screen.set_counts([1025])
     screen.reset()
     screen.launch([x.data_ptr()], torch.cuda.current_stream().cuda_stream)
-    assert screen.passes(torch.cuda.current_stream()) == (value == 100)
+    assert screen.passes() == (value == 100)
 
 
 @pytest.fixture(scope="module")
@@ -151,3 +152,23 @@ def test_the_detour_from_the_default_stream_keeps_the_order(rectifier, monkeypat
     for module, sign in ((rectifier, 1), (unchecked, -1)):
         torch.cuda._sleep(10**8)
         assert_same(module(x.add_(1)) * 2, x * 2 * sign, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(_trt.has_int64(), reason="this TensorRT takes int64 as it is")
+def test_int64_inputs_are_checked_beside_the_engine():
+    n, x = torch.zeros(3, 700, dtype=torch.int64, device="cuda"), torch.ones(3, 700, device="cuda")
+    converted = convert(lambda x, n: torch.where(n > 0, x, -x), x, n)
+    for value in (5, 2**31 - 1, -(2**31), 2**31, -(2**31) - 1, 2**32, -(2**63), 7):
+        n[2, -1] = value
+        for given in [n] * 6 + [n.t().contiguous().t(), n[2:].expand(3, -1)]:
+            if -(2**31) <= value < 2**31:
+                assert_same(converted(x, given), torch.where(given > 0, x, -x), 0)
+            else:
+                with pytest.raises(OverflowError, match=f"input_1 holds {value}"):
+                    converted(x, given)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = converted(x, n)
+    n.fill_(1)
+    graph.replay()
+    assert_same(y, x, 0)

@@ -19,6 +19,10 @@ class Geometry(ctypes.Structure):
     _fields_ = (("head", c_int32 * 3), ("source", c_int32 * 3), ("target", c_int32 * 3), ("step", c_float * 3))
 
 
+class Indices(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("are_int64", c_bool))
+
+
 def compiled(architecture):
     sources = b"".join(path.read_bytes() for path in sorted(_compile.KERNELS[0].parent.iterdir()))
     path = Path(__file__).parents[2] / "build" / f"kernels-{architecture}-{hashlib.sha256(sources).hexdigest()[:12]}.so"
@@ -51,9 +55,12 @@ def suppress(kernels, settings, boxes, scores, *others):
     return buffers[:2]
 
 
-def run(kernels, settings, x):
+def run(kernels, settings, x, labels_dtype=torch.int32):
     def empty(shape, dtype):
         return torch.empty(shape, dtype=dtype, device="cuda")
+
+    def indices(y):
+        return Indices(y.data_ptr(), y.dtype == torch.int64)
 
     def call(kernel, *arguments):
         plain = [c_void_p(a.data_ptr()) if isinstance(a, torch.Tensor) else a for a in (x, *arguments)]
@@ -69,16 +76,16 @@ def run(kernels, settings, x):
     if isinstance(settings, Argmax):
         outer, (length, *inner) = x.shape[: settings.axis], x.shape[settings.axis :]
         sizes = c_int64(math.prod(outer)), length, c_int64(math.prod(inner))
-        y = empty((*outer, *inner), torch.int32)
-        call(kernels.argmax, *sizes, c_bool(settings.largest), y, empty(ARGMAX_WORKSPACE, torch.uint8))
+        y = empty((*outer, *inner), labels_dtype)
+        call(kernels.argmax, *sizes, c_bool(settings.largest), indices(y), empty(ARGMAX_WORKSPACE, torch.uint8))
         return [y]
     rank, size = x.ndim - 2, (settings.depth, settings.height, settings.width)
     steps = settings.depth_step, settings.height_step, settings.width_step
     geometry = byref(Geometry((settings.filter, settings.aligns_corners, rank), (1, 1, *x.shape[2:])[-3:], size, steps))
     if isinstance(settings, ResizeArgmax):
         contest = (c_int32 * 4)(settings.largest, settings.rounds_scores, settings.softmax, settings.rounds_softmax)
-        y = empty((len(x), *size[-rank:]), torch.int32)
-        call(kernels.resize_argmax, c_int64(len(x)), x.shape[1], geometry, contest, y)
+        y = empty((len(x), *size[-rank:]), labels_dtype)
+        call(kernels.resize_argmax, c_int64(len(x)), x.shape[1], geometry, contest, indices(y))
     else:
         y = empty((*x.shape[:2], *size[-rank:]), x.dtype)
         call(kernels.resize, c_int64(math.prod(x.shape[:2])), geometry, y)

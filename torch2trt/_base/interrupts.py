@@ -41,7 +41,7 @@ class Job:
             thread.start()
             while errand := self._next_errand():
                 errand()
-            thread.join()  # a thread that lingers would prevent CUDA graphs
+            thread.join()
         except BaseException:
             self.is_abandoned = True
             raise
@@ -95,6 +95,10 @@ def is_abandoned() -> bool:
         job.is_quiet.set()
         threading.Event().wait()  # Python would end this thread by unwinding it, which aborts inside TensorRT
     return True
+
+
+def is_building() -> bool:
+    return bool(_jobs)
 
 
 def abandoned_jobs() -> list[Job]:

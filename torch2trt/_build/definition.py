@@ -163,6 +163,7 @@ def _lowered(request: Request, captured: Capture, builder: Any, env: Environment
         index_sites=lowering.index_sites,
         is_replayable=is_plain and not request.placement,
         fault_reasons=net.fault_reasons,
+        from_plugins=_unread_results_of_plugins(net.network) if net.own_plugin_layers else [],
         limits=_by_name(request, needed_limits(lowering.steps, env.assumed_finite, graph.inputs, safeguards.limits)),
     )
     return Definition(
@@ -178,6 +179,14 @@ def _lowered(request: Request, captured: Capture, builder: Any, env: Environment
         digest=digest,
         steps=lowering.steps,
     )
+
+
+def _unread_results_of_plugins(network: Any) -> list[str]:
+    layers = list(_trt.layers_of(network))
+    read = {x.name for layer in layers for x in map(layer.get_input, range(layer.num_inputs)) if x is not None}
+    plugins = (layer for layer in layers if _trt.layer_type(layer) == "PLUGIN_V2")
+    made = (layer.get_output(0) for layer in plugins)
+    return [y.name for y in made if y.is_network_output and y.name not in read]
 
 
 def _parsed(request: Request, builder: Any, config: Any) -> Definition:

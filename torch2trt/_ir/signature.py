@@ -98,6 +98,7 @@ class Signature:
     empty_calls: EmptyCalls | None = None  # where min_shapes had a 0
     needs_dense: str = ""  # why the model gives other results for inputs with other strides
     limits: dict[str, Limit] = field(default_factory=dict)  # by name, of the inputs that can make the engine go wrong
+    from_plugins: list[str] = field(default_factory=list)  # the outputs that a plugin writes and no layer reads
 
     @property
     def keywords(self) -> list[str]:

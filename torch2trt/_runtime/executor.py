@@ -10,10 +10,11 @@ from typing import Any, Sequence
 import torch
 
 from .._ir.signature import Signature
+from . import threads
 from .context import ALIGNMENT, Context
-from .graphs import Addresses, Graphs, is_only_thread
+from .graphs import Addresses, Graphs
 from .outputs import Buffers, Outputs
-from .screening import Screen
+from .screening import Int32Screen, Screen
 
 
 class NoReplay(Exception):
@@ -37,10 +38,11 @@ class Executor:
         self._stream: torch.cuda.Stream | None = None
         self._raw_stream: int | None = None
         self._screen: Screen | None = None
-        if signature.limits:
+        if signature.limits or not self._binds_inputs_as_given:
             with torch.cuda.device(device):
                 dtypes = {name: self._context.dtypes[name] for name in self._context.input_names}
-                self._screen = Screen(signature.limits, dtypes)
+                self._screen = Screen(signature.limits, dtypes) if signature.limits else None
+                self._int32_screen = Int32Screen(ports, dtypes)
         self._must_replay = False
 
     @property
@@ -56,7 +58,7 @@ class Executor:
 
     def replayed(self, arguments: Sequence[Any]) -> Any:
         """A call's result by way of a CUDA graph. Raises `NoReplay` if there can be none."""
-        if not (self._replays_by_default and is_only_thread()):
+        if not self._replays_by_default:
             raise NoReplay
         self._must_replay = True
         try:
@@ -74,6 +76,7 @@ class Executor:
         except AttributeError:
             self.signature.flatten(arguments)  # says which is not a tensor
             raise
+        threads.let_a_capture_end()
         with self._lock:
             if described != self._accepted:
                 if not self._accept(arguments):
@@ -81,8 +84,10 @@ class Executor:
                 self._accepted = described
             if self.signature.needs_dense:
                 self.signature.check_layouts(given)
+            awaits_int64 = False
             if not self._binds_inputs_as_given:
-                tensors = list(self.signature.narrow(tensors, self._context.dtypes, check_int64).values())
+                awaits_int64 = check_int64 and self._int32_screen.start(given)
+                tensors = list(self.signature.narrow(tensors, self._context.dtypes, check_int64=False).values())
             addresses: Addresses = ()
             copies = []  # they must live until the launch
             for x in tensors:
@@ -92,6 +97,9 @@ class Executor:
                     address = copies[-1].data_ptr()
                 addresses += (address,)
             buffers, is_suspect = self._screened(addresses, cuda_graphs)
+            may_have_wrapped = awaits_int64 and not self._int32_screen.passes()
+        if may_have_wrapped:
+            self.signature.narrow(given, self._context.dtypes)  # says where
         if is_suspect:
             self.signature.check_values(given)
         return self.signature.assemble(buffers.results, given, check_int64)
@@ -106,9 +114,8 @@ class Executor:
             self._change_stream()
         if self._screen is None:
             return self._launch(inputs, setting, cuda_graphs), False
-        assert self._stream is not None
         self._screen.reset()
-        return self._launch(inputs, setting, cuda_graphs), not self._screen.passes(self._stream)
+        return self._launch(inputs, setting, cuda_graphs), not self._screen.passes()
 
     def _launch(self, inputs: Addresses, setting: tuple[int, bool], cuda_graphs: bool | None) -> Buffers:
         stream = setting[0]
@@ -131,7 +138,9 @@ class Executor:
         """TensorRT must have run before a capture. That run's results are wiped, so that they cannot stand in."""
         for result in self._enqueue(inputs, buffers, stream).results.values():
             result.zero_()
-        self._graphs.capture(inputs + buffers.addresses, partial(self._record, inputs, buffers))
+        with threads.held_back() as is_safe:
+            if is_safe:
+                self._graphs.capture(inputs + buffers.addresses, partial(self._record, inputs, buffers))
         if not self._graphs.replay(inputs + buffers.addresses, stream):
             raise NoReplay
         torch.cuda.current_stream().synchronize()  # the inputs are checked twice, and a call waits only for the first
@@ -139,8 +148,8 @@ class Executor:
     def _enqueue(self, inputs: Addresses, buffers: Buffers, stream: int, is_callers_graph: bool = False) -> Buffers:
         if self._screen:
             self._screen.launch(inputs, stream, asserts=is_callers_graph)
-        self._context.enqueue(inputs + buffers.addresses, stream)
-        buffers.widen()
+        with buffers.widening():
+            self._context.enqueue(inputs + buffers.addresses, stream)
         return buffers
 
     def _record(self, inputs: Addresses, buffers: Buffers, stream: int) -> None:
@@ -159,7 +168,7 @@ class Executor:
         self._graphs.forget()
         shapes = {port.name: tuple(tensor.shape) for port, tensor in zip(self.signature.inputs, tensors)}
         forms = dict(zip(self._context.output_names, self._context.set_shapes(shapes)))
-        self._outputs = Outputs(forms, self.signature.outputs, self._device)
+        self._outputs = Outputs(forms, self.signature, self._device)
         if self._screen:
             self._screen.set_counts([math.prod(shapes[name]) for name in self._context.input_names])
         return True

@@ -7,19 +7,17 @@ called directly: torch's own graphs would also take over its random number gener
 from __future__ import annotations
 
 import ctypes
-import threading
 from collections import Counter
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Callable, Tuple
 
-from . import cuda
+from . import cuda, threads
 
 Addresses = Tuple[int, ...]
 
 _MOST_GRAPHS, _MOST_COUNTED = 16, 256
 _FIRST_PATIENCE = 3  # calls with the same addresses, of which the last is captured
-# These packages' threads never touch the GPU.
-_HARMLESS_THREADS = ("ipykernel", "IPython", "tqdm")
+_LONGEST_PAUSE = 500  # calls between two looks at busy threads
 _THREAD_LOCAL = 1
 _KERNEL_NODE, _COPY_NODE, _FILL_NODE, _EMPTY_NODE = 0, 1, 2, 5
 _DEVICE_MEMORY = 2
@@ -33,6 +31,7 @@ class Graphs:
         self._retired: list[_Graph] = []
         self._calls: Counter[Addresses] = Counter()
         self._patience = _FIRST_PATIENCE
+        self._pause = 0
         self._is_capturable = True
 
     def forget(self) -> None:
@@ -53,9 +52,13 @@ class Graphs:
         self._calls[addresses] += 1
         if self._calls[addresses] < self._patience or not self._is_capturable:
             return
-        del self._calls[addresses]
-        if despite_threads or is_only_thread():
-            self.capture(addresses, enqueue)
+        with threads.held_back() as is_safe:
+            if is_safe or despite_threads:
+                del self._calls[addresses]
+                self.capture(addresses, enqueue)
+            else:
+                self._pause = min(2 * self._pause + 1, _LONGEST_PAUSE)
+                self._calls[addresses] -= self._pause
 
     def capture(self, addresses: Addresses, enqueue: Callable[[int], None]) -> None:
         if self._retired or len(self._graphs) >= _MOST_GRAPHS:
@@ -67,13 +70,6 @@ class Graphs:
             self._graphs[addresses] = _Graph(enqueue)
         except (RuntimeError, OSError, AttributeError):  # the last two: no driver library, or an old one
             self._is_capturable = False
-
-
-def is_only_thread() -> bool:
-    """During a capture, `torch.cuda.synchronize()` fails in every thread, so no other may be about."""
-    others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
-    makers = (getattr(thread, "_target", None) or type(thread) for thread in others)
-    return all(str(getattr(maker, "__module__", "")).partition(".")[0] in _HARMLESS_THREADS for maker in makers)
 
 
 class _Graph:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from typing import Sequence
+from typing import Iterator
 
 import torch
 
-from .._ir.signature import Output
+from .._ir.signature import Signature
+from .._trt.plugins import library
 
 _MOST_BYTES_AHEAD = 1 << 20
 
@@ -16,12 +18,13 @@ class Outputs:
     """Says what to allocate at the present shapes."""
 
     def __init__(
-        self, forms: dict[str, tuple[tuple[int, ...], torch.dtype]], ports: Sequence[Output], device: torch.device
+        self, forms: dict[str, tuple[tuple[int, ...], torch.dtype]], signature: Signature, device: torch.device
     ) -> None:
         """`forms` are the shape and dtype of each of the engine's outputs."""
-        self.forms, self.device = forms, device
+        self.forms, self.device, ports = forms, device, signature.outputs
         # TensorRT 8 has no int64. A result that is cut to a count is widened after that.
         self.widened = {port.name: port.dtype for port in ports if port.dtype != forms[port.name][1] and not port.trims}
+        self.offered = [name for name in signature.from_plugins if self.widened.get(name) == torch.int64]
         size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in forms.values())
         self.are_small = size <= _MOST_BYTES_AHEAD
 
@@ -35,9 +38,16 @@ class Buffers:
         own = {name: torch.empty(shape, dtype=dtype, device=device) for name, (shape, dtype) in forms.items()}
         wide = {name: torch.empty_like(own[name], dtype=dtype) for name, dtype in outputs.widened.items()}
         self.results = {**own, **wide}
-        self.copies = [(tensor, own[name]) for name, tensor in wide.items()]
+        self._pairs = {name: (own[name], tensor) for name, tensor in wide.items()}
+        self._offered = outputs.offered
         self.addresses = tuple([tensor.data_ptr() for tensor in (*own.values(), *wide.values())])
 
-    def widen(self) -> None:
-        for wide, narrow in self.copies:
-            wide.copy_(narrow)
+    @contextlib.contextmanager
+    def widening(self) -> Iterator[None]:
+        """Goes around the engine's enqueue."""
+        offers = {name: [x.data_ptr() for x in self._pairs[name]] for name in self._offered}
+        with library.offering_int64(offers) as taken:
+            yield
+        for name, (narrow, wide) in self._pairs.items():
+            if name not in taken:
+                wide.copy_(narrow)

@@ -10,7 +10,7 @@ import os
 import re
 import threading
 from pathlib import Path
-from typing import Any, Collection, NamedTuple
+from typing import Any, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -33,6 +33,11 @@ class Unavailable(Exception):
 class Library(NamedTuple):
     path: Path
     digest: str
+    offer_int64: Any = None  # the library of version 1.0.0 has none
+
+
+class _Offer(ctypes.Structure):
+    _fields_ = (("output", ctypes.c_void_p), ("wide", ctypes.c_void_p), ("is_taken", ctypes.c_bool))
 
 
 _loaded: list[Library] = []  # at most one, since a plugin's name can be registered only once
@@ -109,14 +114,14 @@ def load(names: Collection[str] = KINDS) -> Library:
             path = find(names)
             try:
                 digest = hashlib.sha256(path.read_bytes()).hexdigest()[:12]
-                ctypes.CDLL(str(path))
+                handle = ctypes.CDLL(str(path))
             except OSError as error:
                 raise Unavailable(
                     f"the plugin library does not load: {error}. Build it again ({BUILD_COMMAND})"
                 ) from error
             if not any(map(creator, KINDS)):
                 raise Unavailable(f"{path} is for another TensorRT. Build it again ({BUILD_COMMAND})")
-            _loaded.append(Library(path, digest))
+            _loaded.append(Library(path, digest, getattr(handle, "torch2trt_offer_int64", None)))
     if missing := [name for name in names if not creator(name)]:
         cure = f"Build it again, or unset {VARIABLE}" if os.environ.get(VARIABLE) else f"Run: {BUILD_COMMAND}"
         raise Unavailable(f"{_loaded[0].path} is from an earlier torch2trt, and lacks {', '.join(missing)}. {cure}")
@@ -142,6 +147,26 @@ def create(settings: Settings) -> Any:
     numbers = {name: np.array([getattr(settings, name)], code) for name, code in number_codes(type(settings)).items()}
     fields = [trt.PluginField(name, number, types[number.dtype.char]) for name, number in numbers.items()]
     return creator(settings.name).create_plugin(settings.name, trt.PluginFieldCollection(fields))
+
+
+@contextlib.contextmanager
+def offering_int64(addresses: Mapping[str, Sequence[int]]) -> Iterator[list[str]]:
+    """Lets the plugins that are enqueued inside write each named output at its second address, as int64.
+
+    The list then has the names of those that they did write there.
+    """
+    taken: list[str] = []
+    offer = _loaded[0].offer_int64 if addresses and _loaded else None
+    if offer is None:
+        yield taken
+        return
+    offers = (_Offer * len(addresses))(*map(tuple, addresses.values()))
+    try:
+        offer(offers, len(offers))
+        yield taken
+    finally:
+        offer(None, 0)
+    taken += [name for name, each in zip(addresses, offers) if each.is_taken]
 
 
 def named_in(plan: Any) -> list[str]:
