@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from support import (
@@ -64,6 +65,58 @@ MODELS = {
 }
 
 
+def assigned(x, key, value):
+    y = x.clone()
+    y[key] = value
+    return y
+
+
+def split_again(x, y, z):
+    return torch.cat([y, x[:2], z]).exp().split([len(y), 2, len(z)])
+
+
+def places(x):
+    return (x[:, 0] > 0).nonzero()[:, 0]
+
+
+# Each takes a tensor, some of its rows, and the others.
+MOVES = {
+    "split": lambda x, y, z: (split_again(x, y, z), x.t().split([len(y), 7 - len(y)], 1)),
+    "sliced": lambda x, y, z: (y[1:], y[:-1], y[-2:], y[::2], y[1:4:2], y[-9:-1], y[5:2], y.t()[:, 2:].flatten()),
+    "neighbours": lambda x, y, z: (y[1:] - y[:-1], y[::2].t().reshape(-1)),
+    "sliced by a count": lambda x, y, z: (x[len(y) :], x[: len(y) - 1], y[len(z) :], y[: len(z)], x[-len(y) :]),
+    "assigned": lambda x, y, z: (
+        assigned(x, slice(len(y)), y),
+        assigned(x, slice(len(z), None), 5),
+        assigned(y, slice(1, None, 2), 9),
+        assigned(y, (slice(None), slice(2)), y[:, 1:]),
+    ),
+    "one row": lambda x, y, z: (torch.cat([x, x]).select(0, len(y)), assigned(torch.cat([y, x]), -2, x[0])),
+    "padded": lambda x, y, z: (
+        F.pad(y, (0, 0, 0, 9 - len(y))),
+        F.pad(y, (1, 0, 2, 1), value=3),
+        F.pad(y[:4].long(), (0, 0, 4 - len(y[:4]), 0), value=-1),
+        torch.cat([y, y.new_zeros(7 - len(y), 3)]),
+    ),
+    "flipped and repeated": lambda x, y, z: (y.flip(0), y.flip(0, 1), y.repeat(2, 2), x[0].repeat(len(y), 1)),
+    "viewed": lambda x, y, z: (
+        y.t().flatten(),
+        y.reshape(3, len(y)),
+        (y[:, None] - z).flatten(0, 1),
+        torch.cat([y, y]).view(2, len(y), 3),
+    ),
+    "weighed": lambda x, y, z: (y.softmax(0), y.log_softmax(0), y.norm(dim=0), (y @ y.t()).triu(1)),
+    "scattered": lambda x, y, z: (
+        x.index_add(0, places(x) // 2, y),
+        x.index_copy(0, 6 - places(x), y),
+        x.index_fill(0, places(x) - 7, 4),
+        x.scatter(0, places(x)[:, None].expand(-1, 3), y * 2),
+        y.scatter_add(1, (y > 1).long(), y),
+    ),
+}
+MODELS.update({name: lambda x, move=move: move(x, rows(x), rows(-x)) for name, move in MOVES.items()})
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_matches_eager_for_any_count(name):
     assert_matches_eager(MODELS[name], X, **SOME_ALL_NONE)
@@ -102,10 +155,16 @@ def test_a_branch_on_a_count_is_refused():
 
 @pytest.mark.parametrize(
     "model",
-    [lambda x: rows(x).softmax(0), lambda x: rows(x).t().flatten(), lambda x: rows(x)[1:], lambda x: rows(x).flip(0)],
+    [lambda x: rows(x).var(0), lambda x: rows(x).roll(1, 0), lambda x: F.avg_pool1d(rows(x * x).t(), 1)],
 )
 def test_an_op_that_would_read_the_padding_is_refused(model):
     assert_points_at(refusal(model, X), "rows(x)")
+
+
+def test_a_loop_over_the_rows_is_refused():
+    message = refusal(lambda x: torch.stack([row * 2 for row in rows(x * x)]), X)
+    assert "docs/guide/detection.md" in message
+    assert_points_at(message, "for row in")
 
 
 def boxes(count):

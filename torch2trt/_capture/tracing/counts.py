@@ -19,6 +19,10 @@ _PUTS = (aten.index_put.default, aten.index_put_.default)
 BOXES = "torchvision.ops.boxes"
 BRANCHES = ("_batched_nms_vanilla", "_batched_nms_coordinate_trick")
 FIXED_SHAPE_ADVICE = "Keep a fixed shape, with torch.where or topk, or move this out of the converted module."
+_LOOP_ADVICE = (
+    "Work on all the rows at once, or return them and go through them outside the converted module.\n"
+    "docs/guide/detection.md shows that under Masks, for a detector that pastes each mask into the image."
+)
 
 
 def has_counted_result(op: Any) -> bool:
@@ -38,6 +42,8 @@ class Masks:
                 what = f"This torchvision has no {missing[0]}, so capture cannot follow its NMS."
                 self._recorder.stop(what, "Convert with torchvision 0.16 to 0.28, or update torch2trt.")
             return NMS, (args[0], args[1], None, args[2])
+        if op is aten.unbind.int and self._symbols.is_counted(self._symbols.size(args[0].shape[(*args, 0)[1]])):
+            self._recorder.stop("Python loops here over rows whose number depends on a tensor's values.", _LOOP_ADVICE)
         if op is aten.masked_select.default:
             with self._recorder:
                 x, mask = map(torch.atleast_1d, torch.broadcast_tensors(*args))

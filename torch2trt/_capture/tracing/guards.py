@@ -79,11 +79,18 @@ def _is_short_cut(test: Size, symbols: Symbols) -> bool:
     """Whether torch only passed up a quicker way for one length, or for at most one row. Its usual way covers those."""
     if test.op == "!=":
         return not any(isinstance(side, Size) and side.op == "%" for side in test.args)
-    if test.op == "==" or (test.op == "<=" and test.args[0] == 0):  # these are demands
+    if (test.op, test.args[0]) in (("<", 1), ("<=", 2)) and symbols.ranges.extremes(test.args[1])[0] >= 0:
+        return True  # of a length that follows from a count, as that of rows[1:] does
+    if (test.op == "==" and not _has_a_stride(test)) or (test.op == "<=" and test.args[0] == 0):  # these are demands
         return False
     grid, _ = symbols.ranges.grid(test)
     has_few_rows = np.any([grid[name] <= 1 for name in test.axes & symbols.counts], axis=0)
     return bool((evaluate(test, grid) | has_few_rows).all())
+
+
+def _has_a_stride(size: object) -> bool:
+    """In a stride, torch takes each length as at least 1."""
+    return isinstance(size, Size) and ((size.op == "max" and 1 in size.args) or any(map(_has_a_stride, size.args)))
 
 
 def _ties_two_sizes(guard: Guard) -> bool:

@@ -24,12 +24,14 @@ def clamped_slice(symbols: Symbols, args: Sequence[Any]) -> torch.Tensor | None:
     numbers = x.shape[dim], given.get("start"), given.get("end")
     _, start, end = sizes = list(map(symbols.size, numbers))
     is_whole = not start and (end is None or (isinstance(end, int) and end >= _NO_END))
-    if is_whole or not any(isinstance(n, Size) for n in sizes) or any(map(symbols.is_counted, sizes)):
+    if is_whole or not any(isinstance(n, Size) for n in sizes):
         return None
     if not isinstance(step, int):
         return None
     with symbols.questions_set_aside():
         first = 0 if start is None else _position(symbols, numbers[1], numbers[0])
+        if symbols.is_counted(sizes[0]) and start and symbols.ranges.extremes(start)[0] >= 0:
+            first = numbers[1]  # max(count - 2, 0) gets less room than count - min(count, 2)
         last = numbers[0] if end is None else _position(symbols, numbers[2], numbers[0])
         with enable_python_dispatcher():
             torchs = symbols.size(_SLICE(*args).shape[dim])
@@ -67,6 +69,6 @@ def _is_needed(symbols: Symbols, differs: Size) -> bool:
     """Axes of two inputs often go together, as in `mask[:, : x.shape[1]]`. Each call then checks that they do."""
     if not differs.axes:
         return bool(evaluate(differs, {}))
-    if len({name.rpartition(".shape")[0] for name in differs.axes}) > 1:
+    if len({name.rpartition(".shape")[0] for name in differs.axes}) > 1 and not symbols.is_counted(differs):
         return any(evaluate(differs, named) for named in symbols.named_lengths if differs.axes <= named.keys())
     return bool(evaluate(differs, symbols.ranges.grid(differs)[0]).any())

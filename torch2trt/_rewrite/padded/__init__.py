@@ -14,7 +14,6 @@ import torch
 from ..._base.errors import Location, Problem, Refused
 from ..._capture.tracing import CaptureStopped, Symbols
 from ..._ir.graph import Graph, Node, Value
-from ..._ir.registry import find_converter
 from ..._ir.sizes import Size
 from .rules import apply_rule
 from .step import Counts, Step
@@ -66,8 +65,6 @@ class _Rewriter:
             self.nodes.append(node.with_values(self.twins))
         else:
             try:
-                if not (node.count_made or find_converter(node.op)):
-                    raise Refused("it has no converter")
                 self.twins.update(zip(node.outputs, self.trace(node.location, partial(apply_rule, node=node))))
             except (Refused, CaptureStopped, RuntimeError) as refusal:
                 self.problems.append(Problem(f"{node}: {refusal}.", node.location, _ADVICE))

@@ -15,21 +15,6 @@ from .ops import CHECKED, COMPACT, MOST_BOXES, SUPPRESS, SURVIVORS
 from .step import CANNOT, Step, rule
 
 
-@rule("cat")
-def _cat(step: Step, node: Node) -> Any:
-    dim = (*node.args, 0)[1]
-    parts = [x for x in node.args[0] if 0 not in x.shape]
-    (joined,) = step.call(node)
-    if not any(step.is_counted(x.shape[dim]) for x in parts[:-1]):
-        return joined
-    places = torch.arange(joined.shape[dim], device=joined.device)
-    sources, end = places, step.count(0)
-    for x in parts[:-1]:  # each later row steps over this part's padding
-        end = end + step.count(x.shape[dim])
-        sources = sources + (places >= end) * (step.most(x.shape[dim]) - step.count(x.shape[dim]))
-    return joined.index_select(dim, sources.clamp(max=joined.shape[dim] - 1))
-
-
 def _worst(dtype: torch.dtype, largest: bool) -> Any:
     """TensorRT 8 cannot hold int64's."""
     if dtype.is_floating_point:
@@ -58,6 +43,19 @@ def _reduction(step: Step, node: Node) -> Any:
         operand = torch.where(step.is_real(x, [axis]), operand, operand.narrow(axis, 0, 1))
     is_empty = step.count(math.prod(x.shape[axis] for axis in axes)) == 0
     return [CHECKED(y, is_empty, "An extreme of no rows was asked for") for y in step.call(node, {0: operand})]
+
+
+@rule("_softmax _log_softmax")
+def _softmax(step: Step, node: Node) -> Any:
+    return step.call(node, {0: step.filled(node.args[0], -math.inf, step.axes_worked(node))})
+
+
+@rule("linalg_vector_norm")
+def _norm(step: Step, node: Node) -> Any:
+    axes = step.axes_worked(node)
+    if axes and not 0 <= by_name(node.op, node.args, node.kwargs).get("ord", 2) < math.inf:
+        raise Refused(CANNOT)
+    return step.call(node, {0: step.filled(node.args[0], 0, axes)})
 
 
 @rule("sort argsort topk")
@@ -128,6 +126,21 @@ def _index_put(step: Step, node: Node) -> Any:
     indices[axis] = torch.where(_all_real(step, given), index, length)
     longer = torch.cat([target, target.narrow(axis, 0, 1)], axis)
     return step.call(node, {0: longer, 1: indices})[0].narrow(axis, 0, length)
+
+
+@rule("scatter scatter_add scatter_reduce index_add index_copy index_fill index_reduce")
+def _scatter(step: Step, node: Node) -> Any:
+    """As above, with one more row."""
+    x, dim, given = node.args[:3]
+    if not x.shape:
+        raise Refused(CANNOT)
+    target, length = step.tensor(x), step.count(x.shape[dim])
+    index, is_real = step.tensor(given), step.is_real(given)
+    index = torch.where(index < 0, index + length, index) if node.op_name == "index_fill" else index
+    index = CHECKED(index, ((index < 0) | (index >= length)) & is_real, "")
+    longer = torch.cat([target, target.narrow(dim, 0, 1)], dim)
+    (written,) = step.call(node, {0: longer, 2: torch.where(is_real, index, target.shape[dim])})
+    return written.narrow(dim, 0, target.shape[dim])
 
 
 @rule("nonzero")

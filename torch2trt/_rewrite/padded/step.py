@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from typing import Any, Callable, Dict, Mapping, Tuple
 
@@ -9,7 +10,7 @@ import torch
 
 from ..._base.errors import Location, Refused
 from ..._base.trees import leaves, map_leaves
-from ..._capture.tracing import Recorder, Symbols
+from ..._capture.tracing import Recorder, Symbols, counterexamples
 from ..._ir.graph import Node, Value, call_op
 from ..._ir.schemas import by_name
 from ..._ir.sizes import Size
@@ -64,14 +65,27 @@ class Step:
 
     def most(self, size: Any) -> Any:
         """The padded length."""
-        if not self.is_counted(size):
-            return self._symbols.number(size) if not isinstance(size, Size) or size.op == "axis" else self._of(size)
-        if size.op == "axis":
-            return self._counts[size.args[0]][1]
-        is_falling = size.op in ("*", "//") and any(isinstance(arg, int) and arg < 0 for arg in size.args)
-        if is_falling or (size.op == "//" and self.is_counted(size.args[1])):
-            raise Refused(f"the length {size} falls as a count grows")
-        return self._of(size)
+        return self._bound(size, is_upper=True)
+
+    def may_be_negative(self, size: Any) -> bool:
+        return size is not None and self._symbols.ranges.extremes(size)[0] < 0
+
+    def may_differ(self, a: Any, b: Any) -> bool:
+        """Of two padded lengths."""
+        sizes = self._symbols.size(a), self._symbols.size(b)
+        test = Size("==", sizes)
+        return sizes[0] != sizes[1] and (not test.axes or bool(counterexamples(test, self._symbols.ranges)[0]))
+
+    def places(self, value: Value, axis: int) -> torch.Tensor:
+        return torch.arange(self.most(value.shape[axis]), device=value.device)
+
+    def fitted(self, x: torch.Tensor, value: Value) -> torch.Tensor:
+        """With just the room that the value has. Parts may have more between them, as with n rows and 10 - n."""
+        for axis, length in enumerate(value.shape):
+            if self.may_differ(x.shape[axis], most := self.most(length)):
+                is_cut = isinstance(most, int) and isinstance(x.shape[axis], int) and most < x.shape[axis]
+                x = x.narrow(axis, 0, most) if is_cut else rows_at(x, axis, self.places(value, axis))
+        return x
 
     def count(self, size: Any) -> torch.Tensor:
         """The true value, as a tensor with no axes."""
@@ -90,7 +104,7 @@ class Step:
         result, rank = torch.ones((), dtype=torch.bool, device=value.device), len(value.shape)
         for axis, length in enumerate(value.shape):
             if self.is_counted(length) and (axes is None or axis in axes):
-                is_inside = torch.arange(self.most(length), device=value.device) < self.count(length)
+                is_inside = self.places(value, axis) < self.count(length)
                 is_inside = is_inside.view(-1, *[1] * (rank - axis - 1))
                 result = result & is_inside if result.ndim else is_inside
         return result
@@ -118,7 +132,30 @@ class Step:
     def require(self, test: Size, carrier: Value) -> Any:
         return CHECKED(self.tensor(carrier), ~self.count(test), f"The number of rows must be such that {test}")
 
-    def _of(self, size: Size) -> Any:
-        if size.op not in _BOUNDS:
+    def _bound(self, size: Any, is_upper: bool) -> Any:
+        """The greatest or the least that a size can be, whatever the counts are."""
+        if not isinstance(size, Size) or size.op == "axis":
+            if not self.is_counted(size):
+                return self._symbols.number(size)
+            return self._counts[size.args[0]][1] if is_upper else 0
+        if size.op not in _BOUNDS and not self.is_counted(size):
+            with contextlib.suppress(KeyError):  # torch has a number for each whole length, but not for each part
+                return self._symbols.number(size)
+        if size.op == "%" and isinstance(size.args[1], int) and size.args[1] > 0 and self.is_counted(size):
+            return size.args[1] - 1 if is_upper else 0
+        if size.op not in _BOUNDS or (size.op == "//" and self.is_counted(size.args[1])):
             raise Refused(f"the greatest value of {size} is not known")
-        return _BOUNDS[size.op](*map(self.most, size.args))
+        # A factor's bound turns round if the other factor is negative.
+        turns = [size.op in ("*", "//") and _is_negated(other) for other in reversed(size.args)]
+        return _BOUNDS[size.op](*(self._bound(arg, is_upper != turn) for arg, turn in zip(size.args, turns)))
+
+
+def _is_negated(size: Any) -> bool:
+    if not isinstance(size, Size):
+        return bool(size < 0)
+    return size.op in ("*", "//") and _is_negated(size.args[0]) != _is_negated(size.args[1])
+
+
+def rows_at(x: torch.Tensor, axis: int, places: torch.Tensor) -> torch.Tensor:
+    """Only padding has places that are out of range, and any row will do for it."""
+    return x.index_select(axis, places.clamp(0, x.shape[axis] - 1))

@@ -27,6 +27,9 @@ def get_item(x: torch.Tensor, key: Any) -> torch.Tensor:
 
 
 def set_item(x: torch.Tensor, key: Any, value: Any) -> None:
+    if isinstance(key, slice) and isinstance(key.stop, torch.SymInt):
+        x, (key,) = _with_dynamic_slices_applied(x, (key,))
+        key = ... if key.stop is None else key  # which adds no second slice to the graph
     x, key = _with_dynamic_slices_applied(x, key)
     x[key] = value
 
