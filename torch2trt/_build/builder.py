@@ -11,6 +11,7 @@ import torch
 from .. import _trt
 from .._base import interrupts
 from .._base.errors import BuildError
+from .._ir.dtypes import engine_shape
 from .._ir.options import Options
 from .._ir.signature import Input
 from .._trt import layer_names, weak_typing
@@ -38,7 +39,8 @@ def configure(builder: Any, inputs: Sequence[Input], options: Options, target: s
         profile = builder.create_optimization_profile()
         for port in inputs:
             if port.dynamic_axes:
-                profile.set_shape(port.name, port.min_shape, port.opt_shape, port.max_shape)
+                shapes = port.min_shape, port.opt_shape, port.max_shape
+                profile.set_shape(port.name, *(engine_shape(shape, port.dtype) for shape in shapes))
         config.add_optimization_profile(profile)
     return config
 

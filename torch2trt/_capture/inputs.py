@@ -8,6 +8,7 @@ from typing import Callable, Sequence
 import torch
 import torch.nn.functional as F
 
+from .._ir.dtypes import as_real, from_real
 from .._ir.limits import NON_FINITE, peak
 from .._ir.signature import Input, Signature
 
@@ -30,6 +31,8 @@ def drawn(kind: str, like: torch.Tensor, generator: torch.Generator, magnitude: 
     def random(distribution: Callable[..., torch.Tensor], shape: Sequence[int] = like.shape) -> torch.Tensor:
         return distribution(tuple(shape), generator=generator, device=generator.device).float()
 
+    if like.is_complex():
+        return from_real(drawn(kind, as_real(like), generator, magnitude), like.dtype)
     if kind == "smooth" and like.ndim == 4 and like.numel():  # more like a photograph
         regions = random(torch.randn, (*like.shape[:2], 5, 5))
         unit = F.interpolate(regions, tuple(like.shape[2:]), mode="bilinear") + random(torch.randn) / 4
@@ -57,6 +60,8 @@ def within_limits(signature: Signature, values: Sequence[torch.Tensor]) -> list[
     def held(port: Input, x: torch.Tensor) -> torch.Tensor:
         if (limit := signature.limits.get(port.name)) is None:
             return x
+        if x.is_complex():
+            return from_real(held(port, as_real(x)), x.dtype)
         for kind in NON_FINITE.keys() - set(limit.takes):
             x = x.masked_fill(NON_FINITE[kind](x), 0)
         largest = peak(x)
@@ -76,6 +81,8 @@ def fresh_values(samples: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]
     generator = torch.Generator().manual_seed(0)
 
     def draw(sample: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+        if sample.is_complex():
+            return from_real(_resampled(as_real(sample), [*shape, 2], generator), sample.dtype)
         pool = sample.detach().flatten().cpu()
         if sample.dtype == torch.bool:
             return torch.rand(tuple(shape), generator=generator, device="cpu") < 0.5

@@ -22,6 +22,8 @@ def random(ports: Sequence[Input]) -> list[torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
 
     def draw(port: Input) -> torch.Tensor:
+        if port.dtype.is_complex:
+            return torch.randn(port.opt_shape, generator=generator, dtype=port.dtype)
         if port.dtype.is_floating_point:
             return torch.randn(port.opt_shape, generator=generator)
         return torch.randint(256 if port.dtype == torch.uint8 else 2, port.opt_shape, generator=generator)

@@ -71,7 +71,7 @@ def _compute(layer: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Te
         return layer.run(tensors, _compute)
     inputs = [tensors[name] if name else None for name in input_names(layer)]
     # Half-precision layers are computed in float32, and their results rounded.
-    widened = [x.float() if x is not None and x.dtype == torch.float16 else x for x in inputs]
+    widened = [x.float() if x is not None and x.dtype in (torch.float16, torch.bfloat16) else x for x in inputs]
     try:
         results = LAYERS[_trt.layer_type(layer)](layer, *widened)
     except (RuntimeError, IndexError) as error:

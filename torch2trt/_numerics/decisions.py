@@ -28,6 +28,10 @@ def is_step(op: Any) -> bool:
     return op is not torch.ops.aten.detach.default
 
 
+def is_inexact(x: torch.Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
 def storage_of(x: torch.Tensor) -> int:
     return x.untyped_storage()._cdata if x.layout == torch.strided else 0
 
@@ -46,11 +50,11 @@ def may_reorder_ties(op: Any, given: dict[str, Any]) -> bool:
 
 def is_choice(op: Any, given: dict[str, Any], y: torch.Tensor) -> bool:
     """Whether the least change in a float, or another order of ties, can make this result jump."""
-    if not any(x.is_floating_point() for x in leaves(torch.Tensor, given)):
+    if not any(map(is_inexact, leaves(torch.Tensor, given))):
         return may_reorder_ties(op, given)
     samples_nearest = name_of(op).startswith("grid_sampler") and given.get("interpolation_mode") == 1
     jumps = name_of(op) in _JUMPS or bool(given.get("rounding_mode")) or given.get("sorted") is False
-    return not y.is_floating_point() or jumps or samples_nearest
+    return not is_inexact(y) or jumps or samples_nearest
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,7 @@ class Decisions(TorchDispatchMode):
         ranks = name in _RANKINGS and not op._schema.is_mutable and given.get("sorted", True)
         for place, y in enumerate(made_by(op, args, kwargs, result)):
             ranking, sources = None, None
-            self.has_half = self.has_half or y.dtype == torch.float16
+            self.has_half = self.has_half or y.dtype in (torch.float16, torch.bfloat16)
             if chooses := is_choice(op, given, y):
                 self.choices[step, place] = y.clone()
             elif y.is_floating_point() and place == 0 and "empty" not in name:

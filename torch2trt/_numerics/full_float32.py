@@ -16,6 +16,7 @@ from .._capture.tf32 import eager_allows_convolutions
 from .._ir.schemas import acceptable, name_of
 
 aten = torch.ops.aten
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _MATRIX_PRODUCTS = re.compile(r"\w*mm|(add)?mv|convolution|conv_tbc|deform_conv2d|cudnn_rnn|trilinear|euclidean_dist")
 
 
@@ -50,13 +51,13 @@ class _WithoutTF32(TorchDispatchMode):
             return op(*args, **kwargs)
         function = _convolve if op is aten.convolution.default and args[0].is_cuda else op
         may_round = _rounds_products() or (name == "cudnn_rnn" and eager_allows_convolutions())
-        if not may_round or leaves(torch.Tensor, args)[0].dtype != torch.float32:
+        if not may_round or leaves(torch.Tensor, args)[0].dtype not in _WIDER:
             return function(*args, **kwargs)
-        wide_args, wide_kwargs = _cast(torch.float32, torch.float64, (args, kwargs))
+        wide_args, wide_kwargs = _cast(_WIDER, (args, kwargs))
         result = function(*wide_args, **wide_kwargs)
         if op._schema.is_mutable:
             return kwargs.get("out", args[0]).resize_(result.shape).copy_(result)
-        return _cast(torch.float64, torch.float32, result)
+        return _cast({wide: own for own, wide in _WIDER.items()}, result)
 
 
 def _convolve(x: torch.Tensor, *others: Any) -> Any:
@@ -66,5 +67,5 @@ def _convolve(x: torch.Tensor, *others: Any) -> Any:
     return aten._convolution.default(x, *others, False, cudnn.deterministic, uses_cudnn, False)
 
 
-def _cast(source: torch.dtype, target: torch.dtype, tree: Any) -> Any:
-    return map_leaves(torch.Tensor, lambda x: x.to(target) if x.dtype == source else x, tree)
+def _cast(targets: dict[torch.dtype, torch.dtype], tree: Any) -> Any:
+    return map_leaves(torch.Tensor, lambda x: x.to(targets[x.dtype]) if x.dtype in targets else x, tree)

@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from .._base.trees import leaves, replace_leaves
 from .._ir.schemas import acceptable, by_name, name_of
-from .decisions import Decisions, is_step, made_by, may_reorder_ties, storage_of
+from .decisions import Decisions, is_inexact, is_step, made_by, may_reorder_ties, storage_of
 from .races import draw_winners, races
-from .rounding import FINE_NOISE, HALF_NOISE, INT8_STEP, Rounding, rounded_to_half, seeded, uncounted
+from .rounding import BFLOAT16_NOISE, FINE_NOISE, HALF_NOISE, INT8_STEP, Rounding, rounded_to_half, seeded, uncounted
 
 _WEIGHTED = re.compile(r"conv|^(add)?m[mv]$")
 _PRODUCTS = re.compile(r"conv|mm$|mv$|^dot$|attention|rnn|lstm|gru|trilinear")
@@ -96,7 +96,8 @@ class Noisy(TorchDispatchMode):
                     result = replace_leaves(
                         torch.Tensor, [choice.clone() if x is y else x for x in leaves(torch.Tensor, result)], result
                     )
-            elif y.is_floating_point() and y.numel() and not _EXACT.search(name) and not _is_move(name, args, y):
+            elif is_inexact(y) and y.numel() and not _EXACT.search(name) and not _is_move(name, args, y):
+                y = torch.view_as_real(y.conj() if y.is_conj() else y) if y.is_complex() else y
                 amount = HALF_NOISE if is_coarse or y.element_size() == 2 else self._fine
                 deviation = _absolute_error(name, args, y, amount)
                 y.copy_(self._rounded(y, amount * growth, may_count=deviation is None))
@@ -145,8 +146,11 @@ class Noisy(TorchDispatchMode):
             wide, is_half = x.float() if x.element_size() == 2 else x, amount >= HALF_NOISE
             if is_half and not self._gain:
                 return rounded_to_half(x)
+            counter = torch.float16 if is_half else torch.float32
+            if x.dtype == torch.bfloat16:
+                amount, counter = max(amount, BFLOAT16_NOISE), x.dtype
             moved = (self._noise(x).mul_(amount).add_(1) * wide).to(x.dtype)
-            is_count = (wide == wide.round()) & (wide.abs() < uncounted(torch.float16 if is_half else torch.float32))
+            is_count = (wide == wide.round()) & (wide.abs() < uncounted(counter))
             return torch.where((is_count & may_count) | moved.isinf(), x, moved)
 
     def _noise(self, x: torch.Tensor) -> torch.Tensor:
@@ -180,6 +184,8 @@ def _absolute_error(name: str, args: Any, y: torch.Tensor, amount: float) -> tor
     """The deviation of the part of an op's error that does not shrink with its result."""
     if _APPROXIMATED.fullmatch(name):
         return amount / 4
+    if name.startswith("fft_"):  # every term has a share of the largest one's error
+        return y.abs().nan_to_num(0.0, 0.0).max() * (amount / 16)
     if _GATED.fullmatch(name):
         return torch.abs(args[0]).nan_to_num(0.0, 0.0) * (amount / 4)
     if _SPREADING.search(name) and y.ndim > 2:

@@ -6,6 +6,7 @@ from typing import Iterator
 
 import torch
 
+from .._ir.dtypes import as_real
 from .decisions import Decisions
 from .eager import Eager, Misnested, unless_eager_rejects
 from .noise import Noisy
@@ -103,4 +104,4 @@ class Oracle:
 
 
 def _copied(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [y.detach().to("cpu", copy=True) for y in tensors]
+    return [as_real(y.detach()).to("cpu", copy=True) for y in tensors]

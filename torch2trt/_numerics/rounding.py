@@ -12,6 +12,7 @@ import torch
 # Float32's is several times the error of TensorRT's fast functions. The others are two or three times one rounding:
 # half's is a share of each value, and INT8's of its tensor's largest.
 FINE_NOISE, HALF_NOISE, INT8_STEP = 2.0**-18, 2.0**-11, 2.0**-7
+BFLOAT16_NOISE = 2.0**-8
 TERMS_PER_STEP = 16  # a tensor core adds these exactly, and then rounds its total
 _VARIANCE_PER_STEP = 2e-8  # as a share of the result's square. It fits TensorRT 8.5's sums of 576 and of 4,608 terms
 _MARGIN_OF_A_SUM = 1.15

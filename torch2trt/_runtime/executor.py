@@ -9,6 +9,7 @@ from typing import Any, Sequence
 
 import torch
 
+from .._ir.dtypes import engine_shape
 from .._ir.signature import Signature
 from . import threads
 from .context import ALIGNMENT, Context
@@ -166,7 +167,9 @@ class Executor:
             return False
         self._accepted = self._ready = None
         self._graphs.forget()
-        shapes = {port.name: tuple(tensor.shape) for port, tensor in zip(self.signature.inputs, tensors)}
+        shapes = {
+            port.name: engine_shape(tensor.shape, port.dtype) for port, tensor in zip(self.signature.inputs, tensors)
+        }
         forms = dict(zip(self._context.output_names, self._context.set_shapes(shapes)))
         self._outputs = Outputs(forms, self.signature, self._device)
         if self._screen:

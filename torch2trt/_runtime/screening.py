@@ -22,11 +22,12 @@ from . import cuda
 
 _THREADS, _MOST_BLOCKS, _VALUES_PER_THREAD = 256, 1024, 4
 _FORMS = {  # how a value is stored, and how it becomes a float
-    torch.float32: ("f32", "mov.f32"),
-    torch.float16: ("b16", "cvt.f32.f16"),
-    torch.uint8: ("u8", "cvt.rn.f32.u8"),
-    torch.int32: ("s32", "cvt.rn.f32.s32"),
-    torch.int64: ("s64", "cvt.rn.f32.s64"),
+    torch.float32: ("f32", "mov.f32 %value, %stored"),
+    torch.float16: ("b16", "cvt.f32.f16 %value, %stored"),
+    torch.bfloat16: ("b16", "mov.b32 %value, {0, %stored}"),
+    torch.uint8: ("u8", "cvt.rn.f32.u8 %value, %stored"),
+    torch.int32: ("s32", "cvt.rn.f32.s32 %value, %stored"),
+    torch.int64: ("s64", "cvt.rn.f32.s64 %value, %stored"),
 }
 _SPIN_SECONDS, _NAP_SECONDS, _NAPS_PER_QUERY = 5e-4, 5e-5, 1000
 

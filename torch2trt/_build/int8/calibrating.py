@@ -8,6 +8,7 @@ from typing import Any, Iterator, Sequence
 from ... import _trt
 from ..._base import interrupts
 from ..._base.errors import ConversionError, warn_caller
+from ..._ir.dtypes import engine_shape
 from .batches import Batches
 from .cache import CalibrationCache
 
@@ -52,7 +53,7 @@ def calibrating(builder: Any, config: Any, batches: Batches, algorithm: Any, cac
         profile = builder.create_optimization_profile()
         for port, shape in zip(batches.ports, shapes):
             if port.dynamic_axes:
-                profile.set_shape(port.name, shape, shape, shape)
+                profile.set_shape(port.name, *[engine_shape(shape, port.dtype)] * 3)
         config.set_calibration_profile(profile)
     try:
         yield

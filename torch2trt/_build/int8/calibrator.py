@@ -10,6 +10,7 @@ import torch
 
 from ... import _trt
 from ..._base import files
+from ..._ir.dtypes import as_real, carrier
 from ..._ir.signature import beyond_int32
 from ..._ir.structure import Structure
 
@@ -66,4 +67,5 @@ def _as_bound(x: torch.Tensor) -> torch.Tensor:
         if (value := beyond_int32(x)) is not None:
             raise OverflowError(f"The calibration data holds {value}, and this TensorRT has only 32-bit integers.")
         x = x.int()
-    return x.detach().cuda().contiguous()
+    x = as_real(x.detach())
+    return x.to("cuda", carrier(x.dtype)).contiguous()

@@ -11,6 +11,7 @@ import torch
 from ..._base.autocast import without_autocast
 from ..._base.errors import Location, Problem, tensor_text
 from ..._ir.custom_calls import CustomCall
+from ..._ir.dtypes import as_real
 from ..._ir.graph import Graph, Node, Value, call_op
 from ..._ir.ops import CUSTOM
 from ..._ir.sizes import Lengths, evaluate
@@ -99,10 +100,12 @@ def agree(got: torch.Tensor, want: torch.Tensor, is_coarse: bool = False) -> boo
     """The same kernels made both, but memory layout may change their order of summation."""
     if got.shape != want.shape or got.dtype != want.dtype:
         return False
+    got, want = as_real(got), as_real(want)
     if not want.is_floating_point():
         # Near-ties may fall the other way.
         return int((got != want).sum()) <= want.numel() // (50 if is_coarse else 1000)
-    slack = 1e-4 if want.dtype == torch.float32 and not is_coarse else 1e-2
-    finite = want[want.isfinite()].float()
+    slack = 1e-4 if want.element_size() > 2 and not is_coarse else 1e-2
+    finite = want[want.isfinite()]
     scale = float(finite.abs().max()) if finite.numel() else 0.0
-    return torch.allclose(got.float(), want.float(), rtol=0, atol=slack * scale, equal_nan=True)
+    wide = torch.promote_types(want.dtype, torch.float32)
+    return torch.allclose(got.to(wide), want.to(wide), rtol=0, atol=slack * scale, equal_nan=True)

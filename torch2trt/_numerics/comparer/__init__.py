@@ -12,6 +12,7 @@ import torch
 
 from ..._base.errors import dtype_name
 from ..._capture import Capture, Run
+from ..._ir.dtypes import as_real
 from ..._ir.graph import Value
 from ..._ir.signature import Output
 from ..decisions import Ranking
@@ -45,6 +46,7 @@ def compare(
     oracle: Oracle, ports: Sequence[Output], results: Sequence[torch.Tensor], any_dtype: bool = False
 ) -> list[Finding]:
     """`results` are on the CPU. `any_dtype` is for an engine that does not record the model's."""
+    results = list(map(as_real, results))
     groups: dict[int, dict[int, int]] = {}  # for each count, its outputs and their axes
     for number, (port, got, want) in enumerate(zip(ports, results, oracle.results)):
         if len(port.trims) == 1 and got.dtype == want.dtype and _alike_but_for(port.trims[0][0], got, want):

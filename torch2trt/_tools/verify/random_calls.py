@@ -66,7 +66,7 @@ def accepted(
 ) -> Asked:
     """The call with the widest values that eager takes, if possible with no NaN. Raises eager's error for none."""
     ports = signature.inputs
-    integers = [n for n, port in enumerate(ports) if not port.dtype.is_floating_point and port.dtype != torch.bool]
+    integers = [n for n, port in enumerate(ports) if _is_integer(port.dtype)]
     errors: list[Exception] = []
     with_nan: list[Asked] = []
 
@@ -98,10 +98,14 @@ def accepted(
     raise errors[-1]
 
 
+def _is_integer(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
 def _drawn(
     port: Input, shape: Sequence[int], kind: str, bounds: tuple[int, int], generator: torch.Generator
 ) -> torch.Tensor:
     like = torch.empty(tuple(shape), dtype=port.dtype, device="cpu")
-    if like.is_floating_point():
+    if like.is_floating_point() or like.is_complex():
         return drawn(kind, like, generator)
     return torch.randint(*bounds, like.shape, generator=generator, device="cpu").to(port.dtype)
