@@ -28,6 +28,7 @@ nav:
       - guide/segmentation.md
       - guide/detection.md
       - guide/dynamic-shapes.md
+      - guide/state.md
       - guide/half-and-int8.md
       - guide/wrong-result.md
       - guide/jetson.md

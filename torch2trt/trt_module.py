@@ -21,13 +21,14 @@ from ._runtime import Engine, Executor, Names, checkpoint, executor_for
 from ._runtime.description import describe
 from ._runtime.export import export
 from ._runtime.profiling import Profile, measure
+from ._runtime.state import State, check_fit
 from .flattener import Flattener
 
 __all__ = ["TRTModule"]
 
 _LENT: MutableMapping[Any, object] = weakref.WeakKeyDictionary()  # what each network that a user has taken points into
 _LOADING = threading.Lock()
-_NOT_COPIED = ("_engine", "_executor", "_given_context", "_compiled_call_impl")
+_NOT_COPIED = ("_engine", "_executor", "_carried", "_given_context", "_compiled_call_impl")
 
 # The pickles of version 1.0.0 name these modules, and have these attributes beside the checkpoint that holds them too.
 sys.modules.update({"torch2trt._routes": routes, "torch2trt._structure": structure, "torch2trt._records": records})
@@ -40,6 +41,8 @@ class TRTModule(torch.nn.Module):
     It stays on the GPU that it was converted or first loaded on: `.to()`, `.half()` and `.eval()` change nothing.
     `state_dict()`, pickling and `copy.deepcopy` work, also inside another module. Threads that share a module take
     turns. To run side by side, give each a deep copy.
+
+    If the model keeps tensors from call to call, so does this module. A copy or a checkpoint has that state too.
 
     Args:
         engine: An `ICudaEngine` on the current GPU, a serialised engine or the path of one. Leave it out to call
@@ -70,6 +73,7 @@ class TRTModule(torch.nn.Module):
     check_int64: bool = True
     _engine: Engine
     _executor: Executor | None = None
+    _carried: State | None = None
     _given_context: Any = None
 
     def __init__(
@@ -133,12 +137,33 @@ class TRTModule(torch.nn.Module):
             RuntimeError: If there is no GPU, or TensorRT fails.
         """
         executor = self._executor or self._prepared()
-        return executor(executor.signature.bind(inputs, named), self.cuda_graphs, self.check_int64)
+        arguments = executor.signature.bind(inputs, named)
+        if self._carried is None:
+            return executor(arguments, self.cuda_graphs, self.check_int64)
+        return self._carried.step(executor, arguments, self.cuda_graphs, self.check_int64)
+
+    def get_state(self) -> dict[str, torch.Tensor]:
+        """Copies of the tensors that it keeps from call to call, by the model's names for them, if it has any."""
+        return self._carried.read() if self._carried else {}
+
+    def set_state(self, state: Mapping[str, torch.Tensor]) -> None:
+        """Copies in some or all of the tensors that `get_state()` names, from any device.
+
+        Raises:
+            ValueError: For an unknown name, or another dtype or shape. Nothing is changed then.
+        """
+        check_fit(state, self._engine.initial_state)
+        if self._carried:
+            self._carried.write(state)
+
+    def reset_state(self) -> None:
+        """Goes back to the state that the model had when it was converted."""
+        self.set_state(self._engine.initial_state)
 
     def check_inputs(self, /, *inputs: Any, **named: Any) -> None:
         """Raises what a call would for NaN, infinities or values too large. Use it before replaying your own graph."""
         if signature := self._engine.signature:
-            signature.check_values(signature.flatten(signature.bind(inputs, named)))
+            signature.check_values(signature.flatten([*signature.bind(inputs, named), *self.get_state().values()]))
 
     def profile(self, /, *inputs: Any, **named: Any) -> Profile:
         """Times each TensorRT layer on the GPU, and names its submodules. The inputs are a call's, and are not changed.
@@ -154,7 +179,9 @@ class TRTModule(torch.nn.Module):
             engine = self._engine.load()
             signature = engine.signature and replace(engine.signature, written_inputs=[])
             executor = executor_for(replace(engine, signature=signature), self._names())
-        return measure(executor, executor.signature.bind(inputs, named), self.check_int64)
+        return measure(
+            executor, [*executor.signature.bind(inputs, named), *self.get_state().values()], self.check_int64
+        )
 
     def enable_profiling(self) -> None:
         """Has TensorRT print each layer's time after each call, unless `context.profiler` is set. Ends CUDA graphs."""
@@ -214,13 +241,15 @@ class TRTModule(torch.nn.Module):
         kept = {name: value for name, value in state.items() if name not in ("_saved", *_ONCE_PICKLED)}
         super().__setstate__({**kept, "_engine": Engine()})  # type: ignore[no-untyped-call]
         if saved := state.get("_saved"):
-            self._adopt(*checkpoint.read(saved, "This pickled module"))
+            self._adopt(*checkpoint.read(saved, "This pickled module"), saved.get("state"))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> TRTModule:
         """The copy has a context of its own. TensorRT's engine and network never change, so they are shared."""
         twin = memo[id(self)] = type(self).__new__(type(self))
         engine = replace(self._engine, signature=copy.deepcopy(self._engine.signature, memo))
-        vars(twin).update(copy.deepcopy(self._copied(), memo), _engine=engine)
+        vars(twin).update(
+            copy.deepcopy(self._copied(), memo), _engine=engine, _carried=_carried(engine, self.get_state())
+        )
         return twin
 
     def _copied(self) -> dict[str, Any]:
@@ -232,19 +261,24 @@ class TRTModule(torch.nn.Module):
         return Names._make([*names, *flatteners])
 
     def _entries(self) -> dict[str, Any]:
-        return checkpoint.entries_of(self._engine, self._names())
+        state = self._carried.read(torch.device("cpu")) if self._carried else {}
+        return checkpoint.entries_of(self._engine, self._names(), state)
 
-    def _adopt(self, engine: Engine, names: Names | None = None) -> None:
+    def _adopt(self, engine: Engine, names: Names | None = None, state: Mapping[str, Any] | None = None) -> None:
         """Changes nothing if it fails, and a call in another thread sees the old engine or the new one."""
         if engine.handle is not None and _trt.has_gpu():
             engine.load(self._engine.device)
+        running = {"_executor": None, "_given_context": None, "_carried": _carried(engine, state)}
         with _LOADING:
-            vars(self).update(_attributes(names) if names else {}, _engine=engine, _executor=None, _given_context=None)
+            vars(self).update(_attributes(names) if names else {}, _engine=engine, **running)
 
     def _prepared(self) -> Executor:
         with _LOADING:
-            self._executor = self._executor or executor_for(self._engine, self._names(), self._given_context)
-            return self._executor
+            executor = self._executor or executor_for(self._engine, self._names(), self._given_context)
+            if self._carried and self._engine.device not in (None, self._carried.device):  # it was not loaded until now
+                self._carried = _carried(self._engine, self._carried.read())
+            self._executor = executor
+            return executor
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if self.engine is not None:
@@ -259,13 +293,13 @@ class TRTModule(torch.nn.Module):
         if missing := [prefix + key for key in checkpoint.REQUIRED_KEYS if key not in saved]:
             missing_keys.extend(missing)
             return
-        self._adopt(*checkpoint.read(saved, subject))
+        self._adopt(*checkpoint.read(saved, subject), saved.get("state"))
 
 
 def module_of(engine: Engine, names: Names | None = None) -> TRTModule:
     """Wraps `engine` as it is, loaded or not. The names default to those of its signature."""
     module = TRTModule()
-    vars(module).update(_attributes(names or Names.of(engine.signature)), _engine=engine)
+    vars(module).update(_attributes(names or Names.of(engine.signature)), _engine=engine, _carried=_carried(engine))
     return module
 
 
@@ -276,6 +310,15 @@ def engine_of(module: TRTModule) -> Engine:
 def running_signature(module: TRTModule) -> Signature:
     """Sets the module up as its first call does. An engine that was built elsewhere has no signature until then."""
     return module._prepared().signature
+
+
+def run_beside_the_state(module: TRTModule, *arguments: Any) -> Any:
+    """The last arguments stand in for the module's state, and get its new values."""
+    return module._prepared()(arguments, module.cuda_graphs, module.check_int64)
+
+
+def _carried(engine: Engine, state: Mapping[str, torch.Tensor] | None = None) -> State | None:
+    return State(state or engine.initial_state, engine.device) if engine.initial_state else None
 
 
 def _bare(engine: Any) -> Engine:

@@ -58,6 +58,9 @@ Manifest::Manifest(const std::filesystem::path& folder) : folder_(folder) {
   if (!json_.is_object() || json_["format"] != "torch2trt-export") {
     throw std::runtime_error(path.string() + " is not the manifest of a torch2trt export");
   }
+  if (json_.contains("state")) {
+    throw std::runtime_error(path.string() + " has state, which this example does not carry from call to call");
+  }
   if (const json& version = json_["format_version"]; version != 1 && version != 2) {
     throw std::runtime_error(path.string() + " has format version " + version.dump() + ", not 1 or 2");
   }

@@ -40,23 +40,21 @@ class Stateful(nn.Module):
         return self.step(self, x)
 
 
-def test_a_rebound_buffer_is_refused_and_put_back():
+def test_a_rebound_buffer_is_state_and_is_put_back():
     def forward(self, x):
         self.count = self.count + 1
         return x * 2
 
     model = as_module(Stateful(forward))
     count = model.count
-    message = refusal(model, X)
-    assert "self.count is given a new value on each call" in message
-    assert_points_at(message, "self.count + 1")
+    assert list(convert(model, X).get_state()) == ["count"]
     assert model.count is count
     assert count == 0
 
 
-def test_a_write_to_a_buffer_is_refused_and_undone():
+def test_a_write_to_a_buffer_is_state_and_is_undone():
     model = as_module(Stateful(lambda self, x: x * self.count.add_(1)))
-    assert_points_at(refusal(model, X), "self.count.add_(1)")
+    assert list(convert(model, X).get_state()) == ["count"]
     assert model.count == 0
 
 

@@ -50,6 +50,7 @@ SUBMODULES = {
 }
 MEMBERS = words("""
     save load export profile enable_profiling cuda_graphs check_int64 check_inputs routes engine context network
+    get_state set_state reset_state
     input_names output_names input_flattener output_flattener
 """)
 RESULTS = {
@@ -62,7 +63,7 @@ RESULTS = {
     "An item of a profile's `layers`": words("name milliseconds submodules operations is_complete"),
     "An item of `routes`": words("op where route reason"),
 }
-FOR_THE_PACKAGE_ITSELF = {"engine_of", "module_of", "running_signature"}  # which `__all__` leaves out
+FOR_THE_PACKAGE_ITSELF = {"engine_of", "module_of", "running_signature", "run_beside_the_state"}  # not in `__all__`
 
 
 def public(names):

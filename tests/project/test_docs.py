@@ -20,7 +20,8 @@ import pytest
 
 import torch2trt
 from support import HAS_GPU
-from torch2trt import TRTModule, _trt
+from support.stepping import evaluated_calls
+from torch2trt import _trt
 from torch2trt._ir import user_converters
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -77,16 +78,10 @@ def conversions(monkeypatch):
 
 
 @pytest.fixture
-def evaluated_engines(monkeypatch, conversions):
+def evaluated_engines(conversions):
     """With no GPU, a call computes the network that the module's engine was built from, even if it was loaded."""
-
-    def forward(module, *inputs, **named):
-        plan = module.engine.serialize()
-        original = next(converted for *_, converted in conversions if converted.engine.serialize() == plan)
-        return torch2trt.reference(original)(*inputs, **named)
-
-    if not HAS_GPU:
-        monkeypatch.setattr(TRTModule, "forward", forward)
+    with evaluated_calls(lambda: [converted for *_, converted in conversions]):
+        yield
 
 
 def run(code, path, names):

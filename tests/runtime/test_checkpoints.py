@@ -128,8 +128,8 @@ def test_routes_and_index_checks_are_saved():
 
 
 def test_a_newer_format_says_to_upgrade(converted):
-    with pytest.raises(RuntimeError, match=r"format version 6.*Upgrade torch2trt"):
-        loaded({**converted.state_dict(), "format_version": 6})
+    with pytest.raises(RuntimeError, match=r"format version 7.*Upgrade torch2trt"):
+        loaded({**converted.state_dict(), "format_version": 7})
 
 
 def test_the_original_models_checkpoint_is_not_taken_for_an_engine():
@@ -188,7 +188,7 @@ def test_upstreams_checkpoints_nested_in_a_parent(converted, keys):
         (lambda state: state.update(engine=None), "is corrupted.*malformed"),
         (lambda state: state.update(format_version="4"), "is corrupted.*format version"),
         (lambda state: state.update(changed(state, signature={"inputs": 1})), "is corrupted.*malformed"),
-        (lambda state: state.update(format_version=6), "has format version 6"),
+        (lambda state: state.update(format_version=7), "has format version 7"),
     ],
 )
 def test_a_bad_checkpoint_is_named_and_leaves_the_module_as_it_was(converted, spoil, text):

@@ -273,7 +273,7 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(tmp_path, plugin_lib
         ("manifest.json", b'{"name": "my web page"}'),
         ("manifest.json", b"[]"),
         ("manifest.json", b"\xff"),
-        ("manifest.json", b'{"format": "torch2trt-export", "format_version": 3, "sha256": {}}'),
+        ("manifest.json", b'{"format": "torch2trt-export", "format_version": 4, "sha256": {}}'),
     ],
 )
 def test_a_file_of_the_users_stops_the_export(tmp_path, name, data, is_after_an_export):

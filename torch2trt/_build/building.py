@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
+
 from .. import _trt
 from .._base.capacity import release_spare_memory
 from .._base.errors import BuildError
@@ -25,6 +27,7 @@ def built(made: Definition, messages: list[str]) -> Build:
     plan = _plan(request, made, messages)
     platform = Platform(_trt.version(), target) if target else Platform.of(request.device)
     engine = Engine(plan, made.signature, platform, target, tuple(made.routes), made.network, made.borrowed)
+    engine.initial_state = {slot.name: slot.sample(torch.device("cpu")) for slot in request.captured.state}
     return Build(request, engine if target else engine.load(request.device))
 
 

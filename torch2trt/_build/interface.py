@@ -27,6 +27,9 @@ def signature_for(request: Request, graph: Graph, trims: Sequence[Any]) -> Signa
     names = tensor_names(request.options.output_names, len(trims) - len(written), "output", taken)
     input_axes = {name for port in request.ports for name in port.dynamic_axes.values()}
     structure, parameters, keyword_only = as_arguments(request.model, request.structure)
+    if captured.state:
+        numbers = range(len(input_names) - len(captured.state), len(input_names))
+        structure = Structure(["list", [*structure.tree[1], *(["tensor", number] for number in numbers)]])
     return Signature(
         request.ports,
         [
@@ -37,6 +40,7 @@ def signature_for(request: Request, graph: Graph, trims: Sequence[Any]) -> Signa
         captured.output_structure,
         [condition for condition in captured.conditions if condition.test.axes <= input_axes],
         written_inputs=captured.written_inputs,
+        state=[slot.name for slot in captured.state],
         parameters=parameters,
         keyword_only=keyword_only,
         dla_core=request.placement.core if request.placement else 0,

@@ -18,6 +18,7 @@ from .._base.errors import ConversionError
 from .._capture import Capture
 from .._capture.isolation.sandbox import Sandbox
 from .._capture.locations import call_model
+from .._capture.state.slots import Carrier
 from .._capture.unused_draws import unused_draws_untraced
 from .._ir.structure import Structure
 from .request import Request
@@ -31,14 +32,14 @@ class _Flat(torch.nn.Module):
     def __init__(self, request: Request, casts_to_half: bool) -> None:
         super().__init__()
         self.model, self._structure, self._casts_to_half = request.model, request.structure, casts_to_half
-        self._written = request.captured.written_inputs
+        self._written, self._carrier = request.captured.written_inputs, Carrier(request.captured.state)
         self._dtypes = [y.dtype for y in request.captured.graph.outputs]
 
     def forward(self, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
         inputs = [x.clone() if number in self._written else x for number, x in enumerate(given)]
         in_half = torch.autocast(given[0].device.type, torch.float16, cache_enabled=False)
         with in_half if self._casts_to_half else contextlib.nullcontext():
-            result = call_model(self.model, self._structure.unflatten(inputs))
+            result = self._carrier.call(lambda own: call_model(self.model, self._structure.unflatten(own)), inputs)
         results = [*Structure.of(result, "result")[1], *(inputs[number] for number in self._written)]
         return tuple(y if y.dtype == dtype else y.to(dtype) for y, dtype in zip(results, self._dtypes))
 

@@ -24,14 +24,18 @@ from .checks.empties import EmptySearch
 from .checks.interpreters import difference_from_torchs_interpreter
 from .checks.layouts import dependence_on_layout
 from .checks.replay import difference_from_eager, run_graph
-from .rehearsal.runs import Rehearsal, Run, isolated
+from .isolation.model_code import STATE_ADVICE
+from .rehearsal.runs import Run, isolated
+from .rehearsal.with_state import RehearsalWithState
+from .state.slots import NotCarried, Slot
 from .tracing.functional import without_writes
 from .tracing.guards import settle, settle_counts
+from .tracing.recorder import WRITE_ADVICE
 from .tracing.self_check import check_torch
 from .tracing.symbols import Symbols
 from .tracing.tracer import trace
 
-__all__ = ["Capture", "Run", "capture", "run_graph"]
+__all__ = ["Capture", "Run", "capture", "run_graph", "state_of"]
 
 
 @dataclass
@@ -49,6 +53,7 @@ class Capture:
     runs: list[Run]
     empty_calls: EmptyCalls | None = None
     needs_dense: str = ""  # why the graph holds only for dense inputs
+    state: Sequence[Slot] = ()  # the graph's last inputs, all of which are written
 
     def part(self, values: Sequence[Value]) -> Capture:
         """Of a model that returns a list of these values, and computes no more."""
@@ -74,10 +79,44 @@ def capture(
 
     Unless it `follows_python`, `min` and a slice that clamps are branches on sizes, and `len` freezes one.
     TorchScript's own interpreter then runs any script.
+
+    A model that is refused for the tensors which it keeps is captured again, with those as further inputs.
     """
+
+    def with_state(state: Sequence[Slot]) -> tuple[Capture, list[Slot]]:
+        with isolated():
+            values = [*samples, *(slot.sample(samples[0].device) for slot in state)]
+        ports = [*inputs, *(slot.port for slot in state)]
+        return _capture(model, structure, values, ports, may_be_zero, follows_python, state)
+
+    captured, further = with_state(())
+    while further and any(captured.state or one.advice in (STATE_ADVICE, WRITE_ADVICE) for one in captured.problems):
+        try:
+            captured, further = with_state([*captured.state, *further])
+        except NotCarried as stop:
+            return replace(captured, problems=[stop.problem])
+    return captured
+
+
+def state_of(model: Any, structure: Structure, samples: Sequence[torch.Tensor]) -> Sequence[Slot]:
+    """What a conversion on these samples would carry."""
+    ports = [Input(f"input_{number}", x.dtype, *[tuple(x.shape)] * 3) for number, x in enumerate(samples)]
+    return capture(model, structure, samples, ports).state
+
+
+def _capture(
+    model: Any,
+    structure: Structure,
+    samples: Sequence[torch.Tensor],
+    inputs: Sequence[Input],
+    may_be_zero: Sequence[str],
+    follows_python: bool,
+    state: Sequence[Slot],
+) -> tuple[Capture, list[Slot]]:
+    """Also gives the state that the trace has met beside `state`."""
     with isolated():
         check_torch()
-        rehearsal = Rehearsal(model, structure)
+        rehearsal = RehearsalWithState(model, structure, state)
         if not follows_python:
             rehearsal.sandbox.around = contextlib.nullcontext
         runs = rehearsal.rehearse(samples, inputs)
@@ -102,4 +141,4 @@ def capture(
             captured.empty_calls, captured.problems = search.run(may_be_zero)
     # Later stages need no results, and a segmenter's can outweigh its weights.
     runs = [Run(run.label, run.inputs, run.lengths, steps=run.steps, is_sample=run.is_sample) for run in runs]
-    return replace(captured, runs=runs)
+    return replace(captured, runs=runs, state=state), tracer.further_state

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import argparse
 import time
-from typing import Any
+from functools import partial
+from typing import Any, Callable
 
 import numpy as np
 import torch
 
 from .._base.errors import tensor_text
+from .._capture import state_of
 from .._capture.locations import call_model
 from .._ir.structure import Structure
+from ..trt_module import TRTModule
 from . import machine, models, samples, saved
 from .outcome import Failure, Outcome
 
@@ -31,7 +34,7 @@ def run(options: argparse.Namespace) -> Outcome:
     times = {}
     for name, subject in subjects.items():
         with models.users_code(f"Running {options.model if name == 'eager' else 'the engine'}", and_ours=True):
-            times[name] = _milliseconds(subject, inputs, options)
+            times[name] = _milliseconds(subject, inputs, options, _reset_of(subject, inputs, file))
     facts: dict[str, Any] = {
         "gpu": torch.cuda.get_device_name(),
         "inputs": [tensor_text(x.dtype, x.shape) for x in Structure.of(inputs, "inputs")[1]],
@@ -50,12 +53,32 @@ def run(options: argparse.Namespace) -> Outcome:
     return Outcome("\n".join(lines), facts)
 
 
-def _milliseconds(subject: Any, inputs: Any, options: argparse.Namespace) -> dict[str, float]:
+def _reset_of(subject: Any, inputs: Any, file: saved.Saved) -> Callable[[], None] | None:
+    """So many calls would fill a cache, so each starts from the same state."""
+    if not file.engine.initial_state:
+        return None
+    if isinstance(subject, TRTModule):
+        return partial(subject.set_state, subject.get_state())
+    slots = state_of(subject, *Structure.of(inputs, "inputs"))
+
+    def reset() -> None:
+        for slot in slots:
+            slot.put(slot.original.clone())
+
+    return reset
+
+
+def _milliseconds(
+    subject: Any, inputs: Any, options: argparse.Namespace, reset: Callable[[], None] | None
+) -> dict[str, float]:
     """Percentiles and the mean of the time from a call until the GPU has finished it."""
     times = []
     with torch.no_grad():
         torch.cuda.synchronize()
         for _ in range(options.warmup + options.runs):
+            if reset:
+                reset()
+                torch.cuda.synchronize()
             start = time.perf_counter()
             call_model(subject, inputs)
             torch.cuda.synchronize()

@@ -42,6 +42,8 @@ def run(options: argparse.Namespace) -> Outcome:
     else:
         files.write(path, data)
         is_padded = any(y["name"] == LENGTHS_OUTPUT for y in facts["outputs"])
+        if engine.initial_state:
+            warn_caller("This engine's caller must carry its state. An export, -o folder/, has the first values.")
         if facts["checks"] or facts["conditions"] or facts["limits"] or is_padded:
             warn_caller("This engine's caller has checks to make. An export, -o folder/, lists them.")
     del facts["format_version"]

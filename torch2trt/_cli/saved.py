@@ -45,11 +45,11 @@ class Saved:
             )
 
     def load(self) -> Signature:
-        """Puts the engine on the GPU."""
+        """Puts the engine on the GPU. The signature is as a caller sees it."""
         with failing_on(RuntimeError, code=Exit.UNAVAILABLE, prefix=f"{self.path}: "):
             handle = self.engine.load().handle
         if self.engine.signature:
-            return self.engine.signature
+            return self.engine.signature.without_state()
         if not self.names.output_names:
             outputs = [name for name in io_names(handle, "OUTPUT") if name not in (INDEX_OUTPUT, OVERFLOW_OUTPUT)]
             self.names = self.names._replace(output_names=sorted(outputs, key=_place_of))

@@ -41,6 +41,8 @@ def _on_the_gpu(file: saved.Saved, options: argparse.Namespace) -> tuple[Any, TR
     if file.engine.signature is None:
         if any(port.name == LENGTHS_OUTPUT for port in signature.outputs):
             raise Failure(f"{file.path} gives padded results, which only a checkpoint cuts to length. Verify that.")
+        if file.manifest and file.manifest.get("state"):
+            raise Failure(f"{file.path} has state, which only a checkpoint carries from call to call. Verify that.")
         # TensorRT 8 takes int32 where the model takes int64, and only a checkpoint records that.
         ports = [replace(x, dtype=torch.int64) if x.dtype == torch.int32 else x for x in signature.inputs]
         inputs = samples.asked_for(options, replace(signature, inputs=ports))
@@ -52,7 +54,7 @@ def _on_the_gpu(file: saved.Saved, options: argparse.Namespace) -> tuple[Any, TR
 def _afresh(file: saved.Saved, options: argparse.Namespace) -> tuple[Any, TRTModule, Any]:
     """With the shapes and precision that the file records."""
     file.check_header()
-    signature = file.engine.signature
+    signature = file.engine.signature and file.engine.signature.without_state()
     convert.need_builder(None)
     if signature is None:
         if not (options.shape or options.inputs):
@@ -74,7 +76,7 @@ def _afresh(file: saved.Saved, options: argparse.Namespace) -> tuple[Any, TRTMod
     model = models.load(options)
     module = convert.converted(model, **arguments)
     if signature and (fresh := engine_of(module).signature):
-        _check_results_are_alike(signature, fresh, f"{file.path} is not an engine of {options.model}")
+        _check_results_are_alike(signature, fresh.without_state(), f"{file.path} is not an engine of {options.model}")
     return model, module, inputs
 
 

@@ -15,6 +15,8 @@ from .._build.dla import Placement
 from .._build.int8.batches import Batches
 from .._build.int8.cache import predates_following
 from .._build.int8.route import checked_route
+from .._build.int8.steps import Steps
+from .._build.interface import tensor_names
 from .._build.request import Request
 from .._capture import Capture, capture
 from .._capture.checks.batches import why_batch_is_fixed
@@ -51,6 +53,11 @@ def opened(model: Any, inputs: Any, options: Options, builds: bool = True) -> It
     with device, memory_explained(ports), _trt.listening(options.log_level):
         ports, captured = _captured(model, structure, samples, ports, may_be_zero, options)
         calibration = calibration and replace(calibration, ports=ports)
+        if captured.state:
+            samples, ports = captured.runs[0].inputs, [*ports, *(slot.port for slot in captured.state)]
+            arguments.check_input_count(len(ports))
+            tensor_names([port.name for port in ports], len(ports), "input")
+            calibration = calibration and Steps(calibration.dataset, ports, calibration.device, captured)
         yield Request(model, structure, samples, ports, captured, options, target, calibration, placement, kept)
 
 

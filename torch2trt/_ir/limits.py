@@ -8,6 +8,10 @@ from dataclasses import dataclass
 import torch
 
 _UNHEARD_OF = 1e12
+_SCALE_ADVICE = (
+    "If the input is scaled as the model expects, convert the model on a sample with values as large, and for INT8 "
+    "calibrate it on those."
+)
 NON_FINITE = {"nan": torch.isnan, "inf": torch.isposinf, "-inf": torch.isneginf}
 
 
@@ -16,18 +20,17 @@ class Limit:
     magnitude: float  # of the finite values
     takes: tuple[str, ...] = ()  # those of NON_FINITE that the engine was built for
 
-    def check(self, name: str, x: torch.Tensor) -> None:
-        """Waits for the GPU."""
+    def check(self, name: str, x: torch.Tensor, advice: str = "") -> None:
+        """Waits for the GPU. The usual advice is for a call's own inputs."""
         if unexpected := [kind for kind in non_finite_in(x) if kind not in self.takes]:
             raise ValueError(
                 f"{name} holds {' and '.join(unexpected)}, which this engine is not built for. "
-                "Convert the model on a sample that has such values too, or replace them before the call."
+                + (advice or "Convert the model on a sample that has such values too, or replace them before the call.")
             )
         if (largest := peak(x)) > self.magnitude:
             raise OverflowError(
                 f"{name} holds a value of magnitude {largest:.6g}, and this engine may overflow beyond "
-                f"{self.magnitude:.6g}. If the input is scaled as the model expects, convert the model on a sample "
-                "with values as large, and for INT8 calibrate it on those."
+                f"{self.magnitude:.6g}. {advice or _SCALE_ADVICE}"
             )
 
     def __str__(self) -> str:

@@ -23,6 +23,10 @@ LENGTHS_OUTPUT = "output_lengths"
 OVERFLOW_OUTPUT = "int64_magnitudes"
 # The magnitudes are float32 estimates, so leave room for their rounding.
 OVERFLOW_THRESHOLD = 2.0**31 - 2.0**10
+_STATE_ADVICE = (
+    "Earlier calls left it in the state, and reset_state() starts afresh. To make room for such values, call the model "
+    "until its state has them, and convert it then."
+)
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,32 @@ class Signature:
     needs_dense: str = ""  # why the model gives other results for inputs with other strides
     limits: dict[str, Limit] = field(default_factory=dict)  # by name, of the inputs that can make the engine go wrong
     from_plugins: list[str] = field(default_factory=list)  # the outputs that a plugin writes and no layer reads
+    state: list[str] = field(default_factory=list)  # the names of the last inputs, which the module supplies and keeps
+
+    @property
+    def given_inputs(self) -> list[Input]:
+        """Those that the caller passes."""
+        return self.inputs[: len(self.inputs) - len(self.state)]
+
+    @property
+    def state_inputs(self) -> dict[str, Input]:
+        """Each is an argument of its own, after the caller's, and is written."""
+        return dict(zip(self.state, self.inputs[len(self.given_inputs) :]))
+
+    def without_state(self) -> Signature:
+        """As the module's caller sees it."""
+        if not self.state:
+            return self
+        end = -len(self.state)
+        return replace(
+            self,
+            inputs=self.inputs[:end],
+            outputs=self.outputs[:end],
+            input_structure=Structure(["list", self.input_structure.tree[1][:end]]),
+            written_inputs=self.written_inputs[:end],
+            output_shapes=self.output_shapes[:end],
+            state=[],
+        )
 
     @property
     def keywords(self) -> list[str]:
@@ -128,7 +158,7 @@ class Signature:
         """A call's arguments, in order."""
         if not named and not self.keyword_only:
             return positional
-        count, rest = len(self.input_structure.tree[1]), self.parameters[len(positional) :]
+        count, rest = len(self.input_structure.tree[1]) - len(self.state), self.parameters[len(positional) :]
         by_position = count - self.keyword_only
         if len(positional) > by_position or len(positional) + len(rest) != count or named.keys() != set(rest):
             names = [*self.parameters, *["_"] * (count - len(self.parameters))]
@@ -141,10 +171,10 @@ class Signature:
 
     def flatten(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         """The tensors of one call, once its nesting and dtypes have been checked."""
-        expected = len(self.input_structure.tree[1])
-        if len(arguments) != expected:
+        expected, given = (len(side) - len(self.state) for side in (self.input_structure.tree[1], arguments))
+        if given != expected:
             raise TypeError(
-                f"This module takes {expected} positional argument(s), but was given {len(arguments)}. {self._takes()}"
+                f"This module takes {expected} positional argument(s), but was given {given}. {self._takes()}"
             )
         try:
             tensors = self.input_structure.flatten(arguments, "inputs")
@@ -158,7 +188,7 @@ class Signature:
         return tensors
 
     def _takes(self) -> str:
-        return f"The engine takes {', '.join(f'{port.name}: {port}' for port in self.inputs)}."
+        return f"The engine takes {', '.join(f'{port.name}: {port}' for port in self.given_inputs)}."
 
     def check_shapes(self, shapes: Sequence[Sequence[int]]) -> None:
         may_be_zero = self.may_be_zero
@@ -186,9 +216,10 @@ class Signature:
 
     def check_values(self, tensors: Sequence[torch.Tensor]) -> None:
         """Waits for the GPU."""
-        for port, tensor in zip(self.inputs, tensors):
+        for number, (port, tensor) in enumerate(zip(self.inputs, tensors)):
             if port.name in self.limits:
-                self.limits[port.name].check(port.name, tensor)
+                advice = "" if number < len(self.given_inputs) else _STATE_ADVICE
+                self.limits[port.name].check(port.name, tensor, advice)
 
     def needs_engine(self, shapes: Sequence[Sequence[int]]) -> bool:
         """For shapes that have been checked."""
@@ -264,7 +295,7 @@ class Signature:
     def to_dict(self) -> dict[str, Any]:
         """Plain containers only, so that `torch.load(weights_only=True)` reads it."""
         return {
-            **vars(self),
+            **{name: value for name, value in vars(self).items() if name != "state" or value},
             "inputs": [{**vars(port), "dtype": dtype_name(port.dtype)} for port in self.inputs],
             "outputs": [{**vars(port), "dtype": dtype_name(port.dtype)} for port in self.outputs],
             "input_structure": self.input_structure.tree,

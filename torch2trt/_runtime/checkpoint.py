@@ -17,13 +17,16 @@ from .._base.capacity import is_out_of_memory
 from .._ir.routes import Route
 from .._ir.signature import Signature
 from .engine import RECOVERY, ZIP_MAGIC, Engine, Names, Platform
+from .state import bytes_of
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
+_VERSION_WITHOUT_STATE = 5  # which earlier releases read
 _OLDEST_VERSION = 4
 _NVIDIAS_VERSION = 0  # its checkpoints have none
 _DESCRIBING_KEYS = (*Names._fields, "signature", "built_with", "target", "routes")
 REQUIRED_KEYS = ("engine", "input_names", "output_names")
-KEYS = ("engine", *_DESCRIBING_KEYS, "format_version", "engine_size", "checksum")
+_STATE_KEYS = ("state", "initial_state")
+KEYS = ("engine", *_DESCRIBING_KEYS, *_STATE_KEYS, "format_version", "engine_size", "checksum")
 _ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 _OTHER_SUFFIXES = (
     *(".onnx", ".ort", ".safetensors", ".pt2", ".torchscript", ".tflite", ".pb", ".uff", ".wts", ".gguf", ".h5"),
@@ -31,19 +34,22 @@ _OTHER_SUFFIXES = (
 )
 
 
-def entries_of(engine: Engine, names: Names) -> dict[str, Any]:
+def entries_of(engine: Engine, names: Names, state: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """`state` is on the CPU, and goes in as it is."""
     data = bytearray(engine.handle.serialize())
     saved = {
         "engine": data,
         # NVIDIA's loader takes a missing flattener, but not None.
         **{key: value for key, value in names._asdict().items() if value is not None or key in REQUIRED_KEYS},
-        "format_version": FORMAT_VERSION,
+        "format_version": FORMAT_VERSION if state else _VERSION_WITHOUT_STATE,
         "signature": engine.signature and engine.signature.to_dict(),
         "built_with": str(engine.built_with or ""),
         "target": engine.target,
         "routes": [route._asdict() for route in engine.routes],
         "engine_size": len(data),
     }
+    if state:
+        saved.update(state=state, initial_state={name: x.clone() for name, x in engine.initial_state.items()})
     return {**saved, "checksum": _checksum(saved)}
 
 
@@ -73,6 +79,7 @@ def read(saved: Mapping[str, Any], subject: str) -> tuple[Engine, Names]:
             Platform(tensorrt, gpu) if tensorrt else None,
             saved.get("target"),
             tuple(Route(**route) for route in saved.get("routes", ())),
+            initial_state={name: x.to("cpu", copy=True) for name, x in saved.get("initial_state", {}).items()},
         )
         nestings = (saved.get(key) for key in ("input_flattener", "output_flattener"))
         flatteners = ({"schema": x["schema"], "size": x["size"]} if x else None for x in nestings)
@@ -126,6 +133,8 @@ def _check_intact(saved: Mapping[str, Any], subject: str) -> None:
 def _checksum(saved: Mapping[str, Any]) -> str:
     digest = hashlib.sha256(saved["engine"])
     digest.update(json.dumps([saved.get(key) for key in _DESCRIBING_KEYS], skipkeys=True, default=str).encode())
+    for name, x in (entry for key in _STATE_KEYS for entry in saved.get(key, {}).items()):
+        digest.update(f"{name} {x.dtype} {list(x.shape)}".encode() + bytes_of(x))
     return digest.hexdigest()
 
 

@@ -23,7 +23,7 @@ def describe(engine: Engine, names: Names) -> str:
 
 def _of_signature(signature: Signature) -> list[str]:
     lines = []
-    for number, given in enumerate(signature.inputs):
+    for number, given in enumerate(signature.given_inputs):
         empty = "" if signature.may_be_zero.isdisjoint(given.dynamic_axes.values()) else " or empty"
         written = ", written in place" if number in signature.written_inputs else ""
         limit = f", {signature.limits[given.name]}" if given.name in signature.limits else ""
@@ -31,6 +31,9 @@ def _of_signature(signature: Signature) -> list[str]:
     for port, shape in zip_longest(signature.returned, signature.output_shapes[: len(signature.returned)]):
         form = dtype_name(port.dtype) if shape is None else tensor_text(port.dtype, shape)
         lines.append(f"output {port.name}: {form}")
+    for name, kept in signature.state_inputs.items():
+        limit = f", {signature.limits[kept.name]}" if kept.name in signature.limits else ""
+        lines.append(f"state {name}: {kept}{limit}")
     return lines
 
 

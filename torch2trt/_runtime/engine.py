@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Mapping, NamedTuple, NoReturn, Sequence
 
 import numpy as np
 import torch
@@ -68,6 +68,7 @@ class Engine:
     network: Any = None  # what it was built from, if that was kept
     borrowed: object = None  # what the network points into
     device: torch.device | None = None  # once it is loaded
+    initial_state: Mapping[str, torch.Tensor] = field(default_factory=dict)  # on the CPU, and never written
     _size: int | None = None
 
     def __post_init__(self) -> None:

@@ -45,6 +45,9 @@ class Search:
         self._seen = {x: Extent.around(view[x] for view in views) for x in views[0]}
         smallest, self._masks = lengths.smallest_lengths(captured), roles.masks_among(graph)
         taken = {x: views[0][x].plus(*["-inf"] * (x in self._masks)).non_finite for x in graph.inputs}
+        count = min(len(captured.state), len(captured.written_inputs))  # a part of a model writes none
+        self._next_state = dict(zip(graph.inputs[::-1][:count], graph.outputs[::-1]))
+        taken.update((x, taken[x] | views[0][y].non_finite) for x, y in self._next_state.items())
         self._near_poles = roles.near_poles(graph)
         self._underflowing = underflowing(graph, captured)
         self._beyond_half = list(self._underflowing)
@@ -99,6 +102,14 @@ class Search:
             seen = max(self._seen[x].peak for x in _values_of(source))
             ordinary = _BYTE if _values_of(source)[0].dtype == torch.uint8 else _ORDINARY
             required[source] = min(max(_BEYOND_THE_SAMPLE * seen, ordinary), _most(source))
+        return self._with_room_for_the_state(required) if self._next_state else required
+
+    def _with_room_for_the_state(self, required: Magnitudes) -> Magnitudes:
+        """Its sample is often all zeros, and says nothing of what such calls will leave in it."""
+        for pattern in HARSH:
+            peaks = self._trials[0].run(pattern, required, self._exposure, {}).peaks
+            reached = {x: min(peaks.get(y, 0.0), _most(x)) for x, y in self._next_state.items() if x in required}
+            required = {**required, **{x: max(required[x], peak) for x, peak in reached.items()}}
         return required
 
     def _make_room(self) -> set[Value]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, Sequence
 
 from .._runtime import Engine
+from .._runtime.state import State
 from ..trt_module import TRTModule, engine_of
 
 
@@ -13,6 +14,7 @@ def reference(converted: TRTModule) -> Callable[..., Any]:
 
     It takes and returns what `converted` does, with the same checks, on whichever device the inputs are.
     It shows what the network means; only a GPU shows what the engine does.
+    If `converted` has state, the callable goes on from a copy of it.
 
     Raises:
         ValueError: The module has no network, since it was loaded from a file or made with `keep_network=False`.
@@ -32,7 +34,8 @@ def reference(converted: TRTModule) -> Callable[..., Any]:
             "convert the model again, with keep_network=True."
         )
     signature, evaluate = engine.signature, evaluated(engine)
-    return lambda *inputs, **named: evaluate(signature.bind(inputs, named), converted.check_int64)
+    state = State(converted.get_state(), None)
+    return lambda *inputs, **named: state.step(evaluate, signature.bind(inputs, named), converted.check_int64)
 
 
 def evaluated(engine: Engine) -> Callable[..., Any]:

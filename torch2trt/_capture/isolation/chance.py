@@ -110,7 +110,7 @@ class Chance:
 
     def advanced(self, iterator: Any, name: str) -> Any:
         if type(iterator) is not itertools.count:  # a copy of any other would share what it draws on
-            raise Stopped(f"{name} is an iterator that each call advances, and an engine keeps no state", STATE_ADVICE)
+            raise Stopped(f"{name} is an iterator that each call advances, and an engine cannot keep it", STATE_ADVICE)
         return self._drew(next(self._copy_of(iterator)), f"next({name})")
 
     def _copy_of(self, item: Any) -> Any:

@@ -14,7 +14,10 @@ from ..locations import call_model, is_installed, is_standard
 from ..patching import substituted
 
 _CONTROL_FLOW_ADVICE = "An engine runs the same ops for every input. Compute both sides, and choose with torch.where."
-STATE_ADVICE = "Pass what changes in as an input, and return its new value, or keep it outside the converted module."
+STATE_ADVICE = (
+    "Only tensors of a fixed shape are kept between calls. If one starts as None, call the model once first."
+    "\nKeep anything else in such a tensor, pass it in as an input, or leave it outside the converted module."
+)
 _NEVER = ("torch", "torch2trt", "numpy")
 _NOT_THE_MODELS = ("importlib", "ipykernel")
 _SIGNS_OF_TORCH = ("torch", "nn", "Tensor")

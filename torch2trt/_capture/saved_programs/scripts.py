@@ -49,7 +49,7 @@ _OBJECTS: tuple[Any, ...] = _Module, _Instance, torch._C.ScriptObject
 
 def refuse_change(name: str, old: Any, new: Any) -> None:
     if old is not new and not (type(old) is type(new) and isinstance(old, (int, float, str)) and old == new):
-        what = f"A call changes the attribute {name} of a TorchScript module, and an engine keeps no state"
+        what = f"A call changes the attribute {name} of a TorchScript module, and an engine cannot keep it"
         raise Stopped(what, STATE_ADVICE)
 
 

@@ -36,6 +36,7 @@ _BRANCH_ADVICE = (
     "An engine runs the same ops for every input. Use torch.where, or move this out of the converted module." + _STOPPED
 )
 _FIXED_SHAPE_ADVICE = FIXED_SHAPE_ADVICE + _STOPPED
+WRITE_ADVICE = "Write to a clone, or use the op that returns a new tensor, and return what must be kept."
 OPAQUE_ADVICE = "Register a converter for the function that contains this call with @tensorrt_converter." + _STOPPED
 
 
@@ -59,7 +60,7 @@ class Recorder(TorchDispatchMode):
         self._stand_ins: dict[int, torch.Tensor] = {}
         self._owners: dict[int, str] = {}  # storage that outlives a call, and what to call it
         self._storages: dict[Value, int] = {}
-        self._written: set[int] = set()
+        self._written: dict[int, Location] = {}  # by storage, where it was first written
         self._masks = Masks(self, symbols)
 
     @property
@@ -88,6 +89,17 @@ class Recorder(TorchDispatchMode):
 
     def has_read(self, constant: object) -> bool:
         return id(constant) in self._stand_ins
+
+    def storage_of(self, tensor: torch.Tensor) -> int:
+        """The same for its views."""
+        return self._storages[self.value_of(tensor)]
+
+    def first_write_to(self, tensor: torch.Tensor) -> Location | None:
+        return self._written.get(self.storage_of(tensor))
+
+    def is_held_elsewhere(self, tensor: torch.Tensor) -> bool:
+        """Whether it is an input or a constant, or a view of one."""
+        return self.storage_of(tensor) in self._owners
 
     def stop(self, what: str, advice: str = "") -> None:
         raise CaptureStopped(Problem(what, self.locate(), advice))
@@ -204,14 +216,13 @@ class Recorder(TorchDispatchMode):
     def _note_writes(self, op: Any, tensors: Sequence[torch.Tensor]) -> None:
         for tensor in tensors:
             storage = self._storages[self.value_of(tensor)]
-            self._written.add(storage)
+            self._written.setdefault(storage, self.locate())
             self._masks.forget(tensor)
             is_input = any(self._storages[value] == storage for value in self.graph.inputs)
             # An input's new values are copied back after each call, but its shape cannot follow.
             if storage in self._owners and (not is_input or torch.Tag.inplace_view in op.tags):
                 what = f"This writes to {self._owners[storage]} in place, and an engine would drop that write."
-                advice = "Write to a clone, or use the op that returns a new tensor, and return what must be kept."
-                self.problems.append(Problem(what, self.locate(), advice))
+                self.problems.append(Problem(what, self.locate(), WRITE_ADVICE))
 
 
 def _padded(x: torch.Tensor, pads: Sequence[Any]) -> torch.Tensor:

@@ -28,14 +28,18 @@ from ..isolation.model_code import STATE_ADVICE, Stopped
 from ..isolation.scratch import files_spared
 from ..isolation.tensors import is_assertion
 from ..patching import substituted
-from ..rehearsal.runs import LOOP_ADVICE, MOST_OPS, TOO_MANY_OPS, Rehearsal, Run, step_name
+from ..rehearsal.runs import LOOP_ADVICE, MOST_OPS, TOO_MANY_OPS, Run, step_name
+from ..rehearsal.with_state import RehearsalWithState
+from ..state.slots import Slot
 from .counts import whole_batched_nms
+from .found_state import further_slots
 from .guards import counterexamples
 from .python_functions import python_followed
 from .recorder import OPAQUE_ADVICE, CaptureStopped, Recorder
 from .replacements.assertions import asserted
 from .replacements.indexing import with_computed_scalars_applied
 from .replacements.table import replacements
+from .shared_state import shared_writes
 from .symbols import Symbols
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "__rmatmul__")
@@ -44,7 +48,7 @@ _DATA_READS = ("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage"
 _LEAVES_TORCH = "A tensor's data leaves PyTorch here, and capture cannot follow it."
 
 
-def trace(rehearsal: Rehearsal, runs: Sequence[Run], inputs: Sequence[Input], follows_python: bool) -> Tracer:
+def trace(rehearsal: RehearsalWithState, runs: Sequence[Run], inputs: Sequence[Input], follows_python: bool) -> Tracer:
     """A second trace follows Python's own functions, if the first shows that they may have frozen a size."""
     new_tracer = partial(Tracer, rehearsal, runs, follows_slices=follows_python)
     tracer = _trace(new_tracer, inputs, rewires=False)
@@ -70,7 +74,7 @@ def _trace(new_tracer: Callable[[], Tracer], inputs: Sequence[Input], rewires: b
 class Tracer(TorchFunctionMode):
     """Dynamic axes are traced at their greatest lengths, where no size is 1 by accident."""
 
-    def __init__(self, rehearsal: Rehearsal, runs: Sequence[Run], follows_slices: bool) -> None:
+    def __init__(self, rehearsal: RehearsalWithState, runs: Sequence[Run], follows_slices: bool) -> None:
         super().__init__()
         self._rehearsal, self._locator = rehearsal, rehearsal.locator
         self.calls: list[CustomCall] = []
@@ -81,6 +85,7 @@ class Tracer(TorchFunctionMode):
         self.recorder = Recorder(self.symbols, self._locator.here, self.calls)
         self.output_structure: Structure | None = None  # stays None if the trace stops early
         self.hashed_a_size = False
+        self.further_state: list[Slot] = []  # beside what the rehearsal carries
         self._assertions: list[torch.Tensor] = []
         self._replacements = replacements(self.symbols)
         self._runs = runs  # the sample first, and the greatest shapes last if there are custom calls
@@ -96,11 +101,16 @@ class Tracer(TorchFunctionMode):
             with self._rehearsal.sandbox.restored() as visit, substituted(autocast), whole_batched_nms(self.symbols):
                 routed = self._rehearsal.interceptor.routed_to(self._custom_call)
                 followed = python_followed(self.symbols, self._rehearsal.sandbox.python_run() if rewires else [])
-                with followed, files_spared(), routed, self.recorder.recording(), self:
-                    result = self._rehearsal.call(fakes)
-                self._take_result(result)
-                for holder in visit.snapshot.holders:
+                carrier, holders = self._rehearsal.carrier, visit.snapshot.holders
+                try:
+                    with followed, files_spared(), routed, self.recorder.recording(), self:
+                        result = self._rehearsal.call(fakes)
+                    self._take_result(result)
+                finally:  # a trace may have stopped only because it took the state for constants
+                    self.further_state = further_slots(carrier.slots, holders, self.recorder)
+                for holder in holders:
                     self._refuse_rebindings(holder)
+                self.recorder.problems += shared_writes(carrier, self.recorder)
         except CaptureStopped as stop:
             self.recorder.problems.append(stop.problem)
         except Stopped as stop:  # on a path that no eager run took
@@ -186,7 +196,7 @@ class Tracer(TorchFunctionMode):
                 after: Any = holder.read().get(key)
                 is_traced = isinstance(after, FakeTensor)
                 location = self.recorder.graph.location_of(self.recorder.value_of(after)) if is_traced else None
-                what = f"{holder.name_of(key)} is given a new value on each call, and an engine keeps no state."
+                what = f"{holder.name_of(key)} is given a new value on each call, which an engine cannot follow."
                 self.recorder.problems.append(Problem(what, location or Location(), STATE_ADVICE))
 
     def _untraceable(self, error: Exception) -> Problem:

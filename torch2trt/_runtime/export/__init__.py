@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..._trt.plugins import library
 from ..engine import Engine, Platform
+from ..state import bytes_of
 from . import folder, manifest, triton_model
 
 
@@ -24,6 +25,9 @@ def export(engine: Engine, path: str | os.PathLike[str], triton: str | None) -> 
     if plugins := library.named_in(contents[engine_file]):
         contents[folder.PLUGINS] = _plugin_library(plugins, engine.built_with)
     file_names = {"engine": engine_file, "plugins": folder.PLUGINS if plugins else None}
+    if engine.initial_state:
+        contents[folder.STATE] = b"".join(map(bytes_of, engine.initial_state.values()))
+        file_names["initial_state"] = folder.STATE
     folder.write(destination, contents, {**file_names, **description})
     return destination
 

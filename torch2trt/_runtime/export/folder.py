@@ -17,9 +17,12 @@ ENGINE = "model.engine"
 PLUGINS = FILE_NAME
 TRITON_ENGINE = "1/model.plan"
 TRITON_CONFIG = "config.pbtxt"
-NAMES = (ENGINE, PLUGINS, TRITON_ENGINE, TRITON_CONFIG)  # so that a manifest cannot have another file read or removed
+STATE = "state.bin"
+# Only these, so that a manifest cannot have another file read or removed.
+NAMES = (ENGINE, PLUGINS, TRITON_ENGINE, TRITON_CONFIG, STATE)
 FORMAT = "torch2trt-export"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_VERSION_WITHOUT_STATE = 2  # a reader of this one would take state for inputs like any other
 # In the manifest's place while files are replaced. No reader takes the mixture for an export, and the next export
 # knows both the old files and the new for its own.
 UNFINISHED = "torch2trt-unfinished-export"
@@ -29,7 +32,8 @@ def write(folder: Path, contents: Mapping[str, bytes], description: Mapping[str,
     """A new folder appears whole. In an old one, all files are written before any is replaced, the manifest last."""
     checksums = {name: _checksum(data) for name, data in contents.items()}
     earlier = check_room(folder, contents, checksums)
-    manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, **description, "sha256": checksums}
+    version = FORMAT_VERSION if STATE in contents else _VERSION_WITHOUT_STATE
+    manifest = {"format": FORMAT, "format_version": version, **description, "sha256": checksums}
     is_new = not folder.is_dir()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with files.scratch_in(folder.parent if is_new else folder) as scratch:
@@ -52,7 +56,7 @@ def read(folder: Path) -> tuple[dict[str, Any], bytes]:
         raise RuntimeError(f"The export to {folder} was stopped before its end. Export again.")
     if not _is_readable(manifest):
         raise RuntimeError(f"{folder / MANIFEST} is not a manifest that this torch2trt reads.")
-    names = [name for name in (manifest["engine"], manifest["plugins"]) if name]
+    names = [name for name in (manifest["engine"], manifest["plugins"], manifest.get("initial_state")) if name]
     if strangers := [name for name in names if name not in NAMES]:
         raise RuntimeError(f"{folder / MANIFEST} names {strangers[0]!r}, which is no file of an export.")
     contents = {name: (folder / name).read_bytes() for name in names}
@@ -116,7 +120,7 @@ def _recorded_checksums(folder: Path) -> list[dict[str, str]]:
 
 
 def _is_readable(manifest: Mapping[str, Any]) -> bool:
-    return manifest["format"] == FORMAT and manifest["format_version"] in (1, FORMAT_VERSION)
+    return manifest["format"] == FORMAT and manifest["format_version"] in range(1, FORMAT_VERSION + 1)
 
 
 def _checksum_of(folder: Path, name: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from itertools import zip_longest
 from typing import Any, Dict, Sequence
 
@@ -29,6 +30,7 @@ def describe(engine: Engine) -> Entry:
             {"input": name, "magnitude": limit.magnitude, "takes": list(limit.takes)}
             for name, limit in signature.limits.items()
         ]
+        entry.update({"state": _state(signature)} if signature.state else {})
     elif engine.is_loaded:
         entry["inputs"], entry["outputs"] = tensors_of(engine.handle)
     return entry
@@ -95,6 +97,7 @@ def _outputs(signature: Signature, found: dict[str, Entry]) -> list[Entry]:
 def _roles(signature: Signature) -> dict[str, str]:
     """Of the outputs that the model does not return."""
     roles = dict.fromkeys(_new_values(signature).values(), "written_input")
+    roles.update((kept["output"], "state") for kept in _state(signature))
     if any(port.trims for port in signature.outputs):
         roles[LENGTHS_OUTPUT] = "lengths"
     return {**roles, **{check["output"]: "check" for check in _checks(signature)}}
@@ -104,6 +107,18 @@ def _new_values(signature: Signature) -> dict[str, str]:
     """For each input that the model writes to, the output that has its new values."""
     last = signature.outputs[len(signature.returned) :]
     return {signature.inputs[number].name: port.name for number, port in zip(signature.written_inputs, last)}
+
+
+def _state(signature: Signature) -> list[Entry]:
+    """The first values of each lie in one file, in this order."""
+    new_values, entries, offset = _new_values(signature), [], 0
+    for name, port in signature.state_inputs.items():
+        size = math.prod(port.max_shape) * port.dtype.itemsize
+        entries.append(
+            {"name": name, "input": port.name, "output": new_values[port.name], "offset": offset, "bytes": size}
+        )
+        offset += size
+    return entries
 
 
 def _checks(signature: Signature) -> list[Entry]:

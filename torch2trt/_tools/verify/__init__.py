@@ -21,7 +21,10 @@ def verify(
 
     Each channel of a float result has its own tolerance, measured by running the model with the noise of the engine's
     precision. NaN and infinities must be in eager's places. A label, an index or a detection may differ only where a
-    near-tie explains it. A model whose result depends on its earlier calls agrees with no engine.
+    near-tie explains it.
+
+    With state, the calls follow each other from the state at conversion, and each new state is compared too. The
+    module's own is left as it was. A model that depends on its earlier calls in any other way agrees with no engine.
 
     Args:
         model: The module or function, in eval mode. It may be on the CPU while the engine is on a GPU.

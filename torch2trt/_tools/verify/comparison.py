@@ -10,6 +10,7 @@ import torch
 from ..._capture.inputs import ORDINARY
 from ..._capture.tf32 import eager_allows_convolutions, eager_allows_matrix_products
 from ..._numerics import REFUSALS, Finding, Rounding, compare, has_tf32
+from ..._numerics.eager import unless_eager_rejects
 from ..._numerics.oracle import Oracle
 from ...dataset import Dataset
 from ...trt_module import TRTModule
@@ -20,6 +21,7 @@ from .report import Outcome, Report
 from .subject import Call, Subject
 
 Compared = Tuple[Outcome, List[Finding]]
+_LEAST_STEPS = 3  # of a model with state, whose first is often all zeros
 _NOTES = {
     "unknown": "This engine does not record its precision, so it is allowed half precision's error.",
     "tf32": "The engine may use TF32, so its products are allowed half precision's error.",
@@ -31,7 +33,7 @@ def compared(function: Any, converted: TRTModule, inputs: Any) -> Report:
     model, subject = Model(function), Subject.of(converted)
     allowance = _allowance(subject)
     rounding = Rounding("half", is_everywhere=True) if allowance == "unknown" else Rounding(allowance)
-    comparison, outcomes = _Comparison(model, subject, rounding), []
+    comparison, outcomes = _Comparison(model, subject, rounding, subject.initial_state), []
     worst: dict[int, tuple[str, Finding]] = {}  # for each output
     with torch.inference_mode(False), torch.no_grad():
         for outcome, findings in comparison.on_random_inputs() if inputs is None else comparison.on(inputs):
@@ -59,11 +61,12 @@ def _allowance(subject: Subject) -> str:
     return "tf32" if may_round and has_tf32(subject.device) else "float32"
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Comparison:
     model: Model
     subject: Subject
     rounding: Rounding
+    state: Sequence[torch.Tensor]  # as the engine's last call left it. Both sides go on from that, so neither drifts
 
     def on(self, inputs: Any) -> Iterator[Compared]:
         calls: Any = [("inputs", inputs)]
@@ -72,12 +75,18 @@ class _Comparison:
                 raise ValueError("inputs is an empty dataset. Insert at least one call's arguments.")
             calls = ((f"inputs[{index}]", inputs[index]) for index in range(len(inputs)))
         for label, arguments in calls:
-            call = self.subject.read(label, self.model.function, arguments)
-            yield self._compared(call, self.model.oracle(self.subject, call, call.tensors[0].device, self.rounding))
+            yield self._given(label, arguments)
+        with unless_eager_rejects():  # as when a cache is full
+            for number in range(len(inputs) if isinstance(inputs, Dataset) else 1, _LEAST_STEPS if self.state else 0):
+                yield self._given(f"{label} as call {number + 1}", arguments)
+
+    def _given(self, label: str, arguments: Any) -> Compared:
+        call = replace(self.subject.read(label, self.model.function, arguments), state=self.state)
+        return self._compared(call, self.model.oracle(self.subject, call, call.tensors[0].device, self.rounding))
 
     def on_random_inputs(self) -> Iterator[Compared]:
         kinds = list(ORDINARY)
-        across = random_calls.shapes_across(self.subject.signature, self.subject.is_foreign)
+        across = random_calls.shapes_across(self.subject.signature.without_state(), self.subject.is_foreign)
         for seed, (label, shapes) in enumerate(across.items()):
             found = self._random(label, shapes, seed, kinds)
             if self.rounding.precision == "int8" and not seed and found[0].differs:
@@ -90,11 +99,11 @@ class _Comparison:
 
     def _random(self, label: str, shapes: random_calls.Shapes, seed: int, kinds: Sequence[str]) -> Compared:
         def ask(values: list[torch.Tensor]) -> random_calls.Asked:
-            call = self.subject.call_with(label, list(map(self._as_eager, values)))
+            call = replace(self.subject.call_with(label, list(map(self._as_eager, values))), state=self.state)
             return call, self.model.oracle(self.subject, call, self.subject.device, self.rounding)
 
         try:
-            asked = random_calls.accepted(ask, self.subject.signature, shapes, seed, kinds)
+            asked = random_calls.accepted(ask, self.subject.signature.without_state(), shapes, seed, kinds)
         except Exception as error:  # a model may reject values with any kind
             reason = f"The model fails in eager on random values: {type(error).__name__}: {error}"
             return Outcome(label, [tuple(shape) for shape in shapes], skipped=reason), []
@@ -119,5 +128,6 @@ class _Comparison:
             if is_made_up and oracle.decisions.has_nan:
                 return replace(outcome, skipped=f"The model makes NaN of random values: {error}"), []
             return replace(outcome, problem=f"The {self.subject.ran} fails where eager does not: {error}"), []
+        self.state = results[len(results) - len(self.state) :]
         findings = compare(oracle, self.subject.signature.outputs, results, self.subject.is_foreign)
         return replace(outcome, outputs=[finding.figures for finding in findings]), findings

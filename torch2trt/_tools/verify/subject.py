@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
@@ -15,8 +16,8 @@ from ..._driver.arguments import read_samples
 from ..._ir.signature import Signature
 from ..._ir.structure import Structure
 from ..._runtime.engine import Platform
-from ...trt_module import TRTModule, engine_of, running_signature
-from ..reference import reference
+from ...trt_module import TRTModule, engine_of, run_beside_the_state, running_signature
+from ..reference import evaluated
 
 
 def called(function: Callable[..., Any], arguments: Sequence[Any], keywords: Sequence[str]) -> Any:
@@ -45,6 +46,7 @@ class Call:
     structure: Structure  # of a list of arguments
     keywords: Sequence[str]  # the names of the last of them
     tensors: Sequence[torch.Tensor]  # in the engine's order
+    state: Sequence[torch.Tensor] = ()  # that the call meets
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Subject:
     signature: Signature
     device: torch.device
     is_foreign: bool  # it does not record the model's nesting and dtypes
+    initial_state: Sequence[torch.Tensor] = ()  # `function` then takes a state after the arguments, and keeps none
 
     @staticmethod
     def of(converted: TRTModule) -> Subject:
@@ -62,6 +65,7 @@ class Subject:
         if engine.handle is None:
             raise ValueError("This TRTModule has no engine. Call load_state_dict() first, or pass one in.")
         own, can_evaluate = engine.signature, engine.network is not None
+        state = list(engine.initial_state.values())
         if _trt.has_gpu():
             try:
                 signature = running_signature(converted)
@@ -71,7 +75,8 @@ class Subject:
             else:
                 assert engine.device is not None
                 place = str(Platform.of(engine.device))
-                return Subject("engine", place, converted, signature, engine.device, own is None)
+                function = partial(run_beside_the_state, converted) if state else converted
+                return Subject("engine", place, function, signature, engine.device, own is None, state)
         if own is None or not can_evaluate:
             raise RuntimeError(
                 "This module cannot be verified here. Its engine needs a GPU, and PyTorch finds none. The evaluator "
@@ -79,11 +84,15 @@ class Subject:
                 "convert the model again with keep_network=True."
             )
         with _within_the_evaluator():
-            evaluate = _within_the_evaluator()(reference(converted))
-        return Subject("evaluator", "the CPU", evaluate, own, torch.device("cpu"), False)
+            evaluate = _within_the_evaluator()(evaluated(engine))
+
+        def computed(*inputs: Any, **named: Any) -> Any:
+            return evaluate(own.bind(inputs, named) if named else inputs, converted.check_int64)
+
+        return Subject("evaluator", "the CPU", computed, own, torch.device("cpu"), False, state)
 
     def call_with(self, label: str, tensors: Sequence[torch.Tensor]) -> Call:
-        return Call(label, self.signature.input_structure, self.signature.keywords, tensors)
+        return Call(label, self.signature.without_state().input_structure, self.signature.keywords, tensors)
 
     def read(self, label: str, model: Any, inputs: Any) -> Call:
         """Raises if the engine does not take these arguments."""
@@ -93,7 +102,7 @@ class Subject:
         if self.is_foreign:
             call = self._matched(label, model, structure, tensors)
         else:
-            call = self.call_with(label, self.signature.tensors_of(structure.unflatten(tensors)))
+            call = self.call_with(label, self.signature.without_state().tensors_of(structure.unflatten(tensors)))
         self.signature.check_shapes([x.shape for x in call.tensors])
         return call
 
@@ -111,9 +120,10 @@ class Subject:
 
     def results(self, call: Call) -> list[torch.Tensor]:
         """On the CPU, with the new values of the inputs that it writes to."""
-        signature = self.signature
-        inputs = [x.detach().to(self.device, port.dtype, copy=True) for x, port in zip(call.tensors, signature.inputs)]
-        result = called(self.function, signature.input_structure.unflatten(inputs), signature.keywords)
+        signature, given = self.signature, [*call.tensors, *call.state]
+        inputs = [x.detach().to(self.device, port.dtype, copy=True) for x, port in zip(given, signature.inputs)]
+        keywords = () if call.state else signature.keywords
+        result = called(self.function, signature.input_structure.unflatten(inputs), keywords)
         return [y.cpu() for y in signature.outputs_of(result, inputs)]
 
     def arranged(self, result: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
