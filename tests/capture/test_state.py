@@ -149,6 +149,14 @@ def test_a_full_cache_raises_as_eager_does():
     assert_points_at(str(caught.value), "index_copy_")
 
 
+def test_a_parameter_may_be_state():
+    def step(self, x):
+        self.level += x
+        return self.level * 2
+
+    assert_follows_eager(Keeper(step, level=nn.Parameter(zeros())), [floats(2, 3) for _ in range(3)])
+
+
 def test_inputs_may_be_dynamic_beside_the_state():
     def step(self, x):
         self.mean = 0.9 * self.mean + 0.1 * x.mean(0)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from support import DEVICE, as_module, assert_same, convert
+from support import DEVICE, Net, as_module, assert_same, convert
 from support.stepping import evaluated_calls
 from torch2trt import TRTModule
 from torch2trt._cli import saved
@@ -151,3 +151,16 @@ def test_the_state_survives_cuda_graphs_streams_and_profiling(tally):
             torch.cuda._sleep(1_000_000)
             tally(*arguments)
     assert_has_made(tally, 30)
+
+
+@pytest.mark.gpu
+def test_each_replay_of_the_callers_own_graph_is_a_step():
+    x, graph = torch.ones(3, device=DEVICE), torch.cuda.CUDAGraph()
+    converted = convert(Net(lambda x, total: total.add_(x) * 2, total=torch.zeros(3)), x)
+    converted(x)
+    with torch.cuda.graph(graph):
+        result = converted(x)
+    converted.reset_state()
+    for _ in range(3):
+        graph.replay()
+    assert_same([result, converted.get_state()["total"]], [x * 6, x * 3], 0)

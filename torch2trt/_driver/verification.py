@@ -13,6 +13,7 @@ from .. import _trt
 from .._base.errors import WrongEngine
 from .._build.building import Build
 from .._build.int8.batches import Batches
+from .._build.int8.steps import Steps
 from .._build.request import Request
 from .._capture import Capture, Run
 from .._capture.inputs import is_varied, within_limits
@@ -64,8 +65,9 @@ def _plain_and_replayed(engine: Engine) -> tuple[Call, Call] | None:
 
 
 def calibration_run(calibration: Batches) -> Run:
-    inputs = calibration[0]
-    return Run("the first calibration batch", inputs, axis_lengths(calibration.ports, [x.shape for x in inputs]))
+    """The first state is often all zeros, which would hide what is done with it."""
+    which, inputs = ("second", calibration[1]) if isinstance(calibration, Steps) else ("first", calibration[0])
+    return Run(f"the {which} calibration batch", inputs, axis_lengths(calibration.ports, [x.shape for x in inputs]))
 
 
 @dataclass(frozen=True)

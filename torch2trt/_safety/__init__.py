@@ -54,12 +54,15 @@ def safeguards_for(
             "numbers. Convert without use_onnx to have that carried or refused."
         )
     # With a saved calibration, the data at hand need not be what it was made of.
-    return _within(calibration, graph, found) if calibration and not options.has_saved_calibration() else found
+    if not calibration or options.has_saved_calibration():
+        return found
+    # State may be largest after the last call.
+    return _within(itertools.islice(calibration, None if captured.state else _BATCHES_READ), graph, found)
 
 
 def _within(calibration: Batches, graph: Graph, found: Safeguards) -> Safeguards:
     """INT8 saturates beyond the calibrated ranges, so inputs on another scale are refused."""
-    peaks = [list(map(peak, batch)) for batch in itertools.islice(calibration, _BATCHES_READ)]
+    peaks = [list(map(peak, batch)) for batch in calibration]
     limits = dict(found.limits)
     for number, x in enumerate(graph.inputs):
         magnitude = _BEYOND_CALIBRATION * max(1, *(batch[number] for batch in peaks))

@@ -93,6 +93,8 @@ class Carrier:
         # Copies, since the result and the new state may be views of the old.
         self.before = [slot.at_its_line(lambda x, to: x.to(to).clone(), x, slot.original.device) for slot, x in state]
         for slot, tensor in zip(self.slots, self.before):
+            if isinstance(slot.original, torch.nn.Parameter):
+                vars(tensor)["_is_param"] = True  # torch's sign for one of another class, which `self.p += x` demands
             slot.put(tensor)
         result = model(list(inputs[:count]))
         self.after = [slot.taken() for slot in self.slots]
