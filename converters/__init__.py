@@ -9,7 +9,7 @@ import torch2trt as _package
 from . import activation, bitwise, comparison, division, functions, pointwise  # element by element
 from . import attention, convolution, matmul, max_pooling, normalization, pooling, quantization  # a network's layers
 from . import creation, indexing, layout, padding, patches, rearranging, scattering  # making and moving data
-from . import reduction, scans  # along axes
+from . import recurrent, reduction, scans  # along axes
 from . import roi_align, sampling  # between pixels
 from . import custom
 from .resize import interpolate

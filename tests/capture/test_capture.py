@@ -183,19 +183,6 @@ def test_a_convolutions_choice_of_backend_leaves_no_guard():
     assert engine_of(converted).signature.conditions == []
 
 
-def test_an_lstm_is_refused_once_and_not_for_its_shapes():
-    message = refusal(Net(lambda x, recurrent: recurrent(x)[0], recurrent=nn.LSTM(3, 4)), floats(5, 2, 3))
-    assert "has no converter" in message
-    assert "min_shapes" not in message
-
-
-@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
-def test_a_recurrent_layer_never_freezes_its_length(kind):
-    model = Net(lambda x, recurrent: recurrent(x)[0], recurrent=kind(3, 4))
-    message = refusal(model, floats(5, 1, 3), min_shapes=[(2, 1, 3)], max_shapes=[(8, 1, 3)])
-    assert_points_at(message, "recurrent(x)")
-
-
 def under_autocast(x, conv):
     with torch.autocast("cuda"):
         return conv(x)

@@ -21,7 +21,7 @@ from torch2trt.converters.rewrites import plugin_nms, resize_argmax
 from torch2trt.converters.selection import counted
 
 WEIGHTS = np.array([1, 2, 3, 4], np.float32)
-TEN = np.array([10], np.float32)
+TWO, TEN = np.array([2], np.int32), np.array([10], np.float32)
 ROW, GRID = torch.tensor([[[[0.0, 4.0]]]]), torch.tensor([[[[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]]])
 MATRIX = GRID[0, 0]
 INTEGERS = torch.tensor([[-7, 7, 2**30 + 1]], dtype=torch.int32)
@@ -82,6 +82,17 @@ def doubled_until_over_ten(network, x):
     goes_on = elementwise("LESS")(network, largest, network.add_constant((), TEN).get_output(0))
     loop.add_trip_limit(goes_on.get_output(0), trt.TripLimit.WHILE)
     return loop.add_loop_output(value.get_output(0), trt.LoopOutput.LAST_VALUE)
+
+
+def running_sums_of_rows(network, x):
+    loop, count = network.add_loop(), network.add_constant((), TWO).get_output(0)
+    loop.add_trip_limit(count, trt.TripLimit.COUNT)
+    total = loop.add_recurrence(network.add_constant((3,), WEIGHTS[:3]).get_output(0))
+    after = elementwise("SUM")(network, total.get_output(0), loop.add_iterator(x).get_output(0)).get_output(0)
+    total.set_input(1, after)
+    layer = loop.add_loop_output(after, trt.LoopOutput.CONCATENATE, 0)
+    layer.set_input(1, count)
+    return layer
 
 
 def asserted(network, x):
@@ -211,6 +222,7 @@ ROWS = {
         [2, 5, 10, 4, 15, 20],
     ),
     "loop": (doubled_until_over_ten, [ROW], [0, 16]),
+    "counted loop": (running_sums_of_rows, [MATRIX], [2, 4, 6, 6, 9, 12]),
     "shape": (shape, [MATRIX], [2, 3]),
     "fill": (positions, [MATRIX[0]], [3, 6, 9]),
     "assertion": (asserted, [ROW], [0, 4]),

@@ -8,4 +8,6 @@ def layer_types(converted):
 
 
 def computes_in_half(network):
-    return _trt.library().float16 in [layer.get_output(0).dtype for layer in _trt.layers_of(network)]
+    return _trt.library().float16 in [
+        layer.get_output(0).dtype for layer in _trt.layers_of(network) if layer.num_outputs
+    ]

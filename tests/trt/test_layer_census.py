@@ -54,7 +54,7 @@ DOCUMENTED = {
     **each("FILL", "LINSPACE", INDICES, INDICES | {"FLOAT"}),
     **dict.fromkeys(["CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY", "POOLING", "SOFTMAX"], (FLOATS,)),
     **dict.fromkeys(["PARAMETRIC_RELU", "GRID_SAMPLE", "NORMALIZATION", "SCALE", "QUANTIZE"], (FLOATS,)),
-    **dict.fromkeys(["CONCATENATION", "IDENTITY", "SHAPE", "RECURRENCE", "LOOP_OUTPUT"], (ANY,)),
+    **dict.fromkeys(["CONCATENATION", "IDENTITY", "SHAPE", "RECURRENCE", "ITERATOR", "LOOP_OUTPUT"], (ANY,)),
     "CAST": (ANY | {"UINT8"},),
     "CONSTANT": (),
     "DEQUANTIZE": ({"INT8"}, FLOATS),
@@ -67,7 +67,7 @@ DOCUMENTED = {
     "SCATTER": (ANY, INT32, ANY),
     "SELECT": (BOOL, ANY),
     "ASSERTION": (BOOL,),
-    "TRIP_LIMIT": (BOOL,),
+    "TRIP_LIMIT": (BOOL | INT32,),
 }
 
 

@@ -16,6 +16,7 @@ from .. import _trt
 from .._capture import Capture, tf32
 from .._ir import user_converters
 from .._ir.graph import Graph, Node, Value
+from .._ir.recurrent import RECURRENT
 from .._ir.sizes import Dim
 from .._lower import Step
 from .._numerics import has_tf32, is_product
@@ -35,6 +36,7 @@ class Allowed:
 
     convolutions: bool
     matrix_products: bool
+    recurrent: frozenset[int] = frozenset()  # the origins of such layers, which eager leaves to cuDNN
 
     @staticmethod
     def in_eager(graph: Graph) -> Allowed:
@@ -43,6 +45,7 @@ class Allowed:
         return Allowed(
             tf32.eager_allows_convolutions() and aten.convolution.default not in exact,
             tf32.eager_allows_matrix_products() and exact <= {aten.convolution.default},
+            frozenset(node.origin for node in graph.nodes if node.op is RECURRENT and node.may_be_tf32),
         )
 
 
@@ -100,7 +103,7 @@ def _may_be_tf32(layer: Any, step: Step | None, allowed: Allowed) -> bool:
     is_convolution = _trt.layer_type(layer) in _CONVOLUTION_LAYERS
     if step is None:
         return allowed.convolutions if is_convolution else allowed.matrix_products
-    if step.may_be_tf32:  # in the place of half precision
+    if step.may_be_tf32 or step.origin in allowed.recurrent:  # the first in the place of half precision
         return True
     if step.op is aten.convolution.default:
         return allowed.convolutions
@@ -109,7 +112,7 @@ def _may_be_tf32(layer: Any, step: Step | None, allowed: Allowed) -> bool:
 
 
 def _is_float32_product(node: Node) -> bool:
-    return is_product(node) and node.outputs[0].dtype == torch.float32
+    return is_product(node) and node.op is not RECURRENT and node.outputs[0].dtype == torch.float32
 
 
 def _can_be_spelled(node: Node) -> bool:

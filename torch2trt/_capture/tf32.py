@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from .._ir.recurrent import RECURRENT
+
 
 def eager_allows_matrix_products() -> bool:
     matmul = torch.backends.cuda.matmul
@@ -13,14 +15,20 @@ def eager_allows_matrix_products() -> bool:
 
 
 def eager_allows_convolutions() -> bool:
-    cudnn: Any = torch.backends.cudnn
-    if not cudnn.enabled:  # torch then convolves by matrix products
-        return eager_allows_matrix_products()
-    return bool(cudnn.conv.fp32_precision == "tf32" if _has_named_precisions() else cudnn.allow_tf32)
+    return _cudnn_allows("conv")
 
 
 def eager_allows(op: Any) -> bool:
+    if op is RECURRENT:
+        return _cudnn_allows("rnn")
     return eager_allows_convolutions() if op is torch.ops.aten.convolution.default else eager_allows_matrix_products()
+
+
+def _cudnn_allows(family: str) -> bool:
+    cudnn: Any = torch.backends.cudnn
+    if not cudnn.enabled:  # torch then uses matrix products
+        return eager_allows_matrix_products()
+    return bool(getattr(cudnn, family).fp32_precision == "tf32" if _has_named_precisions() else cudnn.allow_tf32)
 
 
 def _has_named_precisions() -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from .._build.half_sums_probe import adds_in_half
 from .._build.request import Request
 from .._numerics import has_tf32, is_product, products_to_widen
+from .._rewrite.decompose import decomposed
 from .._rewrite.fold import folded
 from .._safety import safeguards_for
 
@@ -29,5 +30,5 @@ def _with_sums_chosen(request: Request) -> Request:
         widens = options.fp16_mode and is_ours_to_type and has_products and has_tf32(request.device) and adds_in_half()
     if not widens or captured.problems:
         return replace(request, to_widen=())
-    captured = replace(captured, graph=folded(captured.graph))
+    captured = replace(captured, graph=folded(decomposed(captured.graph, captured.symbols, only_ours=True)))
     return replace(request, to_widen=products_to_widen(captured, options.fp16_mode, request.kept))

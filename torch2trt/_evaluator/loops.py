@@ -1,27 +1,29 @@
-"""While loops whose outputs are the last values of their recurrences."""
+"""Loops, which run for a count of trips or while a condition holds."""
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, Callable, Sequence
 
 import torch
 
 from .. import _trt
 
-BOUNDARIES = ("RECURRENCE", "TRIP_LIMIT", "LOOP_OUTPUT")
+BOUNDARIES = ("RECURRENCE", "ITERATOR", "TRIP_LIMIT", "LOOP_OUTPUT")
 
 
 class Loop:
     """Stands for all of a loop's layers, as one that reads what they read from outside."""
 
     def __init__(self, boundaries: Sequence[Any], layers: Sequence[Any]) -> None:
-        self._recurrences, limits, self._outputs = (
+        self._recurrences, self._iterators, limits, self._outputs = (
             [layer for layer in boundaries if _trt.layer_type(layer) == kind] for kind in BOUNDARIES
         )
-        if [layer.kind.name for layer in (*limits, *self._outputs)] != ["WHILE", *["LAST_VALUE"] * len(self._outputs)]:
-            raise NotImplementedError("The reference evaluator has only while loops that give their last values.")
-        self._condition = limits[0].get_input(0).name
-        varying = {layer.get_output(0).name for layer in self._recurrences}
+        self._limits = {layer.kind.name: layer.get_input(0).name for layer in limits}
+        is_reversed = any(x.reverse for x in self._iterators) or any(y.kind.name == "REVERSE" for y in self._outputs)
+        if len(limits) != 1 or is_reversed:
+            raise NotImplementedError("The reference evaluator has only loops that go forwards, with one limit.")
+        varying = {layer.get_output(0).name for layer in (*self._recurrences, *self._iterators)}
         self.body = []
         for layer in layers:
             if _trt.layer_type(layer) not in BOUNDARIES and varying.intersection(input_names(layer)):
@@ -32,14 +34,30 @@ class Loop:
         self.makes = [layer.get_output(0).name for layer in self._outputs]
 
     def run(self, tensors: dict[str, torch.Tensor], compute: Callable[[Any, Any], Any]) -> dict[str, torch.Tensor]:
-        tensors, source = dict(tensors), 0
-        while True:
+        tensors = dict(tensors)
+        histories: dict[Any, list[torch.Tensor]] = {y: [] for y in self._outputs if y.kind.name == "CONCATENATE"}
+        for trip in itertools.count():
+            source = min(trip, 1)
             tensors.update({r.get_output(0).name: tensors[r.get_input(source).name] for r in self._recurrences})
+            if "COUNT" in self._limits and trip >= tensors[self._limits["COUNT"]]:
+                break
+            tensors.update({x.get_output(0).name: _operand(x, tensors).select(x.axis, trip) for x in self._iterators})
             for layer in self.body:
                 tensors.update(compute(layer, tensors))
-            if not tensors[self._condition]:
-                return {layer.get_output(0).name: tensors[layer.get_input(0).name] for layer in self._outputs}
-            source = 1
+            if "WHILE" in self._limits and not tensors[self._limits["WHILE"]]:
+                break
+            for y, history in histories.items():
+                history.append(_operand(y, tensors))
+        if any(len(history) != tensors[y.get_input(1).name] for y, history in histories.items()):
+            raise NotImplementedError("The reference evaluator cannot pad the output of a loop.")
+        return {
+            y.get_output(0).name: torch.stack(histories[y], y.axis) if y in histories else _operand(y, tensors)
+            for y in self._outputs
+        }
+
+
+def _operand(layer: Any, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+    return tensors[layer.get_input(0).name]
 
 
 def with_loops_whole(layers: Sequence[Any]) -> list[Any]:

@@ -34,6 +34,7 @@ class Converter:
 USERS_OP = "an op that has an @aten_converter"
 _CONVERTERS: dict[Any, Converter] = {}
 _REWRITES: dict[str, Rewrite] = {}
+_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 
 
 def converter(
@@ -50,6 +51,23 @@ def converter(
         return function
 
     return register
+
+
+def decomposition(*ops: Any) -> Callable[[F], F]:
+    """Registers `function(<the op's own parameters>)`, which computes the op in PyTorch from ops that convert.
+
+    Each part then gets its own precision and safeguards. Another package's op is given by name.
+    """
+
+    def register(function: F) -> F:
+        _DECOMPOSITIONS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def find_decomposition(op: Any) -> Callable[..., Any] | None:
+    return _DECOMPOSITIONS.get(op) or _DECOMPOSITIONS.get(op.name())
 
 
 def rewrite(function: Rewrite) -> Rewrite:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Collection, Sequence
+from typing import Any, Collection, Sequence
 
 import torch
 
+from .. import _trt
 from .._base.errors import Refused
 from .._ir.environment import Environment
 from .._ir.graph import Node, Value
@@ -15,7 +16,7 @@ from .._ir.sizes import AxisRanges, Dim, Shape, Size
 from .._trt import weak_typing
 from .._trt.plugins import library
 from .._trt.plugins.settings import Settings
-from . import arithmetic, operators, reductions, shaping, views
+from . import arithmetic, loops, operators, reductions, shaping, views
 from .layers import Layers, Tensor, storage_dtype
 
 
@@ -37,7 +38,6 @@ class Net(Layers):
         self.index_faults: list[Tensor] = []  # each call fails unless all are 0
         self.fault_reasons: list[str] = []  # one for each; empty for an index that is out of range
         self.own_plugin_layers = 0
-        self.has_loops = False
 
     # What is known of sizes.
     extremes = shaping.extremes
@@ -106,6 +106,14 @@ class Net(Layers):
     topk = operators.topk
     quantized = operators.quantized
 
+    # Loops.
+    fixed_point = loops.fixed_point
+    scan = loops.scan
+
+    @property
+    def has_loops(self) -> bool:
+        return bool(_trt.count_layers(self.network, "LOOP_OUTPUT"))
+
     @property
     def result_shape(self) -> Shape:
         """The shape of the op's first result in eager."""
@@ -163,22 +171,6 @@ class Net(Layers):
             self.fail_where(self.ne(index, safe))
             index = safe
         return self.as_indices(self.cast(index, torch.int32), length)
-
-    def fixed_point(self, start: Tensor, step: Callable[[Tensor], Tensor]) -> Tensor:
-        """Applies `step` to floats until they no longer change."""
-        self.has_loops = True
-        loop, inputs = self.network.add_loop(), (self.handle(start), self.handle(self.cast(True, torch.bool)))
-        value, goes_on = map(loop.add_recurrence, inputs)
-        before = self.with_shape(self.wrap(value.get_output(0), start.dtype), start.shape)
-        after = step(before)
-        change = self.reduce_layer("MAX", self.unary("ABS", self.sub(after, before)), range(start.ndim), keepdim=False)
-        value.set_input(1, self.handle(after))
-        goes_on.set_input(1, self.handle(self.gt(change, 0.0)))
-        limit = loop.add_trip_limit(goes_on.get_output(0), self.trt.TripLimit.WHILE)
-        last = loop.add_loop_output(value.get_output(0), self.trt.LoopOutput.LAST_VALUE)
-        for layer in (value, goes_on, limit, last):
-            self.finish(layer, pin=lambda _: None)  # they compute nothing
-        return self.with_shape(self.wrap(last.get_output(0), start.dtype), start.shape)
 
     def plugin(
         self, settings: Settings, x: Tensor, sizes: Sequence[Dim] = (), others: Sequence[Tensor] = ()

@@ -1,4 +1,4 @@
-"""The products, which are convolutions, matrix products and attention, and the sums that they make."""
+"""The products, which are convolutions, matrix products, attention and recurrences, and the sums that they make."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ import torch
 from .._base.trees import leaves
 from .._ir.graph import Node
 from .._ir.ops import ATTENTION
+from .._ir.recurrent import RECURRENCE, RECURRENT
 from .rounding import TERMS_PER_STEP
 
-aten = torch.ops.aten
+aten: Any = torch.ops.aten
 _WITH_A_BIAS = (aten.addmm.default, aten.baddbmm.default)
-_PRODUCTS = (aten.convolution.default, aten.mm.default, aten.bmm.default, *_WITH_A_BIAS, ATTENTION)
+_PRODUCTS: tuple[Any, ...] = (aten.convolution.default, aten.mm.default, aten.bmm.default, *_WITH_A_BIAS, ATTENTION)
+_PRODUCTS += (RECURRENT, RECURRENCE)
 # In multiplications, on a GPU such as Orin's: moving one value at twice its width, and the kernels that cast.
 _COST_OF_A_VALUE, _COST_OF_CASTS = 200, 10**8
 

@@ -1,8 +1,8 @@
-"""Replaces an op that has no converter by PyTorch's own decomposition, where all of that has converters."""
+"""Replaces an op that has no converter by our decomposition or PyTorch's, where all of that has converters."""
 
 from __future__ import annotations
 
-from typing import Iterable
+from typing import Any, Callable, Iterable
 
 import torch
 from torch._decomp import decomposition_table
@@ -10,16 +10,17 @@ from torch._decomp import decomposition_table
 from .._base.trees import leaves, map_leaves
 from .._capture.tracing import CaptureStopped, Guard, Recorder, Symbols, counterexamples
 from .._ir.graph import Graph, Node, Value
-from .._ir.registry import find_converter
+from .._ir.registry import find_converter, find_decomposition
 from .._ir.sizes import Size
 
 _DEEPEST = 6
 
 
-def decomposed(graph: Graph, symbols: Symbols, depth: int = 0) -> Graph:
+def decomposed(graph: Graph, symbols: Symbols, depth: int = 0, only_ours: bool = False) -> Graph:
     def expand(node: Node) -> tuple[list[Node], list[Value]]:
-        if not find_converter(node.op) and node.op in decomposition_table and depth < _DEEPEST:
-            parts = _trace_decomposition(node, symbols)
+        function = find_decomposition(node.op) or (None if only_ours else decomposition_table.get(node.op))
+        if function and not find_converter(node.op) and depth < _DEEPEST:
+            parts = _trace_decomposition(function, node, symbols)
             parts = parts and decomposed(parts, symbols, depth + 1)
             # Otherwise the op stays, so that the error names what the user called.
             if parts and all(find_converter(part.op) for part in parts.nodes):
@@ -29,7 +30,7 @@ def decomposed(graph: Graph, symbols: Symbols, depth: int = 0) -> Graph:
     return graph.replaced(expand)
 
 
-def _trace_decomposition(node: Node, symbols: Symbols) -> Graph | None:
+def _trace_decomposition(function: Callable[..., Any], node: Node, symbols: Symbols) -> Graph | None:
     recorder = Recorder(symbols, lambda: node.location)
 
     def argument(leaf: Value | Size) -> object:
@@ -38,7 +39,7 @@ def _trace_decomposition(node: Node, symbols: Symbols) -> Graph | None:
     args, kwargs = map_leaves((Value, Size), argument, (node.args, node.kwargs))
     try:
         with symbols.questions_set_aside() as guards, torch.no_grad(), recorder.recording():
-            results = leaves(torch.Tensor, decomposition_table[node.op](*args, **kwargs))
+            results = leaves(torch.Tensor, function(*args, **kwargs))
         outputs = [recorder.value_of(result) for result in results]
     except (Exception, CaptureStopped):  # decompositions reject forms that they do not cover in many ways
         return None

@@ -15,6 +15,7 @@ from .._ir.custom_calls import CustomCall
 from .._ir.graph import Graph, Node, Value
 from .._ir.limits import peak
 from .._ir.ops import ATTENTION
+from .._ir.recurrent import RECURRENCE
 from .._ir.safeguards import factors_of
 from .._numerics.eager import unless_eager_rejects
 from . import ops
@@ -28,7 +29,7 @@ _QUERIES_AT_ONCE = 256
 @dataclass
 class Outcome:
     peaks: dict[Value, float] = field(default_factory=dict)
-    scores: dict[Node, float] = field(default_factory=dict)  # the peak of those inside each attention
+    scores: dict[Node, float] = field(default_factory=dict)  # the peak of those inside each attention or recurrence
     operands: dict[Node, float] = field(default_factory=dict)  # the magnitudes that checked products were given
     overflowed: set[Value] = field(default_factory=set)
 
@@ -101,6 +102,8 @@ class Trials:
         def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
             if node.op is ATTENTION:
                 outcome.scores[node] = _peak_score(args[0], args[1], args[5])
+            if node.op is RECURRENCE:
+                outcome.scores[node] = _peak_gate(args[0], [args[1][0], results[0]], args[-1])
             if node.count_made and node.op_name != "nonzero":
                 return [torch.arange(all_rows[node], device=results[0].device)]
             if node in self._tables:  # any of its rows may be the next to be looked up
@@ -135,6 +138,11 @@ def _tiled(x: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     if x.shape == shape or not x.numel():
         return x if x.shape == shape else x.new_zeros(shape)
     return x.flatten().repeat(-(-shape.numel() // x.numel()))[: shape.numel()].view(shape)
+
+
+def _peak_gate(terms: torch.Tensor, states: Sequence[torch.Tensor], weight: torch.Tensor) -> float:
+    """The squashed results do not show it. No trial steers the states, so their terms count as of one sign."""
+    return peak(terms) + max(peak(hidden.float().abs() @ weight.float().abs()) for hidden in states)
 
 
 def _peak_score(query: torch.Tensor, key: torch.Tensor, scale: float | None) -> float:

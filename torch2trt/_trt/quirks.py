@@ -117,6 +117,11 @@ COMPILES_MASKS_AS_ONE_REGION = Quirk(
     "8.5 compiles every layer's work on an attention mask as one region, and with many results offers it only in half.",
     "The layers share one bias, made once from the mask.",
 )
+COMPILES_TINY_LOOPS_SLOWLY = Quirk(
+    "RTX takes minutes over a gated loop that multiplies a single row of fewer than 8 values by a matrix.",
+    "The row and the matrix are padded with zeros.",
+    _FROM_TEN,
+)
 
 # Speed, and the rest.
 DILATES_SLOWLY = Quirk(

@@ -66,8 +66,8 @@ def allowing_half(config: Any, network: Any, model_name: str) -> Iterator[None]:
     if needs_selector and _trt.count_layers(network, "LOOP_OUTPUT"):  # quirks.CANNOT_BUILD_LOOPS_WITH_A_SELECTOR
         raise UnsafeInHalf(
             f"{_trt.version()} cannot keep float32 values from being rounded in a network that has both half "
-            f"precision and a loop, as {model_name} has for NMS.\nConvert NMS by itself, in float32, to let the "
-            "layers before it use half precision."
+            f"precision and a loop, as {model_name} has for NMS or a recurrent layer.\nConvert that by itself, in "
+            "float32, to let the other layers use half precision."
         )
     config.set_flag(trt.BuilderFlag.FP16)
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)

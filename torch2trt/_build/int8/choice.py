@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..._ir.graph import Graph, Node, Value
+from ..._ir.recurrent import RECURRENCE
 from ..._ir.registry import Precision, find_converter
 
 
@@ -13,7 +14,7 @@ def weighted_operand(node: Node) -> Value | None:
     converter, floats = find_converter(node.op), [x for x in node.inputs if x.dtype.is_floating_point]
     computed = [x for x in floats if x.constant is None]
     has_weights = any(x.is_learned and len(x.shape) > 1 for x in floats)
-    is_product = converter is not None and converter.precision is Precision.HALF
+    is_product = converter is not None and converter.precision is Precision.HALF and node.op is not RECURRENCE
     return computed[0] if is_product and has_weights and len(computed) == 1 else None
 
 

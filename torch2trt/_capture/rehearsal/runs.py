@@ -15,6 +15,7 @@ from ..._base.errors import ConversionError, FailsInEager, Location
 from ..._base.trees import leaves
 from ..._ir.custom_calls import SeenCall
 from ..._ir.ops import OFFSETS_ADVICE, OFFSETS_REFUSAL
+from ..._ir.recurrent import KINDS, packable
 from ..._ir.signature import Input, axis_lengths
 from ..._ir.sizes import Lengths
 from ..._ir.structure import NotRepresentable, Structure
@@ -80,10 +81,10 @@ class _Watcher(TorchFunctionMode):
         super().__init__()
         self._run, self._locator = run, locator
         self._depth = self._ops = 0
-        self._is_in_custom_call = False
+        self._is_one_op = False  # a custom call or a recurrent layer, however many ops it runs
 
     def count_op(self) -> None:
-        self._ops += not self._is_in_custom_call
+        self._ops += not self._is_one_op
         if self._ops > MOST_OPS:
             raise Stopped(TOO_MANY_OPS, LOOP_ADVICE)
 
@@ -93,6 +94,8 @@ class _Watcher(TorchFunctionMode):
             return function(*args, **kwargs)
         if is_assertion(function) and not self._run.is_sample:
             return None
+        if function is torch._pack_padded_sequence and not self._run.is_sample:
+            args = args[0], packable(args[1], args[0].shape[args[2]]), args[2]
         self._refuse_training(function, args, kwargs)
         if function is _EMBEDDING_BAG and _has_invalid_offsets(*args, **kwargs):
             where = self._locator.here().with_source()
@@ -100,7 +103,8 @@ class _Watcher(TorchFunctionMode):
         self._depth += 1
         try:
             self._run.sharing.before_use((args, kwargs))
-            result = function(*args, **kwargs)
+            with patched([(self, "_is_one_op", True)]) if function in KINDS.values() else contextlib.nullcontext():
+                result = function(*args, **kwargs)
             result = self._run.sharing.after_call(getattr(function, "__name__", ""), args, result, self._locator.here)
         finally:
             self._depth -= 1
@@ -115,7 +119,7 @@ class _Watcher(TorchFunctionMode):
     def custom_call(self, registration: Registration, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._depth:
             return function(*args, **kwargs)
-        with patched([(self, "_depth", 1), (self, "_is_in_custom_call", True)]):
+        with patched([(self, "_depth", 1), (self, "_is_one_op", True)]):
             result, seen = observe(registration, function, args, kwargs)
         self._run.custom_calls.append(seen)
         return result

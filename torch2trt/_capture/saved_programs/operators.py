@@ -18,7 +18,8 @@ _RESIZES = {
 }
 _IN_TORCH = (
     "matmul instance_norm rms_norm grid_sampler grid_sampler_2d grid_sampler_3d affine_grid_generator pixel_shuffle "
-    "pixel_unshuffle take_along_dim"
+    "pixel_unshuffle take_along_dim rnn_tanh rnn_relu gru lstm gru_cell lstm_cell _pack_padded_sequence "
+    "_pad_packed_sequence"
 )
 _IN_FUNCTIONAL = "linear one_hot scaled_dot_product_attention"
 
@@ -56,6 +57,15 @@ def _batch_norm_in_eval(x: Any, weight: Any, bias: Any, mean: Any, variance: Any
     return F.batch_norm(x, mean, variance, weight, bias, False, momentum, eps), None, None
 
 
+def _lstm_direction(x: Any, *args: Any) -> Any:
+    """Older exports hold oneDNN's op for each direction of each layer. Its last result is for training."""
+    weights, states, is_reversed, has_biases = args[:4], args[4:6], args[6], args[11]
+    starts = [state.reshape(1, *state.shape[-2:]) for state in states]
+    x = x.flip(0) if is_reversed else x
+    y, *ends = torch.lstm(x, starts, weights if has_biases else weights[:2], has_biases, 1, 0.0, False, False, False)
+    return y.flip(0) if is_reversed else y, *(end.view_as(state) for end, state in zip(ends, states)), None
+
+
 def _within(size: Any, min: int | None = None, max: int | None = None) -> None:
     is_within = (min is None or size >= min) and (max is None or size <= max)
     require(is_within, f"The program needs a size from {min} to {max}.")
@@ -77,6 +87,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **UNFUSED,
     "_convolution": lambda *args: torch.convolution(*args[:9]),  # the rest are cuDNN's settings at the time
     "batch_norm": _batch_norm,
+    "mkldnn_rnn_layer": _lstm_direction,
     "_native_batch_norm_legit_no_training": _batch_norm_in_eval,
     **dict.fromkeys(("size", "sym_size"), lambda x, dim=None: list(x.shape) if dim is None else x.shape[dim]),
     **dict.fromkeys(("numel", "sym_numel"), lambda x: x.numel()),

@@ -38,6 +38,7 @@ from .python_functions import python_followed
 from .recorder import OPAQUE_ADVICE, CaptureStopped, Recorder
 from .replacements.assertions import asserted
 from .replacements.indexing import with_computed_scalars_applied
+from .replacements.recurrent import PACKED_CHECKS
 from .replacements.table import replacements
 from .shared_state import shared_writes
 from .symbols import Symbols
@@ -98,7 +99,8 @@ class Tracer(TorchFunctionMode):
         has_cuda = any(sample.is_cuda for sample in samples)
         try:
             autocast = [] if has_cuda else [(torch.autocast, "__init__", self._autocast)]
-            with self._rehearsal.sandbox.restored() as visit, substituted(autocast), whole_batched_nms(self.symbols):
+            substitutes = [*autocast, *PACKED_CHECKS]
+            with self._rehearsal.sandbox.restored() as visit, substituted(substitutes), whole_batched_nms(self.symbols):
                 routed = self._rehearsal.interceptor.routed_to(self._custom_call)
                 followed = python_followed(self.symbols, self._rehearsal.sandbox.python_run() if rewires else [])
                 carrier, holders = self._rehearsal.carrier, visit.snapshot.holders

@@ -23,6 +23,7 @@ from ...._ir.schemas import SYMBOLIC
 from ..symbols import Symbols
 from . import attention, bags, norms
 from .indexing import get_item, set_item, take_along_dim
+from .recurrent import Sequences
 
 _interpolate, _one_hot = F.interpolate, F.one_hot
 _grid_sample, _affine_grid = F.grid_sample, F.affine_grid
@@ -148,6 +149,7 @@ def replacements(symbols: Symbols) -> dict[Any, Callable[..., Any]]:
     }
     if symbols.follows_slices:
         table.update({torch.Tensor.__getitem__: get_item, torch.Tensor.__setitem__: set_item})
+    table.update(Sequences(symbols).replacements(get_item if symbols.follows_slices else torch.Tensor.__getitem__))
     for rank, (average, maximum, with_indices) in _ADAPTIVE_POOLS.items():
         table[average] = partial(adaptive_pool, ADAPTIVE_AVG_POOL, rank)
         table[maximum] = partial(adaptive_max_pool, rank)

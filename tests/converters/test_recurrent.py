@@ -1,0 +1,233 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+import torch2trt
+from support import (
+    Net,
+    as_module,
+    assert_matches_eager,
+    assert_points_at,
+    assert_same,
+    computes_in_half,
+    convert,
+    floats,
+    layer_types,
+    needs_half,
+    on_device,
+    refusal,
+    runner,
+)
+from torch2trt._driver.opening import opened
+from torch2trt._driver.precautions import with_precautions
+from torch2trt._ir.options import Options
+
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN")
+
+LAYERS = {
+    "lstm": lambda **options: nn.LSTM(3, 4, **options),
+    "projected": lambda **options: nn.LSTM(3, 4, proj_size=2, **options),
+    "gru": lambda **options: nn.GRU(3, 4, **options),
+    "tanh": lambda **options: nn.RNN(3, 4, **options),
+    "relu": lambda **options: nn.RNN(3, 4, nonlinearity="relu", **options),
+}
+LENGTHS = torch.tensor([2, 5, 1, 3])
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def between(smallest, largest):
+    also = [[floats(*shape) for shape in shapes] for shapes in (smallest, largest)]
+    return {"min_shapes": smallest, "max_shapes": largest, "also": also}
+
+
+def assert_matches(model, *inputs, also=(), **options):
+    """Converts on the inputs themselves, for models that all-ones inputs would not show."""
+    model = as_module(model)
+    run = runner(convert(model, *inputs, **options))
+    for arguments in on_device([inputs, *also]):
+        with torch.no_grad():
+            want = model(*arguments)
+        assert_same(on_device(run(*arguments)), on_device(want), 1e-5)
+    return run
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_fixed_shapes(kind):
+    def forward(x, plain, deep):
+        return plain(x), plain(x[:, 0]), deep(x)
+
+    model = Net(forward, plain=LAYERS[kind](bias=False), deep=LAYERS[kind](num_layers=2, bidirectional=True))
+    assert_matches_eager(model, floats(5, 2, 3))
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_a_dynamic_batch_and_length_with_states_passed_in(kind):
+    def forward(x, state, layer):
+        return layer(x, (state[..., : layer.proj_size or 4].contiguous(), -state) if layer.mode == "LSTM" else state)
+
+    model = Net(forward, layer=LAYERS[kind](num_layers=2, bidirectional=True, batch_first=True))
+    assert_matches_eager(
+        model, floats(2, 5, 3), floats(4, 2, 4), **between([(1, 1, 3), (4, 1, 4)], [(3, 9, 3), (4, 3, 4)])
+    )
+
+
+def test_the_network_does_not_grow_with_the_length():
+    short, long = (layer_types(convert(nn.GRU(3, 4), floats(length, 2, 3))) for length in (3, 40))
+    assert short == long
+    assert short.count("TRIP_LIMIT") == 1
+
+
+def test_a_long_sequence_is_not_taken_for_an_unrolled_loop(monkeypatch):
+    monkeypatch.setattr("torch2trt._capture.rehearsal.runs.MOST_OPS", 50)
+    assert_matches_eager(nn.GRU(3, 4), floats(60, 1, 3))
+
+
+def test_long_sums_in_a_loop_are_widened():
+    model, x = nn.GRU(2, 512), floats(3, 2, 2)
+    with opened(as_module(model), on_device([x]), Options(fp16_mode=True, widen_sums=True), builds=False) as request:
+        assert with_precautions(request).to_widen
+
+
+def test_cells():
+    def forward(x, lstm, gru, plain):
+        return lstm(x, lstm(x)), gru(x, gru(x)), plain(x, plain(x)), lstm(x[0])
+
+    model = Net(forward, lstm=nn.LSTMCell(3, 4), gru=nn.GRUCell(3, 4), plain=nn.RNNCell(3, 4, bias=False))
+    assert_matches_eager(model, floats(2, 3), **between([(1, 3)], [(5, 3)]))
+
+
+class Reader(nn.Module):
+    """A CRNN: it reads a line of text from an image of any width."""
+
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(
+            nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, (4, 1))
+        )
+        self.columns = nn.LSTM(8, 8, num_layers=2, bidirectional=True)
+        self.letters = nn.Linear(16, 11)
+
+    def forward(self, image):
+        return self.letters(self.columns(self.features(image).squeeze(2).permute(2, 0, 1))[0]).log_softmax(2)
+
+
+def test_a_text_reader():
+    assert_matches_eager(Reader(), floats(2, 1, 8, 12), **between([(1, 1, 8, 2)], [(3, 1, 8, 40)]))
+
+
+def test_a_text_reader_under_fp16_mode():
+    converted = assert_matches_eager(Reader(), floats(2, 1, 8, 12), fp16_mode=True, widen_sums=False, tolerance=4e-3)
+    assert "precision: half" in repr(converted)
+
+
+@needs_half
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_a_layer_in_half_stays_in_half(kind):
+    converted = assert_matches_eager(
+        LAYERS[kind](bidirectional=kind == "lstm").half(), floats(5, 2, 3).half(), tolerance=4e-3
+    )
+    assert computes_in_half(converted.network)
+
+
+@pytest.mark.filterwarnings("ignore:.*tries again without fp16_mode")  # on TensorRT 8
+def test_gates_that_half_cannot_hold_are_computed_in_float32():
+    layer = nn.RNN(3, 4)
+    layer.weight_hh_l0.data = torch.tensor([5e4, 5e4, -5e4, -4e4]).repeat(4, 1)
+    layer.bias_ih_l0.data.fill_(30)
+    converted = assert_matches_eager(Net(lambda x, layer: layer(x)[0], layer=layer), floats(5, 2, 3), fp16_mode=True)
+    kinds = zip(layer_types(converted), map(converted.network.get_layer, range(converted.network.num_layers)))
+    assert [layer.get_output(0).dtype for kind, layer in kinds if kind == "RECURRENCE"] == [torch2trt.trt.float32]
+
+
+def test_nan_is_carried_if_the_sample_has_it_and_refused_otherwise():
+    model, x = Net(lambda x, gru, relu: [gru(x), relu(x)], gru=LAYERS["gru"](), relu=LAYERS["relu"]()), floats(4, 2, 3)
+    spoilt = x.clone()
+    spoilt[2, 1, 0] = math.nan
+    with pytest.raises(ValueError, match="holds nan"):
+        runner(convert(model, x))(on_device(spoilt))
+    assert_matches(Net(lambda x, gru: gru(x), gru=model.gru), spoilt, also=[[x], [spoilt.flip(0)]])
+
+
+def test_dropout_between_layers_is_refused_in_training():
+    model = as_module(Net(lambda x, layer: layer(x)[0], layer=nn.GRU(3, 4, num_layers=2, dropout=0.5))).train()
+    assert "draws random numbers" in str(torch2trt.check(model, on_device([floats(5, 2, 3)])))
+
+
+def over_packed(x, lengths, layer):
+    packed = pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
+    y, last = layer(packed)
+    return pad_packed_sequence(y, batch_first=True, padding_value=-7.0, total_length=x.shape[1]), last
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_packed_sequences_of_any_number_and_length(kind):
+    model = Net(over_packed, layer=LAYERS[kind](num_layers=2, bidirectional=True))
+    also = [[floats(1, 1, 3), torch.tensor([1])], [floats(5, 7, 3), torch.tensor([3, 6, 6, 1, 2])]]
+    shapes = {"min_shapes": [(1, 1, 3), (1,)], "max_shapes": [(5, 7, 3), (5,)]}
+    assert_matches(model, floats(4, 5, 3), LENGTHS, also=also, **shapes)
+
+
+def test_packed_rows_can_be_worked_on_and_padded_to_the_longest():
+    def forward(x, lengths, state, first, second):
+        packed = first(pack_padded_sequence(x, lengths.cpu()), state)[0]
+        doubled = second(PackedSequence(packed.data * 2, packed.batch_sizes))[0]
+        doubled.data.relu_()
+        return packed.data, packed.batch_sizes, pad_packed_sequence(doubled)[0]
+
+    model, state = Net(forward, first=nn.GRU(3, 4), second=nn.LSTM(4, 2, bidirectional=True)), floats(1, 3, 4)
+    also = [[floats(5, 3, 3), torch.tensor(lengths), state] for lengths in ([3, 3, 1], [1, 1, 1])]
+    assert_matches(model, floats(5, 3, 3), torch.tensor([5, 4, 2]), state, also=also)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_packed_sequences_in_a_trace():
+    inputs = floats(4, 5, 3), LENGTHS
+    traced = torch.jit.trace(as_module(Net(over_packed, layer=LAYERS["gru"]())), on_device(inputs))
+    assert_matches(traced, *inputs, also=[[floats(4, 5, 3), torch.tensor([4, 4, 1, 2])]])
+
+
+def test_lengths_in_a_list():
+    def forward(x, layer):
+        y = layer(pack_padded_sequence(x, [2, 4, 1], enforce_sorted=False))[0]
+        return pad_packed_sequence(y)[0], pad_packed_sequence(y, total_length=7)[0]
+
+    assert_matches_eager(Net(forward, layer=nn.LSTM(3, 4, bidirectional=True)), floats(5, 3, 3))
+
+
+def test_lengths_that_eager_cannot_pack_fail_the_call():
+    model = Net(lambda x, lengths, layer: layer(pack_padded_sequence(x, lengths.cpu()))[1], layer=nn.GRU(3, 4))
+    x = floats(5, 3, 3)
+    run = assert_matches(model, x, torch.tensor([5, 4, 2]))
+    for lengths, reason in ([3, 2, 0], "length is 0"), ([6, 2, 1], "more than"), ([2, 3, 1], "falling order"):
+        with pytest.raises(ValueError, match=reason) as caught:
+            run(*on_device([x, torch.tensor(lengths)]))
+        assert_points_at(str(caught.value), "pack_padded_sequence")
+
+
+def test_batch_sizes_that_are_an_input_are_refused():
+    model = Net(lambda rows, sizes, layer: layer(PackedSequence(rows, sizes.cpu()))[1], layer=nn.GRU(3, 4))
+    assert_points_at(refusal(model, floats(4, 3), torch.tensor([2, 2])), "PackedSequence")
+
+
+SAVED = {
+    "traced": lambda model, x: torch.jit.trace(model, x),
+    "scripted": lambda model, x: torch.jit.script(model),
+    "exported": lambda model, x: torch.export.export(model, (x,)).module(),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("how", SAVED)
+def test_saved_programs(how):
+    model, x = as_module(Reader()), on_device(floats(2, 1, 8, 12))
+    shapes = {} if how == "exported" else {"min_shapes": [(1, 1, 8, 2)], "max_shapes": [(3, 1, 8, 40)]}
+    run = runner(torch2trt.torch2trt(SAVED[how](model, x), [x], plugins=False, **shapes))
+    other = on_device(floats(*shapes.get("max_shapes", [x.shape])[0]))
+    assert_same(run(other), model(other).detach(), 1e-5)

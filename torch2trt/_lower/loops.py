@@ -1,0 +1,65 @@
+"""The vocabulary for TensorRT's loops."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, List, Sequence
+
+import torch
+
+from .. import _trt
+from .._ir.sizes import Shape
+from .arithmetic import cast, gt, reduce_layer, sub, unary
+from .layers import Layers, Tensor
+
+Step = Callable[[List[Tensor], List[Tensor]], Sequence[Tensor]]
+
+
+def fixed_point(layers: Layers, start: Tensor, step: Callable[[Tensor], Tensor]) -> Tensor:
+    """Applies `step` to floats until they no longer change."""
+    loop, inputs = layers.network.add_loop(), (layers.handle(start), layers.handle(cast(layers, True, torch.bool)))
+    value, goes_on = map(loop.add_recurrence, inputs)
+    before = layers.with_shape(layers.wrap(value.get_output(0), start.dtype), start.shape)
+    after = step(before)
+    change = reduce_layer(layers, "MAX", unary(layers, "ABS", sub(layers, after, before)), range(start.ndim), False)
+    value.set_input(1, layers.handle(after))
+    goes_on.set_input(1, layers.handle(gt(layers, change, 0.0)))
+    limit = loop.add_trip_limit(goes_on.get_output(0), layers.trt.TripLimit.WHILE)
+    last = loop.add_loop_output(value.get_output(0), layers.trt.LoopOutput.LAST_VALUE)
+    for layer in (value, goes_on, limit, last):
+        layers.finish(layer, pin=lambda _: None)  # they compute nothing
+    return layers.with_shape(layers.wrap(last.get_output(0), start.dtype), start.shape)
+
+
+def scan(layers: Layers, sequences: Sequence[Tensor], starts: Sequence[Tensor], step: Step) -> list[Tensor]:
+    """Goes along the first axis of floats. `step(items, states)` gives the next states.
+
+    The results are the first state after each step, and then the last states.
+    """
+    length, outputs = sequences[0].shape[0], layers.trt.LoopOutput
+    count = layers.handle(cast(layers, length, torch.int32))
+    loop = layers.network.add_loop()
+    layers.finish(loop.add_trip_limit(count, layers.trt.TripLimit.COUNT), pin=lambda _: None)
+    items = [_boundary(layers, loop.add_iterator(layers.handle(x)), x.dtype, x.shape[1:]) for x in sequences]
+    recurrences = [loop.add_recurrence(layers.handle(x)) for x in starts]
+    states = [_boundary(layers, layer, x.dtype, x.shape) for layer, x in zip(recurrences, starts)]
+    following = step(items, states)
+    for layer, x in zip(recurrences, following):
+        layer.set_input(1, layers.handle(x))
+    history = loop.add_loop_output(layers.handle(following[0]), outputs.CONCATENATE, 0)
+    history.set_input(1, count)
+    return [
+        _boundary(layers, history, starts[0].dtype, (length, *starts[0].shape)),
+        *(_boundary(layers, loop.add_loop_output(x.handle, outputs.LAST_VALUE), x.dtype, x.shape) for x in states),
+    ]
+
+
+def _boundary(layers: Layers, layer: Any, dtype: torch.dtype, shape: Shape) -> Tensor:
+    """It computes nothing, and so has no precision. But the layers that read it are pinned by the type it reports."""
+
+    def pin(layer: Any) -> None:
+        if dtype == torch.float16:
+            layer.set_output_type(0, _trt.to_trt_dtype(dtype))
+
+    layers.finish(layer, pin)
+    layers.unconfirmed.append(layers.with_shape(Tensor(dtype, (), layer.get_output(0)), shape))
+    return layers.unconfirmed[-1]
