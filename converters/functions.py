@@ -123,6 +123,12 @@ def atan2(net: Net, y: Tensor, x: Tensor) -> Tensor:
     return net.where(_has_sign(net, y), net.unary("NEG", angle), angle)
 
 
+@in_float32(aten.angle.default)
+def angle(net: Net, x: Tensor) -> Tensor:
+    x = net.cast(x, torch.float32)
+    return net.where(net.isnan(x), x, net.where(net.lt(x, 0), math.pi, 0.0))
+
+
 @in_float32(aten.hypot.default)
 def hypot(net: Net, a: Tensor, b: Tensor) -> Tensor:
     a, b = (net.magnitude(net.cast(x, torch.float32)) for x in (a, b))

@@ -20,22 +20,22 @@ def mm(net: Net, a: Tensor, b: Tensor) -> Tensor:
     if a.shape[-1] == 0:
         return net.expand(net.cast(0, a.dtype), net.result_shape)
     if a.constant is not None:
-        return weighted_sums(net, b, a, None, lambda x, weight, _: _product(net, weight, x, None))
-    return weighted_sums(net, a, b, None, partial(_product, net))
+        return weighted_sums(net, b, a, None, lambda x, weight, _: plain_product(net, weight, x, None))
+    return weighted_sums(net, a, b, None, partial(plain_product, net))
 
 
 @converter(aten.addmm.default, aten.baddbmm.default, precision=Precision.HALF)
 def addmm(net: Net, bias: Tensor, a: Tensor, b: Tensor, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
     is_per_column = bias.constant is not None and b.ndim == 2 and bias.shape in (b.shape[1:], (1, b.shape[1]))
     if alpha == 1 and beta == 1 and is_per_column and _needs_convolution(net, b):
-        return weighted_sums(net, a, b, bias, partial(_product, net))
+        return weighted_sums(net, a, b, bias, partial(plain_product, net))
     product = mm(net, a, b) if alpha == 1 else net.mul(mm(net, a, b), alpha)
     if beta == 0:  # eager then ignores even NaN in the bias
         return product
     return net.add(product, bias if beta == 1 else net.mul(bias, beta))
 
 
-def _product(net: Net, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+def plain_product(net: Net, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """Only a convolution is given a bias."""
     if _needs_convolution(net, b):
         return _as_convolution(net, a, b, bias.constant if bias else None)

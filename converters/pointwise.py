@@ -33,7 +33,7 @@ def mul(net: Net, x: Operand, other: Operand) -> Tensor:
     return net.mul(*_operands(net, x, other))
 
 
-@converter(aten.neg.default)
+@converter(aten.neg.default, aten._neg_view.default)
 def neg(net: Net, x: Tensor) -> Tensor:
     return net.unary("NEG", x) if x.dtype.is_floating_point else net.sub(0, x)
 

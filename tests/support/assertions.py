@@ -24,7 +24,7 @@ def assert_same(got, want, tolerance, relative=True):
     assert map_leaves(torch.Tensor, lambda _: "tensor", got) == map_leaves(torch.Tensor, lambda _: "tensor", want)
     differences = []
     for index, (a, b) in enumerate(zip(leaves(torch.Tensor, got), leaves(torch.Tensor, want))):
-        slack = tolerance if b.is_floating_point() else 0
+        slack = tolerance if b.is_floating_point() or b.is_complex() else 0
         try:
             torch.testing.assert_close(a, b, rtol=slack * relative, atol=slack, equal_nan=True, check_stride=False)
         except AssertionError as difference:

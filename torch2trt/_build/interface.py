@@ -34,7 +34,7 @@ def signature_for(request: Request, graph: Graph, trims: Sequence[Any]) -> Signa
         request.ports,
         [
             Output(name, y.dtype, y.device.type != request.device.type, own)
-            for name, y, own in zip([*names, *written], graph.outputs, trims)
+            for name, y, own in zip([*names, *written], captured.graph.outputs, trims)
         ],
         structure,
         captured.output_structure,

@@ -14,12 +14,13 @@ from typing import Any, Sequence
 import torch
 
 from .. import _trt
-from .._base.errors import ConversionError
+from .._base.errors import ConversionError, dtype_name
 from .._capture import Capture
 from .._capture.isolation.sandbox import Sandbox
 from .._capture.locations import call_model
 from .._capture.state.slots import Carrier
 from .._capture.unused_draws import unused_draws_untraced
+from .._ir.dtypes import PLAIN_DTYPES
 from .._ir.structure import Structure
 from .request import Request
 
@@ -49,6 +50,8 @@ def parse(request: Request, network: Any, output_names: Sequence[str]) -> Any:
     captured = request.captured
     if any(captured.symbols.is_counted(length) for y in captured.graph.outputs for length in y.shape):
         raise ConversionError("A result's length depends on values, which use_onnx cannot return. Convert without it.")
+    if others := [x.dtype for x in captured.graph.inputs if x.dtype not in PLAIN_DTYPES]:
+        raise ConversionError(f"With use_onnx, no input can be {dtype_name(others[0])}. Convert without it.")
     parser = _trt.library().OnnxParser(network, _trt.logger())
     with tempfile.TemporaryDirectory() as folder:  # a model beyond 2 GB needs files
         path = os.path.join(folder, "model.onnx")

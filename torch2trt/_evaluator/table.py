@@ -25,6 +25,8 @@ def computes(layer_type: str) -> Callable[[F], F]:
 
 
 def read_weights(weights: Any) -> torch.Tensor:
+    if not weights.size:  # which may be of a type that NumPy lacks
+        return torch.empty(0, dtype=torch.float32)
     tensor = torch.from_numpy(_trt.read_weights(weights))
     return tensor.float() if tensor.dtype == torch.float16 else tensor
 

@@ -42,6 +42,7 @@ class Node:
     location: Location
     precision: torch.dtype | None = None  # the float type to compute in, where rewriting chose one
     is_kept: bool = False  # by keep_float32, from half precision and INT8
+    is_exact: bool = False  # float64 or complex in eager, so it needs all of float32
     is_widened: bool = False  # in float32 only so that a product adds in that
     may_be_tf32: bool = False  # a product for which half's mantissa is enough
 

@@ -10,6 +10,7 @@ from typing import Any, Mapping, Sequence
 import torch
 
 from .._base.errors import dtype_name, tensor_text
+from .dtypes import as_real, from_real
 from .empty_calls import EmptyCalls, shapes_at
 from .limits import Limit
 from .sizes import Condition, Lengths, Shape, Size, axis_name, evaluate, from_lists, to_lists
@@ -239,10 +240,12 @@ class Signature:
         self, tensors: Sequence[torch.Tensor], dtypes: Mapping[str, torch.dtype], check_int64: bool = True
     ) -> dict[str, torch.Tensor]:
         """The inputs that the engine has, by name and in the engine's own dtypes."""
-        named = {port.name: tensor for port, tensor in zip(self.inputs, tensors) if port.name in dtypes}
+        named = {port.name: as_real(tensor) for port, tensor in zip(self.inputs, tensors) if port.name in dtypes}
         for name, tensor in named.items():
             if tensor.dtype != dtypes[name]:
-                if check_int64 and (value := beyond_int32(tensor)) is not None:
+                if tensor.dtype == torch.float64 and name in self.limits and self.limits[name].is_for_float64:
+                    self.limits[name].check(name, tensor)  # after the cast, the screen could not tell
+                if check_int64 and tensor.dtype == torch.int64 and (value := beyond_int32(tensor)) is not None:
                     raise OverflowError(
                         f"{name} holds {value}, and this TensorRT has only 32-bit integers. "
                         "Keep the values within int32, or use TensorRT 10."
@@ -274,7 +277,7 @@ class Signature:
             for axis, place in port.trims:
                 lengths = lengths or results[LENGTHS_OUTPUT].tolist()
                 tensor = tensor.narrow(axis, 0, lengths[place]).contiguous()
-            tensor = tensor if tensor.dtype == port.dtype else tensor.to(dtype=port.dtype)
+            tensor = tensor if tensor.dtype == port.dtype else from_real(tensor, port.dtype)
             tensors.append(tensor.cpu() if port.on_host else tensor)
         if self.written_inputs:
             self._write_back(inputs, tensors[-len(self.written_inputs) :])
@@ -302,7 +305,7 @@ class Signature:
             "output_structure": self.output_structure.tree,
             "conditions": [[to_lists(condition.test), condition.where] for condition in self.conditions],
             "empty_calls": self.empty_calls and self.empty_calls.to_dict(),
-            "limits": {name: [limit.magnitude, list(limit.takes)] for name, limit in self.limits.items()},
+            "limits": {name: limit.to_list() for name, limit in self.limits.items()},
         }
 
     @staticmethod
@@ -316,7 +319,7 @@ class Signature:
             output_structure=Structure(saved["output_structure"]),
             conditions=[Condition(from_lists(test), where) for test, where in saved["conditions"]],
             empty_calls=EmptyCalls.from_dict(saved["empty_calls"]) if saved.get("empty_calls") else None,
-            limits={name: Limit(most, tuple(takes)) for name, (most, takes) in saved.get("limits", {}).items()},
+            limits={name: Limit.from_list(limit) for name, limit in saved.get("limits", {}).items()},
         )
 
 

@@ -12,25 +12,30 @@ import torch
 
 from .. import _trt
 from .._base.errors import Refused
+from .._ir.dtypes import CARRIERS
 from .._ir.signature import INT32
 from .._ir.sizes import Size, is_float
 from .._trt import quirks
 from .folding import folded
 from .layers import Layers, Tensor, is_narrowed, storage_dtype
-from .shaping import reshape, size_tensor, with_rank
+from .shaping import reshape, size_tensor, take, with_rank
 
 Operand = Union[Tensor, Size, bool, int, float]
 Binary = Callable[[Layers, Operand, Operand], Tensor]
 
 _GROWTH: dict[str, Callable[[float, float], float]] = {"SUM": operator.add, "SUB": operator.add, "PROD": operator.mul}
+_BFLOAT16_BITS, _LEAST_EXPONENT = 7, -119  # below that, a step of bfloat16 is too small for a normal float32
 _FLOAT_SIZE_OPS = {"+": "SUM", "*": "PROD", "/": "DIV", "**": "POW", "max": "MAX", "min": "MIN"}
 
 
 def cast(layers: Layers, x: Operand, dtype: torch.dtype) -> Tensor:
+    """For a dtype that has a carrier, the result is of the carrier, with only values that the dtype holds."""
     if isinstance(x, Size):
         x = _float_size(layers, x) if is_float(x) else size_tensor(layers, x)
     elif not isinstance(x, Tensor):
         x = layers.constant(torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None, device="cpu"))
+    if dtype in CARRIERS:
+        return _carried(layers, x, dtype)
     if x.dtype == dtype:
         return x
     if x.constant is not None:
@@ -223,6 +228,32 @@ def _broadcast(layers: Layers, layer: Any, dtype: torch.dtype, operands: Sequenc
         return layers.result(layer, dtype, shape=[own.pop() for own in lengths])
     result = layers.result(layer, dtype)
     return layers.with_shape(result, [own.pop() if len(own) == 1 else n for own, n in zip(lengths, result.shape)])
+
+
+def _carried(layers: Layers, x: Tensor, dtype: torch.dtype) -> Tensor:
+    if x.constant is not None:
+        return layers.constant(x.constant.to(dtype).to(CARRIERS[dtype]))
+    x = cast(layers, x, CARRIERS[dtype])
+    if dtype.is_floating_point:
+        return _rounded_to_bfloat16(layers, x) if dtype == torch.bfloat16 else x
+    half = -torch.iinfo(dtype).min
+    if x.limit < half:
+        return x
+    _, rest = divmod(layers, add(layers, x, half), cast(layers, 2 * half, x.dtype), has_negatives=True)
+    return replace(sub(layers, rest, half), limit=half)
+
+
+def _rounded_to_bfloat16(layers: Layers, x: Tensor) -> Tensor:
+    """Without the type, to whole steps. The logarithm errs only beside a power of two, to which either step rounds."""
+    if layers.has_bfloat16:
+        return replace(x, handle=layers.convert(layers.convert(layers.handle(x), torch.bfloat16), x.dtype))
+    exponents = range(_LEAST_EXPONENT, 128)
+    steps = torch.tensor([2.0 ** (n - _BFLOAT16_BITS) for n in exponents], dtype=x.dtype, device="cpu")
+    logarithm = mul(layers, unary(layers, "LOG", unary(layers, "ABS", with_rank(layers, x, 1))), 1 / math.log(2))
+    place = unary(layers, "FLOOR", clip(layers, sub(layers, logarithm, _LEAST_EXPONENT), 0, len(steps)))
+    place = clip(layers, cast(layers, place, torch.int32), 0, len(steps) - 1)  # NaN may have become any integer
+    step = reshape(layers, take(layers, layers.once("bfloat16", lambda: layers.constant(steps)), 0, place), x.shape)
+    return mul(layers, unary(layers, "ROUND", div(layers, x, step)), step)
 
 
 def _wrap_to_byte(layers: Layers, x: Tensor) -> Tensor:

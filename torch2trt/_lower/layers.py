@@ -12,7 +12,8 @@ import torch
 
 from .. import _trt
 from .._base.errors import Refused, dtype_name
-from .._ir.signature import DTYPES, beyond_int32
+from .._ir.dtypes import PLAIN_DTYPES
+from .._ir.signature import beyond_int32
 from .._ir.sizes import AxisRanges, Dim, Shape, Size
 from .._trt import quirks, weak_typing
 
@@ -39,7 +40,7 @@ class Tensor:
 
 def storage_dtype(dtype: torch.dtype) -> torch.dtype:
     """TensorRT cannot compute with uint8, and before version 10 has no int64."""
-    if dtype not in DTYPES:
+    if dtype not in PLAIN_DTYPES:
         raise Refused(f"TensorRT cannot compute with {dtype_name(dtype)}")
     if dtype == torch.uint8:
         return torch.float32  # holds every sum and product of two bytes, and is the only type uint8 casts to
@@ -67,6 +68,8 @@ class Layers:
         self.unconfirmed: list[Tensor] = []  # their shapes were not asked of TensorRT
         self.pins_precisions = uses_half and not _trt.is_strongly_typed()
         self.unpinned: tuple[str, ...] = ()  # the types of layer whose precision is now left to the builder
+        self.has_bfloat16 = False  # TensorRT and the GPU both
+        self.multiplies_in_bfloat16 = False  # for now, products take their float32 operands as that
         self._messages = messages
         self._made_once: dict[Hashable, Any] = {}
         self._numbers = itertools.count(1)  # TensorRT 8 refuses two layers of one name

@@ -19,7 +19,7 @@ def needed_limits(
     for step in reversed(steps):
         if step.is_rounded or step.origin in trusting or not read.isdisjoint(step.outputs):
             read.update(x for x in (*step.operands, *step.uncast) if _carries_magnitude(x, step))
-    return {number: limit for number, limit in limits.items() if inputs[number] in read}
+    return {number: limit for number, limit in limits.items() if inputs[number] in read or limit.is_for_float64}
 
 
 def _carries_magnitude(x: Value, step: Step) -> bool:

@@ -64,6 +64,8 @@ def matmul(layers: Layers, a: Tensor, b: Tensor) -> Tensor:
     plain = layers.trt.MatrixOperation.NONE
     if a.is_quantized and b.constant is not None:
         b = _quantized_weights(layers, b.constant, a.dtype, b.ndim - 1)
+    if layers.multiplies_in_bfloat16 and a.dtype == torch.float32 and not a.is_quantized:
+        return _retyped(layers, matmul(layers, *(_retyped(layers, x, torch.bfloat16) for x in (a, b))), a.dtype)
     layer = layers.network.add_matrix_multiply(layers.handle(a), plain, layers.handle(b), plain)
     is_plain = a.shape[:-2] == b.shape[:-2]
     return layers.result(layer, a.dtype, shape=[*a.shape[:-1], b.shape[-1]] if is_plain else None)
@@ -73,13 +75,21 @@ def convolve(
     layers: Layers, x: Tensor, weight: torch.Tensor, bias: torch.Tensor | None, windows: Sequence[Window], groups: int
 ) -> Tensor:
     size, dilation, padding, stride = zip(*windows)
-    kernel = _quantized_weights(layers, weight, x.dtype, 0) if x.is_quantized else None
-    weights = layers.weights(None if kernel else weight, x.dtype), layers.weights(bias, x.dtype)
+    dtype, computed = x.dtype, [_quantized_weights(layers, weight, x.dtype, 0)] if x.is_quantized else []
+    if layers.multiplies_in_bfloat16 and not computed:  # NumPy has no such weights, so the builder casts constants
+        operands = [x, *(layers.constant(each.float()) for each in (weight, bias) if each is not None)]
+        x, *computed = (_retyped(layers, operand, torch.bfloat16) for operand in operands)
+    weights = [layers.weights(None if n < len(computed) else each, x.dtype) for n, each in enumerate((weight, bias))]
     layer = layers.network.add_convolution_nd(layers.handle(x), len(weight), size, *weights)
-    if kernel:
-        layer.set_input(1, kernel.handle)
+    for place, operand in enumerate(computed, 1):
+        layer.set_input(place, operand.handle)
     layer.stride_nd, layer.padding_nd, layer.dilation_nd, layer.num_groups = stride, padding, dilation, groups
-    return layers.result(layer, x.dtype, shape=[x.shape[0], len(weight), *map(Window.how_many, windows, x.shape[2:])])
+    y = layers.result(layer, x.dtype, shape=[x.shape[0], len(weight), *map(Window.how_many, windows, x.shape[2:])])
+    return y if x.dtype == dtype else _retyped(layers, y, dtype)
+
+
+def _retyped(layers: Layers, x: Tensor, dtype: torch.dtype) -> Tensor:
+    return Tensor(dtype, x.shape, layers.convert(layers.handle(x), dtype))
 
 
 def deconvolve(

@@ -20,7 +20,7 @@ def decomposed(graph: Graph, symbols: Symbols, depth: int = 0, only_ours: bool =
     def expand(node: Node) -> tuple[list[Node], list[Value]]:
         function = find_decomposition(node.op) or (None if only_ours else decomposition_table.get(node.op))
         if function and not find_converter(node.op) and depth < _DEEPEST:
-            parts = _trace_decomposition(function, node, symbols)
+            parts = trace_decomposition(function, node, symbols)
             parts = parts and decomposed(parts, symbols, depth + 1)
             # Otherwise the op stays, so that the error names what the user called.
             if parts and all(find_converter(part.op) for part in parts.nodes):
@@ -30,7 +30,7 @@ def decomposed(graph: Graph, symbols: Symbols, depth: int = 0, only_ours: bool =
     return graph.replaced(expand)
 
 
-def _trace_decomposition(function: Callable[..., Any], node: Node, symbols: Symbols) -> Graph | None:
+def trace_decomposition(function: Callable[..., Any], node: Node, symbols: Symbols) -> Graph | None:
     recorder = Recorder(symbols, lambda: node.location)
 
     def argument(leaf: Value | Size) -> object:

@@ -9,6 +9,7 @@ from typing import Callable, Collection
 import torch
 
 from .._base.errors import Location
+from .._ir.fourier_ops import FFT
 from .._ir.graph import Graph, Node, Value
 from .._ir.limits import peak
 from .._ir.registry import Precision, precision_of, uncast_operands
@@ -24,22 +25,25 @@ def with_precisions(
     is_kept: Callable[[Node], bool],
     to_widen: Collection[Location],
     beyond_half: Collection[int],
+    exact: Collection[int] = (),
 ) -> Graph:
-    """Nodes that are kept stay in float32, as do those whose origins are in `beyond_half`."""
-    nodes = [replace(node, is_kept=is_kept(node)) for node in graph.nodes]
+    """Nodes that are kept stay in float32, as do those whose origins are in `beyond_half` or `exact`."""
+    nodes = [replace(node, is_exact=node.origin in exact) for node in graph.nodes]
+    nodes = [replace(node, is_kept=node.is_exact or is_kept(node)) for node in nodes]
     in_half: set[Value] = set()  # float32 in eager, and in the engine half or widened from that
     makers: dict[Value, int] = {}
     origins = {location.origin for location in to_widen}
     for place, node in enumerate(nodes):
         kind = precision_of(node.op)
-        node.precision = _choose(node, kind, in_half, fp16_mode and not node.is_kept)
+        is_bfloat16 = _computes_with(node, torch.bfloat16)  # its range is beyond half's, and TF32 holds it exactly
+        node.precision = _choose(node, kind, in_half, fp16_mode and not (node.is_kept or is_bfloat16))
         if node.origin in beyond_half and kind is not Precision.EAGER and _is_half(node):
             node.precision = torch.float32
         if node.precision == torch.float16:
             in_half.update(node.outputs)
         if kind is Precision.HALF:
             node.is_widened = _is_half(node) and node.origin in origins
-            node.may_be_tf32 = node.is_widened or (fp16_mode and not node.is_kept)
+            node.may_be_tf32 = node.is_widened or is_bfloat16 or (fp16_mode and not node.is_kept)
         elif kind is Precision.OPERANDS and node.precision == torch.float16:
             # An activation or a residual sum fuses into the last product before it, if the two have one precision.
             earlier = [makers[x] for x in node.inputs if x in makers and x.dtype.is_floating_point]
@@ -48,6 +52,16 @@ def with_precisions(
             node.precision = torch.float32
         makers.update(dict.fromkeys(node.outputs, place))
     return replace(graph, nodes=nodes)
+
+
+def needing_all_of_float32(graph: Graph) -> frozenset[int]:
+    """The origins of the nodes that are float64, complex or Fourier transforms."""
+    dtypes = torch.float64, torch.complex64, torch.complex128
+    return frozenset(node.origin for node in graph.nodes if node.op is FFT or _computes_with(node, *dtypes))
+
+
+def _computes_with(node: Node, *dtypes: torch.dtype) -> bool:
+    return any(x.dtype in dtypes and x.constant is None for x in (*node.inputs, *node.outputs))
 
 
 def _is_half(node: Node) -> bool:

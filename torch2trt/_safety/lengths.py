@@ -36,7 +36,7 @@ def _grows_with(node: Node) -> set[str]:
     if name in ("mm", "bmm", "addmm", "baddbmm"):
         depth = node.args[-1].shape[-2]
         return set(depth.axes) if isinstance(depth, Size) else set()
-    if name in ("cumsum", "cumprod", "scatter_add", "index_add", "index_put"):
+    if name in ("cumsum", "cumprod", "scatter_add", "index_add", "index_put", "fft_of_parts"):
         return _axes_of(node.inputs)
     is_a_total = name in ("sum", "prod", "linalg_vector_norm", "convolution")
     return _axes_of(node.inputs) - _axes_of(node.outputs) if is_a_total else set()

@@ -26,7 +26,7 @@ from .users_ops import may_make_non_finite
 # An engine must take this multiple of its sample's values, and at least those of normalised photographs.
 _BEYOND_THE_SAMPLE, _ORDINARY = 1.5, 6.0
 _BYTE, _SPENT = 255.0, 0.75
-_LARGEST = {torch.uint8: _BYTE, torch.int32: 2.0**31 - 2.0**7, torch.int64: 2.0**48}  # float32 holds them too
+_LARGEST = {torch.bool: _BYTE, torch.int32: 2.0**31 - 2.0**7, torch.int64: 2.0**48}  # float32 holds them too
 _MOST_SEARCHES, _MOST_ROUNDS = 8, 3
 _RUNGS = [MARGIN**power for power in range(1, 9)]
 
@@ -185,4 +185,6 @@ def _values_of(source: Source) -> list[Value]:
 
 def _most(source: Source) -> float:
     dtype = _values_of(source)[0].dtype
-    return torch.finfo(dtype).max if dtype.is_floating_point else _LARGEST.get(dtype, _BYTE)
+    if dtype.is_floating_point:
+        return min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
+    return _LARGEST.get(dtype) or torch.iinfo(dtype).max

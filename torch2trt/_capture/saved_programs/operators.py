@@ -66,6 +66,12 @@ def _lstm_direction(x: Any, *args: Any) -> Any:
     return y.flip(0) if is_reversed else y, *(end.view_as(state) for end, state in zip(ends, states)), None
 
 
+def _stft(x: Any, n_fft: Any, hop_length: Any = None, win_length: Any = None, window: Any = None, *rest: Any) -> Any:
+    """The op's usual overload has no `center`, since torch.stft has padded the signal before."""
+    centring = () if any(isinstance(each, str) for each in rest) else (False, "constant")
+    return torch.stft(x, n_fft, hop_length, win_length, window, *centring, *rest)
+
+
 def _within(size: Any, min: int | None = None, max: int | None = None) -> None:
     is_within = (min is None or size >= min) and (max is None or size <= max)
     require(is_within, f"The program needs a size from {min} to {max}.")
@@ -85,6 +91,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
         for n in (1, 2, 3)
     },
     **UNFUSED,
+    "stft": _stft,
     "_convolution": lambda *args: torch.convolution(*args[:9]),  # the rest are cuDNN's settings at the time
     "batch_norm": _batch_norm,
     "mkldnn_rnn_layer": _lstm_direction,

@@ -8,6 +8,7 @@ from typing import Any, Dict, Sequence
 
 from ... import _trt
 from ..._base.errors import dtype_name
+from ..._ir.dtypes import engine_shape
 from ..._ir.signature import INDEX_OUTPUT, LENGTHS_OUTPUT, OVERFLOW_OUTPUT, OVERFLOW_THRESHOLD, Output, Signature
 from ..._ir.sizes import Size
 from ..engine import Engine, Platform, io_names, shape_range
@@ -51,7 +52,10 @@ def _found_in(engine: Engine, signature: Signature) -> dict[str, Entry]:
         outputs = map(network.get_output, range(network.num_outputs))
         return {x.name: _tensor(x.name, x.dtype, x.shape) for x in (*inputs, *outputs)}
     # A signature has eager's dtypes, which are not always the engine's, and no shapes for the outputs.
-    shapes = {port.name: [-1 if isinstance(n, Size) else n for n in port.shape] for port in signature.inputs}
+    shapes = {
+        port.name: [-1 if isinstance(n, Size) else n for n in engine_shape(port.shape, port.dtype)]
+        for port in signature.inputs
+    }
     names = [*shapes, *(port.name for port in signature.outputs), *_roles(signature)]
     return {name: _tensor(name, None, shapes.get(name)) for name in names}
 
@@ -84,7 +88,8 @@ def _inputs(signature: Signature, found: dict[str, Entry]) -> list[Entry]:
     for port in signature.inputs:
         if port.name in found:
             tensor = {**found[port.name], "torch_dtype": dtype_name(port.dtype)}
-            entries.append(_input(tensor, (port.min_shape, port.opt_shape, port.max_shape), new_values.get(port.name)))
+            bounds = [engine_shape(shape, port.dtype) for shape in (port.min_shape, port.opt_shape, port.max_shape)]
+            entries.append(_input(tensor, bounds, new_values.get(port.name)))
     return entries
 
 

@@ -17,7 +17,7 @@ def traced_bags(input: torch.Tensor, weight: torch.Tensor, **options: Any) -> An
         return embedding_bag(input, weight, **options)
     mode, scales, padding = options["mode"], options["per_sample_weights"], options["padding_idx"]
     rows = F.embedding(input, weight, max_norm=options["max_norm"], norm_type=options["norm_type"])
-    rows = rows.float() if rows.dtype == torch.float16 else rows
+    rows = rows.float() if rows.element_size() == 2 else rows
     rows = rows if scales is None else rows * scales[..., None]
     if padding is None:
         return {"sum": rows.sum, "mean": rows.mean, "max": rows.amax}[mode](1).to(weight.dtype)

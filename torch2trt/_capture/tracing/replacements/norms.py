@@ -39,13 +39,13 @@ def _default_eps(dtype: torch.dtype) -> float:
     """It is that of the input's type or of float32, by version of torch."""
     with _disable_current_modes():
         is_coarse = torch.rms_norm(torch.full((1,), 0.01, dtype=dtype, device="cpu"), (1,)).item() < 0.5
-    return torch.finfo(dtype if is_coarse else torch.float32).eps
+    return torch.finfo(dtype if is_coarse else torch.promote_types(dtype, torch.float32)).eps
 
 
 def rms_norm(
     input: torch.Tensor, normalized_shape: Sequence[Any], weight: torch.Tensor | None = None, eps: float | None = None
 ) -> Any:
-    x = input.float()
+    x = input.to(torch.promote_types(input.dtype, torch.float32))
     squares = x.pow(2).mean(list(range(-len(normalized_shape), 0)), keepdim=True)
     y = x * (squares + (_default_eps(input.dtype) if eps is None else eps)).rsqrt()
     return (y if weight is None else y * weight).to(input.dtype)
