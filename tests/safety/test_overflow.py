@@ -326,3 +326,14 @@ def test_a_calibration_that_was_saved_without_safeguards_serves_an_engine_with_t
     with pytest.raises(ValueError, match="NaN"):
         converted(-x)
     assert options["int8_calib_cache"].read_bytes() == saved
+
+
+def test_in_float32_an_input_that_follows_the_weights_signs_stays_finite_within_the_limit():
+    model = as_module(nn.Sequential(nn.Linear(4096, 4, bias=False), nn.Linear(4, 4), nn.ReLU()))
+    model[0].weight.data /= 16
+    converted = convert(model, floats(1, 4096))
+    limit = engine_of(converted).signature.limits["input_0"].magnitude
+    worst = model[0].weight[:1].detach().sign()
+    assert model[0](worst * limit).isfinite().all() and limit > 1e12
+    with pytest.raises(OverflowError):
+        runner(converted)(worst * 3e38)

@@ -16,7 +16,9 @@ Magnitudes = Dict[Source, float]
 
 # Trials do not find the very worst input, and a kernel's partial sums may exceed its result.
 MARGIN = 4
-_IN_HALF, _IN_FLOAT32 = (torch.finfo(dtype).max / MARGIN for dtype in (torch.float16, torch.float32))
+_IN_HALF = torch.finfo(torch.float16).max / MARGIN
+# Float32 has range to spare, so its margin also covers an input whose signs follow the weights'.
+_IN_FLOAT32 = torch.finfo(torch.float32).max / 2.0**30
 _SQUARED = 2.0**50  # float32 holds the sum of 2**27 such squares
 _AIM, _NEAR_ENOUGH, _PLENTY, _MOST_STEPS = 0.9, 0.7, 1e15, 8
 
