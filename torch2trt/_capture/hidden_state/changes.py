@@ -160,6 +160,8 @@ class _Length:
             is_copy = type(item) in (list, tuple) and item and id(item[0]) in self.fillers
             if name := self.moving.get(id(item)) or next(names, None) or (is_copy and self.fillers[id(item[0])][1]):
                 return self._course.unknown(len(item), name)
+            if type(item) is Text:
+                return self._course.unknown(len(item), item.source)
         return computed(len, item) if type(item) is Unknown else len(item)
 
 

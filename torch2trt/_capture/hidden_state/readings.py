@@ -13,6 +13,8 @@ import sys
 from pathlib import Path
 from typing import Any, Iterator
 
+import torch
+
 from ..isolation.chance import Outside
 from ..isolation.model_code import apart_from_model, diverted, running
 from ..isolation.system_calls import asker, is_used
@@ -25,6 +27,7 @@ _QUESTIONS: dict[Any, tuple[str, ...]] = {
     os: ("listdir",),
     glob: ("glob",),
     queue.Queue: ("empty", "qsize"),
+    torch.cuda.Event: ("elapsed_time",),
 }
 
 

@@ -34,6 +34,7 @@ from ..tracing import CaptureStopped
 from .calculations import follow_calculations
 from .changes import GROWN_LENGTH, Changes
 from .lineage import Influence, Lineage, Reaches
+from .opaque_uses import OpaqueUses
 from .readings import Readings
 from .telling_values import dissects_text, telling_lengths, telling_spellings
 from .unknowns import Choice, Course, Line, Lost, Unknown, computed
@@ -101,6 +102,7 @@ class _Search:
         self._course = Course(self._lineage)
         self._changes = Changes(self._course)
         self._readings = Readings(self._course)
+        self._opaque = OpaqueUses(sandbox, self._course)
         self._chance.on_call = computed
         self._usual_effects: set[tuple[Location, ...]] = set()
         self._first: tuple[Any, dict[int, Location]] | None = None  # the first call's results and steps
@@ -127,13 +129,16 @@ class _Search:
         self._changes.mark(trial.state, trial.length)
         if self._follows_calculations:
             follow_calculations(trial.state.holders, self._sandbox.code_run())
-        before, known_code = self._changes.fingerprints(self._sandbox.snapshot()), len(self._sandbox.code)
-        if not self._compare(trial):
+        state, known_code = self._sandbox.snapshot(), len(self._sandbox.code)
+        before = self._changes.fingerprints(state)
+        self._opaque.note(state)
+        if not self._compare(trial, state):
             return
         choices, after = self._course.choices, self._sandbox.snapshot()
         self._refuse_queues(after)
         has_new_code = len(self._sandbox.code) > known_code  # so `before` lacks that code's globals
-        if self._changes.note(before, after) or has_new_code or (trial.is_first_call and not trial.blame):
+        is_news = self._changes.note(before, after) | self._opaque.note(after)
+        if is_news or has_new_code or (trial.is_first_call and not trial.blame):
             for flipped in {(), trial.flipped}:
                 yield replace(trial, state=after, flipped=flipped, is_first_call=False)
         if not trial.length and (growing := set(self._changes.growing(after))) - set().union(*self._grown):
@@ -180,20 +185,21 @@ class _Search:
         with files_spared(), self._readings.followed(trial.is_first_call), watched(on_read, on_effect):
             yield
 
-    def _compare(self, trial: _Trial) -> bool:
+    def _compare(self, trial: _Trial, state: Snapshot) -> bool:
         """Raises if this call differs from the first. False if the model refuses the call, and so gives no result."""
         inputs = [tensor.clone() for tensor in self._inputs]
         self._lineage.start_call(inputs)
         self._course.start(trial.flipped, trial.spelt)
         self._chance.seeded.clear()
         running = patched([(self._course, "thread", threading.get_ident())])
+        opaque = contextlib.nullcontext() if trial.is_first_call else self._opaque.followed(state)
         try:
-            with running, self._kept_inside(trial), _Uses(self._lineage, self._changes.resized), self._lineage:
+            with running, self._kept_inside(trial), opaque, _Uses(self._lineage, self._changes.resized), self._lineage:
                 result = self._call(inputs)
         except (Exception, SystemExit) as error:
             if isinstance(error, SystemExit) or _is_deliberate(error):
                 return False
-            source = self._changes.names() or self._chance.last_source
+            source = self._changes.names() or self._chance.last_source or self._opaque.source()
             raise Lost(trial.blame or Influence(source, self._locator.of_error(error))) from error
         for unknown in leaves(Unknown, result):
             raise Reaches(Influence(unknown._source))

@@ -273,7 +273,8 @@ def _define_operators() -> None:
         setattr(Unknown, f"__{name}__", method)
     for name in ["lt", "le", "eq", "ne", "gt", "ge", "contains", "getitem", "add"]:
         setattr(Text, f"__{name}__", _on_text(f"__{name}__"))
-    for name in ["startswith", "endswith", "split", "find", "count", "strip", "lower", "upper", "replace", "zfill"]:
+    tests = ["startswith", "endswith", "split", "splitlines", "find", "count"]
+    for name in [*tests, "strip", "lower", "upper", "replace", "zfill"]:
         setattr(Text, name, _on_text(name))
 
 

@@ -26,7 +26,7 @@ import torch
 from ..patching import patched
 from .model_code import STATE_ADVICE, Stopped, is_model_code
 
-_GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
+_GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, numpy.random.BitGenerator)
 _DATES = (datetime, datetime.datetime, datetime.date)
 _CLOCKS = [f"{name}{unit}" for name in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")]
 _READINGS = {

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections import OrderedDict
+from types import FunctionType
 from typing import Any, Mapping
 
+import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ..._base.trees import leaves
@@ -13,6 +16,7 @@ from ..._base.trees import leaves
 _ABSENT = object()
 _REGISTRIES = ("_modules", "_buffers", "_parameters")
 _LONGEST_NAME = 12
+_NO_STATE = (int, float, str, bytes, type(None), type, FunctionType, torch.Tensor, torch.device, torch.dtype)
 
 
 class Holder:
@@ -33,6 +37,13 @@ class Holder:
 
     def remove(self, key: Any) -> None:
         del self.item[key]
+
+    def current(self, key: Any) -> Any:
+        return self.read().get(key)
+
+    def can_stand_in(self, value: Any) -> bool:
+        """Whether another object can be put in this one's place for a while."""
+        return True
 
     def changes(self) -> list[Any]:
         """The keys that were added, and then those that lost their value."""
@@ -115,6 +126,9 @@ class Queued(Holder):
     def read(self) -> dict[Any, Any]:
         return dict(enumerate(list(self.item.queue)))
 
+    def can_stand_in(self, value: Any) -> bool:
+        return False
+
     def restore(self) -> None:
         with self.item.mutex:
             for index, entry in reversed(self.read().items()):
@@ -123,10 +137,58 @@ class Queued(Holder):
                     self.item.unfinished_tasks -= 1
 
 
+class Cached(Holder):
+    """The objects that an `lru_cache` has returned, which their callers may change. It cannot be written."""
+
+    has_attributes = False
+
+    def read(self) -> dict[Any, Any]:
+        info = type(self.item).cache_info(self.item)
+        found = [one for one in gc.get_referents(self.item) if one is not vars(self.item)]
+        if info.maxsize is None:  # its table has the results
+            found = [result for table in found if type(table) is dict for result in table.values()]
+        else:  # its table has links, and must be left alone
+            found = [one for one in found if info.currsize and not _has_links(one)]
+        return {id(one): one for one in found if type(one) is not object and not isinstance(one, _NO_STATE)}
+
+    def put(self, key: Any, value: Any) -> None:
+        pass
+
+    def remove(self, key: Any) -> None:
+        pass
+
+    def _step(self, key: Any) -> str:
+        return "()"
+
+
+def _has_links(table: Any) -> bool:
+    return type(table) is dict and type(next(iter(table.values()), None)).__name__ == "_lru_list_elem"
+
+
+class Defaults(Holder):
+    """A function's default arguments."""
+
+    def read(self) -> dict[Any, Any]:
+        return {**self._positional(), **(self.item.__kwdefaults__ or {})}
+
+    def put(self, key: Any, value: Any) -> None:
+        if key in (positional := self._positional()):
+            self.item.__defaults__ = tuple({**positional, key: value}.values())
+        else:
+            self.item.__kwdefaults__ = {**self.item.__kwdefaults__, key: value}
+
+    def _positional(self) -> dict[str, Any]:
+        code, values = self.item.__code__, self.item.__defaults__ or ()
+        return dict(zip(code.co_varnames[code.co_argcount - len(values) : code.co_argcount], values))
+
+
 class Members(Holder):
     """A set's."""
 
     has_attributes = False
+
+    def can_stand_in(self, value: Any) -> bool:
+        return False
 
     def read(self) -> dict[Any, Any]:
         return {member: member for member in list(self.item)}
@@ -145,9 +207,16 @@ class Fields(Holder):
     def read(self) -> dict[Any, Any]:
         return dict(enumerate(self.item))
 
+    def current(self, key: Any) -> Any:
+        fields = self.parent.current(self.key) if self.parent else self.item
+        return fields[key] if isinstance(fields, tuple) and key < len(fields) else None
+
+    def can_stand_in(self, value: Any) -> bool:
+        return bool(self.parent and self.parent.saved.get(self.key) is self.item)
+
     def put(self, key: Any, value: Any) -> None:
         assert self.parent
-        fields = {**dict(enumerate(self.parent.read()[self.key])), key: value}.values()
+        fields = {**dict(enumerate(self.parent.current(self.key))), key: value}.values()
         self.parent.put(self.key, getattr(self.item, "_make", tuple)(fields))
 
     def restore(self) -> None:
@@ -171,6 +240,9 @@ class ClassAttributes(Holder):
         return {
             name: value for name, value in vars(self.item).items() if name not in ("__slotnames__", "__annotations__")
         }
+
+    def can_stand_in(self, value: Any) -> bool:
+        return not hasattr(type(value), "__get__")
 
     def put(self, key: Any, value: Any) -> None:
         type.__setattr__(self.item, key, value)

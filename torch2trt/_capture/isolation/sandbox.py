@@ -42,6 +42,7 @@ class Sandbox:
         self.model = model
         self.around = around  # entered on each stay
         self.code: dict[int, tuple[CodeType, dict[str, Any]]] = {}  # of the model's that has run, with its globals
+        self.uses_opaque_code = False  # whose state leaves no mark
         self._helpers: Helpers = {}
 
     def python_run(self) -> list[tuple[CodeType, dict[str, Any]]]:
@@ -89,6 +90,7 @@ class Sandbox:
                     if isinstance(module, LazyModuleMixin) and hasattr(module, "_initialize_hook"):
                         module.register_forward_pre_hook(_refuse_lazy, prepend=True)
                 yield visit
+                self.uses_opaque_code = self.uses_opaque_code or bool(visit.snapshot.opaque(self.code_run()))
                 if changed := next(filter(RawMemory.has_changed, visit.snapshot.raw_memory), None):
                     raise ConversionError(
                         f"A call changes {changed.name}, and an engine keeps no state.\n{STATE_ADVICE}"
@@ -115,5 +117,5 @@ def _put_stand_ins(holders: list[Holder], chance: Chance) -> None:
     for holder in holders:
         for key, value in holder.saved.items():
             real = value.__wrapped__ if type(value) is StandIn else value
-            if is_source(real) and not isinstance(holder, Queued) and (holder.parent or not isinstance(holder, Fields)):
+            if is_source(real) and (not isinstance(holder, (Queued, Fields)) or holder.can_stand_in(value)):
                 holder.put(key, StandIn(real, chance, holder.name_of(key)))

@@ -15,9 +15,11 @@ import numpy
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..locations import is_installed, is_standard
 from . import holders
 from .holders import Attributes, ClassAttributes, Global, Holder, Queued, Slots
 from .model_code import instructions, is_model_code
+from .opaque import MEMOISED, MOST_ARRAY_BYTES, SHARED, is_opaque
 from .raw_memory import RAW_KINDS, RawMemory
 
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
@@ -32,12 +34,7 @@ _WRAPPERS = (
     ((staticmethod, classmethod), ("__func__",)),
     (property, ("fget", "fset")),
 )
-# Their objects belong to the whole process, or to what is outside it, and must not be wound back.
-_SHARED = (
-    *("logging", "threading", "queue", "multiprocessing", "asyncio", "concurrent"),
-    *("socket", "io", "_io", "tqdm", "ipykernel", "torch2trt"),
-)
-_MOST_ARRAY_BYTES = 1 << 26
+_SHARED = (*SHARED, "logging", "ipykernel", "torch2trt")
 
 
 class Snapshot:
@@ -69,6 +66,17 @@ class Snapshot:
 
     def has_changed(self) -> bool:
         return any(holder.changes() for holder in self.holders) or bool(self._changed_arrays())
+
+    def opaque(self, code_run: Iterable[types.CodeType]) -> list[tuple[Holder, Any]]:
+        """The places of the objects whose state it does not hold. An `lru_cache` is one, if its statistics are read."""
+        reads_statistics = any("cache_info" in code.co_names for code in code_run)
+        return [
+            (holder, key)
+            for holder in self.holders
+            for key, value in holder.saved.items()
+            if type(value) not in _PLAIN
+            and (reads_statistics if type(value) is MEMOISED else is_opaque(value) and holder.can_stand_in(value))
+        ]
 
     def restore(self) -> None:
         for holder in self.holders:
@@ -120,8 +128,11 @@ class Snapshot:
         elif issubclass(kind, RAW_KINDS):
             self.raw_memory.append(RawMemory(item, parent.name_of(key) if parent else str(key)))
         elif kind is numpy.ndarray:
-            if item.flags.writeable and item.nbytes <= _MOST_ARRAY_BYTES:
+            if item.flags.writeable and item.nbytes <= MOST_ARRAY_BYTES:
                 self._arrays.append((item, item.copy()))
+        elif kind is MEMOISED and _is_users(getattr(item.__wrapped__, "__globals__", vars(sys))):
+            self._add(holders.Cached(item, parent, key))
+            self._add_object(item, parent, key)
         elif issubclass(kind, torch.nn.Module) or not _is_shared(kind):
             self._add_object(item, parent, key)
 
@@ -155,9 +166,8 @@ class Snapshot:
                 if namespace := _own_namespace(self.holders[-1].saved.get(variable)):
                     self._add_globals(namespace, code.co_names)
         self._add(Attributes(vars(function), None, name))
-        defaults = dict(zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1]))
-        defaults.update(function.__kwdefaults__ or {})
-        self._pending.extend((value, None, parameter) for parameter, value in defaults.items())
+        if function.__defaults__ or function.__kwdefaults__:
+            self._add(holders.Defaults(function, None, ""))
 
     def _add_globals(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
         namespaces = [namespace]
@@ -169,12 +179,23 @@ class Snapshot:
                     namespaces.append(inner)
 
     def _add_library_attributes(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
-        """Only plain values that the code may assign, as in `torch.calls += 1`. The rest is the library's own."""
+        """Only plain values that the code may assign, as in `torch.calls += 1`, and an extension's functions and
+        objects that the user's code names. The rest is the library's own.
+        """
         modules = [vars(one) for one in map(namespace.get, code.co_names) if type(one) is types.ModuleType]
         for name in {step.argval for step in instructions(code) if step.opname == "STORE_ATTR"} if modules else ():
             for module in modules:
                 if type(module.get(name)) in _PLAIN and self._is_new((id(module), name), module):
                     self._add(Global(module, name))
+        for module in modules if _is_users(namespace) else ():
+            is_pythons = is_standard(module.get("__file__") or "") or module["__name__"] in sys.builtin_module_names
+            for name in () if is_pythons else code.co_names:
+                if is_opaque(module.get(name)) and self._is_new((id(module), name), module):
+                    self._add(Global(module, name))
+
+
+def _is_users(namespace: dict[str, Any]) -> bool:
+    return is_model_code(namespace) and not is_installed(namespace.get("__file__") or "")
 
 
 def _is_shared(kind: type) -> bool:

@@ -35,7 +35,11 @@ _HAND_OVERS = {  # to another thread or process, or to code that writes natively
     ("torch.serialization", "save"),
     ("h5py._hl.files", "make_fid"),
 }
-_RECEIPTS = {("queue", "get"), ("queue", "empty"), ("queue", "qsize"), ("h5py._hl.files", "make_fid")}
+_RECEIPTS = {
+    *(("queue", name) for name in ("get", "empty", "qsize")),
+    ("h5py._hl.files", "make_fid"),
+    ("torch.cuda.streams", "elapsed_time"),
+}
 _WATCHED_NAMES = {"__getitem__", *(name for _, name in _HAND_OVERS | _RECEIPTS)}
 _READS_SOURCE = ("linecache", "tokenize", "inspect", "logging", "torch._dynamo")
 _GO_BETWEENS = ("torch2trt", "os", "pathlib", "collections")

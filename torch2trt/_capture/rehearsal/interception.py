@@ -41,9 +41,9 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 class Interceptor:
     """Finds every name under which the model can reach a registered function, to route its calls to a handler."""
 
-    def __init__(self, model: object) -> None:
+    def __init__(self, model: object, has_run: bool = False) -> None:
         self._model, self._sites = model, list(_call_sites(model))
-        self._has_run = self._is_locked = False
+        self._has_run, self._is_locked = has_run, False
         self._observer: Registration | None = None  # torch hands a call to a mode, which makes it a second time
 
     def routed_to(self, handler: Handler) -> ContextManager[None]:

@@ -22,6 +22,7 @@ from ..._ir.structure import NotRepresentable, Structure
 from ..._ir.user_converters import Registration
 from ..inputs import fresh_values
 from ..isolation.model_code import Stopped
+from ..isolation.opaque import is_extension_op
 from ..isolation.sandbox import Sandbox, Visit
 from ..isolation.system_calls import watched
 from ..isolation.tensors import is_assertion
@@ -81,6 +82,7 @@ class _Watcher(TorchFunctionMode):
         super().__init__()
         self._run, self._locator = run, locator
         self._depth = self._ops = 0
+        self.calls_extension_ops = False
         self._is_one_op = False  # a custom call or a recurrent layer, however many ops it runs
 
     def count_op(self) -> None:
@@ -97,6 +99,7 @@ class _Watcher(TorchFunctionMode):
         if function is torch._pack_padded_sequence and not self._run.is_sample:
             args = args[0], packable(args[1], args[0].shape[args[2]]), args[2]
         self._refuse_training(function, args, kwargs)
+        self.calls_extension_ops |= is_extension_op(function)
         if function is _EMBEDDING_BAG and _has_invalid_offsets(*args, **kwargs):
             where = self._locator.here().with_source()
             raise ConversionError(f"embedding_bag: {OFFSETS_REFUSAL} {where}\n{OFFSETS_ADVICE}")
@@ -206,6 +209,7 @@ class Rehearsal:
                 f"The model fails in eager PyTorch on {run.label}, {shapes}, "
                 f"{self.locator.of_error(error).with_source()}\n{type(error).__name__}: {error}"
             ) from error
+        self.sandbox.uses_opaque_code |= watcher.calls_extension_ops
         with contextlib.suppress(NotRepresentable):  # the trace reports it
             run.structure, tensors = Structure.of(result, "result")
             run.sharing.before_use(tensors)
