@@ -84,18 +84,17 @@ def test_pythons_random_numbers_are_refused():
     assert_points_at(refusal(lambda x: x * generator.random(), X), "generator.random()")
 
 
-def test_isinstance_of_a_dynamic_size_is_refused_where_it_matters():
+def test_a_test_that_tells_a_traced_tensor_from_a_real_one_is_refused():
     def forward(x):
-        if isinstance(x.shape[2], int):
+        if x.__class__ is torch.Tensor:
             return x.relu()
         return x.sigmoid()
 
     assert_points_at(refusal(forward, X, **DYNAMIC), "x.relu()")
-    assert_matches_eager(forward, X)
 
 
-def test_isinstance_that_changes_only_a_number_is_refused():
-    assert "differs from eager" in refusal(lambda x: x * (2 if isinstance(x.shape[2], int) else 3), X, **DYNAMIC)
+def test_such_a_test_that_changes_only_a_number_is_refused():
+    assert "differs from eager" in refusal(lambda x: x * (2 if x.__class__ is torch.Tensor else 3), X, **DYNAMIC)
 
 
 def cached_grid(self, x):

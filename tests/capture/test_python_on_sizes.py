@@ -164,7 +164,7 @@ def test_other_threads_never_notice_and_the_code_is_put_back(ending):
 
     def forward(x):
         length = clipped(x.shape[1])[0]
-        if type(length) is torch.SymInt:
+        if hasattr(length, "node"):  # in the trace
             thread = threading.Thread(target=lambda: meanwhile.put((clipped(2.5), dict(namespace))))
             thread.start()
             thread.join()

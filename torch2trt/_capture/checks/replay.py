@@ -20,8 +20,8 @@ from ..tracing.tracer import Tracer
 from .races import has_race
 
 _DIVERGENCE_ADVICE = (
-    "Look for state kept between calls, or a test such as isinstance(size, int),\n"
-    "which is false for a dynamic size while it is traced."
+    "Look for state kept between calls, or a test such as x.__class__ is torch.Tensor,\n"
+    "which is false for a tensor while it is traced."
 )
 _RANGE_ADVICE = "Narrow min_shapes and max_shapes so that this line does the same thing throughout."
 

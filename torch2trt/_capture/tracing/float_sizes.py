@@ -45,6 +45,10 @@ class RoundedQuotient(_Rounded):
     operation, _torch_handler_name = operator.truediv, "truediv"
 
 
+class RoundedRemainder(_Rounded):
+    operation, _torch_handler_name = operator.mod, "mod"
+
+
 class _OfOne(sympy.Function):  # type: ignore[misc]
     """One of `math`'s functions, in double."""
 
@@ -93,7 +97,14 @@ def in_pythons_order(is_the_models: Callable[[Any], bool]) -> list[tuple[Any, st
 
         return method
 
-    return [(SymNode, name, keeping(form, getattr(SymNode, name))) for name, form in _FORMS.items()]
+    def remainder(a: Any, b: Any, original: Any = SymNode.mod) -> Any:
+        """torch would first bound both sides, which it cannot do for a root or a logarithm."""
+        if float not in (a.pytype, b.pytype) or not is_the_models(a):
+            return original(a, b)
+        return SymNode(RoundedRemainder(a.expr, b.expr), a.shape_env, float, a.hint % b.hint)
+
+    kept = [(SymNode, name, keeping(form, getattr(SymNode, name))) for name, form in _FORMS.items()]
+    return [*kept, (SymNode, "mod", remainder)]
 
 
 def _number_first(a: Any, b: Any) -> tuple[Any, Any]:

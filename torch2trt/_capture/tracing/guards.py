@@ -151,6 +151,7 @@ def _problem(guard: Guard, lengths: Lengths) -> Problem:
     if _freezes_a_size(guard.test):
         advice = (
             "A loop over a dynamic axis freezes it, and so does a function that needs a plain number, as NumPy's do.\n"
+            "So does the text of a size, unless it goes straight to a print, a log or an error.\n"
             "Use an operation on the whole tensor, or fix the axis."
         )
     else:

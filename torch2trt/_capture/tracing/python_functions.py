@@ -5,15 +5,20 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
+import sys
 import threading
 from functools import partial
+from types import CodeType
 from typing import Any, Callable, Iterable, Iterator
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ..._ir.sizes import Size
+from ..isolation.model_code import instructions
+from ..locations import is_installed
 from ..rewiring import calls_rewired
+from .disguise import PLAIN_KINDS
 from .float_sizes import applied
 from .guards import counterexamples
 from .symbols import Symbols, frozen
@@ -25,29 +30,36 @@ _ROUNDINGS = {int: "trunc", round: "round", math.trunc: "trunc"}
 
 class _Trace(threading.local):
     symbols: Any = None  # in every other thread, and after the trace
-    has_followed = False
+    stand_ins: dict[Any, Any]
 
 
 _trace = _Trace()
 
 
 @contextlib.contextmanager
-def python_followed(symbols: Symbols, code_run: Iterable[Any]) -> Iterator[None]:
+def python_followed(symbols: Symbols, code_run: Iterable[Any], only_types: bool) -> Iterator[None]:
+    """A question about a size's type leaves no guard that would call for a second trace, so the first follows it."""
+    if only_types:
+        code_run = [(code, namespace) for code, namespace in code_run if _asks_for_types(code)]
     try:
-        _trace.symbols, _trace.has_followed = symbols, False
-        with calls_rewired(code_run, _STAND_INS):
+        _trace.symbols, _trace.stand_ins = symbols, _FOR_TYPES if only_types else _STAND_INS
+        with calls_rewired(code_run, _trace.stand_ins):
             yield
     finally:
         _trace.symbols = None
+
+
+def _asks_for_types(code: CodeType) -> bool:
+    if any(kind.__name__ in code.co_names for kind in PLAIN_KINDS):
+        return True
+    return "type" in code.co_names and any(s.opname == "LOAD_GLOBAL" and s.argval == "type" for s in instructions(code))
 
 
 def _stand_in(real: Any, follow: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if _trace.symbols is None or not args:
             return real(*args, **kwargs)
-        result = follow(real, *args, **kwargs)
-        _trace.has_followed |= type(result) in _NUMBERS
-        return result
+        return follow(real, *args, **kwargs)
 
     return call
 
@@ -118,12 +130,20 @@ def _pow(real: Any, x: Any, power: Any) -> Any:
 
 
 def _isinstance(real: Any, x: Any, kinds: Any) -> bool:
-    """What `int` has returned must pass for one. Until then, a library may take its own way for symbolic sizes."""
-    return bool(real(x, kinds) or (_trace.has_followed and type(x) in _NUMBERS and real(_KINDS[type(x)](), kinds)))
+    """A library that names `torch.SymInt` may take its own way for one."""
+    if type(x) not in PLAIN_KINDS:
+        return bool(real(x, kinds))
+    is_library = is_installed(sys._getframe(2).f_code.co_filename)
+    return bool(real(PLAIN_KINDS[type(x)](), kinds) or (is_library and real(x, kinds)))
+
+
+def _type(real: Any, x: Any, *more: Any, **named: Any) -> Any:
+    return torch.Tensor if type(x) is FakeTensor else PLAIN_KINDS.get(type(x)) or real(x, *more, **named)
 
 
 def _map(real: Any, function: Any, *iterables: Any, **options: Any) -> Any:
-    return real(next((ours for one, ours in _STAND_INS.items() if one is function), function), *iterables, **options)
+    ours = next((ours for one, ours in _trace.stand_ins.items() if one is function), function)
+    return real(ours, *iterables, **options)
 
 
 _FOLLOWERS: dict[Any, Callable[..., Any]] = {
@@ -136,6 +156,8 @@ _FOLLOWERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((math.sqrt, math.log, math.log2), _of_a_positive),
     math.pow: _pow,
     isinstance: _isinstance,
+    type: _type,
     map: _map,
 }
 _STAND_INS = {real: _stand_in(real, follow) for real, follow in _FOLLOWERS.items()}
+_FOR_TYPES = {real: _STAND_INS[real] for real in (type, isinstance, map)}

@@ -35,7 +35,7 @@ _OPS_BY_SYMPY_NAME = {
         "*": "Mul RoundedProduct",
         "/": "IntTrueDiv FloatTrueDiv RoundedQuotient",
         "//": "FloorDiv CleanDiv",
-        "%": "Mod PythonMod",
+        "%": "Mod PythonMod RoundedRemainder",
         "**": "Pow PowByNatural FloatPow",
         "sqrt": "RoundedRoot",
         "log": "RoundedLog",

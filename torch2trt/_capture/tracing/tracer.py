@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import re
+import traceback
 from functools import partial
 from typing import Any, Callable, Sequence
 
@@ -32,6 +34,7 @@ from ..rehearsal.runs import LOOP_ADVICE, MOST_OPS, TOO_MANY_OPS, Run, step_name
 from ..rehearsal.with_state import RehearsalWithState
 from ..state.slots import Slot
 from .counts import whole_batched_nms
+from .disguise import Disguise
 from .found_state import further_slots
 from .guards import counterexamples
 from .python_functions import python_followed
@@ -47,11 +50,12 @@ _PRODUCTS = ("linear", "matmul", "__matmul__", "__rmatmul__")
 _VALUE_READS = ("tolist", "item", "__bool__", "__int__", "__float__", "__index__", "__contains__")
 _DATA_READS = ("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage")
 _LEAVES_TORCH = "A tensor's data leaves PyTorch here, and capture cannot follow it."
+_KEY_ADVICE = "Compute the value from the size with arithmetic, or fix the axis."
 
 
 def trace(rehearsal: RehearsalWithState, runs: Sequence[Run], inputs: Sequence[Input], follows_python: bool) -> Tracer:
     """A second trace follows Python's own functions, if the first shows that they may have frozen a size."""
-    new_tracer = partial(Tracer, rehearsal, runs, follows_slices=follows_python)
+    new_tracer = partial(Tracer, rehearsal, runs, follows_python=follows_python)
     tracer = _trace(new_tracer, inputs, rewires=False)
     symbols = tracer.symbols
     assumed = (guard.test for guard in symbols.guards.values() if guard.from_model)
@@ -75,13 +79,13 @@ def _trace(new_tracer: Callable[[], Tracer], inputs: Sequence[Input], rewires: b
 class Tracer(TorchFunctionMode):
     """Dynamic axes are traced at their greatest lengths, where no size is 1 by accident."""
 
-    def __init__(self, rehearsal: RehearsalWithState, runs: Sequence[Run], follows_slices: bool) -> None:
+    def __init__(self, rehearsal: RehearsalWithState, runs: Sequence[Run], follows_python: bool) -> None:
         super().__init__()
         self._rehearsal, self._locator = rehearsal, rehearsal.locator
         self.calls: list[CustomCall] = []
         self.steps: list[tuple[str, Location]] = []
         self.symbols = Symbols(self._locator.here)
-        self.symbols.follows_slices = follows_slices
+        self.symbols.follows_slices = self._follows_python = follows_python
         self.symbols.named_lengths = [run.lengths for run in runs]
         self.recorder = Recorder(self.symbols, self._locator.here, self.calls)
         self.output_structure: Structure | None = None  # stays None if the trace stops early
@@ -97,15 +101,18 @@ class Tracer(TorchFunctionMode):
         graph.inputs = [Value(self._shape(port), port.dtype, sample.device) for port, sample in zip(inputs, samples)]
         fakes = [self.recorder.stand_in(value, port.name) for value, port in zip(graph.inputs, inputs)]
         has_cuda = any(sample.is_cuda for sample in samples)
+        disguise = Disguise(self.symbols, self._locator.here)
         try:
             autocast = [] if has_cuda else [(torch.autocast, "__init__", self._autocast)]
             substitutes = [*autocast, *PACKED_CHECKS]
             with self._rehearsal.sandbox.restored() as visit, substituted(substitutes), whole_batched_nms(self.symbols):
                 routed = self._rehearsal.interceptor.routed_to(self._custom_call)
-                followed = python_followed(self.symbols, self._rehearsal.sandbox.python_run() if rewires else [])
+                code_run = self._rehearsal.sandbox.python_run() if self._follows_python else []
+                followed = python_followed(self.symbols, code_run, only_types=not rewires)
+                disguised = disguise.worn() if self._follows_python else contextlib.nullcontext()
                 carrier, holders = self._rehearsal.carrier, visit.snapshot.holders
                 try:
-                    with followed, files_spared(), routed, self.recorder.recording(), self:
+                    with followed, disguised, files_spared(), routed, self.recorder.recording(), self:
                         result = self._rehearsal.call(fakes)
                     self._take_result(result)
                 finally:  # a trace may have stopped only because it took the state for constants
@@ -123,6 +130,10 @@ class Tracer(TorchFunctionMode):
             self.recorder.problems.append(self._untraceable(error))
         finally:
             torch.clear_autocast_cache()  # it may hold fake copies of the weights
+        if disguise.hashed_at and not self.hashed_a_size:
+            self.hashed_a_size = True
+            what = "A dynamic size is used as a key here. That raises while it is traced, and the model catches it."
+            self.recorder.problems.append(Problem(what, disguise.hashed_at, _KEY_ADVICE))
         if self.output_structure is None:
             graph.outputs = [value for node in graph.nodes for value in node.outputs[:1]]
 
@@ -202,6 +213,9 @@ class Tracer(TorchFunctionMode):
                 self.recorder.problems.append(Problem(what, location or Location(), STATE_ADVICE))
 
     def _untraceable(self, error: Exception) -> Problem:
+        if any(frame.f_code is copy.deepcopy.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+            what = "This makes a deep copy during the call, which cannot be traced."
+            return Problem(what, self._locator.of_error(error), _advice_for_a_copy(self._rehearsal.sandbox.model))
         summary = (str(error).strip().splitlines() or [""])[0]
         what = f"This runs in eager but cannot be traced ({type(error).__name__}: {summary})."
         hint = "A dynamic size is not a Python int while it is traced. " if self.symbols.ranges.bounds else ""
@@ -255,6 +269,16 @@ class Tracer(TorchFunctionMode):
                     self.recorder.stop(f"{method} has a result whose shape depends on a tensor's values.")
             shape.append(self.symbols.new_axis(name, min(lengths), max(lengths), lengths[-1]))
         return Value(tuple(shape), tensors[0].dtype, tensors[0].device)
+
+
+def _advice_for_a_copy(model: object) -> str:
+    """A library's predictor copies the network that it wraps, as it sets itself up."""
+    children = [name for name, _ in model.named_children()] if isinstance(model, torch.nn.Module) else []
+    network = f"its .{children[0]}" if len(children) == 1 else "that network"
+    return (
+        f"If this object wraps a network with steps of its own before and after it, convert {network} in its place.\n"
+        "Otherwise make the copy in __init__, or use clone() for a tensor."
+    )
 
 
 def _ranks(call: SeenCall) -> tuple[int, ...]:
