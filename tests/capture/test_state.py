@@ -157,6 +157,17 @@ def test_a_parameter_may_be_state():
     assert_follows_eager(Keeper(step, level=nn.Parameter(zeros())), [floats(2, 3) for _ in range(3)])
 
 
+def test_a_scalar_position_may_index_a_write():
+    def step(self, x):
+        self.ring[:, self.position] = x
+        self.ring[self.position - 2, ..., self.position, 1:] += 1
+        self.position.add_(1).remainder_(2)
+        return self.ring.flip(0)[self.position]
+
+    model = Keeper(step, ring=zeros(2, 4, 3), position=torch.tensor(0, device=DEVICE))
+    assert_follows_eager(model, [floats(2, 3) for _ in range(5)])
+
+
 def test_inputs_may_be_dynamic_beside_the_state():
     def step(self, x):
         self.mean = 0.9 * self.mean + 0.1 * x.mean(0)

@@ -67,8 +67,8 @@ def check_fit(values: Mapping[str, torch.Tensor], state: Mapping[str, torch.Tens
 
 
 def bytes_of(tensor: torch.Tensor) -> bytes:
-    """Row-major."""
-    return bytes(tensor.detach().cpu().numpy().tobytes())
+    """Row-major. NumPy lacks some of torch's dtypes."""
+    return bytes(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
 
 
 def _copies(values: Mapping[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:

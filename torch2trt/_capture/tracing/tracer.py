@@ -40,7 +40,7 @@ from .guards import counterexamples
 from .python_functions import python_followed
 from .recorder import OPAQUE_ADVICE, CaptureStopped, Recorder
 from .replacements.assertions import asserted
-from .replacements.indexing import with_computed_scalars_applied
+from .replacements.indexing import has_computed_scalars, set_at_computed_scalars, with_computed_scalars_applied
 from .replacements.recurrent import PACKED_CHECKS
 from .replacements.table import replacements
 from .shared_state import shared_writes
@@ -162,12 +162,15 @@ class Tracer(TorchFunctionMode):
         if name in ("__repr__", "__format__"):
             return f"<traced tensor of {args[0].dtype}>"  # a print in forward must not stop the trace
         if name == "__getitem__":
-            args = with_computed_scalars_applied(
-                args[0], args[1], lambda index: self.recorder.real_value(index) is None
-            )
+            args = with_computed_scalars_applied(args[0], args[1], self._is_computed)
+        if name == "__setitem__" and has_computed_scalars(args[1], self._is_computed):
+            return set_at_computed_scalars(args[0], args[1], args[2], self._is_computed)
         # torch 2.1's C++ matmul cannot take dynamic sizes, but its Python one can.
         with enable_python_dispatcher() if name in _PRODUCTS else contextlib.nullcontext():
             return self._replacements.get(function, function)(*args, **kwargs)
+
+    def _is_computed(self, tensor: torch.Tensor) -> bool:
+        return self.recorder.real_value(tensor) is None
 
     def _shape(self, port: Input) -> tuple[Dim, ...]:
         for axis, name in port.dynamic_axes.items():

@@ -21,6 +21,23 @@ def with_computed_scalars_applied(
     return x, tuple(items) if scalars else key
 
 
+def has_computed_scalars(key: Any, is_computed: Callable[[torch.Tensor], bool]) -> bool:
+    return any(_is_integer_scalar(item) and is_computed(item) for item in (key if isinstance(key, tuple) else [key]))
+
+
+def set_at_computed_scalars(x: torch.Tensor, key: Any, value: Any, is_computed: Callable[[torch.Tensor], bool]) -> None:
+    """For `cache[:, position] = value`. The write goes to a copy of that slice, which is then put back."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    for place, item in enumerate(items):
+        if _is_integer_scalar(item) and is_computed(item):
+            index = (slice(None),) * _axis_of(x, items, place) + (item.long().reshape(1),)
+            part, items[place] = x[index], 0
+            set_at_computed_scalars(part, tuple(items), value, is_computed)
+            x[index] = part
+            return
+    set_item(x, key, value)
+
+
 def get_item(x: torch.Tensor, key: Any) -> torch.Tensor:
     x, key = _with_dynamic_slices_applied(x, key)
     return x[key]
