@@ -232,3 +232,16 @@ def test_verify_finds_opaque_state_too():
     report = torch2trt.verify(model, convert(lambda x: x + 1, X), [on_device(X)])
     assert not report
     assert "self.log" in str(report)
+
+
+@pytest.mark.gpu
+def test_a_cuda_timer_may_be_logged_but_may_not_decide():
+    def milliseconds():
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end)
+
+    assert_passes(lambda x: print(f"{milliseconds():.1f} ms") or x + 1)
+    assert "elapsed_time" in refusal(lambda x: -x if milliseconds() > 1e6 else x + 1, X)
