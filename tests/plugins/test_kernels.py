@@ -160,14 +160,14 @@ class TestOnAGpu:
 
     @pytest.mark.parametrize("name", FILTERS[-2:])
     def test_antialiased_shrinking(self, library, dtype, name):
-        """Rows of one run and of several, and windows on both sides of the most that a block takes."""
+        """Rows of one run and of several. Eager refuses far larger windows."""
         is_half = dtype == torch.float16
         for source, size in [
             ((108, 1920), (22, 224)),
             ((9, 1030), (31, 515)),
-            ((5, 5001), (1, 41)),
-            ((250, 1000), (2, 4)),
-            ((62, 127), (1, 1)),
+            ((5, 5001), (1, 241)),
+            ((250, 9), (20, 2)),
+            ((14, 15), (1, 1)),
         ]:
             for is_aligned in (False, True):
                 settings = Resize(is_half, FILTERS.index(name), is_aligned, 0, *size, 0, 0, 0)

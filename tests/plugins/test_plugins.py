@@ -66,7 +66,7 @@ def test_labels_are_written_as_int64_unless_a_layer_reads_them(monkeypatch):
     assert "output_3" not in engine_of(converted).signature.from_plugins
     for _ in range(20):
         assert_same(converted(x.copy_(rough(*x.shape))), forward(x), 0)
-    assert torch2trt.TRTModule(converted.engine)(x)[0].equal(forward(x)[0].int())
+    assert torch2trt.TRTModule(converted.engine, output_names=["output_0"])(x).equal(forward(x)[0].int())
     monkeypatch.setattr(library, "_loaded", [library.load()._replace(offer_int64=None)])
     assert_same(copy.deepcopy(converted)(x), forward(x), 0)
 

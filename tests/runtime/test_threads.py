@@ -25,7 +25,7 @@ def sleeper():
 
 def is_ever_safe():
     """A busy machine may leave a thread awake for a while."""
-    for _ in range(200):
+    for _ in range(50):
         with threads.held_back() as is_safe:
             if is_safe:
                 return True
@@ -74,4 +74,4 @@ def test_busy_threads_are_looked_at_ever_less_often(monkeypatch):
     monkeypatch.setattr(threads, "held_back", lambda: contextlib.nullcontext(looks.append(1)))
     for _ in range(5000):
         replays.capture_if_due((1,), print, False)
-    assert 10 < len(looks) < 25
+    assert 10 < len(looks) < 15

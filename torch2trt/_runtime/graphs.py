@@ -17,7 +17,7 @@ Addresses = Tuple[int, ...]
 
 _MOST_GRAPHS, _MOST_COUNTED = 16, 256
 _FIRST_PATIENCE = 3  # calls with the same addresses, of which the last is captured
-_LONGEST_PAUSE = 500  # calls between two looks at busy threads
+_LONGEST_PAUSE = 2000  # calls between two looks at busy threads
 _THREAD_LOCAL = 1
 _KERNEL_NODE, _COPY_NODE, _FILL_NODE, _EMPTY_NODE = 0, 1, 2, 5
 _DEVICE_MEMORY = 2

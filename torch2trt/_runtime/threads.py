@@ -23,7 +23,7 @@ _DEVICE_WAITS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")
 _HARMLESS_PACKAGES = ("ipykernel", "IPython", "tqdm")
 # These wait for the device by themselves, perhaps as soon as a frame wakes them.
 _CUDA_PACKAGES = ("pycuda", "cupy", "numba.cuda", "jetson_utils", "jetson.utils", "vpi", "pyzed", "warp")
-_LOOKS, _NAP_SECONDS = 3, 2e-4
+_LOOKS_ASLEEP, _MOST_LOOKS, _NAP_SECONDS = 3, 10, 2e-4
 
 
 def let_a_capture_end() -> None:
@@ -67,12 +67,13 @@ def _are_out_of_the_way(threads: list[threading.Thread]) -> bool:
         return True
     if interrupts.is_building() or any(name in sys.modules for name in _CUDA_PACKAGES):
         return False
-    for _ in range(_LOOKS):
+    in_a_row = 0
+    for _ in range(_MOST_LOOKS):
         time.sleep(_NAP_SECONDS)  # so that none merely waits for the GIL
-        if not all(map(_is_asleep, threads)):
-            return False
-    # A wait that began earlier may sleep too.
-    return all(frame.f_code.co_name != "synchronize" for frame in sys._current_frames().values())
+        in_a_row = in_a_row + 1 if all(map(_is_asleep, threads)) else 0
+        if in_a_row == _LOOKS_ASLEEP:  # a wait that began earlier may sleep too
+            return all(frame.f_code.co_name != "synchronize" for frame in sys._current_frames().values())
+    return False
 
 
 def _is_asleep(thread: threading.Thread) -> bool:
