@@ -9,12 +9,12 @@ import torch2trt as _package
 from . import activation, bitwise, comparison, division, functions, pointwise  # element by element
 from . import attention, convolution, matmul, max_pooling, normalization, pooling, quantization  # a network's layers
 from . import creation, indexing, layout, padding, patches, rearranging, scattering  # making and moving data
-from . import recurrent, reduction, scans  # along axes
-from . import roi_align, sampling  # between pixels
+from . import linalg, recurrent, reduction, scans  # along axes
+from . import deformable, roi_align, roi_pool, sampling  # between pixels
 from . import custom
 from .resize import interpolate
 from .rewrites import around_resizes, batch_norms, dilated_depthwise, plugin_nms, resize_argmax
-from .selection import argmax, counted, ranking
+from .selection import argmax, counted, ranking, searching
 
 __all__ = list(vars(_package)["__all__"])  # NVIDIA's passes on all the names of its package
 

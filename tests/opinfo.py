@@ -55,6 +55,11 @@ def samples_of(op, dtypes=DTYPES):
 
 def assert_like_eager(name, sample, got, want, tolerance):
     x, args, kwargs = sample
+    if name in ("kthvalue", "median", "nanmedian") and isinstance(want, tuple):  # any of equal values may be named
+        dim = kwargs.get("dim", (*args, -1)[name == "kthvalue"])
+        assert_same(got.values, want.values, 0)
+        kept = [y.unsqueeze(dim) if y.ndim < x.ndim else y for y in (got.indices, want.values)]
+        return assert_ranks_like_eager(x, dim, *kept)
     if name not in ("topk", "sort", "argsort") or kwargs.get("stable"):
         return assert_same(got, want, tolerance)
     dim = kwargs.get("dim", (*args, -1, -1)[name == "topk"])

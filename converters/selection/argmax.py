@@ -31,7 +31,7 @@ def best_of(
     length = x.shape[axis]
     is_short = isinstance(length, int) and 1 < length <= _LONGEST_SCAN
     is_small = math.prod(net.extremes(n)[1] for n in x.shape) <= _MOST_SCANNED
-    choose = _by_scanning if is_short and is_small and axis < x.ndim - 1 else _by_reducing
+    choose = _by_scanning if is_short and is_small and axis < x.ndim - 1 else by_reducing
     value, label = choose(net, x, labels, axis, largest, takes_last_nan)
     return value, net.as_indices(label, labels.within)
 
@@ -53,7 +53,7 @@ def _by_scanning(
     return best, label
 
 
-def _by_reducing(
+def by_reducing(
     net: Net, x: Tensor, labels: Tensor, axis: int, largest: bool, takes_last_nan: bool
 ) -> tuple[Tensor, Tensor]:
     """Each element bids its label if it is the best, and less than 0 if it is NaN. The lowest bid wins."""

@@ -7,6 +7,7 @@ scores do, and what it cannot take is merge-sorted.
 from __future__ import annotations
 
 import math
+from typing import Sequence
 
 import torch
 
@@ -42,7 +43,14 @@ def argsort(net: Net, x: Tensor, dim: int = -1, descending: bool = False, stable
     return sort(net, x, dim, descending)[1]
 
 
-def _first(net: Net, x: Tensor, k: Dim, dim: int, largest: bool, is_stable: bool) -> list[Tensor]:
+def in_order(net: Net, x: Tensor, axis: int) -> list[Tensor]:
+    """A stable, rising sort, as one step of another op."""
+    return _first(net, x, x.shape[axis], axis, largest=False, is_stable=True, shape=x.shape)
+
+
+def _first(
+    net: Net, x: Tensor, k: Dim, dim: int, largest: bool, is_stable: bool, shape: Sequence[Dim] = ()
+) -> list[Tensor]:
     """The first k values in order, and their indices."""
     axis, rank = axis_of(x, dim), max(x.ndim, 1)
     turned = net.transpose(net.with_rank(net.as_number(x), rank), axis, rank - 1)
@@ -61,7 +69,7 @@ def _first(net: Net, x: Tensor, k: Dim, dim: int, largest: bool, is_stable: bool
 
     def restored(y: Tensor, dtype: torch.dtype) -> Tensor:
         y = net.transpose(net.reshape(y, [*others, k]), axis, rank - 1)
-        return net.cast(net.reshape(y, net.result_shape), dtype)
+        return net.cast(net.reshape(y, shape or net.result_shape), dtype)
 
     return [restored(values, x.dtype), restored(net.as_indices(index, length), torch.int64)]
 

@@ -4,7 +4,7 @@ import pytest
 
 from support import needs_half
 
-from . import layers, movement, numbers, others, resize, selection, sequences  # noqa: F401 (they fill the table)
+from . import layers, movement, numbers, others, resize, selection, sequences, sorted_and_solved  # noqa: F401 (they fill the table)
 from .table import AWKWARD_ROWS, CASES, FLOAT_MAX, HALF_TOLERANCE
 
 __all__ = ["AWKWARD_ROWS", "CASES", "CASE_NAMES", "FLOAT_MAX", "HALF_TOLERANCE"]

@@ -49,7 +49,7 @@ def test_one_error_lists_every_op_and_the_first_value_branch_before_any_build(mo
 
 
 def test_a_shape_that_depends_on_values_is_refused():
-    assert_points_at(refusal(lambda x: x.unique(), X), "x.unique()")
+    assert_points_at(refusal(lambda x: torch.repeat_interleave(x.flatten().gt(0).long()), X), "repeat_interleave")
 
 
 def test_an_unsupported_op_whose_result_is_unused_does_not_matter():

@@ -56,7 +56,8 @@ def converter(
 def decomposition(*ops: Any) -> Callable[[F], F]:
     """Registers `function(<the op's own parameters>)`, which computes the op in PyTorch from ops that convert.
 
-    Each part then gets its own precision and safeguards. Another package's op is given by name.
+    Each part then gets its own precision and safeguards. It must not branch on a size that may be dynamic.
+    Another package's op is given by name.
     """
 
     def register(function: F) -> F:

@@ -16,6 +16,7 @@ from .._ir.schemas import acceptable, by_name, name_of, written_tensors
 from .races import races
 
 _RANKINGS = ("argmax", "argmin", "max", "min", "topk", "sort", "argsort")
+ORDER_STATISTICS = ("median", "nanmedian", "kthvalue")
 _MOVES = re.compile(r"to_copy|clone|flip|roll|repeat|upsample_nearest(_exact)?\dd|pixel_(un)?shuffle")
 _JUMPS = (
     *("floor", "ceil", "round", "trunc", "sign", "sgn", "frac", "remainder", "fmod", "floor_divide"),
@@ -45,6 +46,8 @@ def made_by(op: Any, args: Any, kwargs: Any, result: Any) -> list[torch.Tensor]:
 
 
 def may_reorder_ties(op: Any, given: dict[str, Any]) -> bool:
+    if name_of(op) in ORDER_STATISTICS:  # on CUDA, any of the equal values may give its index
+        return len(op._schema.returns) > 1
     return name_of(op) in ("topk", "sort", "argsort", "nms") and not given.get("stable")
 
 

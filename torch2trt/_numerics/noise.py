@@ -10,14 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from .._base.trees import leaves, replace_leaves
 from .._ir.schemas import acceptable, by_name, name_of
-from .decisions import Decisions, is_inexact, is_step, made_by, may_reorder_ties, storage_of
+from .decisions import ORDER_STATISTICS, Decisions, is_inexact, is_step, made_by, may_reorder_ties, storage_of
 from .races import draw_winners, races
 from .rounding import BFLOAT16_NOISE, FINE_NOISE, HALF_NOISE, INT8_STEP, Rounding, rounded_to_half, seeded, uncounted
 
 _WEIGHTED = re.compile(r"conv|^(add)?m[mv]$")
 _PRODUCTS = re.compile(r"conv|mm$|mv$|^dot$|attention|rnn|lstm|gru|trilinear")
 # Terms may cancel inside these, so the error follows the operands and not the result.
-_SUMS = re.compile(r"sum|mean|norm|^var|^std|softmax|avg_pool|lerp|^addc|cross|dist")
+_SUMS = re.compile(r"sum|mean|norm|^var|^std|softmax|avg_pool|lerp|^addc|cross|dist|linalg_(inv|solve|det|slogdet)")
 # A value's error follows its neighbours, through a rounded coordinate or a transformed tile.
 _SPREADING = re.compile(r"^convolution|upsample_(?!nearest)|grid_sampler")
 # Approximations have an absolute error, also where the result is 0 or has saturated.
@@ -29,7 +29,7 @@ _GATED = re.compile(r"gelu|silu|mish")
 _EXACT = re.compile(
     r"^(clone|copy|cat|stack|flip|roll|repeat|gather|index|index_select|index_put|take|where|masked_fill|masked_select"
     r"|fill|scatter|embedding|a?max|a?min|maximum|minimum|topk|sort|relu|abs|neg|clamp.*|hardtanh|tri[ul]|pixel_.*)$"
-    r"|_pad|max_(un)?pool|nearest|empty|full"
+    r"|_pad|max_(un)?pool|^roi_pool|median|kthvalue|cumm(ax|in)|nearest|empty|full"
 )
 
 
@@ -167,6 +167,9 @@ class Noisy(TorchDispatchMode):
             order = torch.arange(x.shape[axis], device=x.device).flip([0] * (self._seed % 2))
         if name_of(op) == "nms":
             return order[op(given["dets"][order], x[order], given["iou_threshold"])]
+        if name_of(op) in ORDER_STATISTICS:
+            values, indices = op(x.index_select(axis, order), *list(given.values())[1:])
+            return values, order[indices]
         descending = given.get("largest", True) if name_of(op) == "topk" else given.get("descending", False)
         ranked = torch.ops.aten.sort.stable(x.index_select(axis, order), stable=True, dim=axis, descending=descending)
         values, indices = (y.narrow(axis, 0, given.get("k", len(order))).contiguous() for y in ranked)

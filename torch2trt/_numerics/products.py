@@ -33,7 +33,8 @@ class Sums:
 
 
 def is_product(node: Node) -> bool:
-    return node.op in _PRODUCTS and node.outputs[0].dtype in (torch.float32, torch.float16)
+    is_one = node.op in _PRODUCTS or node.op.name() == "torchvision::deform_conv2d"
+    return is_one and node.outputs[0].dtype in (torch.float32, torch.float16)
 
 
 def without_bias(node: Node, args: Any, result: torch.Tensor) -> torch.Tensor:

@@ -47,7 +47,8 @@ def trace_decomposition(function: Callable[..., Any], node: Node, symbols: Symbo
         return None  # nothing reads the result of a write in place, so pruning would lose it
     if [value.dtype for value in outputs][:1] != [value.dtype for value in node.outputs][:1]:
         return None
-    if len(outputs) != len(node.outputs) or not _holds_for_all_shapes(guards.values(), symbols):
+    is_ours = function is find_decomposition(node.op)  # which never branch on a dynamic size
+    if len(outputs) != len(node.outputs) or not (is_ours or _holds_for_all_shapes(guards.values(), symbols)):
         return None
     return Graph([], recorder.graph.nodes, outputs).pruned()
 

@@ -31,6 +31,8 @@ _TELLING = [sign * size for size in (0, 1e-3, 0.5, 1, math.pi / 2, 2, math.pi, 1
 _ROW = 4096  # enough for every pair of them to meet
 _HALF_UNDERFLOW = 2.0**-25
 _NEAR_ZERO, _STEEP = 5e-4, 500
+# No trial lands near a singular matrix, or on the greatest determinant.
+_OF_A_MATRIX = ("linalg_inv_ex", "_linalg_solve_ex", "_linalg_det", "_linalg_slogdet")
 
 
 @dataclass
@@ -145,7 +147,7 @@ class Exposure:
 
     def _of_result(self, node: Node, y: Value) -> Extent:
         name = node.op_name
-        if node in self.doubted and y.dtype.is_floating_point:
+        if (node in self.doubted or name in _OF_A_MATRIX) and y.dtype.is_floating_point:
             return _ANY.plus(*NON_FINITE)
         if (ops.is_pointwise(node) or name in ops.COPIES) and (row := self._on_rows(node, y)) is not None:
             self._rows[y], self._extents[y] = row, Extent.of(row)
@@ -196,7 +198,9 @@ class Exposure:
         return set(self.graph.pruned(factors).nodes)
 
     def _may_be_of_nothing(self, node: Node) -> bool:
-        """The mean of the rows that a mask keeps."""
+        """The mean of the rows that a mask keeps, or of as many samples as a box has pixels."""
+        if node.op_name == "ps_roi_align":
+            return bool(node.args[5] <= 0)
         lengths = [n for x in node.inputs for n in x.shape if isinstance(n, Size)]
         return node.op_name in ("mean", "var", "var_mean") and any(n.axes - set(self.smallest) for n in lengths)
 

@@ -15,6 +15,7 @@ import re
 import struct
 import sys
 import types
+import weakref
 from typing import Any
 
 import numpy
@@ -32,6 +33,7 @@ _ALLOWED = (
     *("re", "_struct", "datetime", "decimal", "zoneinfo", "weakref", "_weakref", "_thread", "_contextvars"),
 )
 _PYTHONS_TYPES = {one for module in (builtins, types) for one in vars(module).values() if isinstance(one, type)}
+_PYTHONS_TYPES.add(weakref.ref)  # which names no package in older versions of Python
 # Their objects belong to the whole process, or to what is outside it, and must not be wound back.
 SHARED = ("threading", "queue", "multiprocessing", "asyncio", "concurrent", "socket", "io", "_io", "tqdm")
 _CALCULATORS = ("torch", "numpy", "scipy", "cv2", "None")  # OpenCV's functions name no module

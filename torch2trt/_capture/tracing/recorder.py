@@ -24,6 +24,8 @@ from ..._ir.schemas import SYMBOLIC, acceptable, written_tensors
 from .. import tf32
 from ..patching import patched
 from .counts import FIXED_SHAPE_ADVICE, Masks, counted_result, has_counted_result
+from .distinct import SPELLINGS
+from .lacking_shapes import FAKE_RESULTS
 from .slices import clamped_slice
 from .symbols import Symbols
 
@@ -156,6 +158,12 @@ class Recorder(TorchDispatchMode):
         if has_counted_result(op) and self._are_known((args, kwargs)):
             known = self.read_values(op, args, kwargs)
             return map_leaves(torch.Tensor, lambda tensor: self._dispatch(aten.clone.default, (tensor,), {}), known)
+        if op is aten._linalg_check_errors.default:
+            return self._note_check(args[0])
+        if op in SPELLINGS:
+            with self:
+                if (spelled := SPELLINGS[op](*args, **kwargs)) is not None:
+                    return spelled
         args, kwargs = map_leaves(torch.Tensor, self._fake, (args, kwargs))
         recorded = map_leaves((torch.Tensor, *SYMBOLIC), self._recorded, (args, kwargs))
         node = Node(op, recorded[0], recorded[1], [], self.locate(), may_be_tf32=tf32.eager_allows(op))
@@ -168,6 +176,13 @@ class Recorder(TorchDispatchMode):
             self.graph.nodes.append(node)
         return result
 
+    def _note_check(self, info: torch.Tensor) -> None:
+        """`inv` and `solve` raise for a singular matrix in an op with no result. The op before can do so itself."""
+        value = self.value_of(info)
+        for node in reversed(self.graph.nodes):
+            if value in node.outputs and "check_errors" in (x.name for x in node.op._schema.arguments):
+                node.kwargs["check_errors"] = True
+
     def _are_known(self, arguments: Any) -> bool:
         tensors = leaves(torch.Tensor, arguments)
         return not leaves(torch.SymInt, arguments) and all(self.real_value(x) is not None for x in tensors)
@@ -177,6 +192,8 @@ class Recorder(TorchDispatchMode):
             return [self._symbols.empty(like.shape, like.dtype, like.device) for like in self._calls[args[2]].results]
         if (counted := counted_result(self._symbols, node, args)) is not None:
             return counted
+        if node.op.name() in FAKE_RESULTS:
+            return FAKE_RESULTS[node.op.name()](*args)
         if node.op is aten.slice.Tensor and (clamped := clamped_slice(self._symbols, args)) is not None:
             return clamped
         try:

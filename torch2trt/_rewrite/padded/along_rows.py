@@ -58,6 +58,13 @@ def _norm(step: Step, node: Node) -> Any:
     return step.call(node, {0: step.filled(node.args[0], 0, axes)})
 
 
+def filled_with_worst(step: Step, x: Value, axis: int, largest: bool) -> torch.Tensor:
+    """The padding repeats the real value that ranks last."""
+    is_real, values = step.is_real(x, [axis]), step.tensor(x)
+    real = torch.where(is_real, values, values.narrow(axis, 0, 1))
+    return torch.where(is_real, values, (real.amin if largest else real.amax)(axis, keepdim=True))
+
+
 @rule("sort argsort topk")
 def _ranking(step: Step, node: Node) -> Any:
     given, x = by_name(node.op, node.args, node.kwargs), node.args[0]
@@ -65,7 +72,10 @@ def _ranking(step: Step, node: Node) -> Any:
     if not axes:
         return step.call(node)
     largest = given.get("largest", True) if node.op_name == "topk" else given.get("descending", False)
-    keys = step.filled(x, math.nan if x.dtype.is_floating_point and not largest else _worst(x.dtype, largest), axes)
+    if x.dtype == torch.int64 and node.op_name != "topk":
+        keys = filled_with_worst(step, x, axes[0], largest)
+    else:
+        keys = step.filled(x, math.nan if x.dtype.is_floating_point and not largest else _worst(x.dtype, largest), axes)
     if node.op_name != "topk":  # stably, so that padding stays behind its equals
         values, indices = keys.sort(dim=axes[0], descending=largest, stable=True)
         return indices if node.op_name == "argsort" else (values, indices)

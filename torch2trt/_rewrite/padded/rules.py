@@ -19,7 +19,8 @@ aten: Any = torch.ops.aten
 
 _BY_ROW = """clone alias detach copy where masked_fill expand permute transpose t unsqueeze squeeze stack
     fill zero full zeros ones empty full_like zeros_like ones_like empty_like new_full new_zeros new_ones new_empty
-    hardtanh hardsigmoid hardswish leaky_relu silu gelu elu mish cumsum cumprod one_hot triu tril"""
+    hardtanh hardsigmoid hardswish leaky_relu silu gelu elu mish cumsum cumprod one_hot triu tril
+    cummax cummin"""
 _BY_IMAGE = (
     *(aten.convolution.default, aten.max_pool2d_with_indices.default, aten.avg_pool2d.default),
     *(aten.native_layer_norm.default, aten.native_group_norm.default, aten._prelu_kernel.default),
@@ -38,7 +39,7 @@ def apply_rule(step: Step, node: Node) -> Any:
     return list(map(step.fitted, leaves(torch.Tensor, found(step, node)), node.outputs))
 
 
-@rule("_to_copy floor_divide rsub")
+@rule("_to_copy floor_divide rsub __lshift__ __rshift__")
 def _pointwise(step: Step, node: Node) -> Any:
     """Padding holds what a mask left out, such as zeros and infinities, which must not fail the call."""
     is_checked = node.op_name in ("floor_divide", "remainder", "fmod") or node.kwargs.get("rounding_mode")
@@ -74,18 +75,47 @@ def _arange(step: Step, node: Node) -> Any:
     return step.call(node)
 
 
-@rule("split unbind var var_mean")
+@rule("split unbind var var_mean median nanmedian kthvalue")
 def _along_another_axis(step: Step, node: Node) -> Any:
-    if step.axes_worked(node, None if node.op_name.startswith("var") else 0) or any(map(step.is_counted, node.sizes)):
+    default = {"split": 0, "unbind": 0, "kthvalue": -1}.get(node.op_name)
+    if step.axes_worked(node, default) or any(map(step.is_counted, node.sizes)):
         raise Refused(CANNOT)
     return step.call(node)
 
 
-@rule("roi_align")
-def _roi_align(step: Step, node: Node) -> Any:
+@rule("roi_align roi_pool ps_roi_align ps_roi_pool")
+def _by_region(step: Step, node: Node) -> Any:
     if step.counted_axes(node.args[0]):
         raise Refused(CANNOT)
-    return step.call(node, {1: step.filled(node.args[1], 0)})
+    boxes = step.filled(node.args[1], 0)
+    if node.op_name == "ps_roi_align":  # which gives NaN for a box with no area
+        is_far_corner = torch.arange(5, device=boxes.device) > 2
+        boxes = torch.where(is_far_corner & ~step.is_real(node.args[1]), 1, boxes)
+    return step.call(node, {1: boxes})
+
+
+@rule("searchsorted bucketize")
+def _search(step: Step, node: Node) -> Any:
+    """Padded edges repeat the greatest real one, and the places among them are then cut off."""
+    place = int(node.op_name == "bucketize")
+    edges, length = node.args[place], node.args[place].shape[-1]
+    if not step.is_counted(length):
+        return step.call(node)
+    if edges.dtype.is_floating_point or node.kwargs.get("sorter"):
+        raise Refused(CANNOT)
+    (places,) = step.call(node, {place: along_rows.filled_with_worst(step, edges, len(edges.shape) - 1, False)})
+    return places.minimum(step.count(length).to(places.dtype))
+
+
+@rule("bincount")
+def _bincount(step: Step, node: Node) -> Any:
+    """Padding falls in the first bin, with no weight or to be taken off again."""
+    labels, weights, bins = node.args
+    if step.is_counted(bins):
+        raise Refused("it takes a count as a number")
+    (counts,) = step.call(node, {0: step.filled(labels, 0), 1: weights and step.filled(weights, 0)})
+    padding = step.most(labels.shape[0]) - step.count(labels.shape[0])
+    return counts if weights else counts - padding * (torch.arange(counts.shape[0], device=counts.device) == 0)
 
 
 def _by_image(step: Step, node: Node) -> Any:

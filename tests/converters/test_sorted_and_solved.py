@@ -1,0 +1,94 @@
+"""What the table of cases cannot hold: calls that must fail, and inputs that cannot be all ones."""
+
+import pytest
+import torch
+
+from cases import CASES
+from support import (
+    as_module,
+    assert_matches_eager,
+    assert_points_at,
+    assert_same,
+    convert,
+    floats,
+    on_device,
+    refusal,
+    runner,
+)
+from torch2trt._numerics import Rounding
+from torch2trt._numerics.noise import Noisy
+
+SINGULAR = torch.tensor([[[1.0, 2, 3], [4, 5, 6], [7, 8, 9]], [[0.3, 0.7, 0.1], [0.9, 0.2, 0.4], [0.3, 0.7, 0.1]]])
+REGULAR = torch.tensor([[[0.0, 1, 0], [0, 0, 1], [1, 0, 0]], [[1e-12, 1, 0], [1, 1, 0], [0, 0, -1e-9]]])
+
+
+def assert_matches(model, *calls, **options):
+    model = as_module(model)
+    run = runner(convert(model, *calls[0], **options))
+    for arguments in on_device(calls):
+        assert_same(run(*arguments), model(*arguments), 1e-5)
+    return run
+
+
+@pytest.mark.parametrize("name", ["shifts", "running_extremes", "bin_counts"])
+def test_without_int64(name, without_int64):
+    assert_matches_eager(CASES[name].model, *CASES[name].inputs, **CASES[name].options)
+
+
+def test_a_shift_beyond_int32_is_exact_or_fails(without_int64):
+    run = assert_matches(lambda x, n: x << n, [torch.tensor([3, 0, 1]), torch.tensor([29, 50, 64])])
+    for count in (30, 40):
+        with pytest.raises(OverflowError):
+            run(*on_device([torch.tensor([3, 0, 1]), torch.full((3,), count)]))
+
+
+@pytest.mark.parametrize("solve", [lambda a: a.inverse() @ a[0], lambda a: torch.linalg.solve(a, a[0, 0])])
+def test_a_singular_matrix_fails_the_call(solve):
+    run = assert_matches(solve, [floats(2, 3, 3) + 7 * torch.eye(3)], [REGULAR])
+    for matrix in (*SINGULAR, torch.zeros(3, 3)):
+        with pytest.raises(ValueError, match="singular") as caught:
+            run(on_device(torch.stack([torch.eye(3), matrix])))
+        assert_points_at(str(caught.value), "a.inverse()")
+
+
+def test_the_forms_that_do_not_raise_report_a_singular_matrix():
+    run = assert_matches(lambda a: (torch.linalg.inv_ex(a).info, a.det(), a.slogdet().sign), [REGULAR])
+    assert [y.tolist() for y in run(on_device(SINGULAR))] == [[3, 3], [0, 0], [0, 0]]
+
+
+def test_a_large_matrix_is_refused():
+    assert_points_at(refusal(lambda a: a.det(), floats(17, 17)), "a.det()")
+
+
+def test_a_value_beyond_the_bins_fails_the_call():
+    run = assert_matches(lambda x: x.bincount(minlength=4), [torch.tensor([0, 3, 3])])
+    for label in (-1, 4):
+        with pytest.raises(ValueError, match="minlength"):
+            run(on_device(torch.tensor([0, label, 1])))
+
+
+def test_many_values_are_counted_by_sorting():
+    assert_matches(lambda x: x.bincount(), *([torch.randint(most, (1100,))] for most in (4096, 3)))
+
+
+def test_rows_that_a_mask_picks():
+    def forward(x, labels):
+        rows, kept = x[x[:, 0] > 0], labels[x[:, 0] > 0]
+        counted = (
+            kept.unique(return_inverse=True, return_counts=True),
+            kept.bincount(),
+            kept.bincount(rows[:, 1], 6).float(),
+        )
+        return counted, rows.median(1).values, rows.cummax(0), torch.bucketize(rows, x[0].sort().values), kept << 2
+
+    x, labels = floats(9, 3), torch.tensor([5, 1, 1, 4, 0, 5, 5, 2, 1])
+    assert_matches(forward, [x, labels], [x.abs(), labels], [-x.abs(), labels])
+
+
+def test_the_comparison_lets_any_of_equal_medians_give_its_index():
+    x, seen = torch.tensor([[1, 1, 0, 1, 2]]), set()
+    for seed in range(20):
+        with Noisy(Rounding("float32"), seed, 1.0):
+            index = x.median(1).indices
+        seen.add(int(index))
+    assert seen == {0, 1, 3}
