@@ -6,12 +6,12 @@ from typing import Any
 import torch2trt as _package
 
 # isort: off
-from . import activation, bitwise, comparison, division, functions, pointwise  # element by element
+from . import activation, bitwise, comparison, division, functions, pointwise, special  # element by element
 from . import attention, convolution, matmul, max_pooling, normalization, pooling, quantization  # a network's layers
 from . import creation, indexing, layout, padding, patches, rearranging, scattering  # making and moving data
-from . import linalg, recurrent, reduction, scans  # along axes
+from . import fourier, linalg, recurrent, reduction, scans  # along axes
 from . import deformable, roi_align, roi_pool, sampling  # between pixels
-from . import custom
+from . import composed, custom
 from .resize import interpolate
 from .rewrites import around_resizes, batch_norms, dilated_depthwise, plugin_nms, resize_argmax
 from .selection import argmax, counted, ranking, searching

@@ -123,6 +123,18 @@ def atan2(net: Net, y: Tensor, x: Tensor) -> Tensor:
     return net.where(_has_sign(net, y), net.unary("NEG", angle), angle)
 
 
+@in_float32(aten.signbit.default)
+def signbit(net: Net, x: Operand) -> Tensor:
+    """No layer shows the sign of NaN, so that counts as positive."""
+    return _has_sign(net, net.cast(x, torch.float32))
+
+
+@in_float32(aten.copysign.Tensor, aten.copysign.Scalar)
+def copysign(net: Net, x: Tensor, other: Operand) -> Tensor:
+    size = net.magnitude(net.cast(x, torch.float32))
+    return net.where(signbit(net, other), net.unary("NEG", size), size)
+
+
 @in_float32(aten.angle.default)
 def angle(net: Net, x: Tensor) -> Tensor:
     x = net.cast(x, torch.float32)

@@ -98,7 +98,7 @@ class Signature:
     parameters: list[str] = field(default_factory=list)  # the names of the first arguments
     keyword_only: int = 0  # how many of the last arguments the model would not take by position
     dla_core: int = 0
-    precision: str | None = None  # the least that it computes in: "float32", "half" or "int8". None where not recorded
+    precision: str | None = None  # the least that it computes in, such as "half" or "int8". None where not recorded
     output_shapes: list[list[int | str]] = field(default_factory=list)  # to be shown. Empty where not recorded
     empty_calls: EmptyCalls | None = None  # where min_shapes had a 0
     needs_dense: str = ""  # why the model gives other results for inputs with other strides

@@ -34,7 +34,7 @@ class Sums:
 
 def is_product(node: Node) -> bool:
     is_one = node.op in _PRODUCTS or node.op.name() == "torchvision::deform_conv2d"
-    return is_one and node.outputs[0].dtype in (torch.float32, torch.float16)
+    return is_one and node.outputs[0].dtype.is_floating_point
 
 
 def without_bias(node: Node, args: Any, result: torch.Tensor) -> torch.Tensor:

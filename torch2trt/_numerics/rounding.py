@@ -20,7 +20,7 @@ _MARGIN_OF_A_SUM = 1.15
 
 @dataclass(frozen=True)
 class Rounding:
-    precision: str  # "float32", "tf32", "half" or "int8"
+    precision: str  # "float32", "tf32", "bfloat16", "half" or "int8"
     is_everywhere: bool = False  # and not only in products and what follows them
     lenience: float = 1  # multiplies float32's error
 
@@ -51,7 +51,7 @@ class Rounding:
     @property
     def large(self) -> float:
         """An error beyond this share of the largest value is worth a word, even if rounding explains it."""
-        return {"float32": 1e-3, "int8": 0.25}.get(self.precision, 2.0**-5)
+        return {"float32": 1e-3, "bfloat16": 2.0**-3, "int8": 0.25}.get(self.precision, 2.0**-5)
 
     def growth(self, terms: int) -> float:
         """How many times the noise of one rounding a sum of so many terms has."""

@@ -96,6 +96,8 @@ class Engines:
     def float_precision(self) -> str:
         """Of the plain engine's layers that are not in INT8."""
         has_half = any(step.is_rounded or any(y.dtype == torch.float16 for y in step.outputs) for step in self.steps)
+        if any(y.dtype == torch.bfloat16 for step in self.steps for y in step.outputs):
+            return "bfloat16"
         return "half" if has_half else "tf32" if self._has_tf32 else "float32"
 
     def _built(self, request: Request, is_trial: bool) -> Build:
