@@ -255,7 +255,7 @@ def test_conversion_works_in_every_grad_mode(mode):
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_model_and_torch_are_left_as_they_were(fails):
     def forward(x, conv):
-        return conv(x).numpy() if fails else conv(x)
+        return torch.from_numpy(conv(x).detach().cpu().numpy()).to(x.device) if fails else conv(x)
 
     def state():
         names = F.interpolate, F.batch_norm, torch.autocast.__init__, torch.is_grad_enabled()

@@ -59,7 +59,7 @@ def test_hooks_keep_nothing_of_a_conversion(fails):
     layer.register_forward_hook(rebind)
     layer.register_forward_hook(tap.hook)
     with nn.modules.module.register_module_forward_hook(lambda module, inputs, output: listed.append(output)):
-        verdict = checked(Net(lambda x, layer: layer(x).numpy() if fails else layer(x), layer=layer))
+        verdict = checked(Net(lambda x, layer: layer(x).tolist() if fails else layer(x), layer=layer))
     assert bool(verdict) != fails
     assert (closed, listed, vars(record), last, FEATURES, Tap.shared) == ({"old": 1}, [], {}, None, {}, None)
     assert not hasattr(tap, "last")

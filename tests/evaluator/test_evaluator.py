@@ -16,7 +16,7 @@ from torch2trt._evaluator.loops import BOUNDARIES
 from torch2trt._evaluator.table import LAYERS
 from torch2trt._ir import registry
 from torch2trt._ir.options import Options
-from torch2trt.converters import comparison, indexing, quantization
+from torch2trt.converters import comparison, deformable, indexing, quantization
 from torch2trt.converters.rewrites import plugin_nms, resize_argmax
 from torch2trt.converters.selection import counted
 
@@ -302,4 +302,5 @@ def test_the_table_of_cases_uses_every_converter(monkeypatch):
     used.add(comparison.asserted)  # test_hidden_state.py
     used.add(counted.survivors)  # it needs torchvision, so test_counts.py has
     used.add(plugin_nms.suppress)  # test_nms.py
+    used.add(deformable.deformed_windows)  # test_vision_ops.py
     assert " ".join(str(op) for op in reachable if converters[op].function not in used) == ""
