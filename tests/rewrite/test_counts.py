@@ -16,6 +16,7 @@ from support import (
     refusal,
     runner,
 )
+from torch2trt._rewrite.padded import along_rows
 
 X = floats(7, 3)
 SOME_ALL_NONE = {
@@ -127,6 +128,21 @@ def test_layers_take_the_rows_as_a_batch():
     assert_matches_eager(model, X, also=[[floats(1, 3)], [floats(9, 3)], [-X.abs()]], max_batch_size=9)
 
 
+def test_images_and_sequences_take_the_rows_as_a_batch():
+    def forward(x):
+        y = x[x[:, 0, 0, 0] > 0]
+        return [
+            F.pixel_unshuffle(F.pixel_shuffle(y, 2), 3),
+            F.adaptive_max_pool2d(F.pad(y, (1, 1, 1, 1), "reflect"), 2),
+            F.max_pool3d(y[:, None], 2) - F.avg_pool3d(y[:, None], 2),
+            F.affine_grid(y[:, 0, :2], [len(y), 1, 2, 2], align_corners=True),
+            F.scaled_dot_product_attention(y, y, y),
+        ]
+
+    x = floats(5, 4, 3, 3)
+    assert_matches_eager(forward, x, also=[[x.abs()]])
+
+
 def test_a_constant_mask_has_a_fixed_count():
     converted = assert_matches_eager(Net(lambda x, mask: (x[mask], x[mask.nonzero()[0]]), mask=X[:, 0] > 0), X)
     assert converted.network.num_outputs == 2
@@ -209,6 +225,18 @@ def test_a_detectors_last_steps(ops, fp16_mode):
 def test_too_many_boxes_are_refused(ops):
     assert "topk first" in refusal(lambda b, s: ops.nms(b, s, 0.5), boxes(9000), floats(9000))
     assert "threshold is negative" in refusal(lambda b, s: ops.nms(b, s, -0.5), boxes(9), floats(9))
+
+
+def test_more_boxes_than_there_is_room_for_fail_the_call(ops, monkeypatch):
+    monkeypatch.setattr(along_rows, "MOST_BOXES", 4)
+
+    def forward(boxes, scores):
+        keep = scores < 0
+        return ops.nms(boxes[keep], scores[keep], 0.5)
+
+    converted = assert_matches_eager(forward, boxes(9), torch.arange(9.0) - 4)
+    with pytest.raises(ValueError, match="NMS was given more than 4 boxes"):
+        runner(converted)(*on_device([boxes(9), torch.arange(9.0) - 5]))
 
 
 @pytest.mark.parametrize(("ratio", "aligned"), [(2, False), (-1, True), (-1, False), (1, True)])
