@@ -144,3 +144,14 @@ def test_verify_goes_by_the_engine_and_not_by_the_present_flags(allow, uses_tf32
 def test_a_gpu_without_it_has_none(allow, uses_tf32):
     allow()
     assert not uses_tf32(backbone(), IMAGE, target="sm_75")
+
+
+def test_a_recurrent_layer_may_use_it_as_cudnn_does(allow, uses_tf32):
+    def forward(x, features, columns):
+        return columns(features(x).amax(2).permute(2, 0, 1))[0]
+
+    model = as_module(Net(forward, features=backbone(), columns=nn.LSTM(32, 32)))
+    allow()
+    assert uses_tf32(model, IMAGE)
+    allow(False)
+    assert_same(runner(uses_tf32.converted)(on_device(IMAGE)), model(on_device(IMAGE)).detach(), 4e-3)

@@ -95,6 +95,16 @@ def test_long_sums_in_a_loop_are_widened():
         assert with_precautions(request).to_widen
 
 
+def test_weights_that_are_computed():
+    layer = nn.utils.parametrizations.weight_norm(nn.GRU(3, 4), "weight_hh_l0")
+
+    def forward(x, weight, layer):
+        start = x.new_zeros(1, 2, 4)
+        return layer(x), torch.rnn_tanh(x, start, [weight[:, :3], weight], False, 1, 0.0, False, False, False)
+
+    assert_matches_eager(Net(forward, layer=layer), floats(5, 2, 3), floats(4, 4) / 4)
+
+
 def test_cells():
     def forward(x, lstm, gru, plain):
         return lstm(x, lstm(x)), gru(x, gru(x)), plain(x, plain(x)), lstm(x[0])
@@ -115,6 +125,8 @@ class Reader(nn.Module):
         self.letters = nn.Linear(16, 11)
 
     def forward(self, image):
+        if not torch.jit.is_scripting():
+            self.columns.flatten_parameters()
         return self.letters(self.columns(self.features(image).squeeze(2).permute(2, 0, 1))[0]).log_softmax(2)
 
 

@@ -39,6 +39,7 @@ def gru_step(given: Sequence[Tensor], own: Sequence[Tensor], hidden: Tensor) -> 
 def _by_torch(
     x: Tensor, states: list[Tensor], weights: list[Tensor], lengths: Any, kind: str, has_biases: bool, directions: int
 ) -> list[Tensor]:
+    states = [state.contiguous() for state in states]  # as cuDNN demands
     start = states if kind == "lstm" else states[0]
     settings = start, weights, has_biases, len(states[0]) // directions, 0.0, False, directions == 2
     if lengths is None:

@@ -99,9 +99,9 @@ class Sequences:
     def _pack(self, input: Tensor, lengths: Tensor, batch_first: bool) -> Any:
         x = (input.transpose(0, 1) if batch_first else input).clone()  # the model may yet write to its own
         lengths = PACKABLE(lengths.expand(x.shape[1]), x.shape[0])
-        mask = _mask(lengths, x.shape[0])
+        mask = _mask(lengths.to(x.device), x.shape[0])
         is_reached = mask[:, 0]
-        packing = _Packing(mask.sum(1)[is_reached], lengths, mask.to(x.device), is_reached)
+        packing = _Packing(mask.sum(1)[is_reached].cpu(), lengths, mask, is_reached)
         self._packings[id(packing.batch_sizes)] = packing
         return self._rows(x, packing), packing.batch_sizes
 
@@ -117,7 +117,7 @@ class Sequences:
             if size(total_length) != size(x.shape[0]):
                 lengths = PACKABLE(lengths, total_length)
                 x = F.pad(x, [0, 0] * (x.ndim - 1) + [0, total_length - x.shape[0]])
-        mask = _mask(lengths, x.shape[0]).to(x.device)
+        mask = _mask(lengths.to(x.device), x.shape[0])
         x = torch.where(mask[(..., *[None] * (x.ndim - 2))], x, x.new_full((), padding_value))
         return x.transpose(0, 1) if batch_first else x, lengths.clone()
 
