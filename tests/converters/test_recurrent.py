@@ -105,6 +105,17 @@ def test_weights_that_are_computed():
     assert_matches_eager(Net(forward, layer=layer), floats(5, 2, 3), floats(4, 4) / 4)
 
 
+def test_a_mask_may_pick_the_sequences_or_the_steps():
+    def forward(x, by_row, by_step):
+        rows = x[x[:, 0, 0] > 0]
+        return by_row(rows), by_step(rows)
+
+    model = Net(forward, by_row=nn.GRU(3, 4, batch_first=True), by_step=nn.LSTM(3, 4, bidirectional=True))
+    x = floats(6, 2, 3)
+    x[:, 0, 0] = torch.tensor([1, -1, 1, 1, -1, 1])
+    assert_matches(model, x, also=[[-x], [x.abs()]])
+
+
 def test_cells():
     def forward(x, lstm, gru, plain):
         return lstm(x, lstm(x)), gru(x, gru(x)), plain(x, plain(x)), lstm(x[0])

@@ -56,6 +56,10 @@ def test_the_forms_that_do_not_raise_report_a_singular_matrix():
     assert [y.tolist() for y in run(on_device(SINGULAR))] == [[3, 3], [0, 0], [0, 0]]
 
 
+def test_only_the_matrices_that_a_mask_picks_must_be_regular():
+    assert_matches(lambda a: a[a[:, 2, 0] > 0.5].inverse(), [REGULAR], [torch.stack([SINGULAR[1], REGULAR[0]])])
+
+
 def test_a_large_matrix_is_refused():
     assert_points_at(refusal(lambda a: a.det(), floats(17, 17)), "a.det()")
 

@@ -50,6 +50,11 @@ def test_deformable_convolutions_of_any_size():
     assert_matches(deformables(), floats(2, 4, 5, 6), also=[[floats(*s[0])] for s in shapes.values()], **shapes)
 
 
+def test_deformable_convolutions_of_the_images_that_a_mask_picks():
+    model = Net(lambda x, layer: layer(x[x[:, 0, 0, 0] > 0]), layer=Deformable(padding=1))
+    assert_matches(model, floats(5, 4, 3, 3), also=[[floats(5, 4, 3, 3)]])
+
+
 def test_a_deformable_convolution_under_fp16_mode():
     converted = assert_matches(Deformable(padding=1), floats(1, 4, 5, 6) / 4, fp16_mode=True, tolerance=4e-3)
     assert computes_in_half(converted.network)

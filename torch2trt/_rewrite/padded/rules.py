@@ -13,6 +13,7 @@ from ..._ir.graph import Node, Value
 from ..._ir.registry import find_converter
 from ..._ir.sizes import Size
 from . import along_rows, moving  # noqa: F401 (they add their rules)
+from .ops import CHECKED
 from .step import CANNOT, RULES, Step, rule
 
 aten: Any = torch.ops.aten
@@ -92,6 +93,36 @@ def _by_region(step: Step, node: Node) -> Any:
         is_far_corner = torch.arange(5, device=boxes.device) > 2
         boxes = torch.where(is_far_corner & ~step.is_real(node.args[1]), 1, boxes)
     return step.call(node, {1: boxes})
+
+
+@rule("deformed_windows")
+def _deformed(step: Step, node: Node) -> Any:
+    if any(step.counted_axes(x) not in ([], [0]) for x in node.inputs):
+        raise Refused(CANNOT)
+    return step.call(node)
+
+
+@rule("recurrence")
+def _recurrence(step: Step, node: Node) -> Any:
+    """The states stand still through the padding of time."""
+    terms, _, mask = node.args[:3]
+    if any(map(step.counted_axes, leaves(Value, node.args[4:]))):
+        raise Refused(CANNOT)
+    if not step.is_counted(terms.shape[0]):
+        return step.call(node)
+    is_real = step.is_real(terms, [0])
+    results = step.call(node, {2: is_real & step.tensor(mask) if mask else is_real})
+    return [CHECKED(y, step.count(terms.shape[0]) == 0, "A recurrent layer was given no steps") for y in results]
+
+
+@rule("linalg_inv_ex _linalg_solve_ex _linalg_det _linalg_slogdet")
+def _by_matrix(step: Step, node: Node) -> Any:
+    """The padding must not be singular."""
+    a = node.args[0]
+    if step.is_counted(a.shape[-1]):
+        raise Refused(CANNOT)
+    places = torch.arange(step.most(a.shape[-1]), device=a.device)
+    return step.call(node, {0: torch.where(step.is_real(a), step.tensor(a), (places[:, None] == places).to(a.dtype))})
 
 
 @rule("searchsorted bucketize")
