@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from torch2trt._ir.ops import ASSERTED
+from torch2trt._ir.ops import ASSERTED, CHOSEN
+from torch2trt._ir.sizes import Shape
 
 from ._vocabulary import Net, Operand, Tensor, aten, converter
 
@@ -31,6 +32,14 @@ def where(net: Net, condition: Tensor, x: Operand, other: Operand) -> Tensor:
 @converter(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 def masked_fill(net: Net, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return where(net, mask, value, x)
+
+
+@converter(CHOSEN)
+def chosen(net: Net, condition: Tensor, a: Tensor, b: Tensor, size: Shape) -> Tensor:
+    """A side with no elements has no rows that count, so the other's will do for it."""
+    if a is b or 0 in a.shape or 0 in b.shape:
+        return b if 0 in a.shape else a
+    return where(net, condition, a, b)
 
 
 @converter(ASSERTED)

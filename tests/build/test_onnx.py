@@ -65,7 +65,7 @@ def test_the_model_is_left_as_it_was():
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (lambda x: x if x.sum() > 0 else -x, "reads a tensor's value"),
+        (lambda x: x if x.sum() > 0 else -x, "would keep the branch"),
         (lambda x: x[x > 0], "length depends on values"),
         (torch.lgamma, "cannot export"),
         (lambda x: x.view(2, 2).det(), "cannot parse"),

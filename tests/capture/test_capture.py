@@ -1,5 +1,6 @@
 """Each way in which a trace can differ from eager in silence. The model must convert exactly, or be refused."""
 
+import math
 import random
 
 import numpy as np
@@ -203,10 +204,9 @@ def test_cuda_autocast_is_followed_on_a_gpu():
 LEAVES_TORCH = {
     ".numpy()": lambda x: x + torch.from_numpy(x.cpu().numpy()).to(x.device),
     "np.asarray": lambda x: x + torch.as_tensor(np.asarray(x.cpu()), device=x.device),
-    ".tolist()": lambda x: torch.tensor(x.tolist(), device=x.device),
-    ".item()": lambda x: x / x.max().item(),
-    "float(": lambda x: x / float(x.max()),
-    "torch.equal": lambda x: x if torch.equal(x, -x) else -x,
+    ".tolist()": lambda x: x * np.median(x.tolist()),
+    ".item()": lambda x: x.roll(x.argmax().item()),
+    "float(": lambda x: x / math.gamma(float(x.max())),
 }
 
 
@@ -215,10 +215,10 @@ def test_values_that_leave_torch_are_never_frozen(source):
     assert_points_at(refusal(LEAVES_TORCH[source], X), source)
 
 
-def test_a_models_own_except_cannot_hide_a_value_branch():
+def test_a_models_own_except_cannot_hide_a_value_that_is_read():
     def forward(x):
         try:
-            return x * x.max().item()
+            return x.roll(x.argmax().item())
         except Exception:
             return x
 

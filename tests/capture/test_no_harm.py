@@ -149,13 +149,11 @@ def test_a_gradient_is_traced_in_the_callers_thread():
 
 
 @pytest.mark.skipif(not hasattr(torch, "cond"), reason="this torch has no torch.cond")
-def test_cond_is_said_to_be_unsupported():
+def test_cond_works_as_before_afterwards():
     def forward(x):
         return torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (x,))
 
-    message = refusal(forward, X)
-    assert "torch.cond is not supported" in message
-    assert_points_at(message, "torch.cond")
+    convert(forward, X)
     assert torch.equal(forward(X.abs()), X.abs().sin())
 
 

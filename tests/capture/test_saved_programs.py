@@ -146,17 +146,17 @@ def test_a_branch_on_a_size_is_refused_or_checked_on_each_call():
         runner(convert(branching, floats(4), **LENGTHS))(on_device(floats(7)))
 
 
-def test_a_loop_over_a_size_and_a_branch_on_a_value_are_refused():
+def test_a_loop_over_a_size_is_refused_and_a_branch_on_a_value_is_followed():
     def looping(x):
         for _ in range(len(x)):
             x = x * 2
         return x
 
     def branching(x):
-        return x if bool(x.sum() > -100) else -x
+        return x if bool(x[0] > 0) else -x
 
     assert_points_at(refusal(torch.jit.script(looping), floats(4), **LENGTHS), "range(len(x))")
-    assert_points_at(refusal(torch.jit.script(branching), floats(4)), "x.sum() > -100")
+    assert_matches_eager(torch.jit.script(branching), floats(4).abs(), also=[[-floats(4).abs()]])
 
 
 class Counting(nn.Module):

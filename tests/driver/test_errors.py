@@ -30,18 +30,16 @@ class Detector(nn.Module):
 
     def forward(self, x):
         scores = self.heads[0](x) + self.heads[1](x)
-        if scores.max() > 0:
-            return torch.lgamma(scores)
-        return scores
+        return torch.lgamma(scores.roll(scores.argmax().item()))
 
 
-def test_one_error_lists_every_op_and_the_first_value_branch_before_any_build(monkeypatch):
+def test_one_error_lists_every_op_and_the_first_value_read_before_any_build(monkeypatch):
     monkeypatch.setattr("torch2trt._build.building.build", lambda *_: pytest.fail("the build started"))
     with pytest.raises(torch2trt.UnsupportedOpError) as caught:
         convert(Detector(), X)
     message = str(caught.value)
     assert message.startswith("4 operations in Detector cannot be converted.")
-    for source in ("torch.special.zeta", "** weight.long()", "torch.digamma", "if scores.max() > 0"):
+    for source in ("torch.special.zeta", "** weight.long()", "torch.digamma", ".item()"):
         assert_points_at(message, source)
     assert "submodule heads.0" in message
     assert "(2 times)" in message

@@ -163,10 +163,10 @@ def test_a_squeeze_that_would_drop_the_rows_fails_the_call():
         runner(converted)(on_device(torch.tensor([1.0, -1, -1])))
 
 
-def test_a_branch_on_a_count_is_refused():
-    message = refusal(lambda x: x if rows(x).shape[0] == 0 else x * 2, X)
+def test_a_loop_over_a_count_is_refused():
+    message = refusal(lambda x: sum((x for _ in range(rows(x).shape[0])), x), X)
     assert "depends on a tensor's values" in message
-    assert_points_at(message, "== 0")
+    assert_points_at(message, "range(")
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from torch import nn
 from support import DEVICE, HAS_GPU, Net, as_module, convert, floats, needs_half, on_device
 from support.scorer import loaded, saved_and_read
 from torch2trt import ListDataset, TRTModule, torch2trt, verify
+from torch2trt._capture.isolation import indices
 from torch2trt._ir.limits import Limit
 from torch2trt._ir.signature import Input, Output, Signature
 from torch2trt._ir.structure import Structure
@@ -277,7 +278,7 @@ def test_an_index_is_checked_before_it_reaches_a_device():
         lambda i: x.index_fill_(0, i, 1),
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(eager, "_is_unchecked", lambda _: True)
+        patch.setattr(indices, "_is_unchecked", lambda _: True)
         for use in uses:
             with Device(), eager.IndexGuard():
                 with pytest.raises((IndexError, RuntimeError), match="out of"):

@@ -50,6 +50,9 @@ def parse(request: Request, network: Any, output_names: Sequence[str]) -> Any:
     captured = request.captured
     if any(captured.symbols.is_counted(length) for y in captured.graph.outputs for length in y.shape):
         raise ConversionError("A result's length depends on values, which use_onnx cannot return. Convert without it.")
+    if line := captured.follows_values_at:
+        what = "With use_onnx, the exporter would keep the branch or the number that the sample gives"
+        raise ConversionError(f"{what} {line.with_source()}\nConvert without it.")
     if others := [x.dtype for x in captured.graph.inputs if x.dtype not in PLAIN_DTYPES]:
         raise ConversionError(f"With use_onnx, no input can be {dtype_name(others[0])}. Convert without it.")
     parser = _trt.library().OnnxParser(network, _trt.logger())

@@ -1,7 +1,7 @@
 """Capture: from a module and samples to a functional ATen graph. It imports no TensorRT.
 
-The model runs in eager (`rehearsal`) and on fake tensors (`tracing`). Then `checks` asks eager what a trace cannot see,
-with the help of `hidden_state`. All the while `isolation` keeps the caller from harm.
+The model runs in eager (`rehearsal`) and on fake tensors (`tracing`), once for each path (`branches`). Then `checks`
+asks eager what a trace cannot see, with the help of `hidden_state`. `isolation` keeps the caller from harm.
 """
 
 from __future__ import annotations
@@ -19,21 +19,21 @@ from .._ir.graph import Graph, Value
 from .._ir.signature import Input, is_dense
 from .._ir.sizes import Condition, Size
 from .._ir.structure import Structure
+from .branches.exploration import trace
 from .checks.earlier_calls import dependence_on_earlier_calls
 from .checks.empties import EmptySearch
 from .checks.interpreters import difference_from_torchs_interpreter
 from .checks.layouts import dependence_on_layout
+from .checks.other_paths import problem_on_other_paths
 from .checks.replay import difference_from_eager, run_graph
 from .isolation.model_code import STATE_ADVICE
 from .rehearsal.runs import Run, isolated
 from .rehearsal.with_state import RehearsalWithState
 from .state.slots import NotCarried, Slot
-from .tracing.functional import without_writes
 from .tracing.guards import settle, settle_counts
 from .tracing.recorder import WRITE_ADVICE
 from .tracing.self_check import check_torch
 from .tracing.symbols import Symbols
-from .tracing.tracer import trace
 
 __all__ = ["Capture", "Run", "capture", "run_graph", "state_of"]
 
@@ -53,6 +53,7 @@ class Capture:
     runs: list[Run]
     empty_calls: EmptyCalls | None = None
     needs_dense: str = ""  # why the graph holds only for dense inputs
+    follows_values_at: Location | None = None  # a branch or a number that ONNX's exporter would freeze
     state: Sequence[Slot] = ()  # the graph's last inputs, all of which are written
 
     def part(self, values: Sequence[Value]) -> Capture:
@@ -121,12 +122,12 @@ def _capture(
             rehearsal.sandbox.around = contextlib.nullcontext
         runs = rehearsal.rehearse(samples, inputs)
         tracer = trace(rehearsal, runs, inputs, follows_python)
-        symbols, outputs, written = tracer.symbols, tracer.output_structure, tracer.recorder.written_inputs
-        graph = without_writes(tracer.recorder.graph, symbols, tracer.calls, written)
+        graph, symbols, outputs, written = tracer.graph, tracer.symbols, tracer.output_structure, tracer.written_inputs
         conditions, problems = settle(symbols, [run.lengths for run in runs])
         on_counts, count_problems = settle_counts(symbols, runs[0].lengths)
         problems += [*count_problems, *tracer.recorder.problems]
         captured = Capture(graph, outputs, symbols, tracer.calls, conditions, problems, written, on_counts, runs)
+        captured.follows_values_at = tracer.follows_values_at
         if not problems and not any(node.is_random for node in graph.nodes):
             mismatch = dependence_on_earlier_calls(rehearsal, runs)
             if not mismatch and (layout := dependence_on_layout(rehearsal, runs[1])):
@@ -134,6 +135,7 @@ def _capture(
                 captured.needs_dense = f"{layout.what[:-1]} {layout.location.with_source()}"
                 mismatch = None if all(map(is_dense, samples)) else layout
             mismatch = mismatch or next(filter(None, (difference_from_eager(graph, tracer, run) for run in runs)), None)
+            mismatch = mismatch or problem_on_other_paths(rehearsal, tracer.paths, runs[0], inputs)
             mismatch = mismatch or difference_from_torchs_interpreter(rehearsal, runs)
             captured.problems = [mismatch] if mismatch else []
         if may_be_zero and not captured.problems:

@@ -98,6 +98,13 @@ def fresh_values(samples: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]
     return [draw(sample, shape).to(sample.device, sample.dtype) for sample, shape in zip(samples, shapes)]
 
 
+def repeated(sample: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """The sample's own values, cut or repeated along each axis."""
+    times = [-(-wanted // max(length, 1)) for wanted, length in zip(shape, sample.shape)]
+    whole = sample.detach().repeat(times) if sample.numel() else sample.new_zeros(tuple(shape))
+    return whole[tuple(map(slice, shape))].contiguous()
+
+
 def _resampled(sample: torch.Tensor, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
     """Each channel's finite values, drawn again and moved a little within their range, so that none tie. On the CPU."""
     sample = sample.detach().to("cpu", torch.promote_types(sample.dtype, torch.float32))

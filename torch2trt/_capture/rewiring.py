@@ -20,6 +20,7 @@ from .patching import patched
 _IS_BYTECODE_KNOWN = sys.version_info < (3, 15)
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
 _PUSH_NOTHING = ("POP_", "NOP", "EXTENDED_ARG", "PRECALL")
+_MARK = "rewired by torch2trt"  # the last constant of each copy
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
@@ -36,6 +37,10 @@ def calls_rewired(code_run: Iterable[tuple[CodeType, dict[str, Any]]], stand_ins
     finally:
         for function in _functions_with(rewirer.originals):  # closures that were made meanwhile
             function.__code__ = rewirer.originals[id(function.__code__)][0]
+
+
+def is_rewired(code: CodeType) -> bool:
+    return bool(code.co_consts) and code.co_consts[-1] is _MARK
 
 
 def _functions_with(code_ids: Mapping[int, object]) -> list[FunctionType]:
@@ -68,7 +73,7 @@ class _Rewirer:
                 constants.append(stand_in)
         if list(map(id, constants)) == list(map(id, code.co_consts)):
             return code
-        made = code.replace(co_code=bytes(raw), co_consts=tuple(constants))
+        made = code.replace(co_code=bytes(raw), co_consts=(*constants, _MARK))
         self.originals[id(made)] = code, made
         return made
 

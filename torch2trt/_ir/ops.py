@@ -89,6 +89,12 @@ ASSERTED = define(
     lambda holds, reason: holds.clone(),
     lambda holds, reason: holds.new_empty(holds.shape),
 )
+# One side of a branch, whose shape is `size`. Unlike `where`, it needs only the side that it gives: see sides.py.
+CHOSEN = define(
+    "chosen(Tensor condition, Tensor a, Tensor b, SymInt[] size) -> Tensor",
+    lambda condition, a, b, size: (a if condition else b).clone(),
+    lambda condition, a, b, size: a.new_empty(size),
+)
 
 
 def _real_channel_norm(x: torch.Tensor, weight: Any, bias: Any, eps: float, spans_batch: bool) -> torch.Tensor:

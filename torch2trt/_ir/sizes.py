@@ -76,6 +76,11 @@ class Size:
             return frozenset(self.args)
         return frozenset().union(*(arg.axes for arg in self.args if isinstance(arg, Size)))
 
+    def renamed(self, names: Mapping[str, str]) -> Size:
+        if self.op == "axis":
+            return Size.axis(names.get(self.args[0], self.args[0]))
+        return Size(self.op, tuple(arg.renamed(names) if isinstance(arg, Size) else arg for arg in self.args))
+
     def __add__(self, other: Dim) -> Size:
         return self if other == 0 else Size("+", (self, other))
 

@@ -15,6 +15,7 @@ from .._base.trees import map_leaves
 from .._ir.graph import Graph, Node, Value
 from .._ir.registry import Precision, find_converter, uncast_operands
 from .._ir.safeguards import factors_of, is_users
+from .._ir.sides import When, needed_only_when
 from .._ir.signature import DTYPES, INDEX_OUTPUT, OVERFLOW_OUTPUT
 from .._ir.sizes import Condition, Shape, Size
 from .._trt import quirks
@@ -73,8 +74,11 @@ class Lowering:
             self._tensors[value] = x
         self.net.used = set(reads)
         made: list[tuple[str, Location, list[Tensor]]] = []
+        on_one_side = needed_only_when(graph)
+        excused: list[tuple[When, list[Tensor], int]] = []
         for node in graph.nodes:
             self.net.unconfirmed = []
+            earlier = [(checks, len(checks)) for checks in (self.net.magnitudes, self.net.index_faults)]
             first_layer = self.net.network.num_layers
             refusal = None if node in skipped else self._add_node(node)
             problem = skipped.get(node)
@@ -87,8 +91,22 @@ class Lowering:
                     self._tensors[value] = self.add_input(f"stand-in {self.net.network.num_inputs}", value)
             else:
                 made.append((str(node), node.location, self.net.unconfirmed))
+            if node in on_one_side:
+                excused += [(on_one_side[node], own, n) for own, first in earlier for n in range(first, len(own))]
             node.drop_arguments()
         self._confirm(made)
+        self.net.label = "checks on one side of a branch"
+        is_needed = {when: self._holds(when) for when in dict.fromkeys(when for when, _, _ in excused)}
+        for when, checks, number in excused:
+            checks[number] = self.net.where(is_needed[when], checks[number], self.net.cast(0, checks[number].dtype))
+
+    def _holds(self, when: When) -> Tensor:
+        net, order = self.net, {value: place for place, value in enumerate(self._tensors)}
+        result = net.cast(False, torch.bool)
+        for answers in sorted(sorted((order.get(x, -1), truth, x) for x, truth in way) for way in when):
+            tests = [(self._operand(x, None), truth) for _, truth, x in answers]
+            result = net.logical("OR", result, net.all_of([x if truth else net.unary("NOT", x) for x, truth in tests]))
+        return result
 
     def _note(self, node: Node, layers: range, problem: Problem | None, is_misshapen: bool) -> None:
         computed, exempt = [x for x in node.inputs if x.constant is None], uncast_operands(node)

@@ -11,13 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._base.capacity import is_out_of_memory
 from .._base.errors import Location
-from .._base.trees import leaves, map_leaves
 from .._capture import Capture, Run, run_graph
+from .._capture.isolation.indices import check_indices
 from .._ir.graph import Node
-from .._ir.schemas import acceptable, by_name
+from .._ir.schemas import acceptable
 from .full_float32 import full_float32
 
-_INDEX_PARAMETERS = ("index", "indices", "offsets", "repeats", "target")
 Given = Callable[[torch.Tensor], torch.Tensor]  # may change each input first
 
 
@@ -69,29 +68,6 @@ def as_in_an_engine(node: Node, args: Any, results: Sequence[torch.Tensor]) -> S
 
 
 class IndexGuard(TorchDispatchMode):
-    """Raises for an index that is out of range. In a CUDA kernel it would end the process's use of the GPU."""
-
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        given = by_name(op, args, kwargs)
-        if isinstance(regions := given.get("rois"), torch.Tensor):  # torchvision checks these on no device
-            if not ((regions[:, 0] > -1) & (regions[:, 0] < len(args[0]))).all():
-                raise IndexError("A region names an image that is not in the batch.")
-        elif _takes_indices(given) and any(map(_is_unchecked, leaves(torch.Tensor, given))):
-            on_cpu, named = map_leaves(torch.Tensor, _stand_in, (args, kwargs))
-            with contextlib.suppress(NotImplementedError):  # an extension's op may have no CPU kernel
-                op(*on_cpu, **named)
-        return op(*acceptable(op, args), **kwargs)
-
-
-def _takes_indices(given: dict[str, Any]) -> bool:
-    indices = leaves(torch.Tensor, [given.get(name) for name in _INDEX_PARAMETERS])
-    return any(x.dtype in (torch.int32, torch.int64) for x in indices)
-
-
-def _is_unchecked(x: torch.Tensor) -> bool:
-    return x.device.type != "cpu"
-
-
-def _stand_in(x: torch.Tensor) -> torch.Tensor:
-    return torch.empty(x.shape, dtype=torch.float32, device="cpu") if x.is_floating_point() else x.to("cpu", copy=True)
+        check_indices(op, args, kwargs or {})
+        return op(*acceptable(op, args), **(kwargs or {}))

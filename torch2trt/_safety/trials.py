@@ -14,7 +14,7 @@ from .._capture.inputs import drawn
 from .._ir.custom_calls import CustomCall
 from .._ir.graph import Graph, Node, Value
 from .._ir.limits import peak
-from .._ir.ops import ATTENTION
+from .._ir.ops import ATTENTION, CHOSEN
 from .._ir.recurrent import RECURRENCE
 from .._ir.safeguards import factors_of
 from .._numerics.eager import unless_eager_rejects
@@ -106,6 +106,8 @@ class Trials:
                 outcome.scores[node] = _peak_gate(args[0], [args[1][0], results[0]], args[-1])
             if node.count_made and node.op_name != "nonzero":
                 return [torch.arange(all_rows[node], device=results[0].device)]
+            if node.op is CHOSEN and args[1].shape == args[2].shape and args[1].is_floating_point():
+                results = [torch.where(args[1].abs() >= args[2].abs(), args[1], args[2])]  # either may be taken
             if node in self._tables:  # any of its rows may be the next to be looked up
                 results = [drawn(pattern, results[0], generator, self._tables[node])]
             return [measured(node, y, tensor) for y, tensor in zip(node.outputs, results)]

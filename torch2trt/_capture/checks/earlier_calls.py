@@ -10,7 +10,7 @@ from .replay import agree
 
 
 def dependence_on_earlier_calls(rehearsal: Rehearsal, runs: list[Run]) -> Problem | None:
-    if not (rehearsal.has_left_marks or rehearsal.sandbox.uses_opaque_code):
+    if not rehearsal.may_remember:
         return None
     by_shape = (_memory_of_shape(rehearsal, runs[1], run) for run in runs[2:])
     by_history = dependence_on_history(rehearsal.sandbox, rehearsal.call, runs[0].inputs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
 from typing import Any, Callable, Sequence
 
 import torch
@@ -13,12 +12,14 @@ from ..._base.errors import Location, Problem, tensor_text
 from ..._ir.custom_calls import CustomCall
 from ..._ir.dtypes import as_real
 from ..._ir.graph import Graph, Node, Value, call_op
-from ..._ir.ops import CUSTOM
+from ..._ir.ops import ASSERTED, CUSTOM
 from ..._ir.sizes import Lengths, evaluate
+from ..isolation.untaken import UntakenSides
 from ..rehearsal.runs import Run
 from ..tracing.tracer import Tracer
 from .races import has_race
 
+Before = Callable[[Node, Any], Any]
 _DIVERGENCE_ADVICE = (
     "Look for state kept between calls, or a test such as x.__class__ is torch.Tensor,\n"
     "which is false for a tensor while it is traced."
@@ -26,10 +27,12 @@ _DIVERGENCE_ADVICE = (
 _RANGE_ADVICE = "Narrow min_shapes and max_shapes so that this line does the same thing throughout."
 
 
-def difference_from_eager(graph: Graph, tracer: Tracer, run: Run) -> Problem | None:
+def difference_from_eager(
+    graph: Graph, tracer: Tracer, run: Run, before: Before = lambda node, args: args
+) -> Problem | None:
     """The first way in which the graph differs from one eager run."""
     undefined: set[Value] = set()  # results on which eager may differ from itself
-    used, pending = set(graph.used_values()), deque(graph.nodes)
+    used = set(graph.used_values())
 
     def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         if node.count_made:
@@ -42,17 +45,19 @@ def difference_from_eager(graph: Graph, tracer: Tracer, run: Run) -> Problem | N
         is_complete = len(actual) <= len(predicted) and used.isdisjoint(node.outputs[len(actual) :])
         if predicted[:1] != actual[:1] or not is_complete:
             raise ValueError(f"it gives {actual}, not {predicted}.")
-        pending.popleft()
+        if node.op is ASSERTED and run.is_sample and not args[0]:
+            raise ValueError("eager does not raise there.")
         return results
 
     try:
-        outputs = run_graph(graph, run.inputs, run.lengths, tracer.calls, after)
+        outputs = run_graph(graph, run.inputs, run.lengths, tracer.calls, after, before)
     except (RuntimeError, IndexError, ValueError) as error:
         if detour := _first_detour(run, tracer):
             return _divergence(run, detour)
-        what = f"{pending[0]} was captured in a form that does not hold on {run.label}: {error}"
-        return Problem(what, pending[0].location, _RANGE_ADVICE)
-    expected = [*run.results, *(run.inputs_after[number] for number in tracer.recorder.written_inputs)]
+        node = vars(error)["node"]
+        what = f"{node} was captured in a form that does not hold on {run.label}: {error}"
+        return Problem(what, node.location, _RANGE_ADVICE)
+    expected = [*run.results, *(run.inputs_after[number] for number in tracer.written_inputs)]
     if run.structure != tracer.output_structure:
         return _divergence(run, _first_detour(run, tracer) or Location())
     for value, got, want in zip(graph.outputs, outputs, expected):
@@ -67,15 +72,18 @@ def run_graph(
     lengths: Lengths,
     custom_calls: Sequence[CustomCall],
     after: Callable[[Node, Any, Sequence[torch.Tensor]], Sequence[torch.Tensor]] = lambda node, args, results: results,
-    before: Callable[[Node, Any], Any] = lambda node, args: args,
+    before: Before = lambda node, args: args,
 ) -> list[torch.Tensor]:
     """The graph's outputs in PyTorch. `before` may change each node's arguments, and `after` its results."""
     lengths = dict(lengths)
 
+    def computed(node: Node, args: Any, kwargs: Any) -> Sequence[torch.Tensor]:
+        return custom_calls[args[2]].run(*args[:2]) if node.op is CUSTOM else call_op(node, args, kwargs)
+
+    sides = UntakenSides(graph, lengths)
+
     def call(node: Node, args: Any, kwargs: Any) -> Sequence[torch.Tensor]:
-        args = before(node, args)
-        computed = custom_calls[args[2]].run(*args[:2]) if node.op is CUSTOM else call_op(node, args, kwargs)
-        results = after(node, args, computed)
+        results = sides.results(node, before(node, args), kwargs, computed, after)
         if node.count_made:
             lengths[node.count_made] = len(results[0])
         return results
@@ -83,7 +91,9 @@ def run_graph(
     known = {value: value.constant for value in graph.constants()}
     known.update((value, tensor.contiguous()) for value, tensor in zip(graph.inputs, inputs))
     with torch.no_grad(), without_autocast():  # its casts are in the graph
-        return graph.run(known, call, lambda size: evaluate(size, lengths))
+        outputs = graph.run(known, call, lambda size: evaluate(size, lengths))
+        sides.raise_what_matters()
+    return outputs
 
 
 def _divergence(run: Run, location: Location) -> Problem:

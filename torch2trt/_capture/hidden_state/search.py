@@ -7,27 +7,27 @@ ways, so a threshold of 10,000 needs no more calls than one of 3. Every call mus
 from __future__ import annotations
 
 import contextlib
-import dis
 import threading
 from collections import deque
 from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..._base.errors import Location, Problem
+from ..._base.errors import Location, Problem, warn_caller
 from ..._base.trees import leaves
 from ..._ir.structure import NotRepresentable, Structure
 from ..isolation.chance import Outside
 from ..isolation.holders import Queued
-from ..isolation.model_code import STATE_ADVICE, is_model_code, model_lines
+from ..isolation.model_code import STATE_ADVICE, is_deliberate, model_lines
 from ..isolation.sandbox import Sandbox, Visit
 from ..isolation.scratch import files_spared
 from ..isolation.snapshot import Snapshot
 from ..isolation.system_calls import watched
 from ..isolation.tensors import is_assertion
+from ..isolation.time_limits import HeldClocks, TimeLimit
 from ..locations import Locator
 from ..patching import patched
 from ..tracing import CaptureStopped
@@ -47,6 +47,7 @@ _SIZES = ("shape", "size", "numel", "__len__")
 _JOINS = ("cat", "concat", "stack")
 _MOST_JOINED = 64  # of the tensors in a list that was made long on trial, to spare memory
 _RARE_EFFECT = "Only some calls reach this {}(), which acts outside the model, so their results cannot be tried."
+_NO_TIME_LIMIT = "An engine always gives what the model gives when it is on time. It leaves out the time limit"
 _EFFECT_ADVICE = "An engine would never do it. Move it out of the converted module."
 
 
@@ -55,15 +56,15 @@ def dependence_on_history(
 ) -> Problem | None:
     """`call` runs the sandbox's model, through `call_model`, on tensors like `inputs`."""
 
-    def search(follows_calculations: bool) -> None:
+    def search(follows_calculations: bool) -> Iterable[Location]:
         with sandbox.eager() as visit:
-            _Search(sandbox, visit, call, inputs, follows_calculations).run()
+            return _Search(sandbox, visit, call, inputs, follows_calculations).run()
 
     try:
         try:
-            search(False)
+            time_limits = search(False)
         except Lost:  # the stand-ins are not the real thing in every use, so they are tried only where needed
-            search(True)
+            time_limits = search(True)
     except Reaches as found:
         source, location = found.influence.source, found.influence.location
         if isinstance(source, Outside):
@@ -73,6 +74,8 @@ def dependence_on_history(
         return Problem(what, location or Location(), STATE_ADVICE)
     except CaptureStopped as stop:
         return stop.problem
+    for location in time_limits:
+        warn_caller(f"{_NO_TIME_LIMIT} {location.with_source()}")
     return None
 
 
@@ -103,22 +106,31 @@ class _Search:
         self._changes = Changes(self._course)
         self._readings = Readings(self._course)
         self._opaque = OpaqueUses(sandbox, self._course)
-        self._chance.on_call = computed
+        self._chance.on_call, self._chance.clocks = computed, HeldClocks()
+        self._time_limits: dict[Location, None] = {}
         self._usual_effects: set[tuple[Location, ...]] = set()
         self._first: tuple[Any, dict[int, Location]] | None = None  # the first call's results and steps
         self._tried: set[Choice | Line] = set()
         self._grown: dict[frozenset[str], Snapshot] = {}  # by what grows in each
 
-    def run(self) -> None:
+    def run(self) -> Iterable[Location]:
+        """Gives the time limits that change the result."""
         self._explore(_Trial(self._sandbox.snapshot(), is_first_call=True))
         for state in self._grown.values():
             for length in telling_lengths(self._changes.growing(state), state.holders, self._sandbox.code_run()):
                 self._explore(_Trial(state, length=length))
+        return self._time_limits
 
     def _explore(self, first: _Trial) -> None:
         trials = deque([first])
         for _ in range(_MOST_CALLS):
-            trials.extend(self._attempt(trials.popleft()))
+            trial = trials.popleft()
+            try:
+                trials.extend(self._attempt(trial))
+            except Reaches:
+                if not (trial.blame and isinstance(trial.blame.source, TimeLimit)):
+                    raise
+                self._time_limits[trial.blame.location or Location()] = None
             if not trials:
                 return
         raise Reaches(trials[0].blame or Influence(self._changes.names()))
@@ -197,7 +209,7 @@ class _Search:
             with running, self._kept_inside(trial), opaque, _Uses(self._lineage, self._changes.resized), self._lineage:
                 result = self._call(inputs)
         except (Exception, SystemExit) as error:
-            if isinstance(error, SystemExit) or _is_deliberate(error):
+            if isinstance(error, SystemExit) or is_deliberate(error):
                 return False
             source = self._changes.names() or self._chance.last_source or self._opaque.source()
             raise Lost(trial.blame or Influence(source, self._locator.of_error(error))) from error
@@ -235,13 +247,3 @@ class _Uses(TorchFunctionMode):
         if influence and (name in _READS or influence.source in self._resized):
             raise Reaches(self._lineage.placed(influence))
         return computed(function, *args, **(kwargs or {}))
-
-
-def _is_deliberate(error: BaseException) -> bool:
-    """Whether a `raise` or an `assert` of the model's own made it."""
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    assert last
-    frame = last.tb_frame
-    return is_model_code(frame.f_globals) and dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"

@@ -21,6 +21,7 @@ import torch
 from ..._base.trees import leaves, map_leaves
 from ..isolation.chance import Outside
 from ..isolation.model_code import is_model_code, model_stack, running
+from ..isolation.time_limits import source_of
 from .lineage import Influence, Lineage, Reaches
 
 Choice = Tuple[int, int, str, int]  # a code object's id, an instruction in it, a source, and how often it came before
@@ -104,10 +105,11 @@ def computed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         found.append(leaf)
         return leaf._value
 
+    operands = [(one._value, one._source) if type(one) is Unknown else (one, None) for one in args]
     args, kwargs = map_leaves(Unknown, known, (args, kwargs))
     if not found or not found[0]._course.is_running:
         return function(*args, **kwargs)
-    source, course = found[0]._source, found[0]._course
+    source, course = source_of(function, operands, found[0]._source), found[0]._course
     influence = course.lineage.placed(Influence(source))
     with course.lineage.under(influence):
         result = function(*args, **kwargs)
@@ -229,7 +231,7 @@ def _comparison(function: Callable[..., Any]) -> Any:
         answer = computed(function, self, other)
         if type(answer) is not Unknown or not isinstance(answer._value, (bool, numpy.bool_)):
             return answer
-        return answer._value != self._course.flips(self._source, sys._getframe(1))
+        return answer._value != self._course.flips(answer._source, sys._getframe(1))
 
     return compare
 

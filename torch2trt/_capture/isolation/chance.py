@@ -25,6 +25,7 @@ import torch
 
 from ..patching import patched
 from .model_code import STATE_ADVICE, Stopped, is_model_code
+from .time_limits import HeldClocks
 
 _GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, numpy.random.BitGenerator)
 _DATES = (datetime, datetime.datetime, datetime.date)
@@ -63,6 +64,7 @@ class Chance:
         self.on_draw: Callable[[Any, str], Any] = lambda value, source: value
         self.on_call: Callable[..., Any] = lambda function, *args, **kwargs: function(*args, **kwargs)
         self.last_source = ""
+        self.clocks: HeldClocks | None = None
         self.seeded: set[int] = set()  # generators whose draws are the same on each call
         self._thread: int | None = None
         self._patches = contextlib.ExitStack()
@@ -105,6 +107,8 @@ class Chance:
             return value if value is None else self._drew(value, Outside(f"what {name}() gives"))
         if name == "default_rng" or name in _MAKERS:
             return value if any(seed is not None for seed in (*args, *kwargs.values())) else StandIn(value, self)
+        if self.clocks and name in _CLOCKS and id(function) in _READING_NAMES:
+            return self._drew(*self.clocks.read(value, _READING_NAMES[id(function)]))
         is_reading = id(function) in _READING_NAMES or name in ("now", "utcnow", "today")
         return self._drew(value, _READING_NAMES.get(id(function), f"datetime's {name}()")) if is_reading else value
 

@@ -13,13 +13,14 @@ from ..._base.errors import Location
 from ..locations import call_model, is_installed, is_standard
 from ..patching import substituted
 
-_CONTROL_FLOW_ADVICE = "An engine runs the same ops for every input. Compute both sides, and choose with torch.where."
+_CONTROL_FLOW_ADVICE = "Call a conditional by the name torch.cond, or write a Python if. Give a loop a fixed length."
 STATE_ADVICE = (
     "Only tensors of a fixed shape are kept between calls. If one starts as None, call the model once first."
     "\nKeep anything else in such a tensor, pass it in as an input, or leave it outside the converted module."
 )
 _NEVER = ("torch", "torch2trt", "numpy")
 _NOT_THE_MODELS = ("importlib", "ipykernel")
+_VALIDATORS = ("torch.nn.", "torch.distributions.")
 _SIGNS_OF_TORCH = ("torch", "nn", "Tensor")
 Helpers = Dict[int, Tuple[CodeType, Dict[str, Any]]]  # installed code that the model calls, with its globals
 
@@ -66,6 +67,21 @@ def running(frame: FrameType, ahead: int = 0) -> dis.Instruction:
     """The frame's instruction, or a neighbour of it."""
     steps = instructions(frame.f_code)
     return steps[sum(step.offset <= frame.f_lasti for step in steps) - 1 + ahead]
+
+
+def is_deliberate(error: BaseException | None) -> bool:
+    """Whether the model raised it, or had torch validate something for it. What an op raises is not."""
+    last, is_from_an_op = error and error.__traceback__, False
+    while last:
+        frame = last.tb_frame
+        is_validating = module_of(frame) in ("torch", "torch.overrides") or module_of(frame).startswith(_VALIDATORS)
+        is_ours = module_of(frame).startswith("torch2trt.")
+        is_from_an_op = not is_model_code(frame.f_globals) and (is_from_an_op or not (is_validating or is_ours))
+        if not last.tb_next:
+            raises = dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+            return raises and not is_from_an_op and (not is_ours or frame.f_code.co_name == "raise_for_script")
+        last = last.tb_next
+    return False
 
 
 def diverted(substitutes: Iterable[tuple[Any, str, Callable[..., Any]]]) -> ContextManager[None]:

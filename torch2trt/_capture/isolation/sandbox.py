@@ -14,6 +14,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from ..._base.errors import ConversionError
 from ..locations import Locator
 from ..patching import ONE_THREAD, unpatched
+from ..rewiring import is_rewired
 from .chance import Chance, StandIn, is_source
 from .holders import Fields, Holder, Queued
 from .model_code import STATE_ADVICE, Helpers, Stopped, first_calls_shown
@@ -67,12 +68,11 @@ class Sandbox:
             finally:
                 visit.snapshot.restore()
 
-    @contextlib.contextmanager
-    def eager(self) -> Iterator[Visit]:
-        """The model must be called through `call_model`. Its writes last until the block ends."""
+    def new_code_followed(self, visit: Visit) -> ContextManager[None]:
+        """Adds each function that runs to `code`, and its globals to what the visit restores."""
 
         def add_code(frame: FrameType) -> None:
-            if id(frame.f_code) not in self.code:
+            if id(frame.f_code) not in self.code and not is_rewired(frame.f_code):
                 self.code[id(frame.f_code)] = frame.f_code, frame.f_globals
                 visit.chance.divert_classes(frame.f_code.co_names)
                 known = len(visit.snapshot.holders)
@@ -81,10 +81,15 @@ class Sandbox:
                     holder.saved = unpatched(holder.saved)
                 _put_stand_ins(visit.snapshot.holders[known:], visit.chance)
 
+        return first_calls_shown(add_code, self._helpers)
+
+    @contextlib.contextmanager
+    def eager(self) -> Iterator[Visit]:
+        """The model must be called through `call_model`. Its writes last until the block ends."""
         with writes_undone():
             torch.empty(0, device="cpu")  # the first op under a mode imports modules, which must not keep stand-ins
         try:
-            with self.restored() as visit, writes_undone() as visit.ops, first_calls_shown(add_code, self._helpers):
+            with self.restored() as visit, writes_undone() as visit.ops, self.new_code_followed(visit):
                 visit.chance.divert_classes({name for code in self.code_run() for name in code.co_names})
                 for module in visit.snapshot.modules:
                     if isinstance(module, LazyModuleMixin) and hasattr(module, "_initialize_hook"):

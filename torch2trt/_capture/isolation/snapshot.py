@@ -78,6 +78,16 @@ class Snapshot:
             and (reads_statistics if type(value) is MEMOISED else is_opaque(value) and holder.can_stand_in(value))
         ]
 
+    def changed_names(self) -> frozenset[str]:
+        """A number or a string that was given an equal value has not changed."""
+        names = [f"array {id(array)}" for array, _ in self._changed_arrays()]
+        for holder in self.holders:
+            for key in holder.changes():
+                old, new = holder.saved.get(key), holder.read().get(key)
+                if not (type(old) is type(new) and type(old) in (int, float, str) and old == new):
+                    names.append(holder.name_of(key))
+        return frozenset(names)
+
     def restore(self) -> None:
         for holder in self.holders:
             holder.restore()

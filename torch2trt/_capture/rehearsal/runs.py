@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -20,12 +20,13 @@ from ..._ir.signature import Input, axis_lengths
 from ..._ir.sizes import Lengths
 from ..._ir.structure import NotRepresentable, Structure
 from ..._ir.user_converters import Registration
-from ..inputs import fresh_values
-from ..isolation.model_code import Stopped
+from ..inputs import fresh_values, repeated
+from ..isolation.model_code import Stopped, is_deliberate
 from ..isolation.opaque import is_extension_op
 from ..isolation.sandbox import Sandbox, Visit
 from ..isolation.system_calls import watched
 from ..isolation.tensors import is_assertion
+from ..isolation.time_limits import HeldClocks
 from ..locations import Locator, call_model
 from ..patching import ONE_THREAD, patched
 from ..saved_programs import SavedPrograms
@@ -148,9 +149,15 @@ class Rehearsal:
         self.programs = SavedPrograms()
         self.sandbox = Sandbox(model, self.programs.followed)
         self.has_left_marks = False  # so that a later call could differ from the first
+        self.steered: Callable[[], ContextManager[Any]] = contextlib.nullcontext  # entered around each call
+
+    @property
+    def may_remember(self) -> bool:
+        return self.has_left_marks or self.sandbox.uses_opaque_code
 
     def call(self, inputs: list[torch.Tensor]) -> Any:
-        return call_model(self._model, self._structure.unflatten(inputs))
+        with self.steered():
+            return call_model(self._model, self._structure.unflatten(inputs))
 
     def rehearse(self, samples: Sequence[torch.Tensor], inputs: Sequence[Input]) -> list[Run]:
         """The sample, other values of its shapes, and other shapes."""
@@ -162,7 +169,7 @@ class Rehearsal:
         lengths = axis_lengths(inputs, sample_shapes)
         first = Run("the sample inputs", [sample.detach() for sample in samples], lengths, is_sample=True)
         runs = [first, fresh_run("a second call with random values", sample_shapes)]
-        self.perform(*runs)
+        self._perform_on_valid_values(samples, *runs)
         smallest, usual, greatest = ([getattr(x, f"{end}_shape") for x in inputs] for end in ("min", "opt", "max"))
         others = {"min_shapes": smallest, "opt_shapes": usual}
         others = {label: shapes for label, shapes in others.items() if shapes != sample_shapes}
@@ -171,12 +178,25 @@ class Rehearsal:
             others["max_shapes"] = greatest
         for label, shapes in others.items():
             runs.append(fresh_run(label, shapes))
-            self.perform(runs[-1])
+            self._perform_on_valid_values(samples, runs[-1])
         return runs
+
+    def _perform_on_valid_values(self, samples: Sequence[torch.Tensor], *runs: Run) -> None:
+        """A model that validates its inputs may reject the last run's, which are made up. It then gets the samples'."""
+        try:
+            self.perform(*runs)
+        except FailsInEager as failure:
+            if not (isinstance(failure.__cause__, ZeroDivisionError) or is_deliberate(failure.__cause__)):
+                raise
+            runs[-1].inputs = [repeated(sample, x.shape) for sample, x in zip(samples, runs[-1].inputs)]
+            for run in runs:
+                run.steps, run.custom_calls, run.layout_answers, run.sharing = [], [], [], Sharing()
+            self.perform(*runs)
 
     def perform(self, *runs: Run) -> None:
         """Fills in the runs. They follow each other with no reset, so that state kept between calls shows."""
         with self.sandbox.eager() as visit:
+            visit.chance.clocks = None if self.steered is contextlib.nullcontext else HeldClocks()
             for run in runs:
                 # What a first call reads may only fill a cache.
                 with contextlib.nullcontext() if run is runs[0] else watched(self._note_reading):

@@ -14,6 +14,7 @@ from torch.fx.graph_module import _WrappedCall
 from torch.jit._fuser import optimized_execution
 
 from ..patching import substituted
+from ..plain_forms import plain_forms
 from .exported import check_inputs, is_exported, run_exported
 from .script_graphs import inlined
 from .scripts import Interpreter, bound, refuse_change
@@ -37,7 +38,7 @@ class SavedPrograms:
         ]
         if hasattr(checks := sys.modules.get("torch._export.utils"), _CHECK):
             others.append((checks, _CHECK, check_inputs))
-        return substituted([*scripts, *others])
+        return substituted([*scripts, *others, *plain_forms()])
 
     def _script(self, real: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not _has_graph(script):

@@ -124,7 +124,7 @@ def _quotient(a: Any, b: Any) -> Any:
     return a / b if isinstance(b, SYMBOLIC) or b else _float(a) * math.copysign(math.inf, b)
 
 
-def _raise(message: str, kind: str | None = None) -> None:
+def raise_for_script(message: str, kind: str | None = None) -> None:
     raise RuntimeError(message)
 
 
@@ -220,7 +220,7 @@ ALWAYS = {
         unchecked_cast=lambda x: x,
         Uninitialized=lambda: None,
         Print=lambda *args: None,
-        RaiseException=_raise,
+        RaiseException=raise_for_script,
         device=lambda x: x.device,
         shape=lambda x: list(x.shape),
         data=lambda x: x.detach(),

@@ -102,8 +102,11 @@ def whole_batched_nms(symbols: Symbols) -> ContextManager[None]:
         return substituted([])
     code = getattr(module.batched_nms, "__wrapped__", module.batched_nms).__code__
     lines = {(code.co_filename, line) for _, line in dis.findlinestarts(code)}
+    symbols.unbranched = lines
 
     def branch(real: Any, boxes: torch.Tensor, scores: torch.Tensor, idxs: torch.Tensor, iou_threshold: float) -> Any:
+        if symbols.is_inside_torch:  # the op is computed, for boxes that are constants
+            return real(boxes, scores, idxs, iou_threshold)
         guards = symbols.guards.items()
         symbols.guards = {key: g for key, g in guards if (g.location.file, g.location.line) not in lines}
         return NMS(boxes, scores, idxs, iou_threshold)

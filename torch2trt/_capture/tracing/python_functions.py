@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from ..._ir.sizes import Size
 from ..isolation.model_code import instructions
 from ..locations import is_installed
+from ..numbers import Number, followed, reads_a_tensor
 from ..rewiring import calls_rewired
 from .disguise import PLAIN_KINDS
 from .float_sizes import applied
@@ -59,7 +60,8 @@ def _stand_in(real: Any, follow: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if _trace.symbols is None or not args:
             return real(*args, **kwargs)
-        return follow(real, *args, **kwargs)
+        is_of_values = reads_a_tensor(real, args) or any(type(one) is Number for one in args)
+        return (followed if is_of_values else follow)(real, *args, **kwargs)
 
     return call
 

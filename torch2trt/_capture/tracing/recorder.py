@@ -33,9 +33,10 @@ aten = torch.ops.aten
 _VALUE_READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _STOPPED = "\nCapture stopped here, so later lines were not checked."
-_BRANCH = "Python reads a tensor's value here, to branch on it or to use it as a number."
+_BRANCH = "Python reads a tensor's value here, and needs it as a plain number."
 _BRANCH_ADVICE = (
-    "An engine runs the same ops for every input. Use torch.where, or move this out of the converted module." + _STOPPED
+    "A number from a tensor may go into arithmetic, comparisons and indices, but not into a size or a library.\n"
+    "Keep it a tensor, or move this out of the converted module." + _STOPPED
 )
 _FIXED_SHAPE_ADVICE = FIXED_SHAPE_ADVICE + _STOPPED
 WRITE_ADVICE = "Write to a clone, or use the op that returns a new tensor, and return what must be kept."

@@ -8,7 +8,7 @@ import logging
 import sys
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, Callable, ContextManager, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence
 
 import numpy as np
 import sympy
@@ -121,6 +121,12 @@ class Symbols:
         self.next_count: Any = None  # set while a graph is traced again, so that its counts keep their names
         self.is_inside_torch = False  # whether one of torch's functions is running
         self.asker: Node | None = None  # the op whose result is being worked out
+        self.asked_at: Lengths = {}  # at which the model's questions are answered, if not at the greatest lengths
+        self.branch: Callable[[Size], bool] | None = None  # answers the model's questions about counts
+        self.unbranched: set[tuple[str, int]] = set()  # the files and lines that it is not asked about
+        self.zeros: dict[Any, Any] = {}  # the counts that are 0 on this path
+        self._ones: dict[Any, Any] = {}  # the axes that are 1 to the model alone. torch would take other ways for 1
+        self._true_bounds: dict[str, tuple[int, int]] = {}  # of the zeros
         self._given: set[Any] = set()  # the sizes that the model has passed to that function
         self._locate = locate
         self._env = _AnsweringShapeEnv(self._answer)
@@ -136,8 +142,10 @@ class Symbols:
             self.fake_mode = FakeTensorMode(shape_env=self._env, allow_fallback_kernels=False)
 
     def new_axis(self, name: str, low: int, high: int, traced: int) -> Size:
-        self.ranges.bounds[name] = (low, high)
-        self._add_symbol(Size.axis(name), traced)
+        if name not in self.ranges.bounds:  # or an earlier path has made it
+            self.ranges.bounds[name], asked = (low, high), self.asked_at.get(name)
+            self._add_symbol(Size.axis(name), traced if asked in (None, 1) else asked)
+            self._ones.update({self._symbol(name): sympy.Integer(1)} if asked == 1 else {})
         return Size.axis(name)
 
     def new_count(self, most: Dim) -> Size:
@@ -146,7 +154,53 @@ class Symbols:
             return known
         name, greatest = f"count #{len(self.counts) + 1}", self.ranges.extremes(most)[1]
         self.counts.add(name)
-        return self.new_axis(name, 0, greatest, max(greatest, 2))
+        is_zero = bool(self.zeros) and not greatest
+        count = self.new_axis(name, 0, greatest, 0 if is_zero else max(greatest, 2))
+        self.take_as_zero([name] * is_zero)
+        return count
+
+    def traced_lengths(self, size: Size) -> Lengths:
+        lengths = {**self._lengths, **self._ones, **self.zeros}
+        return {name: int(lengths[self._symbol(name)]) for name in size.axes}
+
+    @contextlib.contextmanager
+    def on_one_path(self, branch: Callable[[Size], bool] | None) -> Iterator[None]:
+        """What `take_as_zero` does lasts until the block ends."""
+        bounds = self.ranges.bounds
+        with patched([(self, "branch", branch), (self, "zeros", {}), (self, "_true_bounds", {})]):
+            try:
+                yield
+            finally:
+                bounds.update(self._true_bounds)
+
+    def take_as_zero(self, counts: Sequence[str]) -> None:
+        for name in counts:
+            self._true_bounds.setdefault(name, self.ranges.bounds[name])
+            self.zeros[self._symbol(name)], self.ranges.bounds[name] = sympy.Integer(0), (0, 0)
+
+    def without_zeros(self, number: Any) -> Any:
+        """A plain number, if it depends only on counts that are 0."""
+        rest = number.node.expr.xreplace(self.zeros) if isinstance(number, torch.SymInt) else None
+        return int(rest) if rest is not None and rest.is_Integer else number
+
+    def trace_at(self, lengths: Lengths) -> Lengths:
+        """Gives those that it replaces."""
+        before = {name: int(self._lengths[self._symbol(name)]) for name in lengths}
+        self._lengths.update({self._symbol(name): sympy.Integer(length) for name, length in lengths.items()})
+        self._answers.clear()
+        return before
+
+    def renamed(self, size: Size, names: Mapping[str, str]) -> Any:
+        """With other counts, in the form that a trace would give it."""
+        if size.axes.isdisjoint(names) or size not in self._numbers:
+            return size.renamed(names)
+        node, symbols = self._numbers[size].node, {}
+        for symbol in node.expr.free_symbols:
+            if (new := self._sizes[symbol].renamed(names)) not in self._numbers:
+                self._add_symbol(new, int(self._lengths[symbol]), -1)
+            symbols[symbol] = self._numbers[new].node.expr
+        kind = type(self._numbers[size])
+        return self.size(kind(SymNode(node.expr.xreplace(symbols), self._env, node.pytype, node.hint)))
 
     def is_counted(self, size: object) -> bool:
         return isinstance(size, Size) and not self.counts.isdisjoint(size.axes)
@@ -230,8 +284,11 @@ class Symbols:
     @contextlib.contextmanager
     def questions_set_aside(self) -> Iterator[dict[Any, Guard]]:
         """Collects the guards of a block apart from the model's."""
-        with patched([(self, "guards", {})]):
+        with patched([(self, "guards", {}), (self, "branch", None)]):
             yield self.guards
+
+    def _symbol(self, axis: str) -> Any:
+        return self._numbers[Size.axis(axis)].node.expr
 
     def _scales_alike(self, size: Size, factor: float, top: int, bottom: int) -> bool:
         low, high = self.ranges.extremes(size)
@@ -254,11 +311,18 @@ class Symbols:
         self._numbers[size] = self._env.create_symintnode(symbol, hint=traced)
 
     def _answer(self, question: Any) -> Any:
+        question = question.xreplace(self.zeros) if self.zeros else question
         if not question.free_symbols:
             return question
         if question not in self._answers:
             self._answers[question] = question.xreplace(self._lengths)
         answer, from_model = self._answers[question], not self.is_inside_torch or question in self._given
+        if from_model and self._ones:
+            answer = question.xreplace({**self._lengths, **self._ones})
+        if from_model and self.branch and (answer is sympy.true or answer is sympy.false):
+            test, line = self._translate(question), self._locate()
+            if self.is_counted(test) and (line.file, line.line) not in self.unbranched:
+                return sympy.true if self.branch(test) else sympy.false
         if (question, from_model) not in self.guards:
             try:
                 test = self._assertion(question, answer)

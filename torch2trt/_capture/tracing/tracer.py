@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import math
 import re
 import traceback
-from functools import partial
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Collection, Iterator, Sequence
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from ..._base.errors import Location, Problem
 from ..._base.trees import leaves, replace_leaves
 from ..._ir.custom_calls import CustomCall, SeenCall
-from ..._ir.graph import Value
+from ..._ir.graph import Graph, Value
 from ..._ir.ops import CUSTOM
 from ..._ir.schemas import SYMBOLIC
 from ..._ir.signature import Input
@@ -26,76 +26,111 @@ from ..._ir.sizes import Dim, Size, axis_name, evaluate
 from ..._ir.structure import NotRepresentable, Structure
 from ..._ir.user_converters import Registration
 from ..isolation.holders import Holder
-from ..isolation.model_code import STATE_ADVICE, Stopped
+from ..isolation.model_code import STATE_ADVICE, Stopped, is_deliberate
+from ..isolation.sandbox import Visit
 from ..isolation.scratch import files_spared
 from ..isolation.tensors import is_assertion
-from ..patching import substituted
+from ..isolation.time_limits import HeldClocks
+from ..numbers import MOST_LISTED, Number, listed, with_numbers
+from ..patching import patched, substituted
 from ..rehearsal.runs import LOOP_ADVICE, MOST_OPS, TOO_MANY_OPS, Run, step_name
 from ..rehearsal.with_state import RehearsalWithState
 from ..state.slots import Slot
 from .counts import whole_batched_nms
 from .disguise import Disguise
 from .found_state import further_slots
-from .guards import counterexamples
+from .functional import without_writes
+from .path import Path
 from .python_functions import python_followed
-from .recorder import OPAQUE_ADVICE, CaptureStopped, Recorder
+from .recorder import OPAQUE_ADVICE, CaptureStopped
 from .replacements.assertions import asserted
 from .replacements.indexing import has_computed_scalars, set_at_computed_scalars, with_computed_scalars_applied
 from .replacements.recurrent import PACKED_CHECKS
 from .replacements.table import replacements
 from .shared_state import shared_writes
 from .symbols import Symbols
+from .truths import TruthRecorder
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "__rmatmul__")
 _VALUE_READS = ("tolist", "item", "__bool__", "__int__", "__float__", "__index__", "__contains__")
 _DATA_READS = ("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage")
 _LEAVES_TORCH = "A tensor's data leaves PyTorch here, and capture cannot follow it."
+_MOST_QUESTIONS = 200
+_ENDLESS = f"One call branches on values more than {_MOST_QUESTIONS} times. A loop that values end has no bound."
+_ENDLESS_ADVICE = "Loop a fixed number of times, or convert the loop's body and loop in Python."
 _KEY_ADVICE = "Compute the value from the size with arithmetic, or fix the axis."
 
 
-def trace(rehearsal: RehearsalWithState, runs: Sequence[Run], inputs: Sequence[Input], follows_python: bool) -> Tracer:
-    """A second trace follows Python's own functions, if the first shows that they may have frozen a size."""
-    new_tracer = partial(Tracer, rehearsal, runs, follows_python=follows_python)
-    tracer = _trace(new_tracer, inputs, rewires=False)
-    symbols = tracer.symbols
-    assumed = (guard.test for guard in symbols.guards.values() if guard.from_model)
-    has_stopped = symbols.ranges.bounds and tracer.output_structure is None
-    if follows_python and (has_stopped or any(counterexamples(test, symbols.ranges)[0] for test in assumed)):
-        return _trace(new_tracer, inputs, rewires=True)
-    return tracer
-
-
-def _trace(new_tracer: Callable[[], Tracer], inputs: Sequence[Input], rewires: bool) -> Tracer:
-    tracer = new_tracer()
-    tracer.trace(inputs, rewires)
-    if tracer.hashed_a_size and hasattr(torch.compiler, "is_compiling"):
-        # Hugging Face's models cache by shape, unless they are told that they are being traced.
-        tracer = new_tracer()
-        with substituted([(torch.compiler, "is_compiling", lambda real: True)]):
-            tracer.trace(inputs, rewires)
-    return tracer
-
-
 class Tracer(TorchFunctionMode):
-    """Dynamic axes are traced at their greatest lengths, where no size is 1 by accident."""
+    """Traces one path. Dynamic axes are at their greatest lengths, where no size is 1 by accident."""
 
-    def __init__(self, rehearsal: RehearsalWithState, runs: Sequence[Run], follows_python: bool) -> None:
+    def __init__(
+        self,
+        rehearsal: RehearsalWithState,
+        runs: Sequence[Run],
+        symbols: Symbols,
+        flips: Collection[int],
+        follows_python: bool,
+    ) -> None:
         super().__init__()
         self._rehearsal, self._locator = rehearsal, rehearsal.locator
         self.calls: list[CustomCall] = []
         self.steps: list[tuple[str, Location]] = []
-        self.symbols = Symbols(self._locator.here)
-        self.symbols.follows_slices = self._follows_python = follows_python
-        self.symbols.named_lengths = [run.lengths for run in runs]
-        self.recorder = Recorder(self.symbols, self._locator.here, self.calls)
+        self.symbols, self._follows_python = symbols, follows_python
+        self.path = Path(symbols, flips, self._locator.here)
+        self.recorder = TruthRecorder(symbols, self._locator.here, self.calls, self.path if follows_python else None)
+        self.graph = Graph([])  # with no writes. `sorted_outputs` tells its outputs apart
+        self.written_inputs: list[int] = []
+        self.follows_values_at: Location | None = None  # the first line at which a plain trace would freeze something
+        self.paths = [self]  # those that the graph stands for
+        self.raised: Exception | None = None  # by the model, on purpose, after a branch
+        self.calls_by_question: list[int] = []  # how many custom calls came before each
+        self.reads_values = self.has_left_marks = False
+        self.changes: frozenset[str] = frozenset()  # what a path that branches leaves different, by name
         self.output_structure: Structure | None = None  # stays None if the trace stops early
         self.hashed_a_size = False
         self.further_state: list[Slot] = []  # beside what the rehearsal carries
         self._assertions: list[torch.Tensor] = []
+        self._results = self._tests = 0
         self._replacements = replacements(self.symbols)
         self._runs = runs  # the sample first, and the greatest shapes last if there are custom calls
 
     def trace(self, inputs: Sequence[Input], rewires: bool) -> None:
+        symbols, path, graph = self.symbols, self.path, self.recorder.graph
+        with symbols.on_one_path(path.answer if self._follows_python else None):
+            self._call_model(inputs, rewires)
+            for node in graph.nodes:
+                if (name := node.count_made) and node.op_name == "nonzero" and 0 not in node.args[0].shape:
+                    path.rows[name] = node.location, symbols.traced_lengths(Size.axis(name))[name]
+        self.written_inputs = self.recorder.written_inputs
+        if self.output_structure is None:
+            graph.outputs = [] if self.raised else [value for node in graph.nodes for value in node.outputs[:1]]
+        self._results = len(graph.outputs)
+        further = [] if path.is_straight else self._further_outputs()
+        graph.outputs += further
+        self.graph = without_writes(graph, symbols, self.calls, self.written_inputs)
+        made, end = self.graph.outputs, len(graph.outputs)
+        self.graph.outputs = [*made[: self._results], *made[end:], *made[self._results : end]]
+        symbols.trace_at(path.moved_from)
+        lines = (*(line for line, _ in path.answers), *path.number_lines)
+        self.follows_values_at = next(iter(lines), None)
+
+    def sorted_outputs(self, outputs: list[Value]) -> tuple[list[Value], dict[int, Value], list[Value], list[Value]]:
+        """The results, the written inputs, the tensors that were branched on, and the assertions."""
+        rest = iter(outputs)
+        counts = self._results, len(self.written_inputs), self._tests, len(self._assertions)
+        results, written, tests, assertions = (list(itertools.islice(rest, count)) for count in counts)
+        return results, dict(zip(self.written_inputs, written)), tests, assertions
+
+    def _further_outputs(self) -> list[Value]:
+        """They end with the rows that were asked about, which nothing else may need."""
+        asked = [*(question.test for question in self.path.questions), *(test for test, _ in self.path.required)]
+        tests, counts = leaves(torch.Tensor, asked), {name for test in leaves(Size, asked) for name in test.axes}
+        self._tests = len(tests)
+        rows = [node.outputs[0] for node in self.recorder.graph.nodes if node.count_made in counts]
+        return [*map(self.recorder.value_of, [*tests, *self._assertions]), *rows]
+
+    def _call_model(self, inputs: Sequence[Input], rewires: bool) -> None:
         samples = self._runs[0].inputs
         graph = self.recorder.graph
         graph.inputs = [Value(self._shape(port), port.dtype, sample.device) for port, sample in zip(inputs, samples)]
@@ -112,7 +147,8 @@ class Tracer(TorchFunctionMode):
                 disguised = disguise.worn() if self._follows_python else contextlib.nullcontext()
                 carrier, holders = self._rehearsal.carrier, visit.snapshot.holders
                 try:
-                    with followed, disguised, files_spared(), routed, self.recorder.recording(), self:
+                    recording, branching = self.recorder.recording(), self._branching(visit)
+                    with followed, disguised, files_spared(), routed, recording, self, branching:
                         result = self._rehearsal.call(fakes)
                     self._take_result(result)
                 finally:  # a trace may have stopped only because it took the state for constants
@@ -127,22 +163,40 @@ class Tracer(TorchFunctionMode):
             self.recorder.problems.append(Problem(f"{what}.", self._locator.of_error(stop), advice))
         except Exception as error:
             self.hashed_a_size = isinstance(error, TypeError) and bool(re.search("unhashable.*SymInt", str(error)))
-            self.recorder.problems.append(self._untraceable(error))
+            if self.path.questions and is_deliberate(error):
+                self.raised = error
+            else:
+                self.recorder.problems.append(self.untraceable(error))
         finally:
             torch.clear_autocast_cache()  # it may hold fake copies of the weights
         if disguise.hashed_at and not self.hashed_a_size:
             self.hashed_a_size = True
             what = "A dynamic size is used as a key here. That raises while it is traced, and the model catches it."
             self.recorder.problems.append(Problem(what, disguise.hashed_at, _KEY_ADVICE))
-        if self.output_structure is None:
-            graph.outputs = [value for node in graph.nodes for value in node.outputs[:1]]
+
+    @contextlib.contextmanager
+    def _branching(self, visit: Visit) -> Iterator[None]:
+        """From its first branch on, the model may run code that no eager run did."""
+
+        def on_question() -> None:
+            if not self.path.questions:
+                following.enter_context(self._rehearsal.sandbox.new_code_followed(visit))
+            if len(self.path.questions) >= _MOST_QUESTIONS:
+                self.recorder.stop(_ENDLESS, _ENDLESS_ADVICE)
+            self.calls_by_question.append(len(self.calls))
+
+        visit.chance.clocks = HeldClocks()
+        with contextlib.ExitStack() as following, patched([(self.path, "on_question", on_question)]):
+            yield
+        if self.path.questions:
+            self.has_left_marks, self.changes = visit.has_left_marks(), visit.snapshot.changed_names()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.symbols.is_inside_torch:
             return function(*args, **kwargs)
         with self.symbols.inside_torch((args, kwargs)):
-            result = self._call(function, args, kwargs)
+            result = self._call(function, *self.path.with_empties((args, kwargs)))
         if (name := step_name(function, result)) is not None:
             self.steps.append((name, self._locator.here()))
         return result
@@ -153,8 +207,10 @@ class Tracer(TorchFunctionMode):
             self.recorder.stop(f"{TOO_MANY_OPS}.", LOOP_ADVICE)
         if is_assertion(function):
             return self._assertions.append(asserted(args, kwargs))
+        if leaves(Number, (args, kwargs)):
+            return with_numbers(self._call, function, args, kwargs)
         if name in _VALUE_READS:
-            return self.recorder.read_values(function, args, kwargs)
+            return self._read(name, function, args, kwargs)
         if name in _DATA_READS:
             return self.recorder.read_values(function, args, kwargs, _LEAVES_TORCH, OPAQUE_ADVICE)
         if name == "__set__" and isinstance(args[1], FakeTensor):
@@ -172,23 +228,38 @@ class Tracer(TorchFunctionMode):
     def _is_computed(self, tensor: torch.Tensor) -> bool:
         return self.recorder.real_value(tensor) is None
 
+    def _read(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+        """A truth is left to the recorder, which also sees those that torch's own functions read."""
+        self.reads_values, x = True, args[0]
+        if self._follows_python and name in ("__bool__", "__contains__"):
+            return function(x.bool()) if name == "__bool__" else function(*args)
+        if self._follows_python and name in ("item", "tolist") and self.recorder.real_value(x) is None:
+            x = x.reshape(()) if name == "item" else x
+            if not x.is_complex() and not leaves(torch.SymInt, x.shape) and x.numel() <= MOST_LISTED:
+                self.path.number_lines.add(self._locator.here())
+                return listed(x)
+        return self.recorder.read_values(function, args, kwargs)
+
     def _shape(self, port: Input) -> tuple[Dim, ...]:
         for axis, name in port.dynamic_axes.items():
             self.symbols.new_axis(name, port.min_shape[axis], port.max_shape[axis], port.max_shape[axis])
         return port.shape
 
     def _take_result(self, result: Any) -> None:
+        where = self.path.questions[-1].location if self.path.questions else Location()
         try:
             structure, tensors = Structure.of(result, "result")
         except NotRepresentable as error:
-            kind = "a dynamic size" if isinstance(error.value, SYMBOLIC) else f"a {type(error.value).__name__}"
+            kind = "a dynamic size" if isinstance(error.value, SYMBOLIC) else f"a {error.value.__class__.__name__}"
             what = f"The model's {error.path} is {kind}, which an engine cannot return."
             raise CaptureStopped(
-                Problem(what, Location(), "Return tensors, in lists, tuples, dicts or dataclasses.")
+                Problem(what, where, "Return tensors, in lists, tuples, dicts or dataclasses.")
             ) from error
         if not tensors:
-            raise CaptureStopped(Problem("The model returns no tensor.", Location()))
-        if self._assertions:
+            raise CaptureStopped(Problem("The model returns no tensor.", where))
+        with self.recorder.recording(), self.symbols.inside_torch():
+            tensors = self.path.with_empties(tensors)
+        if self._assertions and self.path.is_straight:
             tensors = self._with_assertions(tensors)
         self.recorder.graph.outputs = [self.recorder.value_of(tensor) for tensor in tensors]
         self.output_structure = structure
@@ -215,7 +286,7 @@ class Tracer(TorchFunctionMode):
                 what = f"{holder.name_of(key)} is given a new value on each call, which an engine cannot follow."
                 self.recorder.problems.append(Problem(what, location or Location(), STATE_ADVICE))
 
-    def _untraceable(self, error: Exception) -> Problem:
+    def untraceable(self, error: Exception) -> Problem:
         if any(frame.f_code is copy.deepcopy.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
             what = "This makes a deep copy during the call, which cannot be traced."
             return Problem(what, self._locator.of_error(error), _advice_for_a_copy(self._rehearsal.sandbox.model))

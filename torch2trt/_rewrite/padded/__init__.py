@@ -15,6 +15,7 @@ from ..._base.errors import Location, Problem, Refused
 from ..._capture.tracing import CaptureStopped, Symbols
 from ..._ir.graph import Graph, Node, Value
 from ..._ir.sizes import Size
+from . import sides  # noqa: F401, for its rule
 from .rules import apply_rule
 from .step import Counts, Step
 

@@ -143,6 +143,7 @@ def replacements(symbols: Symbols) -> dict[Any, Callable[..., Any]]:
         _one_hot: one_hot,
         **{make: partial(tensor, make) for make in (torch.tensor, torch.as_tensor)},
         torch.Tensor.new_tensor: new_tensor,
+        torch._shape_as_tensor: lambda x: tensor(torch.tensor, list(x.shape), dtype=torch.int64, device="cpu"),
         **dict.fromkeys((torch.take_along_dim, torch.Tensor.take_along_dim), take_along_dim),
         torch.pixel_shuffle: lambda input, upscale_factor: PIXEL_SHUFFLE(input, upscale_factor),
         torch.pixel_unshuffle: lambda input, downscale_factor: PIXEL_UNSHUFFLE(input, downscale_factor),

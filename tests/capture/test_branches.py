@@ -1,0 +1,334 @@
+"""Python that branches on a tensor's values or on a count, or reads a number from a tensor."""
+
+import math
+import random
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from support import (
+    Net,
+    assert_matches_eager,
+    assert_points_at,
+    assert_same,
+    checked_conversions,
+    convert,
+    floats,
+    layer_types,
+    on_device,
+    refusal,
+    runner,
+)
+
+X = floats(6, 4)
+ONE = torch.where(torch.arange(6)[:, None] == 4, X.abs(), -X.abs())
+SIGNS = {"also": [[X.abs()], [-X.abs()], [ONE], [X.flip(0)], [X * 9]]}
+
+
+def rows(x):
+    return x[x[:, 0] > 0]
+
+
+def chain(x):
+    if x[0, 0] > 0 and x[1, 1] < 0:
+        x = x.sin()
+    elif x[4].sum().relu():
+        x = x.clone()
+        x[0] = 7
+    return x + 1 if x.max() > 1.5 else x.flip(0)
+
+
+def unsafe_sides(x):
+    """Each side gives NaN, or fails a check, for the inputs of the other."""
+    if x.min() > 0:
+        torch._assert_async(x.sum() > 0)
+        return x.log().relu()[0] + (100 // (x[0] > 0).long())
+    place = (x[:, 0] > 0).all().long() * 50
+    return x[place] + rows(-x).max()
+
+
+def nested_check(x):
+    if x[0, 0] < 0:
+        if x.min() > 0:
+            raise ValueError("never")
+        return -x
+    assert x[0, 0] >= 0
+    return x
+
+
+def converging(x):
+    for _ in range(3):
+        if x.abs().max() < 1:
+            break
+        x = x / 3
+    return x
+
+
+def shortcut(x):
+    found = rows(x)
+    if len(found) == 0:
+        return {"rows": x.new_zeros(0, 4), "labels": torch.zeros(0, dtype=torch.int64, device=x.device), "all": x}
+    return {"rows": found / found.max(), "labels": found.argmax(1), "all": x - found.mean(0)}
+
+
+def regrouped(x):
+    found = rows(x)
+    if found.shape[0] > 0:
+        found = found.reshape(found.shape[0], -1, 2)
+    return found[:, 1:].reshape(-1, 2)
+
+
+def placeholder(x):
+    found = rows(x)
+    return found * 2 if found.numel() else x.new_ones(1, 4)
+
+
+def capped(x):
+    found = rows(x)
+    if found.shape[0] > 2:
+        found = found[found[:, 1].argsort(descending=True)[:2]]
+    if found.shape[0] > 100:
+        return found.numpy()
+    return found
+
+
+def two_masks(x):
+    found = torch.cat([rows(x), rows(x - 1)])
+    return found.amax(0) if found.shape[0] else x[0]
+
+
+MODELS = [chain, unsafe_sides, nested_check, converging, shortcut, regrouped, placeholder, capped, two_masks]
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_every_side_matches_eager(model):
+    with checked_conversions():
+        assert_matches_eager(model, X, **SIGNS)
+
+
+@pytest.mark.parametrize("model", [shortcut, unsafe_sides])
+def test_the_sample_may_take_the_other_side(model):
+    with checked_conversions():
+        run = runner(convert(model, -X.abs(), min_shapes=[(5, 4)], max_shapes=[(8, 4)]))
+    for x in on_device([X.abs()[:5], -X.abs(), ONE]):
+        assert_same(run(x), model(x), 1e-5)
+
+
+def test_a_fault_on_the_side_that_is_taken_fails_the_call():
+    run = runner(convert(lambda x, i: x[i] if x.sum() > 0 else x[:1], X.abs(), torch.tensor([2])))
+    x, beyond = on_device([X.abs(), torch.tensor([6])])
+    assert_same(run(-x, beyond), -x[:1], 0)
+    with pytest.raises(IndexError, match="out of range"):
+        run(x, beyond)
+
+
+def test_what_follows_a_branch_is_built_once():
+    def forward(x, conv):
+        if x.max() > 1:
+            x = x / 255
+        y = conv(x).flatten(1).t()
+        found = rows(y)
+        return found if len(found) else y[:0]
+
+    model, image = Net(forward, conv=nn.Conv1d(3, 2, 3)), torch.rand(1, 3, 9)
+    converted = assert_matches_eager(model, image, also=[[image * 5]])
+    assert [str(kind).rpartition(".")[2] for kind in layer_types(converted)].count("CONVOLUTION") == 1
+
+
+def test_half_precision_allows_for_the_side_that_the_sample_does_not_take():
+    def forward(x, linear):
+        return linear(x * 3e4 if x[0, 0] == 0.25 else x).sum(1)
+
+    model, x = Net(forward, linear=nn.Linear(4, 4)), on_device(X.sign() * 4)
+    x[0, 0] = 0.25
+    assert_same(runner(convert(model, X, fp16_mode=True))(x), model(x), 1e-2)
+
+
+def validated(boxes):
+    is_degenerate = boxes[:, 2:] <= boxes[:, :2]
+    if is_degenerate.any():
+        first = boxes[torch.where(is_degenerate.any(1))[0][0]].tolist()
+        torch._assert(False, f"Found the box {first}")
+    if not len(rows(boxes)):
+        raise RuntimeError("All are outside")
+    return boxes[:, 2:] - boxes[:, :2]
+
+
+def test_a_branch_that_raises_is_a_check():
+    good = on_device(torch.cat([X[:, :2].abs(), X[:, :2].abs() + 0.01], 1))
+    with checked_conversions():
+        run = runner(convert(validated, good, max_batch_size=8))
+    assert_same(run(good[:3] * 2), validated(good[:3] * 2), 1e-6)
+    with pytest.raises(ValueError, match=r"raises AssertionError \(Found the box") as caught:
+        run(good.flip(1))
+    assert_points_at(str(caught.value), "is_degenerate.any()")
+    with pytest.raises(ValueError, match="All are outside"):
+        run(good - 50)
+
+
+@pytest.mark.skipif(not hasattr(torch, "cond"), reason="this torch has no torch.cond")
+def test_cond():
+    def forward(x):
+        return torch.cond(x.min() > 0, lambda y: y.log(), lambda y: y.cos(), (x,))
+
+    run = runner(convert(forward, X))
+    for x, want in on_device([(X.abs(), X.abs().log()), (X, X.cos())]):
+        assert_same(run(x), want, 1e-5)
+
+
+def numbers(x):
+    low, high, place = x.min().item(), float(x.max()), int(x[:, 0].argmax())
+    y = (x - low) / max(high - low, 1e-3) + math.sqrt(abs(low)) ** 3
+    y[0] = high
+    filled = torch.full((2,), place // 2, device=x.device), torch.tensor([low, 1], device=x.device)
+    return y.clamp(0, high), x[place] * int(x[0, 0] * 3), (x > 0).int().sum() * place, x.half() * (low * 1e-2), *filled
+
+
+def test_numbers_that_feed_arithmetic():
+    assert_matches_eager(numbers, X, tolerance=1e-3, **SIGNS)
+
+
+def test_a_number_is_compared_as_python_does():
+    values = [torch.tensor([value]) for value in (0.1, 0.7, 0.09, 0.8)]  # float32 rounds one up, and one down
+    model = lambda x: x + (x.item() > 0.1) + 2 * (float(x) >= 0.7)  # noqa: E731
+    assert_matches_eager(model, values[0], also=[[x] for x in values])
+
+
+def test_a_division_of_numbers_by_zero_fails_the_call():
+    run = runner(convert(lambda x: x * (1 / x.max().item()), X))
+    with pytest.raises(ValueError, match="division by zero"):
+        run(on_device(X * 0))
+
+
+def endless(x):
+    while x.abs().max() > 1:
+        x = x / 2
+    return x
+
+
+def many_paths(x):
+    for place in range(7):
+        x = -x if x.flatten()[place] > 0 else x
+    return x
+
+
+REFUSED = {
+    endless: ("loop", "while x.abs()"),
+    many_paths: ("more than 64 paths", "flatten()[place]"),
+    (lambda x: x if x.sum() > 0 else None): ("no tensor", ""),
+    (lambda x: (x, 1) if x.sum() > 0 else (x, 2)): ("different Python values", "(x, 1)"),
+    (lambda x: rows(x).long() if len(rows(x)) else x[:0]): ("int64[?, 4] and float32[0, 4]", "rows(x).long()"),
+    (lambda x: x * int(x.max().item() * 10)): ("Python reads", "* 10"),
+    (lambda x: x[: int(x.argmax())]): ("Python reads", "argmax"),
+    (lambda x: x * random.random() if x.max() > 50 else x): ("random number", "random.random()"),
+    (lambda x: rows(x) * random.random() if len(rows(x - 50)) else x[:0]): ("random number", "random.random()"),
+    (lambda x: x * random.random() if float(x.max()) > 50 else x): ("random number", "random.random()"),
+}
+
+
+@pytest.mark.parametrize("model", REFUSED, ids=range(len(REFUSED)))
+def test_refusals(model):
+    what, source = REFUSED[model]
+    message = refusal(model, X)
+    assert what in message
+    if source:
+        assert_points_at(message, source)
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls if x.max() > 50 else x
+
+
+def test_state_that_only_the_other_side_uses_is_found():
+    model = Counting()
+    assert "self.calls" in refusal(model, X)
+    assert model.calls == 0
+
+
+def per_image(batch, patience=99, seconds=None):
+    start, results, misses = time.time(), [batch.new_zeros(0, 4)] * len(batch), 0
+    for number, x in enumerate(batch):
+        found = rows(x)
+        if not found.shape[0]:
+            misses += 1
+            continue
+        results[number] = found / found.max() * (misses < patience)
+        if seconds and time.time() - start > seconds:
+            break
+    return results
+
+
+BATCH = torch.stack([X, -X.abs(), ONE, -X.abs(), X.abs(), -X.abs(), X])
+
+
+def test_each_image_of_a_batch_has_its_own_shortcut():
+    assert_matches_eager(per_image, BATCH, also=[[-BATCH.abs()], [-BATCH]])
+
+
+def test_shortcuts_that_are_counted_are_not_taken_to_be_separate():
+    assert_matches_eager(lambda batch: per_image(batch, patience=2), BATCH[:5], also=[[-BATCH[:5]]])
+
+
+def test_a_time_limit_is_left_out_with_a_warning():
+    with pytest.warns(UserWarning, match="time limit") as caught:
+        assert_matches_eager(lambda batch: per_image(batch, seconds=30), BATCH[:2], also=[[BATCH[1:3]]])
+    assert_points_at(str(caught[0].message), "time.time() - start")
+
+
+class Anchored(nn.Module):
+    """Like a detector's head, which keeps the anchors of its last call."""
+
+    shape = None
+
+    def forward(self, x):
+        if self.shape != x.shape:
+            self.anchors, self.shape = torch.arange(x.shape[1] * x.shape[2], device=x.device) + 0.5, x.shape
+        return x.flatten(1) * self.anchors
+
+
+RANGE = {"min_shapes": [(1, 2, 2)], "max_shapes": [(3, 6, 6)]}
+
+
+@pytest.mark.parametrize("earlier", [(1, 4, 5), (3, 6, 6)])
+def test_a_cache_for_one_shape_does_not_rule_out_any(earlier):
+    model = Anchored()
+    model(on_device(floats(*earlier)))
+    run = runner(convert(model, floats(1, 4, 5), **RANGE))
+    for x in on_device([floats(*shape) for shape in ((1, 4, 5), (1, 5, 4), (2, 4, 5), (3, 6, 6), (1, 4, 2))]):
+        assert_same(run(x), Anchored()(x), 1e-6)
+
+
+def test_a_cache_that_differs_from_what_is_computed_is_refused():
+    model = Anchored()
+    model(on_device(floats(1, 4, 5)))
+    model.anchors[7] += 1e-3
+    assert_points_at(refusal(model, floats(1, 4, 5), **RANGE), "self.shape != x.shape")
+
+
+def test_a_table_is_resized_except_at_its_own_size():
+    def forward(x, table):
+        is_native = x.shape[1] * x.shape[2] == 16 and x.shape[1] == x.shape[2]
+        return x + (table if is_native else F.interpolate(table, x.shape[1:], mode="bicubic"))[0]
+
+    model = Net(forward, table=nn.Parameter(floats(1, 1, 4, 4)))
+    assert_matches_eager(model, floats(1, 3, 5), also=[[floats(1, 4, 4)], [floats(2, 4, 4)]], **RANGE)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_encoder_leaves_out_padding_only_if_it_is_at_the_ends():
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 1, nn.LayerNorm(8))
+    nn.init.normal_(encoder.norm.bias)
+    model = Net(lambda x, padding, encoder: encoder(x, src_key_padding_mask=padding), encoder=encoder)
+    x, at_the_ends = on_device([floats(2, 4, 8), torch.arange(4) >= torch.tensor([[2], [3]])])
+    run = runner(convert(model, x, at_the_ends))
+    for padding in (at_the_ends, at_the_ends.flip(1)):
+        with torch.no_grad():
+            assert_same(run(x, padding), model(x, padding), 1e-4)

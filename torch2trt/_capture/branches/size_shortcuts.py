@@ -1,0 +1,168 @@
+"""Shortcuts that a model takes at some shapes, and that change nothing.
+
+A detector reuses the anchors of its last call, and a transformer its table of positions at the native size. Such a
+side is traced too. If it computes what the usual side does at those shapes, the engine takes them as well.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+
+from ..._base.trees import leaves, map_leaves
+from ..._ir.graph import Graph, Node, Value
+from ..._ir.sizes import MOST_VALUES, Lengths, Size, evaluate
+from ..checks.replay import run_graph
+from ..tracing.guards import settle
+from ..tracing.tracer import Tracer
+
+_MOST_TRACES = 8  # for one question
+_MOST_TABLES = 32  # the different sizes at which what owes nothing to the inputs is computed, to compare it
+TraceAt = Callable[[Lengths], Tracer]
+
+
+def without_needless_guards(tracer: Tracer, trace_at: TraceAt, named: Sequence[Lengths]) -> Tracer:
+    """`trace_at` answers the model's questions as at those lengths. `named` are the lengths that must work."""
+    bounds = {
+        name: bounds for name, bounds in tracer.symbols.ranges.bounds.items() if name not in tracer.symbols.counts
+    }
+    if not any(_own_guards(tracer)) or math.prod(high - low + 1 for low, high in bounds.values()) > MOST_VALUES:
+        return tracer
+    spans = np.meshgrid(*(np.arange(low, high + 1) for low, high in bounds.values()), sparse=True, indexing="ij")
+    grid = _Grid(dict(zip(bounds, spans)))
+    _drop_guards(tracer, trace_at, grid)
+    frozen = [guard.test for guard in _own_guards(tracer).values() if guard.test.op == "=="]
+    if not all(evaluate(test, lengths) for test in frozen for lengths in named):
+        # The greatest shapes may be the very ones with the shortcut.
+        elsewhere = grid.where([Size("not", (test,)) for test in frozen])
+        other = trace_at(grid.greatest(elsewhere)) if elsewhere.any() else tracer
+        if other is not tracer and not other.recorder.problems:
+            _drop_guards(other, trace_at, grid)
+            return tracer if settle(other.symbols, named)[1] else other
+    return tracer
+
+
+def _own_guards(tracer: Tracer) -> dict[Any, Any]:
+    symbols = tracer.symbols
+    return {
+        key: guard for key, guard in symbols.guards.items() if guard.from_model and not symbols.is_counted(guard.test)
+    }
+
+
+def _drop_guards(tracer: Tracer, trace_at: TraceAt, grid: _Grid) -> None:
+    for key, guard in _own_guards(tracer).items():
+        others = [other.test for other in _own_guards(tracer).values() if other is not guard]
+        left = grid.where([Size("not", (guard.test,)), *others])
+        if guard.test.op != "!=" or evaluate(guard.test, grid.spans).all():
+            continue
+        for _ in range(_MOST_TRACES):
+            if not left.any():
+                del tracer.symbols.guards[key]
+                if not evaluate(guard.test, tracer.symbols.named_lengths[0]):
+                    tracer.follows_values_at = guard.location
+                break
+            other = trace_at(lengths := grid.greatest(left))
+            conditions, problems = (
+                ([], other.recorder.problems) if other.recorder.problems else settle(other.symbols, [lengths])
+            )
+            covered = left & grid.where([condition.test for condition in conditions])
+            if problems or not covered.any() or not _are_same(tracer, other, grid.points(covered)):
+                break
+            left &= ~covered
+
+
+class _Grid:
+    """Every shape in the range."""
+
+    def __init__(self, spans: dict[str, Any]) -> None:
+        self.spans = spans
+
+    def where(self, tests: Sequence[Size]) -> Any:
+        found = np.ones([span.size for span in self.spans.values()], bool)
+        for test in tests:
+            found &= evaluate(test, self.spans)
+        return found
+
+    def points(self, where: Any) -> dict[str, Any]:
+        return {name: span.ravel()[places] for (name, span), places in zip(self.spans.items(), where.nonzero())}
+
+    def greatest(self, where: Any) -> Lengths:
+        return {name: int(lengths[-1]) for name, lengths in self.points(where).items()}
+
+
+def _are_same(first: Tracer, second: Tracer, points: dict[str, Any]) -> bool:
+    """Whether they apply the same ops to the inputs, with equal sizes and equal constants, at all of these lengths."""
+    if (first.output_structure, first.written_inputs) != (second.output_structure, second.written_inputs):
+        return False
+    a, b = first.graph, second.graph
+    walk = _Walk(a, b, points)
+    ends = list(walk.ends(a.outputs, b.outputs, only_varying=True))
+    if any(pair not in zip(a.inputs, b.inputs) for pair in ends if walk.varying.intersection(pair)):
+        return False
+    tables = [(x, y) for x, y in ends if x not in walk.varying and not walk.is_plainly_same(x, y)]
+    parts = [Graph([], graph.pruned(own).nodes, list(own)) for graph, own in zip((a, b), zip(*tables))]
+    sizes = {size for part in parts for node in part.nodes for size in node.sizes}
+    places = [0]
+    if sizes:
+        places = np.unique([evaluate(size, points) for size in sizes], axis=1, return_index=True)[1].tolist()
+    if len(places) > _MOST_TABLES or any(node.is_random for part in parts for node in part.nodes):
+        return False
+    for place in places if tables else ():
+        lengths = {name: int(values[place]) for name, values in points.items()}
+        try:
+            got, want = (run_graph(part, [], lengths, ()) for part in parts)
+        except (RuntimeError, IndexError):
+            return False
+        if not all(x.dtype == y.dtype and x.device == y.device and torch.equal(x, y) for x, y in zip(got, want)):
+            return False
+    return True
+
+
+class _Walk:
+    """Goes up two graphs in step."""
+
+    def __init__(self, a: Graph, b: Graph, points: dict[str, Any]) -> None:
+        self.varying = {*a.inputs, *b.inputs}
+        self._makers: dict[Value | str | None, Node] = {}
+        self._counts = [
+            {node.count_made: node.outputs[0] for node in graph.nodes if node.count_made} for graph in (a, b)
+        ]
+        self._points = points
+        for node in (*a.nodes, *b.nodes):
+            self._makers.update(dict.fromkeys(node.outputs, node))
+            if not self.varying.isdisjoint(node.inputs) or any(size.axes - points.keys() for size in node.sizes):
+                self.varying.update(node.outputs)
+
+    def ends(self, a: Sequence[Value], b: Sequence[Value], only_varying: bool) -> Iterator[tuple[Value, Value]]:
+        """The pairs above which they are not alike."""
+        pending, seen = list(zip(a, b)), set()
+        while pending:
+            if (pair := pending.pop()) in seen:
+                continue
+            seen.add(pair)
+            if (only_varying and self.varying.isdisjoint(pair)) or not self._are_made_alike(*pair):
+                yield pair
+                continue
+            first, second = (self._makers[x] for x in pair)
+            counts = {axis for size in first.sizes for axis in size.axes} - self._points.keys()
+            pending += [*zip(first.inputs, second.inputs), *(tuple(own[n] for own in self._counts) for n in counts)]
+
+    def is_plainly_same(self, a: Value, b: Value) -> bool:
+        return all(x.constant is y.constant is not None for x, y in self.ends([a], [b], only_varying=False))
+
+    def _are_made_alike(self, a: Value, b: Value) -> bool:
+        first, second = self._makers.get(a), self._makers.get(b)
+        if not first or not second or (first.op, first.outputs.index(a)) != (second.op, second.outputs.index(b)):
+            return False
+        numbers: Any = (int, Size)
+        arguments = [(node.args, node.kwargs, node.count_made) for node in (first, second)]
+        forms = {repr(map_leaves((Value, *numbers), lambda x: isinstance(x, Value), own)) for own in arguments}
+        return len(forms) == 1 and all(map(self._are_equal, *(leaves(numbers, own) for own in arguments)))
+
+    def _are_equal(self, a: Any, b: Any) -> bool:
+        if a == b or any(isinstance(size, Size) and size.axes - self._points.keys() for size in (a, b)):
+            return bool(a == b)
+        return bool(np.all(evaluate(a, self._points) == evaluate(b, self._points)))

@@ -1,0 +1,226 @@
+"""What `.item()` gives in a trace: a number that is still a tensor, and so can go on into arithmetic."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, Callable
+
+import numpy
+import torch
+
+from .._base.trees import leaves, map_leaves
+from .._ir.schemas import SYMBOLIC
+
+MOST_LISTED = 64  # by `tolist`
+_PLAIN = (int, float, torch.SymInt, torch.SymFloat)
+_ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "true_divide", "pow"}
+_TAKE_TENSORS = {
+    *_ARITHMETIC,
+    *("floor_divide", "floordiv", "remainder", "mod", "eq", "ne", "lt", "le", "gt", "ge"),
+    *("clamp", "clip", "clamp_min", "clamp_max", "where"),
+}
+_FUNCTIONS = {math.sqrt: torch.sqrt, math.log: torch.log, math.log2: torch.log2}
+_ROUNDINGS = {
+    int: torch.trunc,
+    math.trunc: torch.trunc,
+    math.floor: torch.floor,
+    math.ceil: torch.ceil,
+    round: torch.round,
+}
+
+
+class Number:
+    """It is no `float`, since Python and torch would then read its value without asking.
+
+    Whatever needs a plain number asks the tensor for one, and the trace stops there.
+    """
+
+    __slots__ = ("is_computed", "tensor")
+    __array_ufunc__ = None  # so that NumPy's scalars leave arithmetic to it
+
+    def __init__(self, tensor: torch.Tensor, is_computed: bool = False) -> None:
+        self.tensor = tensor
+        self.is_computed = is_computed and tensor.is_floating_point()  # in float32, where Python has a double
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return float if self.tensor.is_floating_point() else int
+
+    def __bool__(self) -> bool:
+        return bool(self.tensor)
+
+    def __float__(self) -> float:
+        return float(self.tensor)
+
+    def __index__(self) -> int:
+        return int(self.tensor)
+
+    __int__ = __hash__ = __index__
+
+    def __format__(self, form: str = "") -> str:
+        return "..."
+
+    __repr__ = __format__
+
+    def __neg__(self) -> Number:
+        return Number(-self.tensor, self.is_computed)
+
+    def __abs__(self) -> Number:
+        return Number(self.tensor.abs(), self.is_computed)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self.rounded(round) if digits is None else round(float(self), digits)
+
+    def __floor__(self) -> Any:
+        return self.rounded(math.floor)
+
+    def __ceil__(self) -> Any:
+        return self.rounded(math.ceil)
+
+    def rounded(self, function: Any) -> Any:
+        """int(0.7 * 10) is 6 or 7, by the precision of the product, so only the tensor's own value is rounded."""
+        if self.is_computed:
+            return function(float(self))
+        return Number(_ROUNDINGS[function](self.tensor).long()) if self.tensor.is_floating_point() else self
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return with_numbers(lambda function, args, kwargs: function(*args, **kwargs), function, args, kwargs or {})
+
+
+def listed(x: torch.Tensor) -> Any:
+    """For `item` and `tolist`. A bool is decided at once, since `is True` must work."""
+    if x.ndim:
+        return [listed(row) for row in x.unbind()]
+    if x.dtype == torch.bool:
+        return bool(x)
+    return Number(x.to(torch.float32 if x.is_floating_point() else torch.int64, copy=True))
+
+
+def with_numbers(call: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
+    """Calls one of torch's functions, with tensors in the place of the numbers among its arguments."""
+    full_name = getattr(function, "__name__", "")
+    name = full_name.strip("_")
+    name = name[1:] if name[:1] in "ri" and name[1:] in _TAKE_TENSORS else name
+    if name in ("full", "full_like", "new_full") and type(value := kwargs.get("fill_value", args[-1])) is Number:
+        args, kwargs = map_leaves(Number, _like, (args, kwargs))
+        return call(function, args, kwargs).copy_(value.tensor)
+    if name in ("tensor", "as_tensor", "new_tensor") and len(args) == 1 + (name == "new_tensor"):
+        return _filled(args[-1], call(function, map_leaves(Number, _like, args), kwargs))
+    if name in ("getitem", "setitem", "masked_fill", "fill"):
+        return call(function, *map_leaves(Number, lambda number: number.tensor, (args, kwargs)))
+    operands = [x for x in leaves(torch.Tensor, (args, kwargs)) if name != "where" or x is not args[0]]
+    if name not in _TAKE_TENSORS or "alpha" in kwargs or "out" in kwargs:
+        return call(function, *map_leaves(Number, lambda number: number.__class__(number), (args, kwargs)))
+    if name in _ARITHMETIC and operands[0].dtype == torch.float16:  # torch does not round such a number to half
+        result = with_numbers(call, function, *map_leaves(torch.Tensor, torch.Tensor.float, (args, kwargs)))
+        is_in_place = full_name in (f"{name}_", f"__i{name}__")
+        return operands[0].copy_(result) if is_in_place else result.half()
+
+    def promoted(number: Number) -> torch.Tensor:
+        """A number gives way to any tensor of its kind, and a tensor only to one that has axes."""
+        if not operands or operands[0].ndim:
+            return number.tensor.to(args[0].device if name == "where" else operands[0].device)
+        return number.tensor.to(operands[0].device, torch.result_type(operands[0], _like(number)))
+
+    args, kwargs = map_leaves(Number, promoted, (args, kwargs))
+    if name in ("clamp", "clip"):  # whose bounds must be both tensors or both numbers
+        args, kwargs = map_leaves(_PLAIN, lambda bound: _tensor(bound, operands[0]), (args, kwargs))
+    return call(function, args, kwargs)
+
+
+def reads_a_tensor(function: Any, args: Any) -> bool:
+    return (function in (int, float) or function in _FUNCTIONS) and len(args) == 1 and isinstance(args[0], torch.Tensor)
+
+
+def followed(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """One of Python's own functions, on numbers of which some may be traced."""
+    if reads_a_tensor(function, args) and not kwargs:
+        args = (args[0].item(),)
+    if kwargs or not any(type(one) is Number for one in args) or not all(isinstance(one, _PLAIN) for one in args):
+        return function(*args, **kwargs)
+    x = args[0]
+    if function in (min, max) and len(args) > 1 and len({type(_like(one)) for one in args}) == 1:
+        like = next(one.tensor for one in args if type(one) is Number)
+        best, *others = (_tensor(one, like) for one in args)
+        for other in others:
+            best = torch.where(other < best if function is min else other > best, other, best)
+        return Number(best, any(type(one) is not Number or one.is_computed for one in args))
+    if len(args) > 1:
+        return function(*args)
+    if function in _FUNCTIONS:
+        _require(~(x.tensor < 0) if function is math.sqrt else ~(x.tensor <= 0), "math domain error")
+        return Number(_FUNCTIONS[function](x.tensor), is_computed=True)
+    if function is type:
+        return x.__class__
+    if function is float:
+        return Number(x.tensor.float(), x.is_computed)
+    return x.rounded(function) if function in _ROUNDINGS else function(x)
+
+
+def _like(number: Any) -> Any:
+    """A plain one of the same kind."""
+    return 0.0 if isinstance(number, (float, torch.SymFloat)) else 0
+
+
+def _tensor(number: Any, like: torch.Tensor) -> torch.Tensor:
+    if type(number) is Number:
+        return number.tensor.to(like.device)
+    return torch.full((), number, dtype=torch.float32 if type(_like(number)) is float else None, device=like.device)
+
+
+def _filled(data: Any, like: torch.Tensor) -> torch.Tensor:
+    if isinstance(data, (list, tuple)):
+        return torch.stack([_filled(item, like) for item in data])
+    return (data.reshape(()) if isinstance(data, torch.Tensor) else _tensor(data, like)).to(like, copy=True)
+
+
+def _require(holds: torch.Tensor, message: str) -> None:
+    """Python raises where torch would go on with NaN or infinity."""
+    torch._assert_async(holds, f"Python would raise: {message}")
+
+
+def _arithmetic(name: str, is_reflected: bool) -> Any:
+    function = getattr(operator, name)
+
+    def method(self: Number, other: Any) -> Any:
+        other = other.item() if isinstance(other, numpy.generic) else other
+        if not isinstance(other, _PLAIN):
+            return NotImplemented
+        a, b = (other, self) if is_reflected else (self, other)
+        is_whole = type(_like(a)) is type(_like(b)) is int
+        is_natural = type(b) is int and b >= 0
+        if (name in ("floordiv", "mod") and not is_whole) or (name == "pow" and is_whole and not is_natural):
+            return function(float(a), float(b))  # the first jumps, and the second's type depends on a sign
+        x, y = (_tensor(one, self.tensor) for one in (a, b))
+        if name in ("truediv", "floordiv", "mod") and (type(b) is Number or isinstance(b, SYMBOLIC) or not b):
+            _require(y != 0, "division by zero")
+        if name == "pow" and not is_natural:
+            _require(~((x < 0) & (y != y.trunc())) & ~((x == 0) & (y < 0)), "the power is not a real number")
+        return Number(function(x, b if name == "pow" and type(b) in (int, float) else y), is_computed=True)
+
+    return method
+
+
+def _comparison(name: str) -> Any:
+    def method(self: Number, other: Any) -> Any:
+        other = other.item() if isinstance(other, numpy.generic) else other
+        if not isinstance(other, _PLAIN):
+            return NotImplemented
+        function = getattr(operator, name)
+        if type(other) is float and not math.isnan(other) and (nearest := float(numpy.float32(other))) != other:
+            # Python compares in double. No float32 lies between the two, so only `nearest` itself needs care.
+            if name in ("eq", "ne"):
+                return name == "ne"
+            function = getattr(operator, name[0] + ("e" if function(nearest, other) else "t"))
+        return bool(function(self.tensor, _tensor(other, self.tensor)))
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    setattr(Number, f"__{_name}__", _arithmetic(_name, is_reflected=False))
+    setattr(Number, f"__r{_name}__", _arithmetic(_name, is_reflected=True))
+for _name in ("lt", "le", "eq", "ne", "gt", "ge"):
+    setattr(Number, f"__{_name}__", _comparison(_name))
