@@ -19,7 +19,8 @@ _DEGREE = 14
 @functools.lru_cache(maxsize=None)
 def _coefficients(function: Function) -> list[float]:
     """From the highest power down, for the range from -1 to 1."""
-    series = np.polynomial.chebyshev.chebinterpolate(lambda t: function(torch.from_numpy(t)).numpy(), _DEGREE)
+    points = np.polynomial.chebyshev.chebpts1(_DEGREE + 1)
+    series = np.polynomial.chebyshev.chebfit(points, function(torch.from_numpy(points)).numpy(), _DEGREE)
     return list(map(float, np.polynomial.chebyshev.cheb2poly(series)[::-1]))
 
 

@@ -12,11 +12,11 @@ from typing import Any, Sequence
 
 import torch
 
+from torch2trt._ir.dtypes import PLAIN_DTYPES
 from torch2trt._ir.environment import Environment
 from torch2trt._ir.graph import Graph, Node, Value
 from torch2trt._ir.ops import define
 from torch2trt._ir.registry import rewrite
-from torch2trt._ir.signature import DTYPES
 from torch2trt._trt.plugins.settings import LOG_SOFTMAX, NO_SOFTMAX, SOFTMAX, ResizeArgmax
 
 from .. import plugin_routes
@@ -70,7 +70,7 @@ def fuse_resize_with_argmax(graph: Graph, env: Environment) -> Graph:
 
 def _started(node: Node) -> _Head | None:
     form = form_of(node)
-    if form is None or form.is_copy or str(form.kind) not in _BIT_EXACT_KINDS or node.args[0].dtype not in DTYPES:
+    if form is None or form.is_copy or str(form.kind) not in _BIT_EXACT_KINDS or node.args[0].dtype not in PLAIN_DTYPES:
         return None
     return _Head(node.args[0], form, node.outputs[0])
 

@@ -21,7 +21,7 @@ REFUSED = {
     "can step over an input": lambda x: F.max_pool2d(x[..., :2], (1, 2), 1, (0, 1), 3),
     "exponent must be a number": lambda x: x.long() ** x.long(),
     "outside its operand": lambda x: x.flatten()[:4].as_strided((3,), (5,)),
-    "float64": lambda x: x.double().sum().float(),
+    "float8_e5m2": lambda x: x.to(torch.float8_e5m2).float(),
     "random numbers": lambda x: x + torch.rand_like(x),
 }
 

@@ -120,7 +120,7 @@ def test_a_model_that_fails_in_eager_says_so():
     [
         ([], {}, ValueError, "holds no tensor"),
         ([X.numpy()], {}, TypeError, r"inputs\[0\] is a ndarray"),
-        ([X.double()], {}, TypeError, "input_0 is float64"),
+        ([X.to(torch.float8_e5m2)], {}, TypeError, "input_0 is float8_e5m2"),
         ([X], {"min_shapes": (1, 3, 4, 4)}, ValueError, r"like \[\(2, 3, 4, 4\)\]"),
         ([X], {"max_shapes": [(4, 3)]}, ValueError, "for an input with 4 axes"),
         ([X], {"min_shapes": [(3, 3, 4, 4)], "max_shapes": [(4, 3, 4, 4)]}, ValueError, "the sample has the shape"),

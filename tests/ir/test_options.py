@@ -149,11 +149,9 @@ def test_a_name_that_tensorrt_would_change(name, side):
 @pytest.mark.parametrize(
     "model, x, words",
     [
-        (nn.Linear(3, 3).bfloat16(), X.bfloat16(), r"input_0 is bfloat16"),
+        (nn.Identity(), X.to(torch.float8_e5m2), "input_0 is float8_e5m2"),
         (nn.Linear(3, 3).bfloat16(), X, "BFloat16"),
-        (nn.Embedding(3, 3).bfloat16(), X.long(), "computes with bfloat16"),
-        (nn.Linear(3, 3).double(), X.double(), "input_0 is float64"),
-        (nn.ReLU(), X.short(), "input_0 is int16"),
+        (nn.Identity(), X.cfloat().view(2, 3, *[1] * 6), "complex64 with 8 axes"),
         (nn.ReLU(), X.to_sparse(), "not dense"),
         (nn.ReLU(), X.view(2, 3, *[1] * 7), "with 9 axes"),
     ],

@@ -27,10 +27,10 @@ def test_one_refusal_at_many_shapes():
 
 
 def test_one_dtype_through_a_whole_model():
-    message = refusal(Net(lambda x, layers: layers(x.double()).float(), layers=stack(nn.Tanh).double()), floats(2, 3))
+    message = refusal(lambda x: x.to(torch.float8_e5m2)[1:].t().float(), floats(2, 3))
     assert message.startswith("1 operation")
-    assert message.count("computes with float64") == 1
-    assert_points_at(message, "x.double()")
+    assert message.count("computes with float8_e5m2") == 1
+    assert_points_at(message, "x.to(torch.float8_e5m2)")
 
 
 def test_one_op_at_many_lines_names_them_all_and_hides_no_other():

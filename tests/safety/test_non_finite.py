@@ -409,8 +409,8 @@ def test_antialiasing_by_layers_takes_them_only_at_fixed_shapes():
         runner(converted)(x)
 
 
-def test_a_model_of_complex_numbers_is_still_refused_at_its_line():
-    assert_points_at(refusal(lambda x: torch.fft.fft(x).abs().relu(), floats(8)), "torch.fft.fft")
+def test_a_dtype_that_no_engine_has_is_still_refused_at_its_line():
+    assert_points_at(refusal(lambda x: x.to(torch.float8_e5m2).float().relu(), floats(8)), "torch.float8_e5m2")
 
 
 def test_the_limits_survive_a_checkpoint(tmp_path):

@@ -84,7 +84,7 @@ def switch_on_if_harmless(config: Any, network: Any, steps: Sequence[Step], allo
     products = [
         (layer, step_of.get(index))
         for index, layer in enumerate(map(network.get_layer, range(network.num_layers)))
-        if _trt.layer_type(layer) in _PRODUCT_LAYERS and layer.get_input(0).dtype != trt.float16
+        if _trt.layer_type(layer) in _PRODUCT_LAYERS and layer.get_input(0).dtype.name not in ("HALF", "BF16")
         # NMS multiplies only zeros and ones, so it neither loses nor gains.
         if index not in step_of or step_of[index].op is not SURVIVORS
     ]
@@ -103,6 +103,8 @@ def _may_be_tf32(layer: Any, step: Step | None, allowed: Allowed) -> bool:
     is_convolution = _trt.layer_type(layer) in _CONVOLUTION_LAYERS
     if step is None:
         return allowed.convolutions if is_convolution else allowed.matrix_products
+    if step.is_exact:
+        return False
     if step.may_be_tf32 or step.origin in allowed.recurrent:  # the first in the place of half precision
         return True
     if step.op is aten.convolution.default:

@@ -12,8 +12,9 @@ import torch
 
 from .._base.capacity import MOST_ELEMENTS, OverCapacity
 from .._base.errors import ConversionError, dtype_name
+from .._ir.dtypes import DTYPES
 from .._ir.options import Options
-from .._ir.signature import DTYPES, MOST_AXES, Input
+from .._ir.signature import MOST_AXES, Input
 from .._ir.structure import Structure
 
 
@@ -85,11 +86,12 @@ def _check_sample(name: str, sample: torch.Tensor) -> None:
     if sample.is_meta:
         raise ValueError(f"{name} is on the meta device, so it has no values. Pass a real sample.")
     is_dense = sample.layout == torch.strided and not sample.is_nested
-    if sample.dtype not in DTYPES or not is_dense or sample.ndim > MOST_AXES:
+    if sample.dtype not in DTYPES or not is_dense or sample.ndim + sample.is_complex() > MOST_AXES:
         is_other_float = sample.is_floating_point() and sample.dtype not in DTYPES
         raise UnsupportedInput(
             f"{name} is {dtype_name(sample.dtype)} with {sample.ndim} axes{'' if is_dense else ', and not dense'}. "
-            f"An engine takes dense tensors of up to {MOST_AXES} axes, of {', '.join(map(dtype_name, DTYPES))}."
+            f"An engine takes dense tensors of up to {MOST_AXES} axes, or one fewer if complex, "
+            f"of {', '.join(map(dtype_name, DTYPES))}."
             + " Call .float() on the model and its inputs, and pass fp16_mode=True for speed."
             * is_other_float
         )

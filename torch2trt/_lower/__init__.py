@@ -12,13 +12,16 @@ import torch
 from .. import _trt
 from .._base.errors import Location, Problem, Refused
 from .._base.trees import map_leaves
+from .._ir.dtypes import CARRIERS, PLAIN_DTYPES, carrier
 from .._ir.graph import Graph, Node, Value
+from .._ir.ops import ATTENTION
 from .._ir.registry import Precision, find_converter, uncast_operands
 from .._ir.safeguards import factors_of, is_users
 from .._ir.sides import When, needed_only_when
-from .._ir.signature import DTYPES, INDEX_OUTPUT, OVERFLOW_OUTPUT
+from .._ir.signature import INDEX_OUTPUT, OVERFLOW_OUTPUT
 from .._ir.sizes import Condition, Shape, Size
 from .._trt import quirks
+from .carried import with_promoted_operands
 from .layers import Tensor, may_be_equal, storage_dtype
 from .net import Net
 
@@ -44,6 +47,7 @@ class Step:
     may_be_tf32: bool
     problem: Problem | None
     is_misshapen: bool
+    is_exact: bool = False  # its products must not use TF32
 
     @property
     def origin(self) -> int:
@@ -62,6 +66,7 @@ class Lowering:
     index_sites: list[str] = field(default_factory=list)
     _tensors: dict[Value, Tensor] = field(default_factory=dict)
     _casts: dict[tuple[Value, torch.dtype], Tensor] = field(default_factory=dict)
+    _unrounded: set[Value] = field(default_factory=set)  # bfloat16 in eager, and so far with all of float32's digits
 
     def add_nodes(self, graph: Graph, input_names: Sequence[str], skipped: Mapping[Node, Problem]) -> None:
         """Empties the nodes of their arguments, so that a folded weight is freed once the network has its copy."""
@@ -113,7 +118,7 @@ class Lowering:
         operands, uncast = [x for x in computed if x not in exempt], [x for x in computed if x in exempt]
         is_rounded = node.precision == torch.float16 or node.is_widened or node in self.left_to_the_builder
         call = node.op, node.location, operands, uncast, node.outputs
-        self.steps.append(Step(*call, layers, is_rounded, node.may_be_tf32, problem, is_misshapen))
+        self.steps.append(Step(*call, layers, is_rounded, node.may_be_tf32, problem, is_misshapen, node.is_exact))
 
     def _confirm(self, made: Sequence[tuple[str, Location, list[Tensor]]]) -> None:
         """Only the first rejection tells, since every later layer that reads its result is rejected too."""
@@ -139,7 +144,7 @@ class Lowering:
         for value, name in zip(graph.outputs, names):
             self.net.label = name
             try:
-                self.mark(self._operand(value, value.dtype), name)
+                self.mark(self._operand(value, value.dtype), name, value.dtype)
             except Refused as refusal:
                 self.problems.append(Problem(f"{name} cannot be returned: {refusal}.", graph.location_of(value)))
         for name, checks in {OVERFLOW_OUTPUT: self.net.magnitudes, INDEX_OUTPUT: self.net.index_faults}.items():
@@ -147,10 +152,10 @@ class Lowering:
                 self.mark(self.net.concat(checks, 0), name)
 
     def add_input(self, name: str, value: Value) -> Tensor:
-        net, dtype = self.net, value.dtype if value.dtype in DTYPES else torch.float32
+        net, dtype = self.net, carrier(value.dtype) if _is_known(value.dtype) else torch.float32
         net.label = name
         lengths = tuple(-1 if isinstance(length, Size) else length for length in value.shape)
-        handle = net.network.add_input(name, _trt.to_trt_dtype(_boundary_dtype(dtype, lengths)), lengths)
+        handle = net.network.add_input(name, _trt.to_trt_dtype(self._boundary(dtype, value.dtype, lengths)), lengths)
         handle = handle and net.convert(handle, storage_dtype(dtype))
         return net.with_shape(Tensor(dtype, (), handle), value.shape)
 
@@ -161,12 +166,15 @@ class Lowering:
             net.node = node = replace(node, precision=torch.float32)
             # In any other op, arithmetic may be on coordinates.
             net.unpinned = _POINTWISE if torch.Tag.pointwise in node.op.tags else _WINDOWED
+        # Attention's scores are left in float32, as in eager.
+        is_native = net.has_bfloat16 and node.op is not ATTENTION and not is_users(node)
+        net.multiplies_in_bfloat16 = is_native and node.outputs[0].dtype == torch.bfloat16
         try:
             for index, (value, result) in enumerate(zip(node.outputs, self._convert(node))):
                 if net.is_used(index):
                     if result is None:
                         raise Refused(f"its result {index} is not supported")
-                    self._tensors[value] = self._as_declared(result, value)
+                    self._tensors[value] = self._as_declared(self._rounded(result, value, node), value)
         except Refused as refusal:
             return refusal
         finally:
@@ -184,12 +192,14 @@ class Lowering:
 
         def operand(value: Value) -> Tensor:
             is_cast = value.dtype.is_floating_point and value not in uncast
+            if value in self._unrounded and any(y.dtype != value.dtype for y in node.outputs):
+                return self.net.once(("rounded", value), lambda: self.net.cast(self._tensors[value], value.dtype))
             return self._operand(value, node.precision if is_cast else None)
 
         if converter.precision is Precision.HALF or is_users(node):
             self._guard(node)
         args, kwargs = map_leaves(Value, operand, (node.args, node.kwargs))
-        results = converter.function(self.net, *args, **kwargs)
+        results = converter.function(self.net, *with_promoted_operands(self.net, node, args), **kwargs)
         return [results] if isinstance(results, Tensor) else list(results)
 
     def _guard(self, node: Node) -> None:
@@ -208,26 +218,38 @@ class Lowering:
             )
 
     def _operand(self, value: Value, dtype: torch.dtype | None) -> Tensor:
-        key = value, dtype or value.dtype
+        key = value, carrier(dtype or value.dtype)
         if key not in self._casts:
             tensor = self._tensors[value] if value.constant is None else self.net.constant(value.constant)
             if value.constant is not None and value.dtype.is_floating_point:
                 return self.net.cast(tensor, key[1])  # not kept, or every weight would stay in memory twice
-            self._casts[key] = tensor if value.dtype not in DTYPES else self.net.cast(tensor, key[1])
+            self._casts[key] = self.net.cast(tensor, key[1]) if _is_known(value.dtype) else tensor
         return self._casts[key]
+
+    def _rounded(self, result: Tensor, value: Value, node: Node) -> Tensor:
+        """To a dtype that has a carrier. Imitating bfloat16 is costly, so that waits for a change of dtype."""
+        if value.dtype not in CARRIERS:
+            return result
+        is_passed_on = any(x.dtype == value.dtype and x.constant is None for x in node.inputs)
+        if is_passed_on and node.op.is_view and self._unrounded.isdisjoint(node.inputs):
+            return result
+        if is_passed_on and value.dtype == torch.bfloat16 and not self.net.has_bfloat16:
+            self._unrounded.add(value)
+            return self.net.cast(result, torch.float32)
+        return self.net.cast(result, value.dtype)
 
     def _as_declared(self, result: Tensor, value: Value) -> Tensor:
         """Holds a converter to the shape and dtype that eager gives."""
         if value.dtype == torch.float16 and result.dtype == torch.float32 and not self.net.unpinned:
             result = self.net.cast(result, torch.float16)
         is_other_float = {value.dtype, result.dtype} == {torch.float32, torch.float16}
-        if not may_be_equal(result.shape, value.shape) or (result.dtype != value.dtype and not is_other_float):
+        if not may_be_equal(result.shape, value.shape) or (result.dtype != carrier(value.dtype) and not is_other_float):
             made = Value(result.shape, result.dtype, value.device)
             raise Misshapen(f"its converter made {made}, where eager gives {value}")
         return self.net.with_shape(result, value.shape) if result.constant is None else result
 
-    def mark(self, tensor: Tensor, name: str) -> None:
-        net, dtype = self.net, _boundary_dtype(tensor.dtype, tensor.shape)
+    def mark(self, tensor: Tensor, name: str, in_eager: torch.dtype | None = None) -> None:
+        net, dtype = self.net, self._boundary(tensor.dtype, in_eager, tensor.shape)
         handle = net.convert(net.handle(tensor), dtype)
         # An input cannot also be an output, and a tensor that is marked twice stays one output.
         if handle.is_network_input or handle.is_network_output or tensor.constant is not None:
@@ -235,9 +257,14 @@ class Lowering:
         handle.name = name
         _trt.mark_output(net.network, handle, _trt.to_trt_dtype(dtype))
 
+    def _boundary(self, dtype: torch.dtype, in_eager: torch.dtype | None, shape: Shape) -> torch.dtype:
+        if in_eager == torch.bfloat16 and self.net.has_bfloat16:
+            return torch.bfloat16
+        return storage_dtype(dtype) if dtype == torch.uint8 and 0 in shape and quirks.CANNOT_CAST_EMPTY_BYTES else dtype
 
-def _boundary_dtype(dtype: torch.dtype, shape: Shape) -> torch.dtype:
-    return storage_dtype(dtype) if dtype == torch.uint8 and 0 in shape and quirks.CANNOT_CAST_EMPTY_BYTES else dtype
+
+def _is_known(dtype: torch.dtype) -> bool:
+    return carrier(dtype) in PLAIN_DTYPES
 
 
 def uses_half(graph: Graph) -> bool:

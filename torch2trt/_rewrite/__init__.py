@@ -11,10 +11,11 @@ from .._capture import Capture
 from .._ir.environment import Environment
 from .._ir.graph import Graph, Node, Value
 from .._ir.registry import find_rewrite
+from .complex_pairs import as_pairs
 from .decompose import decomposed
 from .fold import folded
 from .padded import Trims, padded
-from .precision import with_precisions
+from .precision import needing_all_of_float32, with_precisions
 from .users_ops import around_users_ops
 
 
@@ -29,6 +30,7 @@ class Rewriting:
     kept: Collection[str] = ()  # the submodules that stay in float32
     to_widen: Collection[Location] = ()  # the products that must add in float32
     kept_values: Collection[Value] = ()
+    exact: Collection[int] = ()  # the origins of what is float64 or complex in eager
     trims: Trims = ()
     problems: Sequence[Problem] = ()
 
@@ -44,6 +46,11 @@ def _fold_constants(r: Rewriting) -> Rewriting:
     return replace(r, graph=folded(r.graph))
 
 
+def _split_complex(r: Rewriting) -> Rewriting:
+    graph, problems = as_pairs(r.graph, r.captured.symbols)
+    return replace(r, graph=graph, problems=problems, exact=needing_all_of_float32(r.graph))
+
+
 def _decompose(r: Rewriting) -> Rewriting:
     return replace(r, graph=decomposed(r.graph, r.captured.symbols))
 
@@ -52,7 +59,7 @@ def _pad_counts(r: Rewriting) -> Rewriting:
     if not r.captured.symbols.counts:
         return replace(r, trims=[[] for _ in r.graph.outputs])
     graph, trims, problems = padded(r.graph, r.captured.symbols, r.captured.count_conditions)
-    return _fold_constants(_decompose(replace(r, graph=graph, trims=trims, problems=problems)))
+    return _fold_constants(_decompose(replace(r, graph=graph, trims=trims, problems=[*r.problems, *problems])))
 
 
 def _note_kept_values(r: Rewriting) -> Rewriting:
@@ -65,7 +72,8 @@ def _of_converters(name: str) -> Pass:
 
 
 def _choose_precisions(r: Rewriting) -> Rewriting:
-    return replace(r, graph=with_precisions(r.graph, r.in_half, r.is_kept, r.to_widen, r.env.safeguards.beyond_half))
+    beyond_half = r.env.safeguards.beyond_half
+    return replace(r, graph=with_precisions(r.graph, r.in_half, r.is_kept, r.to_widen, beyond_half, r.exact))
 
 
 class For(enum.Flag):
@@ -79,6 +87,7 @@ class For(enum.Flag):
 
 PASSES: list[tuple[Pass, For]] = [
     (_fold_constants, For.ALL),
+    (_split_complex, For.ALL),
     (_decompose, For.ALL),
     (_fold_constants, For.ALL),
     (_of_converters("give_nms_to_the_plugin"), For.ENGINE),

@@ -11,14 +11,15 @@ import torch
 from .._base.errors import ConversionError, warn_caller
 from .._capture import Capture
 from .._capture.inputs import is_varied
+from .._ir.dtypes import DTYPES, as_real
 from .._ir.graph import Graph
 from .._ir.limits import Limit, peak
 from .._ir.options import Options
 from .._ir.safeguards import Safeguards
-from .._ir.signature import DTYPES
 from .._numerics import is_product
 from .._rewrite import as_computed
 from . import roles
+from .float64 import with_float64_limits
 from .search import Search
 
 Batches = Iterable[Sequence[torch.Tensor]]
@@ -38,10 +39,13 @@ def safeguards_for(
     graph = as_computed(captured, options.fp16_mode, kept)
     if any(x.constant is None and x.dtype not in DTYPES for x in graph.used_values()):
         return Safeguards()  # lowering refuses it
+    runs = [replace(run, inputs=list(map(as_real, run.inputs))) for run in captured.runs]
+    captured = replace(captured, runs=runs)
     search = Search(graph, captured, may_leave_half=not options.use_onnx)
     for node, fault in search.faults_without_safeguards() if options.use_onnx else ():
         raise ConversionError(f"In an ONNX network, {node} {fault}. It is {node.location.with_source()}\n{_ADVICE}")
     found = search.safeguards()
+    found = replace(found, limits=with_float64_limits(graph, captured, found.limits))
     exact = (found.non_finite.get(node.origin) for node in graph.nodes if is_product(node))
     if not is_varied(captured.runs[0].inputs) and (source := next(filter(None, exact), None)):
         warn_caller(

@@ -21,7 +21,7 @@ from ...._ir.ops import (
 )
 from ...._ir.schemas import SYMBOLIC
 from ..symbols import Symbols
-from . import attention, bags, norms
+from . import attention, bags, fourier, norms
 from .indexing import get_item, set_item, take_along_dim
 from .recurrent import Sequences
 
@@ -133,6 +133,7 @@ def replacements(symbols: Symbols) -> dict[Any, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = {
         _interpolate: partial(interpolate, symbols),
         **{function: partial(on_numbers, symbols, function) for function in _ON_NUMBERS},
+        **fourier.REPLACEMENTS,
         **norms.REPLACEMENTS,
         attention.scaled_dot_product_attention: attention.attention,
         attention.multi_head_attention_forward: attention.multi_head_attention,

@@ -1,0 +1,31 @@
+"""Promotion to a dtype that converters never see, since a carrier stands for it."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import torch
+
+from .._ir.dtypes import CARRIERS
+from .._ir.graph import Node, Value
+from .._ir.sizes import Size, is_float
+from .net import Net
+
+# What these give depends on how an operand was rounded or wrapped, as in `x == 0.1`, and not only on the result's own.
+_CHOOSING = ("eq", "ne", "lt", "le", "gt", "ge", "maximum", "minimum", "fmax", "fmin")
+
+
+def with_promoted_operands(net: Net, node: Node, args: Sequence[Any]) -> Sequence[Any]:
+    if node.op_name not in _CHOOSING or not any(x.dtype in CARRIERS for x in node.inputs):
+        return args
+    dtype = torch.result_type(*map(_like, node.args))
+    pairs = zip(node.args, args)
+    return [
+        x if dtype not in CARRIERS or getattr(own, "dtype", None) == dtype else net.cast(x, dtype) for own, x in pairs
+    ]
+
+
+def _like(operand: Any) -> Any:
+    if isinstance(operand, Value):
+        return torch.empty((1,) * min(len(operand.shape), 1), dtype=operand.dtype, device="meta")
+    return (0.0 if is_float(operand) else 0) if isinstance(operand, Size) else operand

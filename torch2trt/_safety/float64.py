@@ -1,0 +1,146 @@
+"""An engine computes float64 in float32. This finds whether that shows, and from which magnitude of the inputs it does.
+
+The graph runs both ways in PyTorch. They are compared where the float64 values end: in a result, or in another dtype.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Sequence
+
+import torch
+
+from .._base.errors import ConversionError
+from .._base.trees import map_leaves
+from .._capture import Capture, Run, run_graph
+from .._capture.inputs import is_varied
+from .._ir.graph import Graph, Node, Value
+from .._ir.limits import Limit, peak
+from .._ir.schemas import scalar_operands
+from .._numerics import Rounding, differs
+from .._numerics.eager import IndexGuard, as_in_an_engine, unless_eager_rejects
+from .._numerics.full_float32 import full_float32
+from .._numerics.simulation import varied_runs
+from .._numerics.tolerances import Scales
+from . import ops, roles
+
+_FLOAT32 = torch.finfo(torch.float32)
+_LARGEST = 2.0**24  # beyond it, float32 cannot even count
+_RUNGS = [4.0**power for power in range(13)]
+_VALUES_PER_NEAR_TIE = 1000
+_CHOOSERS = ("amax", "amin", "max", "min", "topk", "sort")
+_ADVICE = (
+    "TensorRT has no float64, so an engine computes it in float32. Do this step before the converted module, such as "
+    "taking an origin off times or coordinates, or call .float() first if float32 is enough."
+)
+
+
+def with_float64_limits(graph: Graph, captured: Capture, limits: dict[int, Limit]) -> dict[int, Limit]:
+    """Raises if float32 is not enough for the samples themselves."""
+    graph = graph.pruned(_ends(graph))
+    if not graph.outputs:
+        return limits
+    numbers = [n for n, x in enumerate(graph.inputs) if x.dtype != torch.bool and roles.reaches_floats(graph, x)]
+    numbers = [n for n in numbers if graph.inputs[n] in graph.used_values()]
+    _check_samples(graph, captured, numbers)
+    sample, run = captured.runs[:2]  # the second has no constant input, whose differences would all be 0
+    is_scalable = not any(ops.is_opaque(node) and not node.count_made for node in graph.nodes)
+    room = 0.0
+    for rung in _RUNGS if is_scalable else ():
+        if any(_differs_on(graph, captured, moved) for moved in _moved(run, numbers, rung)):
+            break
+        room = rung
+    found = dict(limits)
+    for number in numbers:
+        x, limit = run.inputs[number], limits.get(number, Limit(_FLOAT32.max))
+        seen = max(peak(x), peak(sample.inputs[number]) if is_varied([sample.inputs[number]]) else 0)
+        magnitude = min(seen + (room if is_scalable else seen / 2), limit.magnitude, max(_LARGEST, seen))
+        if x.is_floating_point() or magnitude < torch.iinfo(x.dtype).max:
+            found[number] = replace(limit, magnitude=magnitude, is_for_float64=True)
+    return found
+
+
+def _ends(graph: Graph) -> list[Value]:
+    """A float64 input that is only moved and then made float32 is exactly as in eager, so that is no end."""
+    computed: set[Value] = set()
+    ends = [y for y in graph.outputs if y.dtype == torch.float64 and y.constant is None]
+    used = set(graph.used_values())
+    for node in graph.nodes:
+        wide = [x for x in node.inputs if x.dtype == torch.float64 and (x.constant is None or x.shape)]
+        only_moves = node.op_name in ops.COPIES | ops.PICKS and node.op_name not in _CHOOSERS
+        is_exact = only_moves and computed.isdisjoint(wide)
+        for y in filter(used.__contains__, node.outputs):
+            if y.dtype == torch.float64:
+                computed.update([] if is_exact else [y])
+            elif wide and not (is_exact and y.dtype.is_floating_point):
+                ends.append(y)
+    return list(dict.fromkeys(ends))
+
+
+def _check_samples(graph: Graph, captured: Capture, numbers: Sequence[int]) -> None:
+    for node in graph.nodes:
+        is_wide = any(x.dtype == torch.float64 and x.constant is None for x in (*node.inputs, *node.outputs))
+        for number in scalar_operands(node.op, node.args, node.kwargs) if is_wide else ():
+            if isinstance(number, float) and (
+                0 < abs(number) < _FLOAT32.tiny or _FLOAT32.max < abs(number) < torch.inf
+            ):
+                raise _refusal(node, f"is given {number:g}, which float32 cannot hold")
+    everything = graph.pruned([y for node in graph.nodes for y in node.outputs if y in graph.used_values()])
+    is_of_numbers = all(x.numel() == 1 for x in captured.runs[0].inputs)  # which only seem to be constant
+    for run in captured.runs if is_of_numbers else varied_runs(captured):
+        if _differs_on(graph, captured, run):
+            first = _differs_on(everything, captured, run)[0]
+            node = next(node for node in graph.nodes if first in node.outputs)
+            raise _refusal(node, f"needs more than float32's precision or range on {run.label}")
+    for number in numbers:
+        x = captured.runs[0].inputs[number]
+        if x.element_size() > 2 and x.dtype != torch.float32 and peak(x) > _LARGEST:
+            raise ConversionError(
+                f"Input {number} holds {peak(x):.6g} and is used in float64. Beyond {_LARGEST:.0f}, float32 does not "
+                f"even tell whole numbers apart.\n{_ADVICE}"
+            )
+
+
+def _refusal(node: Node, fault: str) -> ConversionError:
+    return ConversionError(f"{node} {fault}. It is {node.location.with_source()}\n{_ADVICE}")
+
+
+def _moved(run: Run, numbers: Sequence[int], room: float) -> list[Run]:
+    """With larger inputs: stretched, and shifted either way, so that their differences have fewer digits."""
+
+    def moved(x: torch.Tensor, direction: int) -> torch.Tensor:
+        y = x.double() + direction * room if direction else x.double() * (1 + room / (peak(x) or 1))
+        bounds = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)
+        return torch.where(y.isfinite(), y.clamp(float(bounds.min), float(bounds.max)), y).to(x.dtype)
+
+    return [
+        replace(run, inputs=[moved(x, direction) if n in numbers else x for n, x in enumerate(run.inputs)])
+        for direction in (0, 1, -1)
+    ]
+
+
+def _differs_on(graph: Graph, captured: Capture, run: Run) -> list[Value]:
+    """The outputs that float32 changes by more than its own rounding."""
+
+    def narrowed(tree: Any) -> Any:
+        return map_leaves(torch.Tensor, lambda x: x.float() if x.dtype == torch.float64 else x, tree)
+
+    def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Any:
+        return narrowed(as_in_an_engine(node, args, results))
+
+    call = graph, run.inputs, run.lengths, captured.custom_calls
+    with unless_eager_rejects(), full_float32(), IndexGuard():  # type: ignore[no-untyped-call]
+        pairs = zip(run_graph(*call, after, lambda node, args: narrowed(args)), run_graph(*call, as_in_an_engine))
+        return [y for y, (got, want) in zip(graph.outputs, pairs) if not _agree(got, want)]
+    return []
+
+
+def _agree(got: torch.Tensor, want: torch.Tensor) -> bool:
+    if got.shape != want.shape:
+        return False
+    is_other = differs(got, want)
+    if not want.is_floating_point():
+        return int(is_other.sum()) <= want.numel() // _VALUES_PER_NEAR_TIE
+    like = want.float() if want.dtype == torch.float64 else want
+    tolerance = Scales(like, Rounding("float32")).tolerances((), ())
+    return not (is_other & ~((got.double() - want.double()).abs() <= tolerance)).any()
