@@ -72,6 +72,13 @@ def test_a_causal_convolution_by_transforms():
     assert_matches_eager(model, floats(1, 2, 9), also=others, tolerance=TOLERANCE, **ranges((1, 2, 2), (1, 2, 40)))
 
 
+def test_a_learned_filter_whose_spectrum_is_not_symmetric():
+    def filtered(x, weight):
+        return fft.irfft2(fft.rfft2(x, norm="ortho") * torch.view_as_complex(weight), x.shape[-2:], norm="ortho")
+
+    assert_matches_eager(Net(filtered, weight=floats(3, 14, 8, 2)), floats(2, 3, 14, 14), tolerance=TOLERANCE)
+
+
 def log_mel(x, window, bank):
     power = torch.stft(x, 200, 80, window=window, return_complex=True).abs() ** 2
     return (bank @ power).clamp(min=1e-10).log10()

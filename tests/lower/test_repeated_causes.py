@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from support import Net, assert_points_at, floats, refusal
+from support import assert_points_at, floats, refusal
 
 
 class Digamma(nn.Module):

@@ -20,7 +20,7 @@ from torch2trt._ir.limits import Limit
 from torch2trt._runtime import screening
 from torch2trt._trt import quirks
 
-DTYPES = [torch.float32, torch.float16, torch.int32, torch.int64]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64]
 
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs CUDA's assembler")
@@ -36,7 +36,8 @@ def test_the_kernel_assembles(dtype, tmp_path):
 @pytest.mark.parametrize("takes", [(), ("nan",), ("inf",), ("nan", "-inf")])
 def test_the_kernel_finds_one_value_anywhere(dtype, takes):
     screen = screening.Screen({"x": Limit(1000.0, takes)}, {"other": dtype, "x": dtype})
-    values = {1000: True, -1000: True, 1001: False, -1001: False}
+    beyond = 1004 if dtype == torch.bfloat16 else 1001
+    values = {1000: True, -1000: True, beyond: False, -beyond: False}
     if dtype.is_floating_point:
         values.update({value: str(value) in takes for value in (nan, inf, -inf)})
     for count in (1, 1025, 3_000_001):
