@@ -54,8 +54,8 @@ class TRTModule(torch.nn.Module):
 
     Attributes:
         cuda_graphs: By default, None, repeated calls replay a CUDA graph where that is known to be safe. False prevents
-            it. True allows it for any engine and beside other threads, whose `torch.cuda.synchronize()` then fails
-            during a capture.
+            it. True allows it for any engine and beside busy threads, whose `cudaDeviceSynchronize` fails during
+            a capture.
         check_int64: On TensorRT 8, an int64 value beyond int32 raises. False saves that check's wait for the GPU, and
             such a value then gives a wrong result. It is not saved in a checkpoint.
         input_names: The names of the engine's inputs.

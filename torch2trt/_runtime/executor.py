@@ -14,8 +14,9 @@ from .._ir.signature import Signature
 from . import threads
 from .context import ALIGNMENT, Context
 from .graphs import Addresses, Graphs
+from .int64_inputs import Int64Inputs
 from .outputs import Buffers, Outputs
-from .screening import Int32Screen, Screen
+from .screening import Screen
 
 
 class NoReplay(Exception):
@@ -39,11 +40,12 @@ class Executor:
         self._stream: torch.cuda.Stream | None = None
         self._raw_stream: int | None = None
         self._screen: Screen | None = None
+        self._int64_inputs = Int64Inputs((), {})
         if signature.limits or not self._binds_inputs_as_given:
             with torch.cuda.device(device):
                 dtypes = {name: self._context.dtypes[name] for name in self._context.input_names}
                 self._screen = Screen(signature.limits, dtypes) if signature.limits else None
-                self._int32_screen = Int32Screen(ports, dtypes)
+                self._int64_inputs = Int64Inputs(ports, dtypes)
         self._must_replay = False
 
     @property
@@ -85,10 +87,9 @@ class Executor:
                 self._accepted = described
             if self.signature.needs_dense:
                 self.signature.check_layouts(given)
-            awaits_int64 = False
             if not self._binds_inputs_as_given:
-                awaits_int64 = check_int64 and self._int32_screen.start(given)
-                tensors = list(self.signature.narrow(tensors, self._context.dtypes, check_int64=False).values())
+                tensors = self._int64_inputs.begin(given, check_int64)
+                tensors = list(self.signature.narrow(tensors, self._context.dtypes).values())
             addresses: Addresses = ()
             copies = []  # they must live until the launch
             for x in tensors:
@@ -98,7 +99,7 @@ class Executor:
                     address = copies[-1].data_ptr()
                 addresses += (address,)
             buffers, is_suspect = self._screened(addresses, cuda_graphs)
-            may_have_wrapped = awaits_int64 and not self._int32_screen.passes()
+            may_have_wrapped = self._int64_inputs.end()
         if may_have_wrapped:
             self.signature.narrow(given, self._context.dtypes)  # says where
         if is_suspect:
@@ -125,9 +126,9 @@ class Executor:
             buffers = Buffers(self._outputs, setting)
         if not (self._replays_by_default if cuda_graphs is None else cuda_graphs):
             return self._enqueue(inputs, buffers, stream)
-        addresses = inputs + buffers.addresses
+        addresses = inputs + buffers.addresses + self._int64_inputs.key
         if self._must_replay:
-            self._replay_anew(inputs, buffers, stream)
+            self._replay_anew(addresses, inputs, buffers, stream)
         elif not self._graphs.replay(addresses, stream):
             self._enqueue(inputs, buffers, stream)
             self._graphs.capture_if_due(addresses, partial(self._record, inputs, buffers), bool(cuda_graphs))
@@ -135,18 +136,19 @@ class Executor:
             self._ready = Buffers(self._outputs, setting)
         return buffers
 
-    def _replay_anew(self, inputs: Addresses, buffers: Buffers, stream: int) -> None:
+    def _replay_anew(self, addresses: Addresses, inputs: Addresses, buffers: Buffers, stream: int) -> None:
         """TensorRT must have run before a capture. That run's results are wiped, so that they cannot stand in."""
         for result in self._enqueue(inputs, buffers, stream).results.values():
             result.zero_()
         with threads.held_back() as is_safe:
             if is_safe:
-                self._graphs.capture(inputs + buffers.addresses, partial(self._record, inputs, buffers))
-        if not self._graphs.replay(inputs + buffers.addresses, stream):
+                self._graphs.capture(addresses, partial(self._record, inputs, buffers))
+        if not self._graphs.replay(addresses, stream):
             raise NoReplay
         torch.cuda.current_stream().synchronize()  # the inputs are checked twice, and a call waits only for the first
 
     def _enqueue(self, inputs: Addresses, buffers: Buffers, stream: int, is_callers_graph: bool = False) -> Buffers:
+        self._int64_inputs.enqueue(stream, is_callers_graph)
         if self._screen:
             self._screen.launch(inputs, stream, asserts=is_callers_graph)
         with buffers.widening():

@@ -17,7 +17,6 @@ from typing import Any, Mapping, Sequence
 import torch
 
 from .._ir.limits import NON_FINITE, Limit
-from .._ir.signature import INT32, Input
 from . import cuda
 
 _THREADS, _MOST_BLOCKS, _VALUES_PER_THREAD = 256, 1024, 4
@@ -71,35 +70,6 @@ class Screen:
             passes &= not check.status[1]
         self._is_pending = False
         return passes
-
-
-class Int32Screen(Screen):
-    """For the int64 inputs that the engine takes as int32. It reads the caller's tensors, so is in none of our graphs.
-
-    The kernel compares floats, so it also suspects the last few values that do fit.
-    """
-
-    def __init__(self, ports: Sequence[Input], dtypes: Mapping[str, torch.dtype]) -> None:
-        self._places = [
-            n for n, port in enumerate(ports) if (port.dtype, dtypes.get(port.name)) == (torch.int64, torch.int32)
-        ]
-        names = [ports[n].name for n in self._places]
-        super().__init__(dict.fromkeys(names, Limit(INT32.max - 255)), dict.fromkeys(names, torch.int64))
-
-    def start(self, given: Sequence[torch.Tensor]) -> bool:
-        """Says whether there is a verdict to wait for."""
-        if not self._places:
-            return False
-        tensors, is_callers_graph = (
-            [given[n].contiguous() for n in self._places],
-            torch._C._cuda_isCurrentStreamCapturing(),
-        )
-        self.set_counts([x.numel() for x in tensors])
-        if not is_callers_graph:
-            self.reset()
-        stream = torch._C._cuda_getCurrentRawStream(tensors[0].device.index)
-        self.launch([x.data_ptr() for x in tensors], stream, asserts=is_callers_graph)
-        return not is_callers_graph
 
 
 def _wait_for(status: ctypes.Array[c_uint32]) -> None:
