@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 from .. import _trt
-from .._base.errors import ConversionError, report
+from .._base.errors import BuildError, ConversionError, report
 from .._capture import Capture
 from .._ir.environment import Environment
 from .._ir.limits import Limit
@@ -23,7 +23,8 @@ from .._lower.unconvertible import check
 from .._rewrite import rewrite
 from .._rewrite.fold import folded
 from .._trt import weak_typing
-from . import engine_cache, onnx, tf32
+from .._trt.plugins.settings import KINDS
+from . import engine_cache, inner_engine, onnx, tf32
 from .builder import configure
 from .int8.cache import CalibrationCache
 from .int8.calibrating import calibrating
@@ -49,6 +50,7 @@ class Definition:
     routes: Sequence[Route] = ()
     digest: str | None = None  # the graph's, if its engine may be cached
     steps: Sequence[Step] = ()  # none for an ONNX model
+    possible_tail: frozenset[int] = frozenset()  # the origins of what could go to an inner engine, but has not
     around_the_build: Callable[[], ContextManager[Any]] = contextlib.nullcontext
 
     @property
@@ -136,7 +138,15 @@ def _lowered(request: Request, captured: Capture, builder: Any, env: Environment
     guarded = {*safeguards.non_finite, *safeguards.beyond_half}
     quantised = {node for node in quantizable(graph) if node.origin not in guarded} if request.calibrates else set()
     lowering = Lowering(net, left_to_the_builder=quantised)
-    lowering.add_nodes(graph, [port.name for port in request.ports], skipped=check(graph))
+    split = inner_engine.possible_split(request, graph, env)
+    front, tail = split if split and inner_engine.is_taken(request, split[1]) else (graph, None)
+    lowering.add_nodes(front, [port.name for port in request.ports], skipped=check(front))
+    nets = [net]
+    if tail:
+        try:
+            nets += [inner_engine.add_tail(lowering, tail, request, builder, messages, is_cached=digest is not None)]
+        except BuildError:  # the fallbacks of a whole network know what to do
+            return _uncalibrated(request.changed(has_inner_engine=False), messages, builds=True)
     if request.on_lowered:
         request.on_lowered(lowering)
     problems = [*lowering.problems, *rewritten.problems, *captured.problems]
@@ -155,7 +165,7 @@ def _lowered(request: Request, captured: Capture, builder: Any, env: Environment
                 request.placement.place(env.builder_config, layer, step.location.submodule)
 
     # A loop's test and a user's plugin may do work on the host, which a graph would leave out.
-    is_plain = _trt.count_layers(net.network, "PLUGIN") == net.own_plugin_layers and not net.has_loops
+    is_plain = all(_trt.count_layers(n.network, "PLUGIN") == n.own_plugin_layers and not n.has_loops for n in nets)
     signature = replace(
         signature,
         precision="half" if has_half else None,
@@ -178,6 +188,7 @@ def _lowered(request: Request, captured: Capture, builder: Any, env: Environment
         routes=net.routes,
         digest=digest,
         steps=lowering.steps,
+        possible_tail=frozenset(node.origin for node in split[1].nodes) if split and not tail else frozenset(),
     )
 
 
@@ -185,7 +196,7 @@ def _unread_results_of_plugins(network: Any) -> list[str]:
     layers = list(_trt.layers_of(network))
     read = {x.name for layer in layers for x in map(layer.get_input, range(layer.num_inputs)) if x is not None}
     plugins = (layer for layer in layers if _trt.layer_type(layer) == "PLUGIN_V2")
-    made = (layer.get_output(0) for layer in plugins)
+    made = (layer.get_output(0) for layer in plugins if _trt.downcast(layer).plugin.plugin_type in KINDS)
     return [y.name for y in made if y.is_network_output and y.name not in read]
 
 

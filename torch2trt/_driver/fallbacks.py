@@ -22,6 +22,12 @@ class Fallback(NamedTuple):
     gives_up: str = ""  # for a warning. A wrong engine has its own, and a resize's route tells of itself
 
 
+def _with_an_inner_engine(made: Definition, error: ConversionError) -> Request | None:
+    blamed = {step.origin for step in faults.named_steps(str(error), made.network, made.steps)}
+    is_of_use = made.possible_tail and made.request.options.has_inner_engine is None and blamed <= made.possible_tail
+    return made.request.changed(has_inner_engine=True) if is_of_use else None
+
+
 def _without_half(made: Definition, error: ConversionError) -> Request | None:
     return made.request.changed(fp16_mode=False) if made.request.options.fp16_mode else None
 
@@ -78,6 +84,7 @@ def _with_all_sums_widened(made: Definition, error: ConversionError) -> Request 
 
 
 FALLBACKS = (
+    Fallback(UnsafeInHalf, _with_an_inner_engine),
     Fallback(UnsafeInHalf, _without_half, "fp16_mode"),
     Fallback(BuildError, _avoiding_blamed_resizes),
     Fallback(BuildError, _without_plugins, "its plugins"),

@@ -50,6 +50,7 @@ class Options:
     others: Mapping[str, Any] = field(default_factory=dict)  # the module, the inputs and unknown keywords
     unbuilt_resizes: frozenset[Location] = frozenset()  # these must avoid the layer, after a failed build
     nms_by_layers: bool = False  # as in version 1.0.0, to know its calibrations
+    has_inner_engine: bool | None = None  # set after a failed build
 
     def keywords(self) -> dict[str, Any]:
         """As the caller would give them."""
@@ -59,4 +60,5 @@ class Options:
         return self.int8_calib_cache is not None and os.path.exists(self.int8_calib_cache)
 
 
-KEYWORDS = [each.name for each in fields(Options) if each.name not in ("others", "unbuilt_resizes", "nms_by_layers")]
+_NAMES = [each.name for each in fields(Options)]
+KEYWORDS = _NAMES[: _NAMES.index("others")]

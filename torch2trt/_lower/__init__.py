@@ -144,12 +144,20 @@ class Lowering:
         for value, name in zip(graph.outputs, names):
             self.net.label = name
             try:
-                self.mark(self._operand(value, value.dtype), name, value.dtype)
+                self.mark(self.tensor_of(value), name, value.dtype)
             except Refused as refusal:
                 self.problems.append(Problem(f"{name} cannot be returned: {refusal}.", graph.location_of(value)))
         for name, checks in {OVERFLOW_OUTPUT: self.net.magnitudes, INDEX_OUTPUT: self.net.index_faults}.items():
             if checks:
                 self.mark(self.net.concat(checks, 0), name)
+
+    def tensor_of(self, value: Value) -> Tensor:
+        """In the value's own dtype, or the one that carries it."""
+        return self._operand(value, value.dtype)
+
+    def bind(self, value: Value, tensor: Tensor) -> None:
+        """For a value that none of the nodes makes."""
+        self._tensors[value] = tensor
 
     def add_input(self, name: str, value: Value) -> Tensor:
         net, dtype = self.net, carrier(value.dtype) if _is_known(value.dtype) else torch.float32

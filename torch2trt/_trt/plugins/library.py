@@ -23,7 +23,8 @@ BUILD_COMMAND = "python -m torch2trt.plugins build"
 VARIABLE = "TORCH2TRT_PLUGINS"
 _PACKAGED = Path(__file__).with_name(FILE_NAME)  # by `setup.py --plugins`
 _NVIDIAS_FILE_NAME, _NVIDIAS_PLUGIN = "libtorch2trt_plugins.so", "ReflectionPad2dPlugin"
-_NAMES = re.compile("|".join(sorted(KINDS, reverse=True)).encode())
+INNER_ENGINE = "Torch2trtInnerEngine"  # only for TensorRT 8
+_NAMES = re.compile("|".join(sorted([*KINDS, INNER_ENGINE], reverse=True)).encode())
 
 
 class Unavailable(Exception):
@@ -149,6 +150,12 @@ def create(settings: Settings) -> Any:
     return creator(settings.name).create_plugin(settings.name, trt.PluginFieldCollection(fields))
 
 
+def create_inner_engine(plan: Any) -> Any:
+    trt, name, data = _trt.library(), "plan", np.frombuffer(plan, np.int8)
+    field = trt.PluginField(name, data, trt.PluginFieldType.INT8)
+    return creator(INNER_ENGINE).create_plugin(INNER_ENGINE, trt.PluginFieldCollection([field]))
+
+
 @contextlib.contextmanager
 def offering_int64(addresses: Mapping[str, Sequence[int]]) -> Iterator[list[str]]:
     """Lets the plugins that are enqueued inside write each named output at its second address, as int64.
@@ -160,7 +167,7 @@ def offering_int64(addresses: Mapping[str, Sequence[int]]) -> Iterator[list[str]
     if offer is None:
         yield taken
         return
-    offers = (_Offer * len(addresses))(*map(tuple, addresses.values()))
+    offers = (_Offer * len(addresses))(*(_Offer(*pair) for pair in addresses.values()))
     try:
         offer(offers, len(offers))
         yield taken
