@@ -107,6 +107,13 @@ MOVES = {
         torch.cat([y, y]).view(2, len(y), 3),
     ),
     "weighed": lambda x, y, z: (y.softmax(0), y.log_softmax(0), y.norm(dim=0), (y @ y.t()).triu(1)),
+    "with the rows left alone": lambda x, y, z: (
+        assigned(y, (slice(None), [0, 2]), y[:, 1:]),
+        y.roll(1, 1) - y.logsumexp(1, keepdim=True),
+        torch.cdist(y, z),
+        F.grid_sample(x[None, None], y[None, None, :, :2] / 2, align_corners=False),
+        F.interpolate(torch.cat([x[:1], y])[None], 5, mode="linear"),
+    ),
     "scattered": lambda x, y, z: (
         x.index_add(0, places(x) // 2, y),
         x.index_copy(0, 6 - places(x), y),
@@ -161,6 +168,10 @@ def test_a_squeeze_that_would_drop_the_rows_fails_the_call():
     )
     with pytest.raises(ValueError, match="!= 1"):
         runner(converted)(on_device(torch.tensor([1.0, -1, -1])))
+
+
+def test_a_squeeze_keeps_rows_that_have_room_for_one():
+    assert_matches_eager(lambda x: (x[:1, 0] > 9).nonzero().squeeze(), X)
 
 
 def test_a_loop_over_a_count_is_refused():

@@ -4,8 +4,17 @@ import torch
 
 from ..._ir.ops import define
 
+
+def _checked_constant(x: torch.Tensor, is_faulty: torch.Tensor, reason: str) -> torch.Tensor:
+    if is_faulty.any():
+        raise IndexError(reason)
+    return x.clone()
+
+
 # Gives `x`, and has the call fail if `is_faulty` is true anywhere.
-CHECKED = define("checked(Tensor x, Tensor is_faulty, str reason) -> Tensor", None, lambda x, *_: x.new_empty(x.shape))
+CHECKED = define(
+    "checked(Tensor x, Tensor is_faulty, str reason) -> Tensor", _checked_constant, lambda x, *_: x.new_empty(x.shape)
+)
 # The places of a row's true elements, and then zeros.
 COMPACT = define("compact(Tensor mask) -> Tensor", None, lambda mask: mask.new_empty(mask.shape, dtype=torch.int64))
 # Which of the boxes, in falling order of score, survive.

@@ -18,14 +18,14 @@ from .step import CANNOT, RULES, Step, rule
 
 aten: Any = torch.ops.aten
 
-_BY_ROW = """clone alias detach copy where masked_fill expand permute transpose t unsqueeze squeeze stack
+_BY_ROW = """clone alias detach copy where masked_fill expand permute transpose t unsqueeze stack
     fill zero full zeros ones empty full_like zeros_like ones_like empty_like new_full new_zeros new_ones new_empty
     hardtanh hardsigmoid hardswish leaky_relu silu gelu elu mish cumsum cumprod one_hot triu tril
     cummax cummin"""
 _BY_IMAGE = (
     *(aten.convolution.default, aten.max_pool2d_with_indices.default, aten.avg_pool2d.default),
     *(aten.native_layer_norm.default, aten.native_group_norm.default, aten._prelu_kernel.default),
-    *(ops.INTERPOLATE, ops.ADAPTIVE_AVG_POOL, ops.GRID_SAMPLE, ops.BATCH_NORM),
+    *(ops.ADAPTIVE_AVG_POOL, ops.BATCH_NORM),
     *(aten.max_pool3d_with_indices.default, aten.avg_pool3d.default, ops.ADAPTIVE_MAX_POOL, ops.AFFINE_GRID),
     *(aten.reflection_pad2d.default, aten.replication_pad2d.default, ops.PIXEL_SHUFFLE, ops.PIXEL_UNSHUFFLE),
 )
@@ -64,6 +64,13 @@ def _by_row(step: Step, node: Node) -> Any:
     return step.call(node)
 
 
+@rule("squeeze")
+def _squeeze(step: Step, node: Node) -> Any:
+    """A counted axis stays, even if it has room for only one row."""
+    (result,), shape = step.call(node), node.outputs[0].shape
+    return result if result.ndim == len(shape) else result.reshape(list(map(step.most, shape)))
+
+
 @rule("scalar_tensor")
 def _scalar_tensor(step: Step, node: Node) -> Any:
     return step.count(node.args[0]).to(node.outputs[0].dtype)
@@ -76,7 +83,7 @@ def _arange(step: Step, node: Node) -> Any:
     return step.call(node)
 
 
-@rule("split unbind var var_mean median nanmedian kthvalue")
+@rule("split unbind var var_mean std std_mean logsumexp roll median nanmedian kthvalue")
 def _along_another_axis(step: Step, node: Node) -> Any:
     default = {"split": 0, "unbind": 0, "kthvalue": -1}.get(node.op_name)
     if step.axes_worked(node, default) or any(map(step.is_counted, node.sizes)):
@@ -151,10 +158,25 @@ def _bincount(step: Step, node: Node) -> Any:
 
 def _by_image(step: Step, node: Node) -> Any:
     is_across_rows = node.op is aten.native_layer_norm.default and len(node.args[1]) == len(node.args[0].shape)
-    weights = [] if node.op is ops.GRID_SAMPLE else node.inputs[1:]
+    weights = node.inputs[1:]
     if is_across_rows or any(step.counted_axes(x) for x in weights) or step.counted_axes(node.outputs[0]) != [0]:
         raise Refused(CANNOT)
     if any(step.counted_axes(x) not in ([], [0]) for x in node.inputs):
+        raise Refused(CANNOT)
+    return step.call(node)
+
+
+@rule("interpolate grid_sample")
+def _by_plane(step: Step, node: Node) -> Any:
+    """The images, their channels and a grid's points may all be counted."""
+    if any(map(step.is_counted, (*node.args[0].shape[2:], *node.sizes))):
+        raise Refused(CANNOT)
+    return step.call(node)
+
+
+@rule("_cdist_forward")
+def _distances(step: Step, node: Node) -> Any:
+    if step.is_counted(node.args[0].shape[-1]):
         raise Refused(CANNOT)
     return step.call(node)
 
