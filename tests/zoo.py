@@ -25,11 +25,13 @@ NOT_RUN, PRECISIONS = "not run", ["float32", "half"]
 
 
 class FastHalfProducts(TorchDispatchMode):
-    """The CPU's half kernels add in float32 too, but are a hundred times slower."""
+    """The CPU's half kernels add in float32 too, but are a hundred times slower. It has none for NMS."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.overloadpacket.__name__ in ("convolution", "mm", "bmm", "addmm") and args[0].dtype == torch.float16:
             return op(*map_leaves(torch.Tensor, torch.Tensor.float, args), **kwargs or {}).half()
+        if op.overloadpacket.__name__ == "nms":
+            return op(args[0].float(), args[1].float(), args[2])
         return op(*args, **kwargs or {})
 
 
@@ -58,9 +60,7 @@ def error(got, want):
 
 def _detections_error(got, want):
     """The share of detections that the other side lacks. Near-ties may change their order, but not them."""
-    rows = [
-        torch.cat([d["boxes"] / 100, torch.stack([d["scores"], d["labels"], d["images"]], 1)], 1) for d in (got, want)
-    ]
+    rows = [torch.column_stack([d[key] / 100 if key == "boxes" else d[key] for key in want]) for d in (got, want)]
     assert len(rows[1]) >= 5
     is_same = torch.cdist(rows[0].float(), rows[1].float(), math.inf) < 0.02
     return float((~is_same.any(0)).sum() + (~is_same.any(1)).sum()) / (len(rows[0]) + len(rows[1]))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from random_weights import scenes, settle_norms
-from support import DEVICE
+from support import DEVICE, Net
 
 
 @dataclass
@@ -62,15 +62,18 @@ def segformer():
     return on_images(SegformerForSemanticSegmentation(SegformerConfig(num_labels=19)), 128, 128)
 
 
-def photographs(height, width):
+def photograph(name, height, width):
     from skimage import data
 
-    pixels = torch.from_numpy(data.chelsea()).permute(2, 0, 1)[None] / 255
+    pixels = torch.from_numpy(getattr(data, name)()).permute(2, 0, 1)[None] / 255
     pixels = nn.functional.interpolate(pixels, (height, width), mode="bilinear", antialias=True)
-    image = (pixels - torch.tensor([0.485, 0.456, 0.406])[:, None, None]) / torch.tensor([0.229, 0.224, 0.225])[
-        :, None, None
-    ]
-    return [[image.to(DEVICE)], [torch.cat([image, image.flip(3), image.flip(2)]).to(DEVICE)]]
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    return ((pixels - mean) / deviation).to(DEVICE)
+
+
+def photographs(height, width):
+    image = photograph("chelsea", height, width)
+    return [[image], [torch.cat([image, image.flip(3), image.flip(2)])]]
 
 
 def on_photographs(model, height, width, **options):
@@ -105,6 +108,58 @@ def detr():
     from transformers import DetrForObjectDetection
 
     return on_photographs(BestObjects(DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")), 256, 384)
+
+
+def joined(detect, images):
+    """A list with a dict for each image, as rows for the whole batch. A mask counts by its mean."""
+    found = [{**d, "images": torch.full_like(d["labels"], number)} for number, d in enumerate(detect(images))]
+    rows = {key: torch.cat([d[key] for d in found]) for key in found[0]}
+    return {**rows, "masks": rows["masks"].mean((1, 2, 3))} if "masks" in rows else rows
+
+
+def detr_to_boxes():
+    from transformers import AutoImageProcessor, DetrForObjectDetection
+
+    name, size = "facebook/detr-resnet-50", (320, 416)
+    last_steps = partial(AutoImageProcessor.from_pretrained(name).post_process_object_detection, threshold=0.5)
+    model = Net(
+        lambda images, detr: last_steps(detr(images), target_sizes=[size] * len(images)),
+        detr=DetrForObjectDetection.from_pretrained(name),
+    )
+    images = torch.cat([photograph(subject, *size) for subject in ("astronaut", "coffee", "chelsea")])
+    return Trial(model.to(DEVICE).eval(), [images.flip(0, 3)], [[images]], {}, joined)
+
+
+def rt_detr():
+    from transformers import RTDetrConfig, RTDetrForObjectDetection, RTDetrResNetConfig
+
+    resnet18 = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "out_indices": [2, 3, 4]}
+    config = RTDetrConfig(
+        backbone_config=RTDetrResNetConfig(**resnet18),
+        encoder_in_channels=[128, 256, 512],
+        freeze_backbone_batch_norms=False,
+        decoder_layers=3,
+        num_queries=30,
+    )
+
+    def call(model, images):
+        """The queries come in the order of their scores, which near-ties may change."""
+        found = model(images)
+        return found.logits.sort(1).values, found.pred_boxes.sort(1).values
+
+    return on_images(RTDetrForObjectDetection(config), 160, 160, call=call)
+
+
+def depth_anything():
+    from transformers import DepthAnythingConfig, DepthAnythingForDepthEstimation
+
+    model = DepthAnythingForDepthEstimation(DepthAnythingConfig()).to(DEVICE).eval()
+    for module in model.modules():  # as they start, the depth fades to almost 0
+        if isinstance(module, nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight, nonlinearity="linear")
+    inputs = [[scenes(*shape).to(DEVICE)] for shape in [(1, 56, 56), (2, 98, 154), (3, 168, 224)]]
+    shapes = {"min_shapes": [(1, 3, 56, 56)], "max_shapes": [(3, 3, 168, 224)]}
+    return Trial(model, [torch.zeros(2, 3, 112, 112, device=DEVICE)], inputs, shapes)
 
 
 def bert():
@@ -146,6 +201,20 @@ class Heads(nn.Module):
         return self.model.head(list(self.model.backbone(images).values()))
 
 
+def whole_detector(name, size, **options):
+    """With its own resizing and its own last steps, whose loop over the images needs a fixed batch."""
+    import torchvision
+
+    model = torchvision.models.get_model(name, weights_backbone=None, **options).to(DEVICE)
+    for path, module in model.named_modules():  # as they start, all scores nearly tie
+        if isinstance(module, (nn.Conv2d, nn.Linear)) and "head" in path and "bbox" not in path:
+            nn.init.kaiming_normal_(module.weight, nonlinearity="linear")
+    if "mask" in name:
+        model.transform.postprocess = lambda results, *sizes: results
+    images = [scenes(2, *size).sigmoid().to(DEVICE) for _ in range(3)]
+    return Trial(settle_norms(model, images[0]), images[1:2], [images[2:]], {}, joined)
+
+
 def mask_rcnn_backbone():
     import torchvision
 
@@ -178,6 +247,11 @@ def family(make, names):
     return {name: partial(make, name) for name in names.split()}
 
 
+def whole(name, size, **options):
+    return {name: partial(whole_detector, name, size, **options)}
+
+
+SMALL = {"min_size": 128, "max_size": 192, "num_classes": 5}
 # The smallest of each family comes first.
 FAMILIES = {
     "AlexNet": family(classifier, "alexnet"),
@@ -199,10 +273,26 @@ FAMILIES = {
     "U-Net": {"U-Net, dynamic height and width": unet},
     "SegFormer": {"SegFormer-B0": segformer},
     "DINOv2": {"facebook/dinov2-small": dinov2},
-    "DETR": {"facebook/detr-resnet-50 + topk": detr},
+    "Depth Anything": {"Depth Anything, dynamic height and width": depth_anything},
+    "DETR": {"facebook/detr-resnet-50 + topk": detr, "facebook/detr-resnet-50, to final boxes": detr_to_boxes},
+    "RT-DETR": {"RT-DETR with ResNet-18": rt_detr},
     "BERT": {"BERT-base, dynamic length": bert},
-    "SSDlite": {"SSDlite + NMS": partial(detector, "ssdlite320_mobilenet_v3_large", (320, 320))},
-    "RetinaNet": {"RetinaNet + NMS": partial(detector, "retinanet_resnet50_fpn", (128, 160))},
-    "Mask R-CNN": {"Mask R-CNN's backbone, swapped in": mask_rcnn_backbone},
+    "SSDlite": {
+        "SSDlite + NMS": partial(detector, "ssdlite320_mobilenet_v3_large", (320, 320)),
+        **whole("ssdlite320_mobilenet_v3_large", (240, 320), num_classes=5),
+    },
+    "RetinaNet": {
+        "RetinaNet + NMS": partial(detector, "retinanet_resnet50_fpn", (128, 160)),
+        **whole("retinanet_resnet50_fpn", (120, 160), **SMALL),
+    },
+    "FCOS": whole("fcos_resnet50_fpn", (120, 160), **SMALL, score_thresh=0.1),
+    "Faster R-CNN": {
+        **whole("fasterrcnn_mobilenet_v3_large_320_fpn", (240, 320)),
+        **whole("fasterrcnn_resnet50_fpn", (120, 160), **SMALL, rpn_post_nms_top_n_test=50),
+    },
+    "Mask R-CNN": {
+        "Mask R-CNN's backbone, swapped in": mask_rcnn_backbone,
+        **whole("maskrcnn_resnet50_fpn", (120, 160), **SMALL, rpn_post_nms_top_n_test=50, box_detections_per_img=10),
+    },
 }
 MODELS = {name: make for members in FAMILIES.values() for name, make in members.items()}

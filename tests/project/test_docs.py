@@ -1,7 +1,8 @@
 """Runs the Python samples of the README and docs/, and follows their links.
 
 A page's samples run in order, in an empty folder, with no names but those that they define. Where there is no GPU,
-`on_this_machine` and `evaluated_engines` stand in for one, and nothing else does.
+`on_this_machine` and `evaluated_engines` stand in for one. The detector whose weights would be downloaded is a tiny one
+of the same class.
 
 In the guide, a text block right after a sample is what the sample must print. Output that depends on the machine comes
 after a sentence that names the machine, and is not compared.
@@ -29,7 +30,8 @@ DOCS = ROOT / "docs"
 GUIDE = sorted(DOCS.glob("guide/*.md"))
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 OTHERS = [ROOT / "CHANGELOG.md", ROOT / "notebooks" / "README.md", *sorted(ROOT.glob("notebooks/*.ipynb"))]
-OPTIONAL = "torchvision", "timm", "matplotlib", "safetensors", "onnx"
+OPTIONAL = "torchvision", "timm", "matplotlib", "safetensors", "onnx", "skimage"
+DETECTOR = "detection.fasterrcnn_mobilenet_v3_large_320_fpn"
 SAMPLE = re.compile(r"(?ms)^ *```(?:python3?|py|pycon)\n(.*?)^ *```(?:\n\n```text\n(.*?)^```)?")
 QUOTE = re.compile(r"# ((?:converters|torch2trt)/\S+\.py)\n")  # the first line of the product's own code
 
@@ -101,6 +103,10 @@ def test_the_samples_run_and_their_engines_agree_with_eager(page, conversions, t
     for package in OPTIONAL:
         if any(re.search(rf"(?m)^(>>> )?(import|from) {package}\b", code) for code, _ in samples):
             pytest.importorskip(package)
+    if any(DETECTOR in code for code, _ in samples):
+        from support.detectors import tiny_faster_rcnn
+
+        monkeypatch.setattr(f"torchvision.models.{DETECTOR}", lambda **options: tiny_faster_rcnn())
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(user_converters, "ATEN_CONVERTERS", {})
     for number, (code, text) in enumerate(samples, 1):

@@ -65,6 +65,8 @@ def test_a_notebook_runs_draws_and_says_what_ran(path, environment, tmp_path):
     if "resnet_segmenter" in path.read_text("utf-8"):
         for package in ("skimage", "huggingface_hub", "safetensors"):
             pytest.importorskip(package)
+    if "detr-resnet-50" in path.read_text("utf-8") and not os.environ.get("EXECUTED_NOTEBOOKS"):
+        pytest.skip("is slow, so it runs only with EXECUTED_NOTEBOOKS")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     (tmp_path / "notebooks").mkdir()
     notebook = nbformat.read(path, as_version=4)
@@ -80,6 +82,6 @@ def test_a_notebook_runs_draws_and_says_what_ran(path, environment, tmp_path):
     assert pictures_of(notebook)
 
 
-def test_there_are_four_and_they_are_small():
-    assert len(NOTEBOOKS) == 4
+def test_there_are_five_and_they_are_small():
+    assert len(NOTEBOOKS) == 5
     assert sum(path.stat().st_size for path in NOTEBOOKS) < 1_000_000
