@@ -44,6 +44,8 @@ class Trials:
         self._graph, self._run, self._custom_calls = graph, run, custom_calls
         self._tables = _tables_read(graph)
         self._steering = {node: set(node.inputs if ops.is_opaque(node) else ops.steering(node)) for node in graph.nodes}
+        named = [x for node in graph.nodes if ops.is_opaque(node) for x in leaves(Value, node.kwargs)]
+        self._unvaried = set(graph.pruned(named).used_values())  # keywords cannot be held, so their sources are
         self._held: dict[Value, torch.Tensor] = {}
         self.seen = {x: Extent.of(sample) for x, sample in zip(graph.inputs, self._run.inputs)}
         run_graph(graph, self._run.inputs, self._run.lengths, self._custom_calls, self._observe, self._hold)
@@ -113,6 +115,8 @@ class Trials:
             return [measured(node, y, tensor) for y, tensor in zip(node.outputs, results)]
 
         def given(x: Value, sample: torch.Tensor) -> torch.Tensor:
+            if x in self._unvaried and not x.dtype.is_floating_point:
+                return sample
             if x.dtype == torch.bool:
                 return drawn(pattern, sample.float(), generator) > 0
             tensor = drawn(pattern, sample, generator, magnitudes[x]) if x in magnitudes else sample
