@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Callable, ContextManager, Iterator, Sequence
 
+import torch
+
 from .. import _trt
 from .._base.errors import BuildError, ConversionError, report
 from .._capture import Capture
@@ -134,7 +136,9 @@ def _lowered(request: Request, captured: Capture, builder: Any, env: Environment
     # Now, since lowering empties the graph, to free each weight that it has copied.
     digest = engine_cache.graph_digest(graph) if request.caches_timings and not is_beyond_a_digest else None
     has_half = uses_half(graph) or (request.calibrates and request.options.fp16_mode)
+    has_bfloat16 = any(x.dtype == torch.bfloat16 and x.constant is None for x in graph.used_values())
     net = Net(_trt.create_network(builder), has_half or request.calibrates, messages, captured.symbols.ranges, env)
+    net.has_bfloat16 = _trt.is_strongly_typed() and tf32.is_available(request.target, request.device)  # from Ampere
     guarded = {*safeguards.non_finite, *safeguards.beyond_half}
     quantised = {node for node in quantizable(graph) if node.origin not in guarded} if request.calibrates else set()
     lowering = Lowering(net, left_to_the_builder=quantised)
@@ -168,7 +172,7 @@ def _lowered(request: Request, captured: Capture, builder: Any, env: Environment
     is_plain = all(_trt.count_layers(n.network, "PLUGIN") == n.own_plugin_layers and not n.has_loops for n in nets)
     signature = replace(
         signature,
-        precision="half" if has_half else None,
+        precision="half" if has_half else "bfloat16" if has_bfloat16 else None,
         overflow_sites=lowering.overflow_sites,
         index_sites=lowering.index_sites,
         is_replayable=is_plain and not request.placement,

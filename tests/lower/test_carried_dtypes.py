@@ -1,0 +1,132 @@
+"""The dtypes that float32 and int32 stand for."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from support import (
+    DEVICE,
+    Net,
+    assert_matches_eager,
+    assert_points_at,
+    assert_same,
+    checked_conversions,
+    convert,
+    floats,
+    on_device,
+    refusal,
+    runner,
+)
+from torch2trt import _trt
+from torch2trt._build import tf32
+from torch2trt._ir.signature import Signature
+from torch2trt.trt_module import engine_of
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16], ids=str)
+def test_small_integers_wrap_as_in_eager(dtype):
+    def model(a, b, wide):
+        return (
+            *(a + b, a * b, -a, a.abs(), a // 3, a % 7, a ^ b, (a + b) > 0, a.sum(), a.sum(dtype=dtype), a.amax()),
+            *(wide.to(dtype), a.to(torch.uint8), a / 4, torch.maximum(a, wide[0]), torch.cat([a, b])[1:], a.argmin()),
+        )
+
+    ends = torch.iinfo(dtype)
+    a = torch.tensor([ends.min, ends.max, -1, 0, 100, -77], dtype=dtype)
+    assert_matches_eager(model, a, a.roll(1), torch.tensor([200, -129, 70000, -32769, 5, 128], dtype=torch.int32))
+
+
+@pytest.fixture(params=["native", "through float32"])
+def has_bfloat16(request, monkeypatch):
+    is_native = request.param == "native"
+    if is_native and not (
+        _trt.has_strong_typing() and tf32.is_available(_trt.resolve_target(None), torch.device(DEVICE))
+    ):
+        pytest.skip("this TensorRT or GPU has no bfloat16")
+    if not is_native:
+        monkeypatch.setattr(tf32, "is_available", lambda *_: False)
+    return is_native
+
+
+def test_casts_and_comparisons_round_to_bfloat16_exactly(has_bfloat16):
+    def model(x, y):
+        return x.bfloat16().float(), x.bfloat16(), y == 0.1, (y * 3).float(), y + 1 > 1
+
+    ties = [1 + 2**-8, 1 + 3 * 2**-8, 2 - 2**-9, 2 - 2**-23, 257.0, -259.0]
+    x = torch.cat([floats(64) * 10.0 ** torch.arange(-32, 32), torch.tensor([*ties, 0, 3e38])])
+    assert_matches_eager(model, x, torch.tensor([0.1, 0.001, 1.3, -7.7]).bfloat16(), tolerance=0)
+
+
+def test_a_model_in_bfloat16(has_bfloat16):
+    def model(x, convolution, norm, head):
+        tokens = norm(convolution(x).relu().flatten(2).mT)[:, None]
+        return head(F.scaled_dot_product_attention(tokens, tokens, tokens))
+
+    net = Net(model, convolution=nn.Conv2d(3, 8, 3), norm=nn.LayerNorm(8), head=nn.Linear(8, 4)).bfloat16()
+    x, other = floats(2, 3, 5, 5).bfloat16(), floats(1, 3, 5, 5).bfloat16()
+    with checked_conversions():
+        converted = assert_matches_eager(net, x, also=[[other]], tolerance=2**-5, max_batch_size=2)
+    layers = _trt.layers_of(converted.network)
+    kinds = {_trt.layer_type(layer) for layer in layers if layer.get_output(0).dtype.name == "BF16"} - {"CAST"}
+    assert kinds == ({"CONVOLUTION", "MATRIX_MULTIPLY"} if has_bfloat16 else set())
+    assert (converted.network.get_input(0).dtype.name == "BF16") == has_bfloat16
+
+
+def test_an_autocast_region_keeps_the_range_of_bfloat16(has_bfloat16):
+    def model(x, linear):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            hidden = linear(x * 1e6)
+        return hidden.float() / 1e6, (hidden / 1e6).tanh()
+
+    with checked_conversions():
+        assert_matches_eager(Net(model, linear=nn.Linear(8, 8)), floats(4, 8), tolerance=2**-5, fp16_mode=True)
+
+
+def test_float64_keeps_its_dtype_at_the_boundary():
+    def model(x, image, mean, linear):
+        return linear(x).softmax(1), (image / 255 - mean).float(), image > mean * 255, x.argmax(1)
+
+    net = Net(model, mean=torch.tensor([0.485, 0.456, 0.406], dtype=torch.float64), linear=nn.Linear(3, 4).double())
+    x, image = torch.randn(5, 3, dtype=torch.float64), torch.randint(256, (4, 3), dtype=torch.uint8)
+    with checked_conversions():
+        assert_same(runner(convert(net, x, image))(*on_device([x * 3, image])), net(*on_device([x * 3, image])), 1e-5)
+
+
+def test_float64_that_float32_cannot_stand_for_is_refused_at_its_line():
+    def cancels(x):
+        far = x.double() + 1e9
+        return (far - 1e9).float()
+
+    assert_points_at(refusal(cancels, floats(8)), "far - 1e9")
+    assert_points_at(refusal(lambda x: (x.double() * 99).exp().log(), floats(8)), ".exp()")
+    assert "1e-300, which float32 cannot hold" in refusal(lambda x: x / (x.double().abs() + 1e-300), floats(8))
+    assert "whole numbers apart" in refusal(lambda t: t * 2, floats(8).double() + 1.7e9)
+
+
+def test_a_later_input_that_float32_cannot_hold_raises():
+    x = on_device(floats(8).double())
+    converted = convert(lambda t: t - t[0], x)
+    run = runner(converted)
+    assert_same(run(x * 20), x * 20 - x[0] * 20, 1e-5)
+    for beyond in (x + 1.7e9, x + 1e5, x * 1e300):
+        with pytest.raises(OverflowError, match="float32 was found to be enough"):
+            run(beyond)
+    with pytest.raises(ValueError, match="too near 0"):
+        run(x * 1e-300)
+    signature = engine_of(converted).signature
+    assert Signature.from_dict(signature.to_dict()).limits == signature.limits
+
+
+def test_integers_that_become_float64_have_a_limit_too():
+    ticks = on_device(torch.arange(8) * 3)
+    run = runner(convert(lambda t: t.double().diff(), ticks))
+    with pytest.raises(OverflowError, match="float32 was found to be enough"):
+        run(ticks + 1_700_000_000)
+
+
+def test_float64_that_is_at_once_made_float32_needs_no_limit():
+    x = on_device(floats(2, 4).double())
+    run = runner(convert(lambda x: x.t().float() + 1, x))
+    for scale in (1e-300, 1.7e9):
+        assert_same(run(x * scale), (x * scale).t().float() + 1, 1e-6)
