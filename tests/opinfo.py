@@ -25,6 +25,8 @@ SAMPLES_PER_ENGINE = 12
 TOLERANCE = 1e-4
 # These have no one right answer, or cannot run on this device.
 LEFT_OUT = ("empty", "new_empty", "jiterator", "resize_", "sparse", "to_sparse", "torch.ops", "hash_tensor")
+# These have hundreds of samples, each of which takes a sort or a scan, so a seeded slice stands for them.
+SLICED = {"unique": 96, "unique_consecutive": 96}
 # In a model their other operands are weights, which take another route than computed ones.
 WITH_WEIGHTS = re.compile("conv|linear$|_norm$|prelu|embedding$")
 
@@ -148,7 +150,7 @@ def outcome_of(name, most=None, dtypes=DTYPES, tolerance=TOLERANCE):
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         samples = samples_of(op_infos()[name], dtypes)
-        samples = random.Random(0).sample(samples, min(most or len(samples), len(samples)))
+        samples = random.Random(0).sample(samples, min(most or SLICED.get(name, len(samples)), len(samples)))
         calls = list(calls_of(name, samples))
         for start in range(0, len(calls), SAMPLES_PER_ENGINE):
             try_calls(name, calls[start : start + SAMPLES_PER_ENGINE], tolerance, outcome)
@@ -186,7 +188,8 @@ def page(outcomes):
             f"Floats match within {TOLERANCE:g}, absolute plus relative, and the rest exactly.",
             f"{sum(o.matched for o in outcomes.values()):,} samples match, and "
             f"{sum(len(o.faults) for o in outcomes.values())} give a wrong value or crash.",
-            "Entries that take no tensor, or give uninitialised or sparse ones, are left out.\n",
+            "Entries that take no tensor, or give uninitialised or sparse ones, are left out.",
+            f"Of {' and '.join(SLICED)}, a seeded slice of the samples was run.\n",
             f"## {len(whole)} entries match on every sample\n",
             ", ".join(f"`{name}`" for name in whole) + "\n",
             f"## {len(partly)} match on some, and refuse the others\n",

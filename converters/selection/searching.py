@@ -7,6 +7,7 @@ import math
 import torch
 
 from torch2trt._ir.counting import BINCOUNT, TOO_FEW_BINS
+from torch2trt._ir.registry import decomposition
 
 from .._vocabulary import Dim, Net, Operand, Precision, Refused, Tensor, aten, axis_of, converter, with_item
 from ..scattering import index_reduce
@@ -34,9 +35,10 @@ def searchsorted(
     return net.cast(net.reshape(places, net.result_shape), net.result_dtype)
 
 
-@converter(aten.bucketize.Tensor, aten.bucketize.Scalar, precision=Precision.EAGER)
-def bucketize(net: Net, x: Operand, edges: Tensor, out_int32: bool = False, right: bool = False) -> Tensor:
-    return searchsorted(net, edges, x, right=right)
+@decomposition(aten.bucketize.Tensor, aten.bucketize.Scalar)
+def bucketize(x: torch.Tensor, edges: torch.Tensor, out_int32: bool = False, right: bool = False) -> torch.Tensor:
+    """For what PyTorch's own does not cover, such as a dynamic number of edges."""
+    return torch.searchsorted(edges, x, out_int32=out_int32, right=right)
 
 
 def _bisected(net: Net, edges: Tensor, x: Tensor, passes_equals: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""Replaces an op that has no converter by our decomposition or PyTorch's, where all of that has converters."""
+"""Replaces an op that has no converter by PyTorch's decomposition or else ours, where all of that has converters."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ _DEEPEST = 6
 
 def decomposed(graph: Graph, symbols: Symbols, depth: int = 0, only_ours: bool = False) -> Graph:
     def expand(node: Node) -> tuple[list[Node], list[Value]]:
-        function = find_decomposition(node.op) or (None if only_ours else decomposition_table.get(node.op))
-        if function and not find_converter(node.op) and depth < _DEEPEST:
+        functions = None if only_ours else decomposition_table.get(node.op), find_decomposition(node.op)
+        for function in filter(None, functions) if not find_converter(node.op) and depth < _DEEPEST else ():
             parts = trace_decomposition(function, node, symbols)
             parts = parts and decomposed(parts, symbols, depth + 1)
             # Otherwise the op stays, so that the error names what the user called.

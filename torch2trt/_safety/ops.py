@@ -26,7 +26,7 @@ PICKS = _names(
     "roll repeat unfold as_strided diagonal copy slice_scatter select_scatter gather index _unsafe_index index_select "
     "take embedding pixel_shuffle pixel_unshuffle constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d "
     "replication_pad1d replication_pad2d replication_pad3d amax amin max min topk sort max_pool2d_with_indices "
-    "max_pool3d_with_indices adaptive_max_pool chosen"
+    "median nanmedian kthvalue cummax cummin max_pool3d_with_indices adaptive_max_pool chosen"
 )
 AVERAGES = _names("mean adaptive_avg_pool avg_pool2d avg_pool3d interpolate")
 SUMS = _names("sum cumsum")
@@ -39,7 +39,7 @@ CLEANERS = _names("where masked_fill clamp clamp_min clamp_max maximum minimum f
 WITH_A_POLE = _names("div reciprocal sqrt rsqrt pow log log2 log10 log1p atanh acos asin acosh tan")
 _LOSING_NAN = _names(
     "relu hardtanh hardsigmoid hardswish threshold clamp clamp_min clamp_max maximum minimum amax amin max min argmax "
-    "argmin topk sort"
+    "argmin topk sort median kthvalue cummax cummin"
 )
 _PLACES = ("index", "indices", "offsets", "labels", "mask")
 
