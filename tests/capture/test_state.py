@@ -168,6 +168,19 @@ def test_a_scalar_position_may_index_a_write():
     assert_follows_eager(model, [floats(2, 3) for _ in range(5)])
 
 
+def test_state_may_change_on_one_path_and_be_read_on_another():
+    def step(self, x):
+        self.age += 1
+        if self.age > 2:
+            self.age.zero_()
+            self.key_frame = (x * 2,)
+            return x
+        return x - self.key_frame[0]
+
+    model = Keeper(step, age=torch.tensor(0, device=DEVICE), key_frame=(zeros(),))
+    assert_follows_eager(model, [floats(2, 3) for _ in range(7)])
+
+
 def test_inputs_may_be_dynamic_beside_the_state():
     def step(self, x):
         self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
@@ -233,6 +246,13 @@ def shares_then_hands_on(self, x):
     return result
 
 
+def shares_on_another_path(self, x):
+    if x.mean() > 2:
+        return self.a.add_(x) + self.b
+    self.a = self.b = x * 2
+    return x
+
+
 def writes_to_a_kept_input(self, x):
     result = self.a.mul_(2) + x
     self.a = x
@@ -248,6 +268,7 @@ def writes_to_a_kept_input(self, x):
         (writes_beside_a_view, "self.a is written in place, and shares its memory", "add_(x)"),
         (shares_then_writes, "self.a is written in place, and shares its memory", "add_(x)"),
         (shares_then_hands_on, "self.b is written in place, and shares its memory", "x * 3"),
+        (shares_on_another_path, "self.a is written in place, and shares its memory", None),
         (writes_to_a_kept_input, "self.a is written in place, and shares its memory", "mul_(2)"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

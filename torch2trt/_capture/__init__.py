@@ -125,7 +125,7 @@ def _capture(
         graph, symbols, outputs, written = tracer.graph, tracer.symbols, tracer.output_structure, tracer.written_inputs
         conditions, problems = settle(symbols, [run.lengths for run in runs])
         on_counts, count_problems = settle_counts(symbols, runs[0].lengths)
-        problems += [*count_problems, *tracer.recorder.problems]
+        problems += [*count_problems, *tracer.recorder.problems, *rehearsal.ledger.shared_writes()]
         captured = Capture(graph, outputs, symbols, tracer.calls, conditions, problems, written, on_counts, runs)
         captured.follows_values_at = tracer.follows_values_at
         if not problems and not any(node.is_random for node in graph.nodes):
@@ -143,4 +143,4 @@ def _capture(
             captured.empty_calls, captured.problems = search.run(may_be_zero)
     # Later stages need no results, and a segmenter's can outweigh its weights.
     runs = [Run(run.label, run.inputs, run.lengths, steps=run.steps, is_sample=run.is_sample) for run in runs]
-    return replace(captured, runs=runs, state=state), tracer.further_state
+    return replace(captured, runs=runs, state=state), rehearsal.ledger.further_slots()

@@ -25,5 +25,5 @@ def _memory_of_shape(rehearsal: Rehearsal, first: Run, run: Run) -> Problem | No
     if later.structure == run.structure and all(map(agree, later.results, run.results)):
         return None
     detour = next((step[1] for step, other in zip(run.steps, later.steps) if step != other), Location())
-    what = f"The result at {run.label} depends on the shapes of an earlier call, and an engine keeps no state."
+    what = f"The result at {run.label} depends on the shapes of an earlier call, which an engine cannot keep."
     return Problem(what, detour, STATE_ADVICE)

@@ -70,7 +70,7 @@ def dependence_on_history(
         if isinstance(source, Outside):
             what = f"The result may depend on {source}, and an engine would keep the value that it has now."
             return Problem(what, location or Location(), "Pass it in as an input, or read it once, in __init__.")
-        what = f"The result may depend on {source}, which changes from call to call, and an engine keeps no state."
+        what = f"The result may depend on {source}, which changes from call to call, and an engine cannot keep it."
         return Problem(what, location or Location(), STATE_ADVICE)
     except CaptureStopped as stop:
         return stop.problem

@@ -98,7 +98,7 @@ class Sandbox:
                 self.uses_opaque_code = self.uses_opaque_code or bool(visit.snapshot.opaque(self.code_run()))
                 if changed := next(filter(RawMemory.has_changed, visit.snapshot.raw_memory), None):
                     raise ConversionError(
-                        f"A call changes {changed.name}, and an engine keeps no state.\n{STATE_ADVICE}"
+                        f"A call changes {changed.name}, and an engine cannot keep it.\n{STATE_ADVICE}"
                     )
         except Stopped as stop:
             what, advice = stop.args

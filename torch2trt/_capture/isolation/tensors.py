@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..._base.trees import leaves
 from ..._ir.schemas import acceptable, written_tensors
 from ..patching import ONE_THREAD
+from .indices import check_indices
 
 _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 
@@ -34,6 +35,8 @@ class Contained(TorchDispatchMode):
         for tensor in written_tensors(op, args, kwargs):
             if address(tensor) not in self._made_here and (place := place_of(tensor)) not in self.originals:
                 self.originals[place] = tensor.data, tensor.clone()
+        if self.originals:  # the calls before this one may have filled a cache
+            check_indices(op, args, kwargs)
         if torch.Tag.nondeterministic_seeded in op.tags:
             result = self._drawn(op, args, kwargs)
         else:

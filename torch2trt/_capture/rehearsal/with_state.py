@@ -9,6 +9,7 @@ import torch
 from ..._ir.signature import Input
 from ..._ir.structure import Structure
 from ..patching import patched
+from ..state.ledger import Ledger
 from ..state.slots import Carrier, Slot
 from .runs import Rehearsal, Run
 
@@ -16,7 +17,7 @@ from .runs import Rehearsal, Run
 class RehearsalWithState(Rehearsal):
     def __init__(self, model: Any, structure: Structure, state: Sequence[Slot]) -> None:
         super().__init__(model, structure)
-        self.carrier = Carrier(state)
+        self.carrier, self.ledger = Carrier(state), Ledger(state)
 
     def call(self, inputs: list[torch.Tensor]) -> Any:
         return self.carrier.call(super().call, inputs)

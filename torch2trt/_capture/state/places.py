@@ -50,7 +50,7 @@ class Place:
         holder.put(self.key, value)
 
     def neighbours(self) -> list[Place]:
-        """The other tensors of its list or tuple."""
+        """The tensors of its list or tuple, if it is in one."""
         return list(_tensors_in(self.holder)) if isinstance(self.holder, (Items, Fields)) else []
 
 

@@ -1,60 +1,48 @@
-"""Reads a model's state off a trace: the tensors that it writes to, and those that it reads and then replaces."""
+"""Enters in the ledger what a traced call has done to the tensors that the model keeps."""
 
 from __future__ import annotations
 
-import itertools
-import re
 from collections import defaultdict
-from typing import Any, Iterator, Sequence
+from typing import Any, Sequence
 
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ..._base.errors import Location
 from ..isolation.holders import Holder
+from ..state.ledger import Ledger
 from ..state.places import Place, rebound_places, tensor_places
-from ..state.slots import Slot
+from ..state.slots import Carrier
 from .recorder import Recorder
 
 
-def further_slots(known: Sequence[Slot], holders: Sequence[Holder], recorder: Recorder) -> list[Slot]:
-    """Just after the traced call. A tensor that was only moved into a slot shows once that slot is known."""
-    paths, names = {place.path for slot in known for place in slot.places}, {slot.name for slot in known}
-    slots = []
-    for places, location in [*_written(holders, recorder), *_rebound(holders, recorder)]:
-        if places := [place for place in places if place.path not in paths]:
-            slots.append(Slot(_name(places[0], names), places, location))
-            paths.update(place.path for place in places)
-            names.add(slots[-1].name)
-    return slots
-
-
-def _written(holders: Sequence[Holder], recorder: Recorder) -> Iterator[tuple[list[Place], Location]]:
+def note_other_tensors(ledger: Ledger, holders: Sequence[Holder], recorder: Recorder) -> None:
+    """Before the holders are restored."""
     by_tensor: dict[int, list[Place]] = defaultdict(list)
     for place in tensor_places(holders):
         if recorder.has_read(place.original):
             by_tensor[id(place.original)].append(place)
     for places in by_tensor.values():
+        ledger.read[id(places[0].original)] = places[0].original
         if location := recorder.first_write_to(places[0].original):
-            yield places, location
-
-
-def _rebound(holders: Sequence[Holder], recorder: Recorder) -> Iterator[tuple[list[Place], Location]]:
+            ledger.written.append((places, location))
     for place in rebound_places(holders):
-        if recorder.has_read(place.original) or place.holder.key in ("_buffers", "_parameters"):
-            # The whole of a queue of frames at once, or each would take a trace of its own.
-            queue = [one for one in place.neighbours() if one.has_changed or one.original is place.original]
-            for one in queue or [place]:
-                yield [one], _origin(one.read(), recorder)
+        ledger.rebound.setdefault(place.path, (place, _origin(place.read(), recorder)))
+
+
+def note_slots(ledger: Ledger, carrier: Carrier, recorder: Recorder) -> None:
+    """After a call that has returned."""
+    before, after = (list(map(recorder.storage_of, side)) for side in (carrier.before, carrier.after))
+    for number, (old, new) in enumerate(zip(carrier.before, carrier.after)):
+        if recorder.first_write_to(old):
+            ledger.written_slots.add(number)
+        if after[number] in before:
+            ledger.handed_on.add((before.index(after[number]), number))
+        if after.count(after[number]) > 1 or recorder.is_held_elsewhere(new):
+            ledger.left_shared.add(number)
+    if carrier.slots:  # a tensor that no holder has may share their memory too
+        ledger.read.update((id(x.constant), x.constant) for x in recorder.graph.constants() if x.constant is not None)
 
 
 def _origin(value: Any, recorder: Recorder) -> Location:
     is_traced = isinstance(value, FakeTensor)
     return recorder.graph.location_of(recorder.value_of(value)) if is_traced else Location()
-
-
-def _name(place: Place, taken: set[str]) -> str:
-    """`self.cell.h[0]` gives `cell.h.0`."""
-    words = re.findall(r"\w+", place.name)
-    name = ".".join(words[words[:1] == ["self"] :])
-    candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-    return next(one for one in candidates if one not in taken)

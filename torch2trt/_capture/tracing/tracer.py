@@ -35,10 +35,9 @@ from ..numbers import MOST_LISTED, Number, listed, with_numbers
 from ..patching import patched, substituted
 from ..rehearsal.runs import LOOP_ADVICE, MOST_OPS, TOO_MANY_OPS, Run, step_name
 from ..rehearsal.with_state import RehearsalWithState
-from ..state.slots import Slot
 from .counts import whole_batched_nms
 from .disguise import Disguise
-from .found_state import further_slots
+from .found_state import note_other_tensors, note_slots
 from .functional import without_writes
 from .path import Path
 from .python_functions import python_followed
@@ -47,7 +46,6 @@ from .replacements.assertions import asserted
 from .replacements.indexing import has_computed_scalars, set_at_computed_scalars, with_computed_scalars_applied
 from .replacements.recurrent import PACKED_CHECKS
 from .replacements.table import replacements
-from .shared_state import shared_writes
 from .symbols import Symbols
 from .truths import TruthRecorder
 
@@ -89,7 +87,6 @@ class Tracer(TorchFunctionMode):
         self.changes: frozenset[str] = frozenset()  # what a path that branches leaves different, by name
         self.output_structure: Structure | None = None  # stays None if the trace stops early
         self.hashed_a_size = False
-        self.further_state: list[Slot] = []  # beside what the rehearsal carries
         self._assertions: list[torch.Tensor] = []
         self._results = self._tests = 0
         self._replacements = replacements(self.symbols)
@@ -145,17 +142,17 @@ class Tracer(TorchFunctionMode):
                 code_run = self._rehearsal.sandbox.python_run() if self._follows_python else []
                 followed = python_followed(self.symbols, code_run, only_types=not rewires)
                 disguised = disguise.worn() if self._follows_python else contextlib.nullcontext()
-                carrier, holders = self._rehearsal.carrier, visit.snapshot.holders
+                ledger, holders = self._rehearsal.ledger, visit.snapshot.holders
                 try:
                     recording, branching = self.recorder.recording(), self._branching(visit)
                     with followed, disguised, files_spared(), routed, recording, self, branching:
                         result = self._rehearsal.call(fakes)
                     self._take_result(result)
                 finally:  # a trace may have stopped only because it took the state for constants
-                    self.further_state = further_slots(carrier.slots, holders, self.recorder)
+                    note_other_tensors(ledger, holders, self.recorder)
                 for holder in holders:
                     self._refuse_rebindings(holder)
-                self.recorder.problems += shared_writes(carrier, self.recorder)
+                note_slots(ledger, self._rehearsal.carrier, self.recorder)
         except CaptureStopped as stop:
             self.recorder.problems.append(stop.problem)
         except Stopped as stop:  # on a path that no eager run took
