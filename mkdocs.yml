@@ -29,6 +29,7 @@ nav:
       - guide/detection.md
       - guide/dynamic-shapes.md
       - guide/state.md
+      - guide/torch-compile.md
       - guide/half-and-int8.md
       - guide/wrong-result.md
       - guide/jetson.md

@@ -76,7 +76,10 @@ setup(
             "wrappers/*.h",
         ],
     },
-    entry_points={"console_scripts": ["torch2trt = torch2trt._cli:run"]},
+    entry_points={
+        "console_scripts": ["torch2trt = torch2trt._cli:run"],
+        "torch_dynamo_backends": ["torch2trt = torch2trt._tools.dynamo:backend"],
+    },
     zip_safe=False,
     distclass=Torch2trt,
     cmdclass={"build_py": BuildAfresh},

@@ -38,6 +38,14 @@ loaded.load_state_dict(torch.load("model.pth"))
 stages = "_driver", "_capture", "_safety", "_rewrite", "_lower", "_build", "_numerics", "_evaluator", "converters"
 print(loaded.output_names, [stage for stage in stages if f"torch2trt.{stage}" in sys.modules])
 """
+BY_NAME = """
+import sys, torch
+on_gpu = torch.cuda.is_available()
+x = torch.randn(3, device="cuda" if on_gpu else "cpu")
+compiled = torch.compile(lambda x: x.relu().lgamma(), backend="torch2trt", options={"reference": not on_gpu})
+torch.testing.assert_close(compiled(x), x.relu().lgamma())
+print([part.runs_in for part in sys.modules["torch2trt"].compile_report().graphs[0]])
+"""
 COMPILE = """
 import pathlib, runpy, sys, pytest
 from torch2trt._trt.plugins import library
@@ -164,6 +172,7 @@ def test_an_installed_package_converts_and_loads(source, environment, package_fi
     if source == "wheel":
         command = environment.folder / "bin" / "torch2trt"
         assert "float32[1, 3, 4, 4]" in run(command, "inspect", "model.pth", cwd=environment.folder).stdout
+        assert environment.python("-c", BY_NAME).stdout.strip() == "['engine', 'pytorch']"
         compiled = environment.python("-c", COMPILE, ROOT / "tests" / "support" / "toolchain.py").stdout
         assert compiled == f"1 {environment.packages / 'torch2trt' / 'plugins' / '_builds.py'}\n"
 

@@ -14,10 +14,14 @@ from torch2trt._ir.routes import Route
 from torch2trt._runtime.profiling import LayerTime, Profile
 from torch2trt._tools.check import Verdict
 from torch2trt._tools.diagnose.diagnosis import Diagnosis
+from torch2trt._tools.dynamo.report import CompileReport, Placement
 from torch2trt._tools.verify.report import Report
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "reference" / "api.md"
-FUNCTIONS = "torch2trt", "check", "verify", "diagnose", "reference", "aten_converter", "tensorrt_converter"
+FUNCTIONS = (
+    *("torch2trt", "check", "verify", "diagnose", "reference", "compile_report"),
+    *("aten_converter", "tensorrt_converter"),
+)
 ERRORS = "ConversionError", "UnsupportedOpError", "BuildError"
 RESULTS = {
     "The result of `check`": Verdict,
@@ -26,6 +30,8 @@ RESULTS = {
     "The result of `profile`": Profile,
     "An item of a profile's `layers`": LayerTime,
     "An item of `routes`": Route,
+    "The result of `compile_report`": CompileReport,
+    "A part of a compiled graph": Placement,
 }
 # These have no docstrings of their own.
 VALUES = {

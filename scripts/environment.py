@@ -116,6 +116,12 @@ class Environment:
     def add_checkout(self):
         """Unlike an editable install, this needs no network. Its name puts it before inherited.pth."""
         (self.site_packages() / "checkout.pth").write_text(f"{ROOT}\n")
+        about = self.site_packages() / "torch2trt_checkout-0.dist-info"  # where torch.compile looks for backends
+        about.mkdir(exist_ok=True)
+        (about / "METADATA").write_text("Metadata-Version: 2.1\nName: torch2trt-checkout\nVersion: 0\n")
+        (about / "entry_points.txt").write_text(
+            "[torch_dynamo_backends]\ntorch2trt = torch2trt._tools.dynamo:backend\n"
+        )
 
     def complete(self, packages):
         absent = self.missing(*packages)

@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
 from . import _trt
+from ._base.errors import UnsupportedOpError
 from ._compat import star_names
 from ._compat.star_names import *  # noqa: F403
 from ._ir.options import KEYWORDS
@@ -17,6 +18,7 @@ from .trt_module import module_of
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
+_IN_PARTS = 'To run the rest in engines and leave this to PyTorch, use torch.compile(model, backend="torch2trt").'
 _CALIBRATION = ("DatasetCalibrator", "DEFAULT_CALIBRATION_ALGORITHM")
 if not TYPE_CHECKING:  # a type checker cannot read a computed list, and follows the imports instead
     __all__ = [*star_names.__all__, *_CALIBRATION, "torch2trt", "trt"]  # noqa: F405
@@ -147,4 +149,8 @@ def torch2trt(
 
     from ._driver.pipeline import convert
 
-    return module_of(convert(module, inputs, options))
+    try:
+        return module_of(convert(module, inputs, options))
+    except UnsupportedOpError as error:
+        error.args = (f"{error}\n\n{_IN_PARTS}",)
+        raise

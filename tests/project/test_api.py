@@ -17,6 +17,7 @@ from torch import nn
 import torch2trt
 from support import HAS_GPU, as_module, convert, floats, on_device
 from torch2trt._runtime.profiling import LayerTime, Profile
+from torch2trt._tools.dynamo.report import Placement
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGE = (ROOT / "docs" / "reference" / "api.md").read_text("utf-8")
@@ -29,7 +30,7 @@ def words(text):
 
 # Released versions promise these, so a name may be added but never taken away.
 IN_THE_PACKAGE = words("""
-    torch2trt check verify diagnose reference aten_converter tensorrt_converter TRTModule
+    torch2trt check verify diagnose reference compile_report aten_converter tensorrt_converter TRTModule
     ConversionError UnsupportedOpError BuildError __version__
     Dataset ListDataset TensorBatchDataset DatasetCalibrator DEFAULT_CALIBRATION_ALGORITHM Flattener Flatten Unflatten
     CONVERTERS ConversionContext get_conversion_context get_arg set_layer_precision
@@ -62,6 +63,8 @@ RESULTS = {
     "The result of `profile`": words("layers milliseconds to_dict"),
     "An item of a profile's `layers`": words("name milliseconds submodules operations is_complete"),
     "An item of `routes`": words("op where route reason"),
+    "The result of `compile_report`": words("graphs"),
+    "A part of a compiled graph": words("runs_in operations where reason engines calls_in_pytorch"),
 }
 FOR_THE_PACKAGE_ITSELF = {"engine_of", "module_of", "running_signature", "run_beside_the_state"}  # not in `__all__`
 
@@ -118,6 +121,8 @@ def test_results_have_the_listed_members(conversion):
         Profile((layer,)),
         layer,
         converted.routes[0],
+        torch2trt.compile_report(),
+        Placement("engine", (), "", "", (), {}),
     ]
     assert {title: public(dir(result)) - set(dir(tuple)) for title, result in zip(RESULTS, results)} == RESULTS
 

@@ -21,6 +21,7 @@ import pytest
 
 import torch2trt
 from support import HAS_GPU
+from support.compiling import fresh_backend
 from support.stepping import evaluated_calls
 from torch2trt import _trt
 from torch2trt._ir import user_converters
@@ -86,6 +87,12 @@ def evaluated_engines(conversions):
         yield
 
 
+@pytest.fixture
+def compile_backend(page):
+    with fresh_backend() if 'backend="torch2trt"' in page.read_text("utf-8") else contextlib.nullcontext():
+        yield
+
+
 def run(code, path, names):
     if code.startswith(">>>"):
         session = doctest.DocTestParser().get_doctest(code, names, path.name, str(path), 0)
@@ -96,7 +103,7 @@ def run(code, path, names):
 
 
 @pytest.mark.filterwarnings("ignore:This engine is for")
-@pytest.mark.usefixtures("evaluated_engines")
+@pytest.mark.usefixtures("evaluated_engines", "compile_backend")
 @pytest.mark.parametrize("page", [page for page in PAGES if samples_of(page)], ids=name_of)
 def test_the_samples_run_and_their_engines_agree_with_eager(page, conversions, tmp_path, monkeypatch, capsys):
     samples, names, checked = samples_of(page), {"__name__": "__main__"}, 0
