@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -19,14 +20,17 @@ ALIGNMENT = 256
 class Context:
     """An IExecutionContext that raises."""
 
-    def __init__(self, engine: Any, signature: Signature, device: torch.device, handle: Any = None) -> None:
+    def __init__(
+        self, engine: Any, signature: Signature, device: torch.device, handle: Any = None, profile: int = 0
+    ) -> None:
         is_dynamic = any(port.dynamic_axes for port in signature.inputs)
         is_ours = handle is None and signature.precision is not None
         with torch.cuda.device(device), _trt.listening() as messages:
             handle = engine.create_execution_context() if handle is None else handle
-            if is_dynamic and handle is not None and handle.active_optimization_profile < 0:
+            if is_dynamic and handle is not None and not _has_taken(handle, profile):
                 engine = Engine(engine.serialize()).load().handle  # TensorRT 8 gives a profile to one context at a time
                 handle = engine.create_execution_context()
+                handle = handle if handle is not None and _has_taken(handle, profile) else None
         self.engine, self.handle = engine, handle
         if self.handle is None:
             raise RuntimeError(f"TensorRT could not set up the engine on {device}:{_trt.quoted(messages)}")
@@ -77,3 +81,14 @@ class Context:
             return tuple(self.handle.get_tensor_shape(name))
         except (RuntimeError, ValueError, TypeError):  # a shape that TensorRT could not work out has no rank
             return (-1,)
+
+
+def _has_taken(handle: Any, profile: int) -> bool:
+    """A new context has the first profile, if that is free. Its tensors have their plain names in any profile."""
+    if not profile:
+        return bool(handle.active_optimization_profile >= 0)
+    stream = torch.cuda.current_stream()
+    with contextlib.suppress(RuntimeError):  # TensorRT 8's answer for a profile that is in use
+        handle.set_optimization_profile_async(profile, stream.cuda_stream)
+    stream.synchronize()  # calls may come on another
+    return bool(handle.active_optimization_profile == profile)

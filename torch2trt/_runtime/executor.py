@@ -26,9 +26,11 @@ class NoReplay(Exception):
 class Executor:
     _outputs: Outputs
 
-    def __init__(self, engine: Any, signature: Signature, device: torch.device, context: Any = None) -> None:
+    def __init__(
+        self, engine: Any, signature: Signature, device: torch.device, context: Any = None, profile: int = 0
+    ) -> None:
         self.signature, self._device, self._index = signature, device, device.index
-        self._context = Context(engine, signature, device, context)
+        self._context = Context(engine, signature, device, context, profile)
         self._graphs = Graphs()
         self._replays_by_default = signature.is_replayable and context is None
         ports = signature.inputs
@@ -52,6 +54,10 @@ class Executor:
     def engine(self) -> Any:
         """The one that the context belongs to, which may be a copy."""
         return self._context.engine
+
+    def serving(self, arguments: Sequence[Any]) -> Executor:
+        """The executor whose context takes this call."""
+        return self
 
     def share_context(self) -> Any:
         """Its holder may attach a profiler or change its state, which a graph would not see."""

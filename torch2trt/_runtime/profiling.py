@@ -81,6 +81,7 @@ def measure(executor: Executor, arguments: Sequence[Any], check_int64: bool) -> 
     executor.signature.check_shapes(shapes)
     if not executor.signature.needs_engine(shapes):
         raise ValueError("An empty call runs no layers. Profile one with at least one row.")
+    executor = executor.serving(arguments)
     runs: list[dict[str, float]] = []
 
     class Profiler(_trt.library().IProfiler):  # type: ignore[misc]
