@@ -116,6 +116,15 @@ def test_a_mask_may_pick_the_sequences_or_the_steps():
     assert_matches(model, x, also=[[-x], [x.abs()]])
 
 
+def test_capture_leaves_the_weights_where_they_are(monkeypatch):
+    model, x, calls = as_module(Reader()), on_device(floats(1, 1, 8, 4)), []
+    monkeypatch.setattr(nn.RNNBase, "flatten_parameters", lambda layer: calls.append(layer))
+    assert torch2trt.check(model, [x])
+    assert not calls
+    model(x)
+    assert calls
+
+
 def test_cells():
     def forward(x, lstm, gru, plain):
         return lstm(x, lstm(x)), gru(x, gru(x)), plain(x, plain(x)), lstm(x[0])

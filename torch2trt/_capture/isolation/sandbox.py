@@ -13,7 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from ..._base.errors import ConversionError
 from ..locations import Locator
-from ..patching import ONE_THREAD, unpatched
+from ..patching import ONE_THREAD, substituted, unpatched
 from ..rewiring import is_rewired
 from .chance import Chance, StandIn, is_source
 from .holders import Fields, Holder, Queued
@@ -59,7 +59,7 @@ class Sandbox:
     @contextlib.contextmanager
     def restored(self) -> Iterator[Visit]:
         """For a trace, which follows eager runs and writes to no tensor."""
-        with ONE_THREAD, _uncompiled():
+        with ONE_THREAD, _uncompiled(), _weights_unmoved():
             visit = Visit(self.snapshot(), Chance())
             try:
                 _put_stand_ins(visit.snapshot.holders, visit.chance)
@@ -110,6 +110,11 @@ def _refuse_lazy(module: Any, args: Any) -> None:
     if module.has_uninitialized_params():
         advice = "Call the model once, or load its weights, before converting it."
         raise Stopped(f"{type(module).__name__} has no weights yet", advice)
+
+
+def _weights_unmoved() -> ContextManager[None]:
+    """Many models call this in `forward`. On a GPU it moves a layer's weights to new memory, and changes no result."""
+    return substituted([(torch.nn.RNNBase, "flatten_parameters", lambda real, layer: None)])
 
 
 def _uncompiled() -> ContextManager[Any]:
