@@ -219,7 +219,7 @@ class Exposure:
                 row = torch.where(args[1], args[2], args[0]) if name == "masked_fill" else node.op(*args, **kwargs)
         except (RuntimeError, ArithmeticError):  # such as an integer divided by 0
             return None
-        row = row.to(_row_dtype(y), copy=True)
+        row = (row[node.outputs.index(y)] if isinstance(row, tuple) else row).to(_row_dtype(y), copy=True)
         if name in ops.COMPARISONS and bool(row.all() or not row.any()):
             # No telling number was the one that it looks for, such as a sensor's code for a hole.
             is_for_non_finite = node.args[0] is node.args[1] or any(part.non_finite for part in _of_scalars(node))
