@@ -118,15 +118,24 @@ def test_numbers_that_change_are_followed(conversions):
 
 
 def test_a_range_stops_where_the_model_does(conversions):
-    table = values(6)
+    """On a GPU, running past the table would trip an assertion that no later test survives."""
+    table = nn.Embedding(9, 1).to(DEVICE)
 
     def model(x):
-        return F.avg_pool1d(x + table[: x.shape[1]], 4)
+        return F.avg_pool1d(x + table(torch.arange(x.shape[1], device=x.device)).t(), 4)
 
     fast = compiled(model, dynamic=True)
-    for width in 5, 6, 4:
+    for width in 6, 9, 5:
         assert_alike(fast, model, values(1, width))
-    assert set(places()) == {"engine"}
+    assert len(conversions) == 1 and "..9]" in parts()[0].engines[0]
+
+
+def test_indices_that_cannot_be_made_up_stay_in_pytorch():
+    def model(x, pairs):
+        return x.relu()[pairs[:, 0], pairs[:, 1]]
+
+    assert_alike(compiled(model), model, values(2, 9), torch.tensor([[0, 8], [1, 7]] * 4, device=DEVICE))
+    assert places() == ["engine", "pytorch"] and "cannot be checked" in reasons()
 
 
 def load(model):

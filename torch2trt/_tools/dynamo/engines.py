@@ -7,18 +7,23 @@ from functools import partial
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..._base.errors import ConversionError, Location
+from ..._base.errors import ConversionError, Location, Problem, report
 from ..._base.trees import leaves, replace_leaves
-from ..._capture.locations import run_at
+from ..._capture.inputs import fresh_values
+from ..._capture.isolation.indices import check_indices
+from ..._capture.locations import Locator, call_model, run_at
+from ..._capture.rehearsal.runs import isolated
 from ..._driver.pipeline import convert, rehearse_conversion
 from ..._ir.options import Options
+from ..._ir.schemas import acceptable
 from ..._ir.signature import Signature
 from ..._runtime import executor_for
 from ..entrance import options_for
 from ..reference import evaluated
 from . import ranges
-from .graph import ARGUMENTS, Graph, Op, Schedule, Values
+from .graph import Graph, Op, Schedule, Values
 from .settings import Settings
 
 _LONGEST_CARRIER = 1 << 20
@@ -152,31 +157,66 @@ class PartEngine:
         return self.call(self.arguments.inputs(values))
 
 
-def converted(source: Source, values: Values, graph: Graph, served: ranges.Range, settings: Settings) -> PartEngine:
-    """For the widest range that converts. What does not convert even at this call's shapes raises."""
-    sizes = [size for name in source.reads for size in graph.sizes[name] if size is not None]
-    symbols = {key: graph.symbols[key] for size in sizes for key in size.free_symbols if key in graph.symbols}
-    *wider, exact = ranges.candidates(symbols, ranges.lengths_in(symbols, values[ARGUMENTS]), served)
+class _IndicesChecked(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        check_indices(op, args, kwargs or {})
+        return op(*acceptable(op, args), **(kwargs or {}))
 
-    def request(chosen: ranges.Range) -> tuple[Arguments, tuple[CompiledPart, list[torch.Tensor], Options]]:
-        arguments = Arguments.of(source, values, graph, chosen)
-        model, samples = CompiledPart(source, arguments), [x.detach() for x in arguments.inputs(values)]
-        names = [*arguments.tensors, *arguments.carried]
-        least, greatest = zip(*(ranges.ends_of(x.shape, graph.sizes[name], chosen) for name, x in zip(names, samples)))
-        keywords = {"min_shapes": list(least), "max_shapes": list(greatest), "keep_network": settings.reference}
-        return arguments, (model, samples, options_for(model, samples, {**settings.keywords, **keywords}))
 
-    def engine_for(chosen: ranges.Range) -> PartEngine:
-        arguments, conversion = request(chosen)
-        engine = convert(*conversion)
-        assert engine.signature is not None
-        call = evaluated(engine) if settings.reference else partial(executor_for(engine), cuda_graphs=None)
-        return PartEngine(engine.signature, arguments, chosen, call)
+class Conversion:
+    """Of one part, on one call's values."""
 
-    for chosen in wider:
+    def __init__(self, source: Source, values: Values, graph: Graph, settings: Settings) -> None:
+        self._source, self._values, self._graph, self._settings = source, values, graph, settings
+        self._lengths = ranges.lengths_for(source.reads, values, graph)
+
+    def widest_engine(self, served: ranges.Range) -> PartEngine:
+        """Raises `ConversionError` if the part does not convert even at this call's shapes."""
+        if problem := self._failure_at(self._lengths):
+            raise report("this part", [problem])
+        *wider, exact = ranges.candidates(
+            self._graph.symbols, self._lengths, served, lambda at: not self._failure_at(at)
+        )
+        for chosen in wider:
+            try:
+                return self._engine(chosen)
+            except ConversionError:
+                if chosen is wider[0]:
+                    rehearse_conversion(*self._request(exact))  # if the range is not at fault, no other need be tried
+        return self._engine(exact)
+
+    def _model(self, chosen: ranges.Range) -> tuple[CompiledPart, list[torch.Tensor], list[Sequence[Any]]]:
+        """With its samples, and the expressions for their sizes."""
+        arguments = Arguments.of(self._source, self._values, self._graph, chosen)
+        sizes: list[Sequence[Any]] = [self._graph.sizes[name] for name in (*arguments.tensors, *arguments.carried)]
+        return CompiledPart(self._source, arguments), [x.detach() for x in arguments.inputs(self._values)], sizes
+
+    def _failure_at(self, lengths: ranges.Lengths) -> Problem | None:
+        """A conversion runs the part on made-up values, at shapes that nobody has asked for.
+
+        On a GPU, an index out of range there would end the process's use of it. So these are tried with care first.
+        """
+        model, samples, sizes = self._model({key: (self._lengths[key], lengths[key]) for key in lengths})
         try:
-            return engine_for(chosen)
-        except ConversionError:
-            if chosen is wider[0]:
-                rehearse_conversion(*request(exact)[1])  # if the range is not at fault, no other need be tried
-    return engine_for(exact)
+            with isolated():
+                inputs = fresh_values(
+                    samples, [ranges.shape_at(x.shape, own, lengths) for x, own in zip(samples, sizes)]
+                )
+                with _IndicesChecked():  # type: ignore[no-untyped-call]
+                    call_model(model, inputs)
+        except Exception as error:  # an op may reject shapes or values with any kind
+            what = f"It cannot be checked, since it fails on other values like this call's: {error}"
+            return Problem(what, Locator(model).of_error(error))
+        return None
+
+    def _request(self, chosen: ranges.Range) -> tuple[CompiledPart, list[torch.Tensor], Options]:
+        model, samples, sizes = self._model(chosen)
+        least, greatest = zip(*(ranges.ends_of(x.shape, own, chosen) for x, own in zip(samples, sizes)))
+        keywords = {"min_shapes": list(least), "max_shapes": list(greatest), "keep_network": self._settings.reference}
+        return model, samples, options_for(model, samples, {**self._settings.keywords, **keywords})
+
+    def _engine(self, chosen: ranges.Range) -> PartEngine:
+        engine = convert(*self._request(chosen))
+        assert engine.signature is not None
+        call = evaluated(engine) if self._settings.reference else partial(executor_for(engine), cuda_graphs=None)
+        return PartEngine(engine.signature, Arguments.of(self._source, self._values, self._graph, chosen), chosen, call)

@@ -14,7 +14,7 @@ import torch
 from ..._base.errors import ConversionError, warn_caller
 from ..._base.trees import leaves, replace_leaves
 from ..._numerics import REFUSALS
-from .engines import PartEngine, Source, converted
+from .engines import Conversion, PartEngine, Source
 from .graph import Graph, Op, Ref, Schedule, Values
 from .settings import Settings
 from .trial import NEEDS_GRADIENTS, Seen, needs_gradients
@@ -49,7 +49,8 @@ class Part:
         self._constants: list[str] = []
         self._parameters: list[str] = []
         self._instances: dict[tuple[int, ...], _Instance] = {}
-        self._rebuilds, self._given_up = 0, ""
+        self._rebuilds = 0
+        self._failures: dict[str, str] = {}  # why there is no engine for these shapes and numbers
         self._lock = threading.RLock()
 
     @property
@@ -92,17 +93,23 @@ class Part:
                 return ""
             if not holds:
                 self._forget(values, instance.weights.changed(weights))
+        return self._rebuild_and_run(values, is_rebuild=instance is not None)
+
+    def _rebuild_and_run(self, values: Values, is_rebuild: bool) -> str:
+        """The first engine for another model of the same class is no rebuild, unless an earlier model has gone."""
         gone = [key for key, each in self._instances.items() if each.weights.are_gone]
         for key in gone:
             del self._instances[key]
-        self._rebuilds += bool(instance or gone)
-        if self._rebuilds > MOST_REBUILDS or self._given_up:
-            return self._given_up or _GIVEN_UP
+        call = repr([getattr(values[name], "shape", values[name]) for name in self.reads])
+        if call in self._failures:
+            return self._failures[call]
+        self._rebuilds += is_rebuild or bool(gone)
+        if self._rebuilds > MOST_REBUILDS:
+            return _GIVEN_UP
         try:
             self._launch(self._add_engine(values), values)
         except ConversionError as error:
-            self._given_up = f"It could not be rebuilt: {error}"
-            return self._given_up
+            return self._failures.setdefault(call, f"It could not be rebuilt: {error}")
         except REFUSALS as refusal:
             return str(refusal)
         return ""
@@ -120,7 +127,7 @@ class Part:
         constants, instance = {name: values[name] for name in self._constants}, self._instances.get(self._key(values))
         source = Source(self.ops, [name for name in self.reads if name not in constants], constants, self.results)
         served = instance.engines[0].range if instance else {}
-        engine = converted(source, values, self._graph, served, self._settings)
+        engine = Conversion(source, values, self._graph, self._settings).widest_engine(served)
         instance = instance or _Instance(Weights(constants, self._settings.compare_weights))
         instance.engines = [engine, *(other for other in instance.engines if not engine.covers(other))]
         self._instances[self._key(values)] = instance

@@ -52,6 +52,8 @@ class _Watch(TorchDispatchMode):
                 return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if _is_random(op, by_name(op, args, kwargs)):
             raise _Stop("It draws random numbers.")
+        if "c10d" in op.namespace:
+            raise _Stop("It communicates with other processes.")
         if op is torch.ops.aten._local_scalar_dense.default:
             raise _Stop("It reads a tensor's value into Python.")
         if torch.Tag.inplace_view in op.tags and any(x is args[0] for x in self.operands):
