@@ -64,6 +64,7 @@ def stand_in_for_the_plugin(monkeypatch):
         results = evaluator({name: part.view(like.shape).to(dtype) for (name, dtype), part, like in parts})
         return torch.cat([*(y.flatten().float() for y in results.values()), x[: sum(sizes)]])
 
+    monkeypatch.setattr(inner_engine, "InnerEngine", lambda net, *_: net)
     monkeypatch.setattr(inner_engine, "_add_plugin", add_plugin)
     monkeypatch.setattr(inner_engine.library, "load", lambda names: True)
     monkeypatch.setattr(inner_engine, "possible_split", lambda request, graph, env: front_and_tail(graph))
@@ -95,7 +96,8 @@ def test_the_tail_is_exact_and_keeps_its_checks(tails, tmp_path):
     calls = [runner(converted)]
     if HAS_GPU:
         converted.save(tmp_path / "two_stages.pth")
-        calls += [torch2trt.TRTModule.load(tmp_path / "two_stages.pth"), copy.deepcopy(converted)]
+        loaded = torch2trt.TRTModule.load(tmp_path / "two_stages.pth")
+        calls += [loaded, copy.deepcopy(converted), torch2trt.reference(converted)]
     for call in calls:
         for x in [*images, images[0] * 0] * 5:
             assert_same(call(x, rows), model(x, rows), 0)

@@ -23,6 +23,7 @@ from .._rewrite.padded.ops import SUPPRESS
 from .._rewrite.tail import front_and_tail
 from .._trt import quirks
 from .._trt.plugins import library
+from .._trt.plugins.inner_engine import InnerEngine
 from . import engine_cache, tf32, timing_cache
 from .builder import build, configure
 from .request import Request
@@ -64,10 +65,10 @@ def add_tail(outer: Lowering, tail: Graph, request: Request, builder: Any, messa
     results += [inner.net.concat(own, 0) for _, own in checks if own]
     for number, result in enumerate(results, len(tail.inputs)):
         inner.mark(result, str(number))
-    plan = _plan(inner, request, builder, messages, digest)
+    built = InnerEngine(_plan(inner, request, builder, messages, digest), inner.net.network, inner.net.arrays)
 
     net.label = "float32 tail"
-    given = _add_plugin(net, plan, list(map(outer.tensor_of, tail.inputs)), results)
+    given = _add_plugin(net, built, list(map(outer.tensor_of, tail.inputs)), results)
     for value, y, result in zip(tail.outputs, made, given):
         outer.bind(value, net.reshape(net.cast(result, y.dtype), y.shape))
     for all_checks, own in checks:
@@ -86,11 +87,13 @@ def _hand_over(inner: Lowering, outer: Lowering) -> None:
     outer.net.routes += inner.net.routes
 
 
-def _add_plugin(net: Net, plan: Any, operands: Sequence[Tensor], results: Sequence[Tensor]) -> Iterator[Tensor]:
-    if (plugin := library.create_inner_engine(plan)) is None:
+def _add_plugin(
+    net: Net, inner: InnerEngine, operands: Sequence[Tensor], results: Sequence[Tensor]
+) -> Iterator[Tensor]:
+    if inner.plugin is None:
         raise BuildError("the inner engine does not load")
-    net.arrays.append(plugin)
-    layer = net.network.add_plugin_v2(list(map(net.handle, operands)), plugin)
+    net.arrays.append(inner)
+    layer = net.network.add_plugin_v2(list(map(net.handle, operands)), inner.plugin)
     net.finish(layer, pin=lambda _: None)  # its types are the inner engine's
     net.own_plugin_layers += 1
     return (net.wrap(layer.get_output(number), y.dtype, y.limit) for number, y in enumerate(results))

@@ -12,6 +12,8 @@ import torch
 
 from .. import _trt
 from .._base.autocast import without_autocast
+from .._trt.plugins.inner_engine import InnerEngine
+from .._trt.plugins.library import INNER_ENGINE
 from . import arithmetic, movement, parsed, plugins, resizing, windows  # noqa: F401 (they add layers)
 from .loops import Loop, input_names, output_names, with_loops_whole
 from .table import LAYERS
@@ -72,10 +74,17 @@ def _compute(layer: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Te
     inputs = [tensors[name] if name else None for name in input_names(layer)]
     # Half-precision layers are computed in float32, and their results rounded.
     widened = [x.float() if x is not None and x.dtype in (torch.float16, torch.bfloat16) else x for x in inputs]
+    is_nested = _trt.layer_type(layer) == "PLUGIN_V2" and layer.plugin.plugin_type == INNER_ENGINE
     try:
-        results = LAYERS[_trt.layer_type(layer)](layer, *widened)
+        results = (_inner_engine if is_nested else LAYERS[_trt.layer_type(layer)])(layer, *widened)
     except (RuntimeError, IndexError) as error:
         raise RuntimeError(f"The layer {layer.name} cannot run on these inputs: {error}") from error
     outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
     results = [results] if isinstance(results, torch.Tensor) else results
     return {out.name: result.to(_trt.from_trt_dtype(out.dtype)) for out, result in zip(outputs, results)}
+
+
+def _inner_engine(layer: Any, *inputs: Any) -> list[torch.Tensor]:
+    inner = InnerEngine.of(layer.plugin)
+    evaluator = Evaluator(inner.network, inner.borrowed)
+    return list(evaluator(dict(zip(evaluator.input_dtypes, inputs))).values())

@@ -150,12 +150,6 @@ def create(settings: Settings) -> Any:
     return creator(settings.name).create_plugin(settings.name, trt.PluginFieldCollection(fields))
 
 
-def create_inner_engine(plan: Any) -> Any:
-    trt, name, data = _trt.library(), "plan", np.frombuffer(plan, np.int8)
-    field = trt.PluginField(name, data, trt.PluginFieldType.INT8)
-    return creator(INNER_ENGINE).create_plugin(INNER_ENGINE, trt.PluginFieldCollection([field]))
-
-
 @contextlib.contextmanager
 def offering_int64(addresses: Mapping[str, Sequence[int]]) -> Iterator[list[str]]:
     """Lets the plugins that are enqueued inside write each named output at its second address, as int64.
