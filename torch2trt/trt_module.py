@@ -215,20 +215,34 @@ class TRTModule(torch.nn.Module):
         module.load_state_dict(saved)
         return module
 
-    def export(self, folder: str | os.PathLike[str], *, triton: str | None = None) -> Path:
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        triton: str | None = None,
+        triton_checks: bool = True,
+        deepstream: Mapping[str, Any] | None = None,
+    ) -> Path:
         """Writes the plain engine, the plugin library if it is used, and a manifest, for programs without Python.
 
         Args:
             folder: It is made if need be. An earlier export in it is replaced, and other files are left alone.
-            triton: A name for the model. `folder` is then laid out as a Triton model repository.
+            triton: A name for the model. `folder` is then a Triton model repository, to which each export adds a
+                version. Requests are batched if the model's rows are proven independent.
+            triton_checks: If this module makes checks around its engine, adds a Python model, `NAME_checked`, that
+                makes them in Triton. False leaves them to the client.
+            deepstream: How the model takes pixels, which is `(pixel * scale - mean) / std`, as a dict with `scale` and
+                optionally `mean`, `std` and `bgr`. It adds `nvinfer.txt`, which no DeepStream has run.
 
         Returns:
             The folder that has the manifest.
 
         Raises:
-            FileExistsError: If it would replace a file that no export wrote. Nothing is written then.
+            FileExistsError: If it would replace a file that no export wrote, or an edit of `config.pbtxt` does not
+                fit this engine. Nothing is written then.
+            ValueError: If Triton or DeepStream cannot run the engine.
         """
-        return export(self._engine, folder, triton)
+        return export(self._engine, folder, triton, triton_checks, deepstream)
 
     def extra_repr(self) -> str:
         return describe(self._engine, self._names())

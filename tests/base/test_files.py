@@ -147,7 +147,16 @@ def test_an_export_killed_at_any_point_blocks_no_other_and_loses_nothing(first, 
             except Failure as failure:
                 assert "stopped before its end" in str(failure)
             output.check(left / "m", "export")
-        assert tree(export(b"last", left)) == wanted
+        last = export(b"last", left)
+        assert saved.read(last).data == b"last"
+        if triton is None:
+            assert tree(last) == wanted
+        else:
+            plans = [(version / "model.plan").read_bytes() for version in sorted(last.glob("[0-9]"))]
+            assert plans[-1] == b"last" and (not first or plans[0] == first)
+            assert tree(last).items() >= {
+                (name, wanted[name]) for name in wanted.keys() & {"config.pbtxt", "notes.txt"}
+            }
 
 
 def test_a_file_put_into_an_unfinished_export_is_kept(tmp_path, monkeypatch):

@@ -163,7 +163,7 @@ def test_with_no_gpu_a_checkpoints_engine_dtypes_are_not_guessed(labeller, tmp_p
     assert (x["engine_dtype"], x["shape"], x["max_shape"]) == (None, [-1, 3, -1], [4, 3, 9])
     assert (y["engine_dtype"], y["torch_dtype"], y["shape"]) == (None, "int64", None)
     assert manifest["built_with"]["gpu"] == "sm_86"
-    assert parsed_config(folder)[1:] == ([("scores", "TYPE_INVALID", [-1, 3, -1])], [("labels", "TYPE_INVALID", [])])
+    assert parsed_config(folder)[1:] == ([("scores", "TYPE_INVALID", [3, -1])], [("labels", "TYPE_INVALID", [])])
 
 
 @pytest.mark.rtx
@@ -323,9 +323,9 @@ def test_a_triton_repository(labeller, tmp_path):
     assert sorted(tree(folder)) == ["1", "1/model.plan", "config.pbtxt", "manifest.json"]
     assert manifest_in(folder)["engine"] == "1/model.plan"
     config, inputs, outputs = parsed_config(folder)
-    assert (config.name, config.platform, config.max_batch_size) == ("segmenter", "tensorrt_plan", 0)
-    assert inputs == [("scores", "TYPE_FP32", [-1, 3, -1])]
-    assert outputs == [("labels", "TYPE_INT64" if _trt.has_int64() else "TYPE_INT32", [-1, -1])]
+    assert (config.name, config.platform, config.max_batch_size) == ("segmenter", "tensorrt_plan", 4)
+    assert inputs == [("scores", "TYPE_FP32", [3, -1])]
+    assert outputs == [("labels", "TYPE_INT64" if _trt.has_int64() else "TYPE_INT32", [-1])]
 
 
 def test_triton_is_given_the_engines_own_dtypes_and_every_output(tmp_path, without_int64):
@@ -366,18 +366,8 @@ def test_a_models_name_cannot_lead_out_of_the_repository(labeller, tmp_path, nam
 def test_a_linked_version_folder_is_not_written_through(labeller, tmp_path):
     (tmp_path / "m").mkdir(), (tmp_path / "outside").mkdir()
     (tmp_path / "m" / "1").symlink_to(tmp_path / "outside")
-    with pytest.raises(FileExistsError, match="is a link"):
-        labeller.export(tmp_path, triton="m")
+    assert manifest_in(labeller.export(tmp_path, triton="m"))["engine"] == "2/model.plan"
     assert not tree(tmp_path / "outside")
-
-
-def test_a_tuned_config_is_not_overwritten(labeller, tmp_path):
-    config = labeller.export(tmp_path, triton="m") / "config.pbtxt"
-    labeller.export(tmp_path, triton="m")
-    config.write_text(config.read_text() + "instance_group { count: 2 }\n")
-    with pytest.raises(FileExistsError, match=r"config\.pbtxt .* has been changed"):
-        labeller.export(tmp_path, triton="m")
-    assert "count: 2" in config.read_text()
 
 
 @pytest.mark.parametrize("model, message", [(torch.sum, "is a scalar"), (lambda x: x[:0], "is always empty")])

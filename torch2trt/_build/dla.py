@@ -16,6 +16,10 @@ from .._trt import quirks
 from .._trt.dla import is_dla
 
 
+class NoDLA(ConversionError):
+    """This machine cannot build for one."""
+
+
 @dataclass(frozen=True)
 class Placement:
     default: Any
@@ -45,12 +49,12 @@ class Placement:
     def configure(self, builder: Any, config: Any) -> None:
         cores = getattr(builder, "num_DLA_cores", 0)
         if quirks.LACKS_DLA:
-            raise ConversionError(
+            raise NoDLA(
                 f"A DLA was asked for, but {_trt.version()} supports none: NVIDIA left it out of 10.8 to 11.3. "
                 "Use 10.7 or earlier, as in JetPack 6, or 11.4.1. Or leave out default_device_type and device_types."
             )
         if not cores:
-            raise ConversionError(
+            raise NoDLA(
                 f"A DLA was asked for, but {_trt.version()} finds none on this machine. "
                 "Leave out default_device_type and device_types."
             )
@@ -63,12 +67,17 @@ class Placement:
             config.set_flag(_trt.library().BuilderFlag.GPU_FALLBACK)
 
     def place(self, config: Any, layer: Any, submodule: str) -> None:
+        if (device_type := self._chosen_for(submodule)) is not None:
+            config.set_device_type(layer, device_type)
+
+    def device_of(self, submodule: str) -> Any:
+        return self.default if (chosen := self._chosen_for(submodule)) is None else chosen
+
+    def _chosen_for(self, submodule: str) -> Any:
         """The innermost submodule that has a device type decides."""
         parts = submodule.split(".")
-        for name in (".".join(parts[:depth]) for depth in range(len(parts), -1, -1)):
-            if self.by_submodule.get(name) is not None:
-                config.set_device_type(layer, self.by_submodule[name])
-                return
+        found = (self.by_submodule.get(".".join(parts[:depth])) for depth in range(len(parts), -1, -1))
+        return next((device_type for device_type in found if device_type is not None), None)
 
 
 def is_asked_for(options: Options) -> bool:

@@ -9,12 +9,15 @@ from typing import Any
 from .. import _trt
 from .._base.errors import ConversionError, WrongEngine, report, warn_caller
 from .._build.building import Build
-from .._build.definition import define
+from .._build.definition import Definition, define
+from .._build.dla import NoDLA
+from .._build.dla_forecast import forecast
 from .._build.request import Request
 from .._ir.options import Options
 from .._lower.unconvertible import check
 from .._rewrite import simplified
 from .._runtime import Engine
+from .._safety.rows import why_rows_may_mix
 from .attempts import Attempts
 from .narrowing import narrowed
 from .opening import opened
@@ -40,6 +43,8 @@ def convert(model: Any, inputs: Any, options: Options) -> Engine:
             tried = [f"It is no better with {_changes(first, other)}." for other in others]
             raise WrongEngine("\n".join([attempts.mismatch, *tried, _ADVICE])) from None
         engine = (_in_the_place_of_a_wrong_one(build, attempts) if attempts.mismatch else build).engine
+        assert engine.signature
+        engine.signature = replace(engine.signature, mixes_rows=why_rows_may_mix(request.captured, request.ports))
     if not options.plugins and options.resize != "plugin" and any(each.route == "plugin" for each in engine.routes):
         _tell_of_the_library()
     return engine if options.keep_network else replace(engine, network=None, borrowed=None)
@@ -51,9 +56,12 @@ def rehearse_conversion(model: Any, inputs: Any, options: Options) -> str:
     with opened(model, inputs, replace(options, build_cache=False, int8_calib_cache=None), builds=False) as request:
         request = request.changed(plugins=False, resize=options.resize.replace("plugin", "auto"))
         if _trt.can_define_networks():
-            with request.typing(), _trt.listening() as messages:
-                define(request, messages, builds=False)
-            return f"{request.model_name} converts to a network for {_trt.version()}. It was not built."
+            try:
+                made = _defined(request)
+            except NoDLA:
+                made = _defined(replace(request, placement=None))
+            verdict = f"{request.model_name} converts to a network for {_trt.version()}. It was not built."
+            return f"{verdict}\n{forecast(made, request.placement)}" if request.placement else verdict
         simple = simplified(request.captured)
         if problems := [*check(simple.graph).values(), *simple.problems, *request.captured.problems]:
             raise report(request.model_name, problems)
@@ -61,6 +69,11 @@ def rehearse_conversion(model: Any, inputs: Any, options: Options) -> str:
         f"Every operation in {request.model_name} has a converter. "
         "Checking their arguments too needs a GPU, or: pip install tensorrt-rtx"
     )
+
+
+def _defined(request: Request) -> Definition:
+    with request.typing(), _trt.listening() as messages:
+        return define(request, messages, builds=False)
 
 
 @functools.lru_cache(maxsize=None)

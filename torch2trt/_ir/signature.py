@@ -105,6 +105,7 @@ class Signature:
     limits: dict[str, Limit] = field(default_factory=dict)  # by name, of the inputs that can make the engine go wrong
     from_plugins: list[str] = field(default_factory=list)  # the outputs that a plugin writes and no layer reads
     state: list[str] = field(default_factory=list)  # the names of the last inputs, which the module supplies and keeps
+    mixes_rows: str | None = None  # why unrelated calls cannot share a batch. Empty if they can, None if not recorded
 
     @property
     def given_inputs(self) -> list[Input]:

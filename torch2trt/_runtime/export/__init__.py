@@ -5,30 +5,38 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
+from typing import Any
 
+from ..._ir.pixels import Scaling
 from ..._trt.plugins import library
 from ..engine import Engine, Platform
 from ..state import bytes_of
-from . import folder, manifest, triton_model
+from . import deepstream, folder, manifest, triton
 
 
-def export(engine: Engine, path: str | os.PathLike[str], triton: str | None) -> Path:
+def export(
+    engine: Engine, path: str | os.PathLike[str], triton_name: str | None, triton_checks: bool, scaling: Any
+) -> Path:
     """Returns the folder that has the manifest: `path`, or the model's own in a Triton repository."""
     if engine.handle is None:
         raise RuntimeError("This TRTModule has no engine to export. Call load_state_dict() first, or pass one in.")
-    destination = Path(path) if triton is None else triton_model.folder_in(Path(path), triton)
-    engine_file = folder.ENGINE if triton is None else folder.TRITON_ENGINE
-    description = manifest.describe(engine)
-    contents = {engine_file: bytes(engine.handle.serialize())}
-    if triton is not None:
-        contents[folder.TRITON_CONFIG] = triton_model.config(triton, description).encode()
-    if plugins := library.named_in(contents[engine_file]):
+    if triton_name is not None and scaling is not None:
+        raise ValueError("Export for Triton and for DeepStream to two folders: their layouts differ.")
+    destination = Path(path) if triton_name is None else triton.folder_in(Path(path), triton_name)
+    plan, contents = bytes(engine.handle.serialize()), {}
+    if plugins := library.named_in(plan):
         contents[folder.PLUGINS] = _plugin_library(plugins, engine.built_with)
-    file_names = {"engine": engine_file, "plugins": folder.PLUGINS if plugins else None}
+    file_names = {"plugins": folder.PLUGINS if plugins else None}
     if engine.initial_state:
         contents[folder.STATE] = b"".join(map(bytes_of, engine.initial_state.values()))
         file_names["initial_state"] = folder.STATE
-    folder.write(destination, contents, {**file_names, **description})
+    if scaling is not None:
+        contents[folder.NVINFER] = deepstream.config(engine.signature, Scaling.of(scaling), bool(plugins)).encode()
+    description = {**file_names, **manifest.describe(engine)}
+    if triton_name is None:
+        folder.write(destination, {folder.ENGINE: plan, **contents}, {"engine": folder.ENGINE, **description})
+    else:
+        triton.add_version(destination, plan, contents, description, engine.signature, triton_checks)
     return destination
 
 

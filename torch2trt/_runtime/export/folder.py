@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any, Collection, Iterable, Mapping
 
@@ -15,11 +16,12 @@ from ..engine import RECOVERY
 MANIFEST = "manifest.json"
 ENGINE = "model.engine"
 PLUGINS = FILE_NAME
-TRITON_ENGINE = "1/model.plan"
 TRITON_CONFIG = "config.pbtxt"
+NVINFER = "nvinfer.txt"
 STATE = "state.bin"
 # Only these, so that a manifest cannot have another file read or removed.
-NAMES = (ENGINE, PLUGINS, TRITON_ENGINE, TRITON_CONFIG, STATE)
+NAMES = (ENGINE, PLUGINS, TRITON_CONFIG, NVINFER, STATE)
+_TRITON_ENGINE = re.compile(r"[0-9]+/model\.plan")  # which is read, and never removed
 FORMAT = "torch2trt-export"
 FORMAT_VERSION = 3
 _VERSION_WITHOUT_STATE = 2  # a reader of this one would take state for inputs like any other
@@ -28,10 +30,14 @@ _VERSION_WITHOUT_STATE = 2  # a reader of this one would take state for inputs l
 UNFINISHED = "torch2trt-unfinished-export"
 
 
-def write(folder: Path, contents: Mapping[str, bytes], description: Mapping[str, Any]) -> None:
+def write(
+    folder: Path, contents: Mapping[str, bytes], description: Mapping[str, Any], keeps_versions: bool = False
+) -> None:
     """A new folder appears whole. In an old one, all files are written before any is replaced, the manifest last."""
     checksums = {name: _checksum(data) for name, data in contents.items()}
-    earlier = check_room(folder, contents, checksums)
+    earlier = check_room(folder, contents, checksums, keeps_versions)
+    if keeps_versions and PLUGINS in earlier:  # which an earlier version may need
+        checksums.setdefault(PLUGINS, earlier[PLUGINS])
     version = FORMAT_VERSION if STATE in contents else _VERSION_WITHOUT_STATE
     manifest = {"format": FORMAT, "format_version": version, **description, "sha256": checksums}
     is_new = not folder.is_dir()
@@ -45,7 +51,7 @@ def write(folder: Path, contents: Mapping[str, bytes], description: Mapping[str,
             _sync_folders(staged, contents)
             staged.rename(folder)
         else:
-            _replace(folder, staged, earlier, checksums)
+            _replace(folder, staged, earlier, contents, manifest)
     files.sync_folder(folder.parent if is_new else folder)
 
 
@@ -57,7 +63,7 @@ def read(folder: Path) -> tuple[dict[str, Any], bytes]:
     if not _is_readable(manifest):
         raise RuntimeError(f"{folder / MANIFEST} is not a manifest that this torch2trt reads.")
     names = [name for name in (manifest["engine"], manifest["plugins"], manifest.get("initial_state")) if name]
-    if strangers := [name for name in names if name not in NAMES]:
+    if strangers := [name for name in names if name not in NAMES and not _TRITON_ENGINE.fullmatch(name)]:
         raise RuntimeError(f"{folder / MANIFEST} names {strangers[0]!r}, which is no file of an export.")
     contents = {name: (folder / name).read_bytes() for name in names}
     if damaged := [name for name in names if _checksum(contents[name]) != manifest["sha256"][name]]:
@@ -65,19 +71,22 @@ def read(folder: Path) -> tuple[dict[str, Any], bytes]:
     return manifest, contents[manifest["engine"]]
 
 
-def check_room(folder: Path, names: Collection[str], coming: Mapping[str, str]) -> dict[str, str]:
-    """Raises unless those files can be written with no loss. Gives the checksums of what earlier exports left."""
+def check_room(
+    folder: Path, names: Collection[str], coming: Mapping[str, str], keeps_versions: bool = False
+) -> dict[str, str]:
+    """Raises unless those files can be written with no loss. Gives the checksums of what earlier exports left.
+
+    A caller that `keeps_versions` has merged the user's edits into its configuration for Triton.
+    """
     if os.path.lexists(folder) and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is not a folder. Export to another path.")
-    recorded = _recorded_checksums(folder)
-    present = {name: _checksum_of(folder, name) for name in NAMES}
+    recorded = [manifest["sha256"] for manifest in manifests_in(folder)]
+    present = {name: _checksum_of(folder, name) for name in (*NAMES, *names)}
+    if keeps_versions and any(TRITON_CONFIG in each for each in recorded):
+        recorded.append({TRITON_CONFIG: present[TRITON_CONFIG]})
     earlier = {name: found for name, found in present.items() if found and any(r.get(name) == found for r in recorded)}
     for name in names:
         path = folder / name
-        if path.parent != folder and path.parent.is_symlink():
-            raise _in_the_way(path.parent, "is a link")
-        if os.path.lexists(path.parent) and not path.parent.is_dir():
-            raise _in_the_way(path.parent, "is not a folder")
         if os.path.lexists(path) and name not in earlier and present[name] != coming.get(name):
             raise _in_the_way(path, "was not written by an export, or has been changed since")
     for name in (*names, *earlier, MANIFEST):
@@ -85,17 +94,19 @@ def check_room(folder: Path, names: Collection[str], coming: Mapping[str, str]) 
     return earlier
 
 
-def _replace(folder: Path, staged: Path, earlier: Mapping[str, str], checksums: Mapping[str, str]) -> None:
-    note = staged / UNFINISHED
-    files.write_draft(note, folder / MANIFEST, _encoded({"format": UNFINISHED, "old": earlier, "new": checksums}))
-    os.replace(note, folder / MANIFEST)
+def _replace(
+    folder: Path, staged: Path, earlier: Collection[str], names: Collection[str], manifest: Mapping[str, Any]
+) -> None:
+    note = {"format": UNFINISHED, "manifests": [*manifests_in(folder), manifest]}
+    files.write_draft(staged / UNFINISHED, folder / MANIFEST, _encoded(note))
+    os.replace(staged / UNFINISHED, folder / MANIFEST)
     files.sync_folder(folder)
-    for name in checksums:
-        (folder / name).parent.mkdir(exist_ok=True)
+    _sync_folders(staged, names)
+    for name in dict.fromkeys(Path(name).parts[0] for name in names):  # a version's folder appears whole
         os.replace(staged / name, folder / name)
-    for name in earlier.keys() - checksums.keys():
+    for name in set(earlier) - manifest["sha256"].keys():
         (folder / name).unlink()
-    _sync_folders(folder, [*earlier, *checksums])
+    files.sync_folder(folder)
     os.replace(staged / MANIFEST, folder / MANIFEST)
 
 
@@ -104,16 +115,16 @@ def _sync_folders(folder: Path, names: Iterable[str]) -> None:
         files.sync_folder(parent)
 
 
-def _recorded_checksums(folder: Path) -> list[dict[str, str]]:
+def manifests_in(folder: Path) -> list[dict[str, Any]]:
+    """That of the last whole export, and those of any that were stopped since."""
     path = folder / MANIFEST
     if not os.path.lexists(path):
         return []
     try:
         manifest = json.loads(path.read_bytes()) if path.is_file() and not path.is_symlink() else {}
-        if manifest["format"] == UNFINISHED:
-            return [dict(manifest["old"]), dict(manifest["new"])]
-        if _is_readable(manifest):
-            return [dict(manifest["sha256"])]
+        found = manifest["manifests"] if manifest["format"] == UNFINISHED else [manifest]
+        if all(map(_is_readable, found)):
+            return [{**each, "sha256": dict(each["sha256"])} for each in found]
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         pass
     raise _in_the_way(path, "is not a manifest that this torch2trt writes")
@@ -126,8 +137,7 @@ def _is_readable(manifest: Mapping[str, Any]) -> bool:
 def _checksum_of(folder: Path, name: str) -> str:
     """Empty for all but a plain file that lies in the folder itself."""
     path = folder / name
-    is_linked = path.is_symlink() or (path.parent != folder and path.parent.is_symlink())
-    return _checksum(path.read_bytes()) if path.is_file() and os.access(path, os.R_OK) and not is_linked else ""
+    return _checksum(path.read_bytes()) if path.is_file() and os.access(path, os.R_OK) and not path.is_symlink() else ""
 
 
 def _checksum(data: bytes) -> str:
