@@ -25,6 +25,7 @@ nav:
   - Home: index.md
   - Guide:
       - guide/first-conversion.md
+      - guide/command-line.md
       - guide/segmentation.md
       - guide/detection.md
       - guide/dynamic-shapes.md
@@ -34,6 +35,7 @@ nav:
       - guide/wrong-result.md
       - guide/jetson.md
       - guide/cpp-and-triton.md
+      - guide/serving.md
       - guide/from-nvidia.md
       - guide/custom-converters.md
   - Reference:

@@ -157,6 +157,12 @@ def test_a_shape_whole_or_split_by_the_shell(text):
         ("1x3 2x5:int64", "float32[1, 3] int64[2, 5]"),
         ("1x3 --shape=2x5:torch.bool", "float32[1, 3] bool[2, 5]"),
         ("(1, 3), (2, 5):half", "float32[1, 3] float16[2, 5]"),
+        *[
+            (text, "float32[1, 3, 8] float32[1, 10]")
+            for text in ("1x3x8,1x10", "1x3x8, 1x10", "1x3x8;1x10", "1,3,8 1,10", "[[1, 3, 8], [1, 10]]", "1,3,8; 1,10")
+        ],
+        ("1x3:int64,1x3:uint8,2x2:bool,1,3", "int64[1, 3] uint8[1, 3] bool[2, 2] float32[1, 3]"),
+        ("a=1,3,b=1x4", "a=float32[1, 3] b=float32[1, 4]"),
         ("(5,) ()", "float32[5] float32[]"),
         ("1..8x3x64-128", "float32[1..8, 3, 64..128]"),
         ("int64[1..8, 16]", "int64[1..8, 16]"),
@@ -165,6 +171,12 @@ def test_a_shape_whole_or_split_by_the_shell(text):
 )
 def test_several_inputs_dtypes_and_ranges(text, meaning):
     assert typed(text) == meaning
+
+
+@pytest.mark.parametrize("text", ["3-224-224", "1-8", "1,3,224x224", "1x3x8x8,10", "1 3 8, 1 10", "1 3 8x8", "ids:1x8"])
+def test_a_shape_that_may_mean_two_things(text):
+    with pytest.raises(Failure, match="is ambiguous"):
+        typed(text)
 
 
 def test_the_usual_length_of_a_range():

@@ -13,6 +13,7 @@ import doctest
 import functools
 import json
 import re
+import sys
 import textwrap
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -24,14 +25,16 @@ from support import HAS_GPU
 from support.compiling import fresh_backend
 from support.stepping import evaluated_calls
 from torch2trt import _trt
+from torch2trt._cli import main
 from torch2trt._ir import user_converters
 
 ROOT = Path(__file__).resolve().parents[2]
 DOCS = ROOT / "docs"
 GUIDE = sorted(DOCS.glob("guide/*.md"))
+COMMAND_GUIDE = DOCS / "guide" / "command-line.md"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 OTHERS = [ROOT / "CHANGELOG.md", ROOT / "notebooks" / "README.md", *sorted(ROOT.glob("notebooks/*.ipynb"))]
-OPTIONAL = "torchvision", "timm", "matplotlib", "safetensors", "onnx", "skimage"
+OPTIONAL = "torchvision", "timm", "matplotlib", "safetensors", "onnx", "skimage", "PIL"
 DETECTOR = "detection.fasterrcnn_mobilenet_v3_large_320_fpn"
 SAMPLE = re.compile(r"(?ms)^ *```(?:python3?|py|pycon)\n(.*?)^ *```(?:\n\n```text\n(.*?)^```)?")
 QUOTE = re.compile(r"# ((?:converters|torch2trt)/\S+\.py)\n")  # the first line of the product's own code
@@ -130,7 +133,19 @@ def test_the_samples_run_and_their_engines_agree_with_eager(page, conversions, t
 
 @pytest.mark.parametrize("page", GUIDE, ids=name_of)
 def test_a_guide_opens_with_a_conversion(page):
-    assert "torch2trt(" in samples_of(page)[0][0]
+    assert "torch2trt(" in samples_of(page)[0][0] or page == COMMAND_GUIDE
+
+
+@pytest.mark.backend
+@pytest.mark.filterwarnings("ignore:This engine is for")
+def test_the_commands_of_their_guide_succeed(tmp_path, monkeypatch):
+    pytest.importorskip("PIL")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    run(samples_of(COMMAND_GUIDE)[0][0], tmp_path / "files.py", {})
+    commands = re.findall(r"(?m)^torch2trt (.*)", COMMAND_GUIDE.read_text("utf-8"))
+    assert commands and [line for line in commands if main(line.split())] == []
+    assert (tmp_path / "models" / "pets" / "1" / "model.plan").is_file()
 
 
 def test_quoted_code_is_the_products():

@@ -3,40 +3,39 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
+import contextlib
+from typing import Any, Iterator
 
 from .. import _trt
 from .._base import files
 from .._base.capacity import is_out_of_memory
 from .._base.errors import ConversionError, FailsInEager, WrongEngine, warn_caller
+from .._ir.pixels import Scaling
 from .._ir.signature import LENGTHS_OUTPUT
 from .._runtime import Names
+from .._runtime.export import deepstream
 from .._trt.plugins import library
 from ..torch2trt import torch2trt
 from ..trt_module import TRTModule, engine_of
-from . import inspect, machine, models, output, samples, saved
+from . import inspect, machine, models, output, samples, saved, settings
+from .data import scaling_of
 from .outcome import Exit, Failure, Outcome, failing_on
-
-_PASSED_ON = (
-    *("keep_float32", "widen_sums", "resize", "plugins", "target", "verify"),
-    *("workspace_limit", "optimization_level", "for_profiling"),
-)
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    path, kind = output.chosen(options.output)
-    output.check(path, kind)
-    if options.keep_float32 and not options.fp16:
-        raise Failure("--keep-float32 has no effect without --fp16.")
-    arguments = samples.for_conversion(options)
+    path, kind = output.chosen(options.output, is_folder=options.triton is not None or options.deepstream)
+    output.check(path, kind, options.triton)
+    arguments = settings.before_the_model(options)
+    serving = _serving(options, arguments)
     need_builder(options.target)
-    arguments.update({name: getattr(options, name) for name in _PASSED_ON}, fp16_mode=options.fp16)
-    module = converted(models.load(options), **arguments)
+    model = models.load(options)
+    module = converted(model, **arguments, **settings.for_devices(options, model))
     engine, data = engine_of(module), bytes(module.engine.serialize())
     facts = inspect.facts_of(saved.Saved(path, kind, None, data, engine, Names.of(engine.signature)))
-    output.check(path, kind)  # a file may have come during the build
+    output.check(path, kind, options.triton)  # a file may have come during the build
     if kind == "export":
-        module.export(path)
+        with failing_on(ValueError, code=Exit.REFUSED):
+            facts["path"] = str(module.export(path, **serving))
     elif kind == "checkpoint":
         module.save(path)
     else:
@@ -52,6 +51,18 @@ def run(options: argparse.Namespace) -> Outcome:
     return Outcome(f"{inspect.text_of(facts)}\n\n{ending}", {**facts, "compared_with_eager": is_compared})
 
 
+def _serving(options: argparse.Namespace, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `export`."""
+    if options.triton is None and not options.triton_checks:
+        raise Failure("--no-triton-checks has no effect without --triton.")
+    if not options.deepstream:
+        return {"triton": options.triton, "triton_checks": options.triton_checks}
+    scaling = scaling_of(options, "--deepstream")
+    with failing_on(TypeError, ValueError):
+        deepstream.check_inputs(samples.ports_of(arguments), Scaling.of(scaling))
+    return {"deepstream": scaling}
+
+
 def need_builder(target: str | None) -> None:
     machine.need_tensorrt()
     with failing_on(ConversionError, ValueError, code=Exit.USAGE if _trt.can_define_networks() else Exit.UNAVAILABLE):
@@ -59,9 +70,15 @@ def need_builder(target: str | None) -> None:
 
 
 def converted(model: Any, **arguments: Any) -> TRTModule:
-    """`torch2trt()`, with an exit code for each of its errors."""
-    try:
+    with exit_codes():
         return torch2trt(model, **arguments)
+
+
+@contextlib.contextmanager
+def exit_codes() -> Iterator[None]:
+    """For each error of a conversion."""
+    try:
+        yield
     except (ConversionError, TypeError, ValueError, ImportError) as error:
         raise Failure(str(error), _exit_for(error)) from error
 

@@ -24,8 +24,8 @@ def device() -> str:
     return "cuda" if _trt.has_gpu() else "cpu"
 
 
-def imported(name: str, purpose: str) -> Any:
-    package = name.partition(".")[0]
+def imported(name: str, purpose: str, package: str = "") -> Any:
+    package = package or name.partition(".")[0]
     try:
         return importlib.import_module(name)
     except Exception as error:  # a torchvision for another torch raises RuntimeError

@@ -19,7 +19,8 @@ import torch
 from .._base.capacity import is_out_of_memory
 from .._base.errors import Location, did_you_mean, warn_caller
 from .._capture.locations import Locator, call_model
-from . import machine, pickled, weight_sets, weights
+from .._capture.saved_programs.exported import is_exported
+from . import hugging_face, machine, model_files, pickled, weight_sets, weights
 from .outcome import Exit, Failure
 
 _ZOOS = ("torchvision", "timm")
@@ -30,22 +31,27 @@ def load(options: argparse.Namespace) -> Any:
     name, arguments = options.model, dict(options.model_arg)
     if options.weights and options.pretrained:
         raise Failure("Give --weights or --pretrained, not both.")
-    if options.weights_key is not None and not options.weights:
+    is_file = _is_a_file(name)
+    if options.weights_key is not None and not (options.weights or is_file):
         raise Failure("--weights-key has no effect without --weights.")
     if os.getcwd() not in sys.path:  # as under `python -m`
         sys.path.insert(0, os.getcwd())
     untouched = torch.manual_seed(0).get_state()  # so that verify gets the random weights that convert got
     prefixed = re.fullmatch(rf"({'|'.join(_ZOOS)})[:/](.+)", name)
-    is_from_a_zoo = bool(prefixed) or ":" not in name
+    factory: Any = None if prefixed and not is_file else _saved(name, options)
+    is_saved = factory is not None
+    is_from_a_zoo = not is_saved and (bool(prefixed) or ":" not in name)
     if is_from_a_zoo:
         zoos, bare = ([prefixed[1]], prefixed[2]) if prefixed else (list(_ZOOS), name)
         factory = _in_a_zoo(zoos, bare, options.pretrained)
-    elif options.pretrained:
-        raise Failure("--pretrained is for a torchvision or timm name. Give --weights.")
-    else:
+    elif not is_saved:
+        if options.pretrained:
+            raise Failure("--pretrained is for a torchvision, timm or Hugging Face name. Give --weights.")
         factory = _imported(name)
     if options.weights:
-        model = _with_weights(factory, options)
+        model = _with_weights(factory, options, {} if is_saved else arguments)
+    elif is_saved:
+        model = factory
     elif not isinstance(model := _made(factory, name, arguments), torch.nn.Module):
         return model
     elif is_from_a_zoo and not (options.pretrained or arguments.get("weights") or arguments.get("pretrained")):
@@ -53,12 +59,38 @@ def load(options: argparse.Namespace) -> Any:
     elif not is_from_a_zoo and not torch.equal(untouched, torch.get_rng_state()):
         warn_caller(f"{name} has RANDOM WEIGHTS, unless its own code loads some. Give --weights FILE.")
     with users_code(f"Moving {name} to {machine.device()}"):
-        model.to(machine.device()).eval()
-    return model
+        model.to(machine.device())
+        return model if is_exported(model) else model.eval()  # a program keeps the mode that it was exported in
 
 
-def _with_weights(factory: Any, options: argparse.Namespace) -> torch.nn.Module:
-    name, path, arguments = options.model, options.weights, dict(options.model_arg)
+def _is_a_file(name: str) -> bool:
+    """A bare word is a zoo's name, even beside an engine that was named after it."""
+    return os.path.isfile(os.path.expanduser(name)) and ("." in name or os.sep in name)
+
+
+def _saved(name: str, options: argparse.Namespace) -> torch.nn.Module | None:
+    """The model in a file or from Hugging Face. None if `name` is of another kind."""
+    path = Path(os.path.expanduser(name))
+    if _is_a_file(name):
+        if options.model_arg or options.pretrained:
+            raise Failure(f"{name} is a whole model, so it takes no --model-arg or --pretrained.")
+        return model_files.read(path, options)
+    if os.path.isfile(path / "config.json"):
+        return hugging_face.read(str(path), dict(options.model_arg), downloads=False)
+    is_like_a_file = name.lower().endswith(model_files.SUFFIXES)
+    if name.startswith(hugging_face.PREFIX):
+        name = name[len(hugging_face.PREFIX) :]
+    elif not is_like_a_file and (":" in name or os.sep not in name):
+        return None
+    elif os.path.isdir(path):
+        raise Failure(f"{name} is a folder with no config.json. Give a Hugging Face folder, or a model's file.")
+    elif is_like_a_file or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        raise Failure(f"{name} does not exist.")
+    return hugging_face.read(name, dict(options.model_arg), options.pretrained)
+
+
+def _with_weights(factory: Any, options: argparse.Namespace, arguments: dict[str, Any]) -> torch.nn.Module:
+    name, path = options.model, options.weights
     saved = weights.read(path, options.allow_pickle)
     # A class with no arguments says only what kind the model is. A factory or arguments also say how it is set up.
     whole = None if arguments else pickled.of_class(factory, saved, options.weights_key, path)
@@ -155,7 +187,7 @@ def _in_a_zoo(zoos: Sequence[str], name: str, pretrained: bool) -> Callable[...,
             builder: Callable[..., Any] = library.models.get_model_builder(name)
             return functools.partial(builder, weights="DEFAULT") if pretrained else builder
         known += names
-    advice = "Name a model of your own as package.module:name or file.py:name."
+    advice = "Name a model of your own as package.module:name or file.py:name, or one of Hugging Face as hf:name."
     if not known:
         raise Failure("\n".join([*absent, advice]), Exit.UNAVAILABLE)
     raise Failure(

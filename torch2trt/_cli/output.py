@@ -7,19 +7,19 @@ from pathlib import Path
 
 from .._base import files
 from .._runtime.checkpoint import promised_by
-from .._runtime.export import folder
+from .._runtime.export import folder, triton
 from . import saved
 from .outcome import Failure, failing_on
 
 _WOULD_BE_LOST = "which this would replace. Delete it, or choose another --output."
 
 
-def chosen(text: str) -> tuple[Path, str]:
+def chosen(text: str, is_folder: bool = False) -> tuple[Path, str]:
     """The path, and what it is to hold: an "export", an "engine" or a "checkpoint"."""
     if not text.strip():  # as from an unset variable
         raise Failure("--output is empty.")
     path = Path(text).expanduser()
-    if text.endswith(("/", os.sep)) or os.path.isdir(path):
+    if is_folder or text.endswith(("/", os.sep)) or os.path.isdir(path):
         return path, "export"
     if (kind := promised_by(path)) == "another format":
         raise Failure(
@@ -29,12 +29,15 @@ def chosen(text: str) -> tuple[Path, str]:
     return path, kind
 
 
-def check(path: Path, kind: str) -> None:
+def check(path: Path, kind: str, triton_name: str | None = None) -> None:
     """A build may take an hour, so whatever would stop its result from being saved is found first."""
     real = Path(os.path.realpath(path))
     if os.path.lexists(real) and not (real.is_dir() if kind == "export" else real.is_file()):
         raise Failure(f"{path} is not a {'folder' if kind == 'export' else 'plain file'}.")
-    if kind == "export":
+    if triton_name is not None:
+        with failing_on(ValueError, OSError):
+            folder.check_room(triton.folder_in(real, triton_name), [folder.TRITON_CONFIG], {}, keeps_versions=True)
+    elif kind == "export":
         with failing_on(FileExistsError, prefix=f"{path} holds a file that this would replace. "):
             folder.check_room(real, [folder.ENGINE], {})
     elif os.path.exists(real):

@@ -31,18 +31,18 @@ def unwrapped(module: Any) -> Any:
 
 def of_class(kind: Any, saved: Any, key: str | None, path: Path) -> torch.nn.Module | None:
     """The chosen weights, if they are a whole model of that class."""
-    if (first := next((module for module in _modules_in(saved) if type(module) is kind), None)) is None:
+    if (first := next((module for module in modules_in(saved) if type(module) is kind), None)) is None:
         return None
     found: torch.nn.Module = unwrapped(weight_sets.chosen(saved, key, first.state_dict(keep_vars=True), path))
     return found if type(found) is kind else None
 
 
-def _modules_in(saved: Any, level: int = 0) -> Iterator[torch.nn.Module]:
+def modules_in(saved: Any, level: int = 0) -> Iterator[torch.nn.Module]:
     if isinstance(saved, torch.nn.Module):
         yield from saved.modules()
     elif isinstance(saved, Mapping) and level < _MOST_LEVELS:
         for value in saved.values():
-            yield from _modules_in(value, level + 1)
+            yield from modules_in(value, level + 1)
 
 
 def check_is_like(saved: torch.nn.Module, made: torch.nn.Module, name: str, path: Path) -> None:

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import argparse
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any, Sequence
 
 import torch
 
 from .._base.capacity import OverCapacity, is_out_of_memory
 from .._driver.arguments import check_input_count, input_names, read_samples
-from .._driver.shapes import check_size
+from .._driver.shapes import check_size, describe_inputs
+from .._ir.options import Options
 from .._ir.signature import Input, Signature
 from .._ir.structure import Structure
-from . import machine, weights
+from ..dataset import Dataset
+from . import data, machine
 from .outcome import Exit, Failure, failing_on
+
+_OF_SHAPES = ("min_shapes", "opt_shapes", "max_shapes", "max_batch_size")
 
 
 def random(ports: Sequence[Input]) -> list[torch.Tensor]:
@@ -44,15 +50,18 @@ def random(ports: Sequence[Input]) -> list[torch.Tensor]:
 
 def for_conversion(options: argparse.Namespace) -> dict[str, Any]:
     """`inputs` and the shape ranges, as arguments of `torch2trt()`."""
-    ports = options.shape
+    data.check_scaling_is_used(options)
+    ports = [_up_to(port, getattr(options, "max_batch_size", None)) for port in options.shape]
     if options.inputs:
-        structure, tensors = _read(options)
+        structure, tensors = data.read(first := data.files_in(options.inputs)[0], options, ports)
         if not ports:
-            return {"inputs": structure.unflatten(tensors)}
-        _check_count(ports, len(tensors), f"{options.inputs} holds")
+            return {"inputs": structure.unflatten(_batched(tensors, [], first))}
+        _check_count(ports, len(tensors), f"{first} holds")
+        if len(ports) == 1 and ports[0].name and structure.tree == ["list", [["tensor", 0]]]:
+            structure = Structure.from_schema({ports[0].name: 0})
         if any(port.name for port in ports):
-            ports = _in_order(ports, input_names(None, structure, len(tensors)), f"The tensors in {options.inputs}")
-        return with_ranges(structure, tensors, ports)
+            ports = _in_order(ports, input_names(None, structure, len(tensors)), f"The tensors in {first}")
+        return with_ranges(structure, _batched(list(map(_first_rows, tensors, ports)), ports, first), ports)
     if not ports:
         raise Failure("Give the shape of each input, as in --shape 1x3x224x224, or a file of them with --inputs.")
     names = [port.name for port in ports]
@@ -63,12 +72,31 @@ def for_conversion(options: argparse.Namespace) -> dict[str, Any]:
     return with_ranges(Structure.from_schema(schema), random(ports), ports)
 
 
+def _up_to(port: Input, batch: int | None) -> Input:
+    if not (batch and port.max_shape) or 0 in port.dynamic_axes:
+        return port
+    return replace(port, min_shape=(1, *port.min_shape[1:]), max_shape=(batch, *port.max_shape[1:]))
+
+
+def _first_rows(x: torch.Tensor, port: Input) -> torch.Tensor:
+    """A stack of many inputs gives a sample of the usual batch."""
+    return x[: port.opt_shape[0]].clone() if x.ndim == len(port.max_shape) > 1 and len(x) > port.max_shape[0] else x
+
+
 def with_ranges(structure: Structure, tensors: Sequence[torch.Tensor], ports: Sequence[Input]) -> dict[str, Any]:
     ranges = {
         f"{bound}s": structure.unflatten([getattr(port, bound) for port in ports])
         for bound in ("min_shape", "opt_shape", "max_shape")
     }
     return {"inputs": structure.unflatten(tensors), **ranges}
+
+
+def ports_of(arguments: dict[str, Any]) -> list[Input]:
+    """What the engine will take, from the arguments of `torch2trt()`."""
+    structure, tensors = read_samples(arguments["inputs"])
+    given = Options(**{name: arguments[name] for name in _OF_SHAPES if name in arguments})
+    with failing_on(TypeError, ValueError):
+        return describe_inputs(structure, tensors, input_names(None, structure, len(tensors)), given, None)
 
 
 def structure_of(signature: Signature) -> Structure:
@@ -78,24 +106,39 @@ def structure_of(signature: Signature) -> Structure:
     return Structure(["dict", signature.input_structure.tree[1], signature.parameters])
 
 
-def asked_for(options: argparse.Namespace, signature: Signature) -> Any:
-    """A call's arguments from --inputs or --shape. None if neither is given."""
+def asked_for(options: argparse.Namespace, signature: Signature, file: Path | None = None) -> Any:
+    """A call's arguments from --shape, or from a file of --inputs: by default its first. None if neither is given."""
+    if file is None:
+        data.check_scaling_is_used(options)
     if options.inputs and options.shape:
         raise Failure("Give --inputs or --shape, not both.")
     if options.inputs:
-        structure, tensors = _read(options)
-        return structure.unflatten(tensors)
+        structure, tensors = data.read(file := file or data.files_in(options.inputs)[0], options, signature.inputs)
+        return structure.unflatten(_batched(tensors, signature.inputs, file))
     if options.shape:
         return structure_of(signature).unflatten(random(_reshaped(signature.inputs, options.shape)))
     return None
 
 
-def for_engine(options: argparse.Namespace, signature: Signature) -> Any:
+def for_engine(options: argparse.Namespace, signature: Signature, file: Path | None = None) -> Any:
     """The same, which the engine must accept as they are."""
-    if (inputs := asked_for(options, signature)) is not None:
-        with failing_on(TypeError, ValueError):
+    if (inputs := asked_for(options, signature, file)) is not None:
+        with failing_on(TypeError, ValueError, prefix=f"{file}: " if file else ""):
             signature.check_shapes([x.shape for x in signature.tensors_of(inputs)])
     return inputs
+
+
+class Folder(Dataset):
+    """A call for each file in the folder of --inputs."""
+
+    def __init__(self, options: argparse.Namespace, signature: Signature) -> None:
+        self._read, self._files = partial(for_engine, options, signature), data.files_in(options.inputs)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._read(self._files[index])
 
 
 def _reshaped(ports: Sequence[Input], given: Sequence[Input]) -> list[Input]:
@@ -120,9 +163,12 @@ def _check_count(given: Sequence[Input], count: int, subject: str) -> None:
         raise Failure(f"--shape gives {len(given)} shape(s), but {subject} {count} tensor(s).")
 
 
-def _read(options: argparse.Namespace) -> tuple[Structure, list[torch.Tensor]]:
-    saved = weights.read(options.inputs, options.allow_pickle)
-    needed = f"{options.inputs} must hold a tensor, or a list or dict of arguments. "
-    with failing_on(TypeError, ValueError, prefix=needed):
-        structure, tensors = read_samples([saved] if isinstance(saved, torch.Tensor) else saved)
-    return structure, [x.detach().to(machine.device()) for x in tensors]
+def _batched(tensors: Sequence[torch.Tensor], ports: Sequence[Input], file: Path) -> list[torch.Tensor]:
+    """On the device. One row is repeated to make the least batch."""
+    if not ports and data.is_image(file):
+        tensors = [x[None] for x in tensors]
+
+    def batch(x: torch.Tensor, port: Input) -> torch.Tensor:
+        return x.expand(port.min_shape[0], *x.shape).contiguous() if x.ndim == len(port.min_shape) - 1 else x
+
+    return [x.to(machine.device()) for x in (map(batch, tensors, ports) if len(ports) == len(tensors) else tensors)]

@@ -19,10 +19,11 @@ _DTYPES = {
     "long": torch.int64,
     "int": torch.int32,
 }
-_BY = "[,xX*\N{MULTIPLICATION SIGN}]"
+_TIMES = "[xX*\N{MULTIPLICATION SIGN}]"
+_BY = f"(?:,|{_TIMES})"
 _DTYPE = rf"(?:torch\.)?(?:{'|'.join(_DTYPES)})"
 # A word that can only be a shape, or a piece of one that the shell has split.
-_PIECE = re.compile(rf"(?:\w+=)?(?:torch\.Size|{_DTYPE}(?=\[))?(?:[\d\s()\[\].]|(?<=\d)-|{_BY})+(?::\s*\w[\w.]*)?")
+_PIECE = re.compile(rf"(?:\w+=)?(?:torch\.Size|{_DTYPE}(?=\[))?(?:[\d\s()\[\].;]|(?<=\d)-|{_BY})+(?::\s*\w[\w.]*)?")
 _SHAPE = re.compile(
     r"(?:(?P<name>[A-Za-z_]\w*)=)?"
     rf"(?:(?:torch\.Size|(?P<before>{_DTYPE}))?[(\[]+(?P<enclosed>[^()\[\]]*)[)\]]+|(?P<bare>[^()\[\]:]+))"
@@ -48,19 +49,41 @@ def parse(text: str) -> list[Input]:
     """One shape or several. An input's name is its keyword, or empty."""
     tight = re.sub(rf"\s*({_BY}(?!\w*=)|[:=]|\.\.)\s*", r"\1", text.strip())
     tight = re.sub(r"[(\[]([^()\[\]]*)(?=[)\]])", lambda found: found[0][0] + ",".join(found[1].split()), tight)
-    tight = re.sub(r"(?<=[)\]]),(?=[(\[])", " ", tight)
+    tight = re.sub(r"^[(\[]\s*((?:torch\.Size)?[(\[].*[)\]]),?[)\]]$", r"\1", tight)  # a list of shapes
+    tight = re.sub(r";|(?<=[)\]]),|,(?=\w+=)|(?:(?<=[a-z])|(?<=[a-z]\d\d)|(?<=t8)),(?=[\d(\[])", " ", tight)
     if re.fullmatch(r"(\w+=)?[\d\s.-]+(:[\w.]+)?", tight):  # only spaces part the axes
         tight = ",".join(tight.split())
-    return [_input(part) for part in tight.split() or [""]]
+    words = tight.split()
+    if any(a.isdecimal() and (b.isdecimal() or "," in b) for a, b in zip(words, words[1:])):
+        raise _ambiguous(text, "spaces part both its axes and its inputs")
+    return [_input(part) for word in words or [""] for part in _parted_by_commas(word)]
+
+
+def _parted_by_commas(text: str) -> list[str]:
+    """Where x parts the axes, as in 1x3x8x8,1x10."""
+    parts = text.rstrip(",").split(",")
+    has_by = [bool(re.search(rf"\d{_TIMES}\d", part)) for part in parts]
+    if not any(has_by) or len(parts) == 1:
+        return [text]
+    if not all(has_by) or re.search(r"[(\[]", text):
+        raise _ambiguous(text, "its commas may part axes or inputs")
+    return parts
 
 
 def _input(text: str) -> Input:
+    if named := re.fullmatch(r"'?([A-Za-z_][\w.]*)'?:(\d.*)", text):  # as trtexec takes it
+        raise Failure(
+            f"{text!r} is ambiguous. If {named[1]} is the model's keyword, write {named[1]}={named[2]}. "
+            f"If it is the engine's name for the tensor, write {named[2]} and --input-names {named[1]}."
+        )
     if not (found := _SHAPE.fullmatch(text)):
         raise _misread(text)
     dtype = found["after"] or found["before"] or "float32"
     if (name := dtype.lower().replace("torch.", "")) not in _DTYPES:
         raise Failure(f"{dtype} in {text} is not a dtype that an engine takes: {', '.join(map(dtype_name, DTYPES))}.")
     lengths = (found["bare"] or found["enclosed"]).rstrip(",")
+    if re.fullmatch(r"\d+(-\d+)+", lengths):
+        raise _ambiguous(text, "its dashes may part axes or give a range")
     axes = [_axis(axis, text) for axis in re.split(_BY, lengths)] if lengths or found["bare"] else []
     low, usual, high = (tuple(axis[place] for axis in axes) for place in range(3))
     return Input(found["name"] or "", _DTYPES[name], low, usual, high)
@@ -75,6 +98,12 @@ def _axis(text: str, shape: str) -> tuple[int, int, int]:
     if not 1 <= low <= usual <= high < 2**31:
         raise Failure(f"{text} in {shape} is no length. Lengths are from 1 to 2**31 - 1, and a range rises.")
     return low, usual, high
+
+
+def _ambiguous(text: str, reason: str) -> Failure:
+    return Failure(
+        f"{text!r} is ambiguous: {reason}. Write 3x224x224 for axes, 1..8 for a range, and a --shape for each input."
+    )
 
 
 def _misread(text: str) -> Failure:

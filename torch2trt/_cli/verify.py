@@ -26,6 +26,9 @@ def run(options: argparse.Namespace) -> Outcome:
     machine.need_tensorrt()
     is_run = _trt.has_gpu()
     model, module, inputs = (_on_the_gpu if is_run else _afresh)(file, options)
+    signature = engine_of(module).signature
+    if options.inputs and options.inputs.is_dir():
+        inputs = samples.Folder(options, signature.without_state() if signature else file.load())
     with models.users_code(f"Verifying {options.model}", and_ours=True):
         report = verify(model, module, inputs)
     found = report.to_dict()

@@ -6,7 +6,7 @@ import inspect
 import re
 import shlex
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import IO, Any, Mapping, Sequence
 
 import torch
 
@@ -26,12 +26,7 @@ def read(path: Path, allow_pickle: bool) -> Any:
     with open(path, "rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
         reader = machine.imported("safetensors.torch", f"Reading {path}") if is_safetensors else None
-        try:
-            files.check_archive(file)
-        except MemoryError:
-            raise
-        except Exception as error:  # damage to the archive's directory can raise any kind
-            raise Failure(f"{path} is damaged or truncated: {error}. Copy it again from its source.") from error
+        check_intact(file, path)
         try:
             return reader.load_file(path) if reader else torch.load(file, "cpu", weights_only=not allow_pickle)
         except Exception as error:  # a damaged file can raise any kind
@@ -42,12 +37,26 @@ def read(path: Path, allow_pickle: bool) -> Any:
                     f"{path} holds a {found[1]}, and reading that can run code. "
                     "If you trust the file, pass --allow-pickle."
                 ) from error
+            if isinstance(error, (ImportError, AttributeError)) and allow_pickle:
+                raise Failure(
+                    f"{path} needs code that cannot be imported: {error}. Install its package, or run this in the "
+                    "folder that has it. For a class of __main__, save the state_dict() and give that as --weights."
+                ) from error
             if allow_pickle or reader:
                 raise Failure(f"{path} cannot be read. {type(error).__name__}: {error}") from error
             raise Failure(
                 f"{path} is damaged, is not from torch.save or safetensors, or holds more than tensors. "
                 "In the last case, and if you trust it, pass --allow-pickle."
             ) from error
+
+
+def check_intact(file: IO[bytes], path: Path) -> None:
+    try:
+        files.check_archive(file)
+    except MemoryError:
+        raise
+    except Exception as error:  # damage to the archive's directory can raise any kind
+        raise Failure(f"{path} is damaged or truncated: {error}. Copy it again from its source.") from error
 
 
 def load_into(model: torch.nn.Module, found: Any, path: Path) -> None:

@@ -31,7 +31,8 @@ class Verdict:
 def check(module: Callable[..., Any], inputs: Any, **options: Any) -> Verdict:
     """Does all that `torch2trt(module, inputs, **options)` does before it builds. It needs no GPU.
 
-    Mistakes in the arguments themselves are raised.
+    Mistakes in the arguments themselves are raised. If a DLA is asked for, the text lists the operations that it would
+    take, also on a machine that has none.
 
     Returns:
         A `Verdict`, which is true if the model converts, and prints the reasons if not.
@@ -42,10 +43,14 @@ def check(module: Callable[..., Any], inputs: Any, **options: Any) -> Verdict:
         False
     """
     try:
-        checked = options_for(module, inputs, options)
-
-        from .._driver.pipeline import rehearse_conversion
-
-        return Verdict(True, rehearse_conversion(module, inputs, checked))
+        return Verdict(True, rehearsed(module, inputs, options))
     except ConversionError as error:
         return Verdict(False, str(error))
+
+
+def rehearsed(module: Callable[..., Any], inputs: Any, options: dict[str, Any]) -> str:
+    checked = options_for(module, inputs, options)
+
+    from .._driver.pipeline import rehearse_conversion
+
+    return rehearse_conversion(module, inputs, checked)

@@ -1,0 +1,229 @@
+"""The command on the files that people have: models, samples and calibration data."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from support import floats
+from torch2trt import _trt
+from torch2trt._cli import convert, main, models, settings
+from torch2trt._cli.outcome import Exit
+from torch2trt._cli.parser import parse
+
+pytestmark = pytest.mark.filterwarnings("ignore:This engine is for TensorRT-RTX", "ignore:.*torch.jit.*deprecated")
+X = floats(1, 3, 4, 6)
+PIXELS = np.arange(4 * 6 * 3, dtype=np.uint8).reshape(4, 6, 3) * 3
+PLANES = torch.from_numpy(PIXELS).permute(2, 0, 1)[None].float()
+
+
+@pytest.fixture(autouse=True)
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    made = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Dropout(), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Softmax(1))
+    torch.jit.script(made).save("script.pt")  # in training mode
+    return made.eval()
+
+
+@pytest.fixture
+def images(tmp_path):
+    library = pytest.importorskip("PIL.Image")
+    (tmp_path / "images" / "cats").mkdir(parents=True)
+    for name, pixels in {"2.png": PIXELS, "10.PNG": 255 - PIXELS, "cats/1.bmp": PIXELS // 2}.items():
+        library.fromarray(pixels).save(tmp_path / "images" / name)
+    for name in ("labels.txt", "._2.png"):
+        (tmp_path / "images" / name).write_text("not an image")
+    return library
+
+
+@pytest.fixture
+def command(capfd):
+    def run(line, code=0):
+        capfd.readouterr()
+        returned = main(line.split())
+        out, err = capfd.readouterr()
+        assert returned == code and "Traceback" not in err, out + err
+        return json.loads(out) if "--json" in line else out + err
+
+    return run
+
+
+def computes_like(line, model, x=X):
+    found = models.load(parse(f"check {line}".split()))
+    with torch.no_grad():
+        return torch.allclose(found(x.to("cuda" if _trt.has_gpu() else "cpu")).cpu(), model(x), atol=1e-3)
+
+
+def arguments(line):
+    return settings.before_the_model(parse(f"convert script.pt -o out.pth {line}".split()))
+
+
+def sample(line):
+    (x,) = arguments(line)["inputs"]
+    return x.cpu()
+
+
+def test_torchscript_and_an_exported_program(model, command):
+    torch.export.save(torch.export.export(model, (X,)), "program.pt2")
+    for name in ("script.pt", "program.pt2"):
+        assert computes_like(name, model)
+        assert command(f"check {name} --shape 1x3x4x6 --json")["converts"]
+
+
+def test_a_pickled_model_needs_to_be_trusted(model, command):
+    torch.save(nn.DataParallel(model).cpu(), "whole.pt")
+    assert "pass --allow-pickle" in command("check whole.pt --shape 1x3x4x6", Exit.USAGE)
+    assert computes_like("whole.pt --allow-pickle", model)
+
+
+def test_a_trainers_checkpoint_of_halved_models(model, command):
+    other = nn.Sequential(nn.Conv2d(3, 4, 1), *model[1:]).half()
+    torch.save({"epoch": -1, "model": model.half(), "ema": None}, "best.pt")
+    torch.save({"epoch": 3, "model": other, "ema": model}, "last.pt")
+    assert "--weights-key" in command("check last.pt --allow-pickle --shape 1x3x4x6", Exit.USAGE)
+    for line in ("best.pt", "last.pt --weights-key ema"):
+        with pytest.warns(UserWarning, match="converted as float32"):
+            assert computes_like(f"{line} --allow-pickle", model.float())
+
+
+def test_a_hugging_face_folder_keeps_its_head_and_a_name_is_not_downloaded(command):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], num_labels=5)
+    saved = transformers.ResNetForImageClassification(config).eval()
+    saved.save_pretrained("saved")
+    found = models.load(parse(["check", "saved"])).cpu()
+    assert torch.equal(found(X).logits, saved(X).logits)
+    assert "pass --pretrained" in command("check nobody/nothing --shape 1x3", Exit.USAGE)
+    saved.save_pretrained("headless", state_dict={k: v for k, v in saved.state_dict().items() if "classifier" not in k})
+    assert "would be random: classifier" in command("check headless --shape 1x3", Exit.USAGE)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda file, x: np.save(file, x),
+        lambda file, x: np.save(file, np.asfortranarray(x.astype(">f4"))),
+        lambda file, x: np.save(file, x[0]),
+        lambda file, x: np.save(file, np.concatenate([x, -x])),
+        lambda file, x: np.savez_compressed(file, images=x.astype(np.float64)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Arrays of float64")
+def test_arrays_as_people_save_them(save):
+    with open("x.npy", "wb") as file:
+        save(file, X.numpy())
+    assert torch.equal(sample("--inputs x.npy --shape 1x3x4x6"), X)
+
+
+def test_several_arrays_are_arguments_by_position_or_name():
+    np.savez("numbered.npz", *(np.array([number]) for number in range(11)))
+    np.savez("named.npz", mask=np.ones(2, bool), ids=np.arange(2))
+    assert [int(x) for x in arguments("--inputs numbered.npz")["inputs"]] == list(range(11))
+    assert {k: x.dtype for k, x in arguments("--inputs named.npz")["inputs"].items()} == {
+        "ids": torch.int64,
+        "mask": torch.bool,
+    }
+
+
+def test_an_image_is_scaled_as_stated(images):
+    mean = torch.tensor([0.1, 0.2, 0.3])[:, None, None]
+    for typed in ("0.1,0.2,0.3", "[0.1, 0.2, 0.3]", "0.1 0.2 0.3"):
+        found = sample(f"--inputs images/2.png --scale 1/255 --mean {typed} --std 0.5 --bgr")
+        torch.testing.assert_close(found, (PLANES.flip(1) / 255 - mean) / 0.5)
+    assert sample("--inputs images --scale 1 --shape 2x1x8x9").shape == (2, 1, 8, 9)
+    assert torch.equal(sample("--inputs images --scale 1 --shape 1x4x6x3:uint8")[0], torch.from_numpy(PIXELS))
+
+
+def test_a_photograph_is_turned_upright(images):
+    tags = images.Exif()
+    tags[0x0112] = 6
+    images.fromarray(np.rot90(PIXELS)).convert("RGBA").save("turned.png", exif=tags)
+    assert torch.equal(sample("--inputs turned.png --scale 1"), PLANES)
+
+
+def test_calibration_data_is_a_folder_or_a_stack(images):
+    wanted = torch.cat([PLANES, 255 - PLANES, (PLANES / 2).floor()])
+    np.save("stack.npy", wanted.numpy())
+    torch.save(list(wanted), "list.pt")
+    for source in ("--calibration images --scale 1", "--inputs stack.npy", "--calibration list.pt"):
+        items = arguments(f"--shape 1..2x3x4x6 --int8 {source}")["int8_calib_dataset"]
+        assert torch.equal(torch.stack([x for (x,) in items]), wanted)
+
+
+@pytest.mark.backend
+def test_from_a_file_to_a_repository_and_back(images, command, tmp_path):
+    line = "convert script.pt --shape 1x3x4x6 --max-batch-size 4 --input-names image --output-names odds --no-plugins"
+    assert command(f"{line} --triton pets -o models --json")["path"] == "models/pets"
+    config = (tmp_path / "models" / "pets" / "config.pbtxt").read_text()
+    assert all(text in config for text in ("max_batch_size: 4", '"image"', '"odds"'))
+    command(f"{line} -o pets.pth")
+    assert len(command("verify pets.pth script.pt --inputs images --scale 1/255 --json")["report"]["calls"]) == 3
+
+
+def test_each_option_reaches_the_function(images, command, monkeypatch):
+    given = {}
+
+    def record(model, **options):
+        given.update(options, model=model)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(convert, "torch2trt", record)
+    int8 = "--int8 --calibration images --scale 1 --calibration-cache c.json --calibration-algorithm minmax"
+    others = "--dla --on-gpu 0 --dla-core 1 --no-gpu-fallback --keep-float32 3 --log-level INFO --no-build-cache"
+    command(f"convert script.pt --shape 1x3x4x6 -o a.pth {int8} {others}", Exit.INTERRUPTED)
+    named = [given[key].name for key in ("int8_calib_algorithm", "default_device_type", "log_level")]
+    assert named == ["MINMAX_CALIBRATION", "DLA", "INFO"]
+    assert [kind.name for kind in given["device_types"].values()] == ["GPU"]
+    wanted = {"int8_mode": True, "dla_core": 1, "gpu_fallback": False, "keep_float32": ["3"], "build_cache": False}
+    assert {key: given[key] for key in wanted} == wanted and len(given["int8_calib_dataset"]) == 3
+
+
+def test_check_gives_the_reasons_and_what_a_dla_would_take(command):
+    torch.save(nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU(), nn.MaxPool2d(9), nn.Tanh(), nn.ReLU()), "net.pt")
+    line = "check net.pt --allow-pickle --shape 1x3x9x9 --fp16 --dla --on-gpu 4"
+    lines = [row.split() for row in command(line).splitlines() if row.startswith("  ")]
+    assert [row[:2] for row in lines] == [["DLA", "0:"], ["DLA", "1:"], ["GPU", "2:"], ["DLA", "3:"], ["GPU", "4:"]]
+    assert "the build would fail" in command(f"{line} --no-gpu-fallback", Exit.REFUSED)
+    verdict = command("check torch:lgamma --shape 3 --json", Exit.REFUSED)
+    assert not verdict["converts"] and "lgamma" in verdict["text"]
+
+
+@pytest.mark.parametrize(
+    "line, words",
+    [
+        ("y11.pt --shape 1x3", "y11.pt does not exist"),
+        ("images/ --shape 1x3", "no config.json"),
+        ("weights.pt --shape 1x3", "give this file as --weights"),
+        ("cut.pt --shape 1x3", "damaged or truncated"),
+        ("script.pt --shape 1x3 --model-arg a=1", "takes no --model-arg"),
+        ("script.pt --inputs images", "--scale 1/255"),
+        ("script.pt --inputs images --scale 1 --mean 0,5", "2 numbers"),
+        ("script.pt --inputs images --scale 1/255 --shape 1x3x4x6:uint8", "cannot hold the scaled pixels"),
+        ("script.pt --inputs images --scale 1 --shape 1x10", "1 or 3 channels"),
+        ("script.pt --inputs images/._2.png --scale 1", "cannot be read as an image"),
+        ("script.pt --inputs deep.png --scale 1", "more than 8 bits"),
+        ("script.pt --inputs x.npy --scale 1", "--scale is for images"),
+        ("script.pt --inputs cut.npy", "cannot be read as arrays"),
+        ("script.pt --inputs objects.npy", "holds objects"),
+        ("script.pt --shape 1x3x4x6 --int8", "--calibration"),
+        ("script.pt --shape 1x3x8x8 --int8 --calibration x.npy", "x.npy holds float32[1, 3, 4, 6]"),
+        ("script.pt --shape 1x3x4x6 --calibration x.npy", "no effect without --int8"),
+        ("script.pt --shape 1x3x4x6 --fp16 --on-dla head", "no submodule head"),
+        ("script.pt --shape 1x3x4x6 --triton a/b", "Give a plain name"),
+        ("script.pt --shape 1x3x4x6 --deepstream", "--deepstream needs its scaling"),
+        ("script.pt --shape 1x10 --deepstream --scale 1", "one float32 image"),
+    ],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(line, words, images, model, command, tmp_path):
+    torch.save(model.state_dict(), "weights.pt")
+    np.save("x.npy", X.numpy()), np.save("objects.npy", np.array([{}]))
+    images.fromarray(np.full((2, 2), 999, np.uint16)).save("deep.png")
+    for whole, cut in (("script.pt", "cut.pt"), ("x.npy", "cut.npy")):
+        (tmp_path / cut).write_bytes((tmp_path / whole).read_bytes()[:-40])
+    before = set(tmp_path.rglob("*"))
+    (message,) = command(f"convert {line} -o out/", Exit.USAGE).splitlines()
+    assert words in message and set(tmp_path.rglob("*")) == before

@@ -1,0 +1,23 @@
+"""`torch2trt check`."""
+
+from __future__ import annotations
+
+import argparse
+
+from .._tools.check import rehearsed
+from . import convert, models, settings
+from .outcome import Exit, Failure, Outcome
+
+
+def run(options: argparse.Namespace) -> Outcome:
+    arguments = settings.before_the_model(options)
+    model = models.load(options)
+    arguments.update(settings.for_devices(options, model))
+    try:
+        with convert.exit_codes():
+            text, code = rehearsed(model, arguments.pop("inputs"), arguments), Exit.OK
+    except Failure as failure:
+        if failure.code != Exit.REFUSED:
+            raise
+        text, code = str(failure), failure.code
+    return Outcome(text, {"converts": code == Exit.OK, "text": text}, code)
