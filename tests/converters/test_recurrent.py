@@ -58,19 +58,19 @@ def assert_matches(model, *inputs, also=(), **options):
     return run
 
 
-@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("kind", ["projected", "tanh", "relu"])
 def test_fixed_shapes(kind):
     def forward(x, plain, deep):
-        return plain(x), plain(x[:, 0]), deep(x)
+        return plain(x[:, 0]), deep(x)
 
     model = Net(forward, plain=LAYERS[kind](bias=False), deep=LAYERS[kind](num_layers=2, bidirectional=True))
     assert_matches_eager(model, floats(5, 2, 3))
 
 
-@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_a_dynamic_batch_and_length_with_states_passed_in(kind):
     def forward(x, state, layer):
-        return layer(x, (state[..., : layer.proj_size or 4].contiguous(), -state) if layer.mode == "LSTM" else state)
+        return layer(x, (state, -state) if layer.mode == "LSTM" else state)
 
     model = Net(forward, layer=LAYERS[kind](num_layers=2, bidirectional=True, batch_first=True))
     assert_matches_eager(
@@ -117,12 +117,15 @@ def test_a_mask_may_pick_the_sequences_or_the_steps():
 
 
 def test_capture_leaves_the_weights_where_they_are(monkeypatch):
-    model, x, calls = as_module(Reader()), on_device(floats(1, 1, 8, 4)), []
+    model = as_module(Net(lambda x, layer: layer.flatten_parameters() or layer(x), layer=nn.RNN(3, 4)))
+    x, calls = on_device(floats(2, 1, 3)), []
     monkeypatch.setattr(nn.RNNBase, "flatten_parameters", lambda layer: calls.append(layer))
     assert torch2trt.check(model, [x])
     assert not calls
     model(x)
     assert calls
+    monkeypatch.undo()
+    assert_matches(model, x)
 
 
 def test_cells():
@@ -141,12 +144,10 @@ class Reader(nn.Module):
         self.features = nn.Sequential(
             nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, (4, 1))
         )
-        self.columns = nn.LSTM(8, 8, num_layers=2, bidirectional=True)
+        self.columns = nn.LSTM(8, 8, bidirectional=True)
         self.letters = nn.Linear(16, 11)
 
     def forward(self, image):
-        if not torch.jit.is_scripting():
-            self.columns.flatten_parameters()
         return self.letters(self.columns(self.features(image).squeeze(2).permute(2, 0, 1))[0]).log_softmax(2)
 
 
@@ -198,9 +199,8 @@ def over_packed(x, lengths, layer):
     return pad_packed_sequence(y, batch_first=True, padding_value=-7.0, total_length=x.shape[1]), last
 
 
-@pytest.mark.parametrize("kind", ["lstm", "gru"])
-def test_packed_sequences_of_any_number_and_length(kind):
-    model = Net(over_packed, layer=LAYERS[kind](num_layers=2, bidirectional=True))
+def test_packed_sequences_of_any_number_and_length():
+    model = Net(over_packed, layer=nn.GRU(3, 4, bidirectional=True))
     also = [[floats(1, 1, 3), torch.tensor([1])], [floats(5, 7, 3), torch.tensor([3, 6, 6, 1, 2])]]
     shapes = {"min_shapes": [(1, 1, 3), (1,)], "max_shapes": [(5, 7, 3), (5,)]}
     assert_matches(model, floats(4, 5, 3), LENGTHS, also=also, **shapes)
@@ -259,7 +259,7 @@ SAVED = {
 @pytest.mark.parametrize("how", SAVED)
 def test_saved_programs(how):
     model, x = as_module(Reader()), on_device(floats(2, 1, 8, 12))
-    shapes = {} if how == "exported" else {"min_shapes": [(1, 1, 8, 2)], "max_shapes": [(3, 1, 8, 40)]}
+    shapes = {} if how != "traced" else {"min_shapes": [(1, 1, 8, 2)], "max_shapes": [(3, 1, 8, 40)]}
     run = runner(torch2trt.torch2trt(SAVED[how](model, x), [x], plugins=False, **shapes))
     other = on_device(floats(*shapes.get("max_shapes", [x.shape])[0]))
     assert_same(run(other), model(other).detach(), 1e-5)

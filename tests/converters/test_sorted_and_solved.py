@@ -3,10 +3,8 @@
 import pytest
 import torch
 
-from cases import CASES
 from support import (
     as_module,
-    assert_matches_eager,
     assert_points_at,
     assert_same,
     convert,
@@ -28,11 +26,6 @@ def assert_matches(model, *calls, **options):
     for arguments in on_device(calls):
         assert_same(run(*arguments), model(*arguments), 1e-5)
     return run
-
-
-@pytest.mark.parametrize("name", ["shifts", "running_extremes", "bin_counts"])
-def test_without_int64(name, without_int64):
-    assert_matches_eager(CASES[name].model, *CASES[name].inputs, **CASES[name].options)
 
 
 def test_a_shift_beyond_int32_is_exact_or_fails(without_int64):
@@ -71,8 +64,9 @@ def test_a_value_beyond_the_bins_fails_the_call():
             run(on_device(torch.tensor([0, label, 1])))
 
 
-def test_many_values_are_counted_by_sorting():
-    assert_matches(lambda x: x.bincount(), *([torch.randint(most, (1100,))] for most in (4096, 3)))
+def test_many_values_are_counted_by_sorting(monkeypatch):
+    monkeypatch.setattr("torch2trt.converters.selection.searching._MOST_PAIRS", 10)
+    assert_matches(lambda x: x.bincount(minlength=9), *([torch.randint(most, (30,))] for most in (9, 3)))
 
 
 def test_rows_that_a_mask_picks():

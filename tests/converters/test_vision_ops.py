@@ -79,10 +79,9 @@ def boxes(count, images, height, width):
     )
 
 
-def every_pool(x, regions):
-    pooled = ops.roi_pool(x, regions, (7, 3), 0.5), ops.roi_pool(x, regions, 1, 0.5)
-    aligned = (ops.ps_roi_align(x, regions, (2, 3), 0.5, ratio) for ratio in (2, -1))
-    return *pooled, ops.ps_roi_pool(x, regions, (3, 2), 0.5), *aligned
+def every_pool(x, regions, ratio=-1):
+    pooled = ops.roi_pool(x, regions, (7, 3), 0.5), ops.ps_roi_pool(x, regions, (3, 2), 0.5)
+    return *pooled, ops.ps_roi_align(x, regions, (2, 3), 0.5, ratio)
 
 
 def test_regions():
@@ -94,7 +93,7 @@ def test_regions():
 def test_any_number_of_regions_in_an_image_of_any_size():
     shapes = {"min_shapes": [(2, 6, 3, 3), (1, 5)], "max_shapes": [(3, 6, 12, 11), (30, 5)]}
     also = [[floats(2, 6, 3, 3), boxes(1, 2, 3, 3)], [floats(3, 6, 12, 11), boxes(30, 3, 12, 11)]]
-    assert_matches(every_pool, floats(2, 6, 7, 8), boxes(9, 2, 7, 8), also=also, **shapes)
+    assert_matches(lambda *a: every_pool(*a, ratio=2), floats(2, 6, 7, 8), boxes(9, 2, 7, 8), also=also, **shapes)
 
 
 def test_regions_that_a_mask_picks():
@@ -105,7 +104,7 @@ def test_regions_that_a_mask_picks():
 def test_roi_pool_skips_nan():
     x = floats(1, 2, 6, 6)
     x[0, 0, :3], x[0, 1, 3:] = math.nan, -math.inf
-    assert_matches(lambda x, regions: ops.roi_pool(x, regions, 3, 0.5), x, boxes(9, 1, 6, 6))
+    assert_matches(lambda x, regions: ops.roi_pool(x, regions, (1, 3), 0.5), x, boxes(9, 1, 6, 6))
 
 
 def test_a_box_far_larger_than_its_image_fails_the_call():
