@@ -70,6 +70,7 @@ def torch2trt(
     workspace_limit: int | None = None,
     optimization_level: int | None = None,
     for_profiling: bool = False,
+    shape_profiles: Sequence[Any] | None = None,
     **kwargs: Any,
 ) -> TRTModule:
     """Converts `module`, as called by `module(*inputs)`, to a module that runs a TensorRT engine.
@@ -128,6 +129,9 @@ def torch2trt(
         optimization_level: From 0, the quickest build, to 5, the longest search for kernels. From TensorRT 8.6.
         for_profiling: From TensorRT 8.6, keeps the submodules of compiled kernels for `profile()`. Such an engine
             launches more slowly in Triton and in other programs that load it bare.
+        shape_profiles: Several shapes or ranges, each with kernels of its own, in place of `min_shapes` and its kin.
+            Each is shapes nested like `inputs`, or a dict of `min_shapes`, `max_shapes` and optionally `opt_shapes`,
+            by default the greatest. A call takes the first that fits.
         **kwargs: Shown to custom converters as `ctx.torch2trt_kwargs`.
 
     Returns:

@@ -61,6 +61,11 @@ Manifest::Manifest(const std::filesystem::path& folder) : folder_(folder) {
   if (json_.contains("state")) {
     throw std::runtime_error(path.string() + " has state, which this example does not carry from call to call");
   }
+  for (const json& input : json_["inputs"]) {
+    if (input.contains("profiles")) {
+      throw std::runtime_error(path.string() + " has several shape profiles, and this example chooses none of them");
+    }
+  }
   if (const json& version = json_["format_version"]; version != 1 && version != 2) {
     throw std::runtime_error(path.string() + " has format version " + version.dump() + ", not 1 or 2");
   }

@@ -244,6 +244,7 @@ def test_bad_inputs_are_explained(program, segmenter, tmp_path, given, message):
         ({"format": "other"}, "is not the manifest of a torch2trt export"),
         ({"format_version": 4}, "has format version 4"),
         ({"format_version": 3, "state": []}, "has state, which this example does not carry"),
+        ({"inputs": [{"profiles": []}]}, "has several shape profiles"),
         ({"plugins": "gone.so"}, "cannot load the plugin library"),
         ({"engine": "zeros"}, "TensorRT cannot load"),
     ],

@@ -117,7 +117,7 @@ def test_numbers_that_change_are_followed(conversions):
     assert set(places()) == {"engine"} and len(conversions) <= 3
 
 
-def test_a_range_stops_where_the_model_does(conversions):
+def test_a_range_stops_where_the_model_does():
     """On a GPU, running past the table would trip an assertion that no later test survives."""
     table = nn.Embedding(9, 1).to(DEVICE)
 
@@ -127,7 +127,7 @@ def test_a_range_stops_where_the_model_does(conversions):
     fast = compiled(model, dynamic=True)
     for width in 6, 9, 5:
         assert_alike(fast, model, values(1, width))
-    assert len(conversions) == 1 and "..9]" in parts()[0].engines[0]
+    assert {each.engines for each in parts()} == {("float32[1, 4..9]",)}
 
 
 def test_indices_that_cannot_be_made_up_stay_in_pytorch():

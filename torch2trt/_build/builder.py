@@ -13,7 +13,7 @@ from .._base import interrupts
 from .._base.errors import BuildError
 from .._ir.dtypes import engine_shape
 from .._ir.options import Options
-from .._ir.signature import Input
+from .._ir.signature import Input, profile_count
 from .._trt import layer_names, weak_typing
 from . import timing_cache
 from .progress import Progress
@@ -36,12 +36,13 @@ def configure(builder: Any, inputs: Sequence[Input], options: Options, target: s
         config.avg_timing_iterations = options.avg_timing_iterations
     if any(port.dynamic_axes for port in inputs):
         _trt.compile_dynamic_shapes_symbolically(config)
-        profile = builder.create_optimization_profile()
-        for port in inputs:
-            if port.dynamic_axes:
+        dynamic = [port for port in inputs if port.dynamic_axes]
+        for number in range(profile_count(dynamic)):
+            profile = builder.create_optimization_profile()
+            for port in (port.in_profile(number) for port in dynamic):
                 shapes = port.min_shape, port.opt_shape, port.max_shape
                 profile.set_shape(port.name, *(engine_shape(shape, port.dtype) for shape in shapes))
-        config.add_optimization_profile(profile)
+            config.add_optimization_profile(profile)
     return config
 
 

@@ -17,6 +17,8 @@ from .._ir.options import Options
 from .._ir.signature import MOST_AXES, Input
 from .._ir.structure import Structure
 
+_RANGE = ("min_shapes", "opt_shapes", "max_shapes")
+
 
 class UnsupportedInput(ConversionError, TypeError):
     """A sample that the model takes and no engine can. `check` gives it as a verdict."""
@@ -34,6 +36,62 @@ def describe_inputs(
     structure: Structure, samples: Sequence[torch.Tensor], names: Sequence[str], options: Options, dataset: Any
 ) -> list[Input]:
     """A `dataset` gives the shapes that the options do not."""
+    if options.shape_profiles is not None:
+        return _in_profiles(structure, samples, names, options)
+    return _in_one_range(structure, samples, names, options, dataset)
+
+
+def _in_profiles(
+    structure: Structure, samples: Sequence[torch.Tensor], names: Sequence[str], options: Options
+) -> list[Input]:
+    """Each input ranges over all its profiles, since one network serves them all."""
+    if others := [name for name in (*_RANGE, "max_batch_size") if getattr(options, name) is not None]:
+        raise ValueError(f"shape_profiles gives all the shapes, so leave {others[0]} out.")
+    if not isinstance(options.shape_profiles, (list, tuple)) or not options.shape_profiles:
+        raise ValueError(f"shape_profiles must be a list of profiles, not {reprlib.repr(options.shape_profiles)}.")
+    for name, sample in zip(names, samples):
+        _check_sample(name, sample)
+    profiles = [
+        _profile(structure, samples, names, given, f"shape_profiles[{number}]")
+        for number, given in enumerate(options.shape_profiles)
+    ]
+    if not any(all(port.accepts(x.shape) for port, x in zip(ports, samples)) for ports in profiles):
+        raise ValueError(f"The sample's shapes, {[tuple(x.shape) for x in samples]}, are in none of shape_profiles.")
+    inputs = []
+    for sample, *ports in zip(samples, *profiles):
+        low = tuple(map(min, zip(*(port.min_shape for port in ports))))
+        high = tuple(map(max, zip(*(port.max_shape for port in ports))))
+        ranges = tuple((port.min_shape, port.opt_shape, port.max_shape) for port in ports)
+        whole = replace(ports[0], min_shape=low, max_shape=high)
+        tuned = {f"shape_profiles[{number}]": port.opt_shape for number, port in enumerate(ports)}
+        _check_range(whole, {"the sample": tuple(sample.shape), **tuned})
+        inputs.append(replace(whole, profiles=ranges) if len(ports) > 1 and low != high else whole)
+    return inputs
+
+
+def _profile(
+    structure: Structure, samples: Sequence[torch.Tensor], names: Sequence[str], given: Any, argument: str
+) -> list[Input]:
+    if not (isinstance(given, Mapping) and given.keys() & set(_RANGE)):
+        ends = [_flat_shapes(structure, samples, given or (), argument)] * 3
+    elif {"min_shapes", "max_shapes"} <= given.keys() <= set(_RANGE):
+        given = {"opt_shapes": given["max_shapes"], **given}
+        ends = [_flat_shapes(structure, samples, given[end] or (), f"{end} of {argument}") for end in _RANGE]
+    else:
+        raise ValueError(f"{argument} must have min_shapes and max_shapes, and may have opt_shapes, not {list(given)}.")
+    ports = [Input(name, x.dtype, *shapes) for name, x, *shapes in zip(names, samples, *ends)]
+    for port in ports:
+        if not port.accepts(port.opt_shape):
+            raise ValueError(
+                f"For {port.name}, {argument} is tuned for {port.opt_shape}, which is not between {port.min_shape} and "
+                f"{port.max_shape}."
+            )
+    return ports
+
+
+def _in_one_range(
+    structure: Structure, samples: Sequence[torch.Tensor], names: Sequence[str], options: Options, dataset: Any
+) -> list[Input]:
     shapes = {"min_shapes": options.min_shapes, "opt_shapes": options.opt_shapes, "max_shapes": options.max_shapes}
     if dataset is not None:
         defaults = dataset.min_shapes, dataset.median_numel_shapes, dataset.max_shapes
@@ -46,23 +104,28 @@ def describe_inputs(
     for name, sample, low, usual, high in zip(names, samples, *columns):
         if options.max_batch_size and sample.ndim:
             low, high = (1, *low[1:]), (options.max_batch_size, *high[1:])
-        check_size(name, high)
         port = Input(name, sample.dtype, low, usual, high)
-        for what, shape in (("the sample", tuple(sample.shape)), ("opt_shapes", usual)):
-            if not port.accepts(shape):
-                raise ValueError(
-                    f"For {name}, {what} has the shape {shape}, which is not between {low} and {high}. "
-                    "Check min_shapes, max_shapes and max_batch_size."
-                )
-            if any(shape[axis] == 0 for axis in port.dynamic_axes):
-                raise ValueError(f"For {name}, {what} has the shape {shape}, but needs at least 1 on a dynamic axis.")
-        if any(low[axis] < 0 or high[axis] < 2 for axis in port.dynamic_axes):
-            raise ValueError(
-                f"For {name}, the shapes go from {low} to {high}, but a dynamic axis must start at 0 or more, and end "
-                "at 2 or more."
-            )
+        _check_range(port, {"the sample": tuple(sample.shape), "opt_shapes": usual})
         inputs.append(port)
     return inputs
+
+
+def _check_range(port: Input, within: Mapping[str, tuple[int, ...]]) -> None:
+    name, low, high = port.name, port.min_shape, port.max_shape
+    check_size(name, high)
+    for what, shape in within.items():
+        if not port.accepts(shape):
+            raise ValueError(
+                f"For {name}, {what} has the shape {shape}, which is not between {low} and {high}. "
+                "Check min_shapes, max_shapes and max_batch_size."
+            )
+        if any(shape[axis] == 0 for axis in port.dynamic_axes):
+            raise ValueError(f"For {name}, {what} has the shape {shape}, but needs at least 1 on a dynamic axis.")
+    if any(low[axis] < 0 or high[axis] < 2 for axis in port.dynamic_axes):
+        raise ValueError(
+            f"For {name}, the shapes go from {low} to {high}, but a dynamic axis must start at 0 or more, and end "
+            "at 2 or more."
+        )
 
 
 def _check_batch_range(structure: Structure, samples: Sequence[torch.Tensor], options: Options) -> None:
@@ -104,7 +167,8 @@ def starting_at_one(inputs: Sequence[Input]) -> tuple[list[Input], list[str]]:
     for port in inputs:
         zeros = {axis: name for axis, name in port.dynamic_axes.items() if port.min_shape[axis] == 0}
         least = tuple(1 if axis in zeros else length for axis, length in enumerate(port.min_shape))
-        raised.append(replace(port, min_shape=least))
+        profiles = tuple((tuple(map(max, low, least)), usual, high) for low, usual, high in port.profiles)
+        raised.append(replace(port, min_shape=least, profiles=profiles))
         names += zeros.values()
     return raised, names
 

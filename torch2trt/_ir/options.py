@@ -46,6 +46,7 @@ class Options:
     workspace_limit: int | None = None
     optimization_level: int | None = None
     for_profiling: bool = False
+    shape_profiles: Any = None
 
     others: Mapping[str, Any] = field(default_factory=dict)  # the module, the inputs and unknown keywords
     unbuilt_resizes: frozenset[Location] = frozenset()  # these must avoid the layer, after a failed build

@@ -37,6 +37,14 @@ class Input:
     min_shape: tuple[int, ...]
     opt_shape: tuple[int, ...]
     max_shape: tuple[int, ...]
+    # The same three for each shape profile, if there are several and it is dynamic. The range above spans them all.
+    profiles: Sequence[Any] = ()
+
+    def in_profile(self, number: int) -> Input:
+        if not self.profiles:
+            return self
+        low, usual, high = self.profiles[number]
+        return Input(self.name, self.dtype, low, usual, high)
 
     @property
     def dynamic_axes(self) -> dict[int, str]:
@@ -58,7 +66,13 @@ class Input:
         return len(shape) == len(self.min_shape) and all(low <= length <= high for low, length, high in bounds)
 
     def __str__(self) -> str:
-        return range_text(self.dtype, self.min_shape, self.max_shape)
+        ranges = self.profiles or [(self.min_shape, self.opt_shape, self.max_shape)]
+        return " or ".join(range_text(self.dtype, low, high) for low, _, high in ranges)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Earlier releases know no profiles."""
+        entries = {name: value for name, value in vars(self).items() if name != "profiles" or value}
+        return {**entries, "dtype": dtype_name(self.dtype)}
 
 
 @dataclass(frozen=True)
@@ -77,6 +91,10 @@ def shown_shape(shape: Shape, inputs: Sequence[Input]) -> list[int | str]:
     """A dynamic length is the name of the input's axis that it equals, or else "?"."""
     names = {Size.axis(name): name for port in inputs for name in port.dynamic_axes.values()}
     return [names.get(length, "?") if isinstance(length, Size) else int(length) for length in shape]
+
+
+def profile_count(inputs: Sequence[Input]) -> int:
+    return max([1, *(len(port.profiles) for port in inputs)])
 
 
 def axis_lengths(inputs: Sequence[Input], shapes: Sequence[Sequence[int]]) -> Lengths:
@@ -147,6 +165,17 @@ class Signature:
         """The dynamic axes that a call may leave empty."""
         return self.empty_calls.axes if self.empty_calls else frozenset()
 
+    @property
+    def profile_count(self) -> int:
+        return profile_count(self.inputs)
+
+    def profile_for(self, shapes: Sequence[Sequence[int]]) -> int | None:
+        """The first shape profile that takes them."""
+        for number in range(self.profile_count):
+            if all(port.in_profile(number).accepts(shape) for port, shape in zip(self.inputs, shapes)):
+                return number
+        return None
+
     def tensors_of(self, inputs: Any) -> list[torch.Tensor]:
         """`inputs` is a list of arguments, or a dict of them by name."""
         return self.flatten(self.bind((), inputs) if isinstance(inputs, dict) else self.bind(inputs, {}))
@@ -201,6 +230,9 @@ class Signature:
                     "To accept other shapes, convert with min_shapes and max_shapes, or max_batch_size."
                 )
         lengths = axis_lengths(self.inputs, shapes)
+        if self.profile_count > 1 and all(lengths.values()) and self.profile_for(shapes) is None:
+            given = ", ".join(str(tuple(shape)) for shape in shapes[: len(self.given_inputs)])
+            raise ValueError(f"No one shape profile takes {given}. {self._takes()} Add one to shape_profiles.")
         for condition in self.conditions:
             if not evaluate(condition.test, lengths):
                 given = ", ".join(f"{name} is {lengths[name]}" for name in sorted(condition.test.axes))
@@ -300,7 +332,7 @@ class Signature:
         """Plain containers only, so that `torch.load(weights_only=True)` reads it."""
         return {
             **{name: value for name, value in vars(self).items() if name != "state" or value},
-            "inputs": [{**vars(port), "dtype": dtype_name(port.dtype)} for port in self.inputs],
+            "inputs": [port.to_dict() for port in self.inputs],
             "outputs": [{**vars(port), "dtype": dtype_name(port.dtype)} for port in self.outputs],
             "input_structure": self.input_structure.tree,
             "output_structure": self.output_structure.tree,

@@ -20,7 +20,7 @@ from .engine import RECOVERY, ZIP_MAGIC, Engine, Names, Platform
 from .state import bytes_of
 
 FORMAT_VERSION = 6
-_VERSION_WITHOUT_STATE = 5  # which earlier releases read
+_PLAIN_VERSION = 5  # with no state and one shape profile. Earlier releases read it
 _OLDEST_VERSION = 4
 _NVIDIAS_VERSION = 0  # its checkpoints have none
 _DESCRIBING_KEYS = (*Names._fields, "signature", "built_with", "target", "routes")
@@ -37,11 +37,12 @@ _OTHER_SUFFIXES = (
 def entries_of(engine: Engine, names: Names, state: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     """`state` is on the CPU, and goes in as it is."""
     data = bytearray(engine.handle.serialize())
+    has_profiles = engine.signature is not None and engine.signature.profile_count > 1
     saved = {
         "engine": data,
         # NVIDIA's loader takes a missing flattener, but not None.
         **{key: value for key, value in names._asdict().items() if value is not None or key in REQUIRED_KEYS},
-        "format_version": FORMAT_VERSION if state else _VERSION_WITHOUT_STATE,
+        "format_version": FORMAT_VERSION if state or has_profiles else _PLAIN_VERSION,
         "signature": engine.signature and engine.signature.to_dict(),
         "built_with": str(engine.built_with or ""),
         "target": engine.target,

@@ -16,7 +16,7 @@ from ..._base.trees import leaves
 from ..._ir.custom_calls import SeenCall
 from ..._ir.ops import OFFSETS_ADVICE, OFFSETS_REFUSAL
 from ..._ir.recurrent import KINDS, packable
-from ..._ir.signature import Input, axis_lengths
+from ..._ir.signature import Input, axis_lengths, profile_count
 from ..._ir.sizes import Lengths
 from ..._ir.structure import NotRepresentable, Structure
 from ..._ir.user_converters import Registration
@@ -172,6 +172,8 @@ class Rehearsal:
         self._perform_on_valid_values(samples, *runs)
         smallest, usual, greatest = ([getattr(x, f"{end}_shape") for x in inputs] for end in ("min", "opt", "max"))
         others = {"min_shapes": smallest, "opt_shapes": usual}
+        for number in range(1, profile_count(inputs)):  # TensorRT chooses kernels for each, so each must be compared
+            others[f"shape_profiles[{number}]"] = [port.in_profile(number).opt_shape for port in inputs]
         others = {label: shapes for label, shapes in others.items() if shapes != sample_shapes}
         # The greatest shapes are costly, and the trace covers them, except for what a user's converter stands for.
         if smallest != greatest and (runs[0].custom_calls or not others):

@@ -22,6 +22,11 @@ def export(
         raise RuntimeError("This TRTModule has no engine to export. Call load_state_dict() first, or pass one in.")
     if triton_name is not None and scaling is not None:
         raise ValueError("Export for Triton and for DeepStream to two folders: their layouts differ.")
+    if engine.signature and engine.signature.profile_count > 1 and (triton_name is not None or scaling is not None):
+        raise ValueError(
+            "This engine has several shape profiles, and the configurations for Triton and DeepStream describe one. "
+            "Convert with one range, such as max_batch_size, or export with neither."
+        )
     destination = Path(path) if triton_name is None else triton.folder_in(Path(path), triton_name)
     plan, contents = bytes(engine.handle.serialize()), {}
     if plugins := library.named_in(plan):

@@ -9,7 +9,7 @@ from typing import Any, Dict, Sequence
 from ... import _trt
 from ..._base.errors import dtype_name
 from ..._ir.dtypes import engine_shape
-from ..._ir.signature import INDEX_OUTPUT, LENGTHS_OUTPUT, OVERFLOW_OUTPUT, OVERFLOW_THRESHOLD, Output, Signature
+from ..._ir.signature import INDEX_OUTPUT, LENGTHS_OUTPUT, OVERFLOW_OUTPUT, OVERFLOW_THRESHOLD, Input, Output, Signature
 from ..._ir.sizes import Size
 from ..engine import Engine, Platform, io_names, shape_range
 
@@ -74,8 +74,11 @@ def _tensor(name: str, dtype: Any, shape: Any) -> Entry:
 
 
 def _input(tensor: Entry, bounds: Sequence[Sequence[int]], new_values: str | None = None) -> Entry:
-    ranges = dict(zip(("min_shape", "opt_shape", "max_shape"), map(list, bounds)))
-    return {**tensor, **ranges, "new_values": new_values}
+    return {**tensor, **_ranges(bounds), "new_values": new_values}
+
+
+def _ranges(bounds: Sequence[Sequence[int]]) -> Entry:
+    return dict(zip(("min_shape", "opt_shape", "max_shape"), map(list, bounds)))
 
 
 def _output(tensor: Entry, role: str | None = None, port: Output | None = None) -> Entry:
@@ -88,9 +91,14 @@ def _inputs(signature: Signature, found: dict[str, Entry]) -> list[Entry]:
     for port in signature.inputs:
         if port.name in found:
             tensor = {**found[port.name], "torch_dtype": dtype_name(port.dtype)}
-            bounds = [engine_shape(shape, port.dtype) for shape in (port.min_shape, port.opt_shape, port.max_shape)]
-            entries.append(_input(tensor, bounds, new_values.get(port.name)))
+            entries.append(_input(tensor, _bounds(port.in_profile(0)), new_values.get(port.name)))
+            if port.profiles:
+                entries[-1]["profiles"] = [_ranges(_bounds(port.in_profile(n))) for n in range(len(port.profiles))]
     return entries
+
+
+def _bounds(port: Input) -> list[tuple[int, ...]]:
+    return [engine_shape(shape, port.dtype) for shape in (port.min_shape, port.opt_shape, port.max_shape)]
 
 
 def _outputs(signature: Signature, found: dict[str, Entry]) -> list[Entry]:

@@ -18,6 +18,7 @@ _PASSED_ON = (
 _OWN = ("compare_weights", "reference")
 _INSTEAD = {
     "shapes": "Use torch.compile's dynamic=True, or torch._dynamo.mark_dynamic.",
+    "shape_profiles": "Use dynamic=False, which builds an engine for each shape.",
     "max_batch_size": "Use torch._dynamo.mark_dynamic(x, 0).",
     "keep_float32": "torch.compiler.disable leaves a submodule to PyTorch.",
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Callable, Sequence, Tuple
 
 import numpy as np
@@ -23,6 +24,12 @@ _FIRST_SEED = 7919  # not one that the sample is likely to have come from
 def shapes_across(signature: Signature, is_foreign: bool) -> dict[str, Shapes]:
     """By their labels: the three named shapes, and a few between. A fixed shape comes twice."""
     ports = signature.inputs
+    if signature.profile_count > 1:
+        across = {}
+        for number in range(signature.profile_count):
+            alone = replace(signature, inputs=[port.in_profile(number) for port in ports])
+            across.update({f"{label} of profile {number}": x for label, x in shapes_across(alone, is_foreign).items()})
+        return across
     named = {f"{end}_shapes": [getattr(port, f"{end}_shape") for port in ports] for end in ("opt", "min", "max")}
     low, high = (axis_lengths(ports, named[end]) for end in ("min_shapes", "max_shapes"))
     if not low:
