@@ -22,7 +22,8 @@ def merged(path: Path, olds: Sequence[str], new: str) -> bytes:
     """`olds` are what exports may have written there. A field that both the user and the engine changed is an error."""
     text = path.read_bytes().decode("utf-8-sig", "surrogateescape")
     try:
-        list(_fields(text))
+        if not list(_fields(text)):
+            return new.encode()
     except ValueError as error:
         raise FileExistsError(f"{path} cannot be read, so nothing was exported: {error}. Mend or delete it.") from error
     for name in dict.fromkeys(field.name for each in (new, *olds) for field in _fields(each)):
