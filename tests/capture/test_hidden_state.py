@@ -32,6 +32,8 @@ from support import (
     refusal,
     runner,
 )
+from torch2trt._base.errors import Location
+from torch2trt._capture.hidden_state.lineage import Lineage
 
 X = floats(2, 3, 4, 6)
 FRAMES = 0
@@ -433,3 +435,21 @@ def test_an_assertion_that_random_values_break_converts():
     assert run(on_device(torch.tensor([0.0, 0, 1, 3]))).tolist() == [2, 4]
     with pytest.raises(ValueError, match="_assert_async fails"):
         run(on_device(torch.zeros(4)))
+
+
+def test_the_search_hides_its_own_copies_from_function_modes():
+    """One of them would take such a copy for whatever was last at its address."""
+    seen = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function.__name__)
+            return function(*args, **kwargs or {})
+
+    lineage = Lineage(Location)
+    with lineage:
+        index = torch.arange(3)
+    with Watching():
+        shape, *_ = lineage.describe(index)
+    assert shape == (3,)
+    assert "numpy" not in seen

@@ -63,7 +63,8 @@ class Lineage(TorchDispatchMode):
             return place_of(tensor)
         if origin.number is not None:
             return origin.number, place_of(tensor)[1:]
-        with _disable_current_modes():
+        # torch 2.1 leaves function modes on while it indexes. They would take the copy for what last lay there.
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
             contents = tensor.detach().resolve_conj().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
             return tuple(tensor.shape), tensor.dtype, hash(contents.view(torch.uint8).numpy().tobytes())
 
