@@ -182,6 +182,13 @@ def test_each_option_reaches_the_function(images, command, monkeypatch):
     assert {key: given[key] for key in wanted} == wanted and len(given["int8_calib_dataset"]) == 3
 
 
+def test_profiles_give_each_inputs_range_by_its_keyword(command):
+    found = arguments("--profile y=1x3 x=2 --profile y=4..8x3 x=5")["shape_profiles"]
+    assert [each["min_shapes"] for each in found] == [{"x": (2,), "y": (1, 3)}, {"x": (5,), "y": (4, 3)}]
+    assert command("check script.pt --profile 1x3x4x6 --profile 4..8x3x4x6 --json")["converts"]
+    assert "the same inputs" in command("check script.pt --profile 1x3 --profile 1x3 2x2", Exit.USAGE)
+
+
 def test_check_gives_the_reasons_and_what_a_dla_would_take(command):
     torch.save(nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU(), nn.MaxPool2d(9), nn.Tanh(), nn.ReLU()), "net.pt")
     line = "check net.pt --allow-pickle --shape 1x3x9x9 --fp16 --dla --on-gpu 4"

@@ -55,6 +55,8 @@ def _serving(options: argparse.Namespace, arguments: dict[str, Any]) -> dict[str
     """The arguments of `export`."""
     if options.triton is None and not options.triton_checks:
         raise Failure("--no-triton-checks has no effect without --triton.")
+    if len(options.profile or ()) > 1 and (options.triton is not None or options.deepstream):
+        raise Failure("Triton and DeepStream get one range of shapes. Give it with --shape, in place of --profile.")
     if not options.deepstream:
         return {"triton": options.triton, "triton_checks": options.triton_checks}
     scaling = scaling_of(options, "--deepstream")

@@ -116,6 +116,8 @@ def _add_conversion(parser: argparse.ArgumentParser) -> None:
     add("--no-verify", action="store_false", dest="verify", help="skip the comparison with eager")
     add("--no-build-cache", action="store_false", dest="build_cache", help="neither reuse nor keep timings and engines")
     add("--max-batch-size", type=partial(_count, 1), metavar="N", help="let axis 0 of every input range from 1 to N")
+    purpose = "all inputs' shapes, in place of --shape. Repeat it to tune one engine for each"
+    add(shapes.PROFILE, type=shapes.parse, action="append", metavar="SHAPES", help=purpose)
     names("--input-names", "the engine's names for its inputs")
     names("--output-names", "the same for its outputs")
     add("--onnx", action="store_true", help="go through PyTorch's ONNX exporter")

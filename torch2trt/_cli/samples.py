@@ -20,7 +20,7 @@ from ..dataset import Dataset
 from . import data, machine
 from .outcome import Exit, Failure, failing_on
 
-_OF_SHAPES = ("min_shapes", "opt_shapes", "max_shapes", "max_batch_size")
+_OF_SHAPES = ("min_shapes", "opt_shapes", "max_shapes", "max_batch_size", "shape_profiles")
 
 
 def random(ports: Sequence[Input]) -> list[torch.Tensor]:
@@ -51,7 +51,25 @@ def random(ports: Sequence[Input]) -> list[torch.Tensor]:
 def for_conversion(options: argparse.Namespace) -> dict[str, Any]:
     """`inputs` and the shape ranges, as arguments of `torch2trt()`."""
     data.check_scaling_is_used(options)
-    ports = [_up_to(port, getattr(options, "max_batch_size", None)) for port in options.shape]
+    if not (profiles := getattr(options, "profile", None)):
+        return _in_one_range(
+            options, [_up_to(port, getattr(options, "max_batch_size", None)) for port in options.shape]
+        )
+    if options.shape or options.max_batch_size:
+        raise Failure("--profile gives all the shapes, so leave --shape and --max-batch-size out.")
+    inputs = _in_one_range(options, profiles[0])["inputs"]
+    structure, tensors = read_samples(inputs)
+
+    def ranges(ports: Sequence[Input]) -> dict[str, Any]:
+        if [(port.name, port.dtype) for port in ports] != [(port.name, port.dtype) for port in profiles[0]]:
+            raise Failure("Each --profile must give the same inputs in the same order, with the same dtypes.")
+        names = input_names(None, structure, len(tensors))
+        return _ranges(structure, _in_order(ports, names, "The inputs") if ports[0].name else ports)
+
+    return {"inputs": inputs, "shape_profiles": list(map(ranges, profiles))}
+
+
+def _in_one_range(options: argparse.Namespace, ports: Sequence[Input]) -> dict[str, Any]:
     if options.inputs:
         structure, tensors = data.read(first := data.files_in(options.inputs)[0], options, ports)
         if not ports:
@@ -84,11 +102,14 @@ def _first_rows(x: torch.Tensor, port: Input) -> torch.Tensor:
 
 
 def with_ranges(structure: Structure, tensors: Sequence[torch.Tensor], ports: Sequence[Input]) -> dict[str, Any]:
-    ranges = {
+    return {"inputs": structure.unflatten(tensors), **_ranges(structure, ports)}
+
+
+def _ranges(structure: Structure, ports: Sequence[Input]) -> dict[str, Any]:
+    return {
         f"{bound}s": structure.unflatten([getattr(port, bound) for port in ports])
         for bound in ("min_shape", "opt_shape", "max_shape")
     }
-    return {"inputs": structure.unflatten(tensors), **ranges}
 
 
 def ports_of(arguments: dict[str, Any]) -> list[Input]:
@@ -113,8 +134,9 @@ def asked_for(options: argparse.Namespace, signature: Signature, file: Path | No
     if options.inputs and options.shape:
         raise Failure("Give --inputs or --shape, not both.")
     if options.inputs:
-        structure, tensors = data.read(file := file or data.files_in(options.inputs)[0], options, signature.inputs)
-        return structure.unflatten(_batched(tensors, signature.inputs, file))
+        file, ports = file or data.files_in(options.inputs)[0], [port.in_profile(0) for port in signature.inputs]
+        structure, tensors = data.read(file, options, ports)
+        return structure.unflatten(_batched(tensors, ports, file))
     if options.shape:
         return structure_of(signature).unflatten(random(_reshaped(signature.inputs, options.shape)))
     return None

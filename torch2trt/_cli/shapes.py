@@ -11,7 +11,7 @@ from .._base.errors import dtype_name
 from .._ir.signature import DTYPES, Input
 from .outcome import Failure
 
-OPTION = "--shape"
+OPTION, PROFILE = "--shape", "--profile"
 _DTYPES = {
     **{dtype_name(dtype): dtype for dtype in DTYPES},
     **dict.fromkeys(["float", "fp32"], torch.float32),
@@ -36,9 +36,9 @@ def rejoined(words: Sequence[str]) -> list[str]:
     result: list[str] = []
     for word in words:
         last = result[-1] if result else ""
-        if last == OPTION and not re.match(r"--|-[a-z]", word):
+        if last in (OPTION, PROFILE) and not re.match(r"--|-[a-z]", word):
             result[-1] += f"={word}"
-        elif last.startswith(f"{OPTION}=") and _PIECE.fullmatch(word) and word != ".":
+        elif last.startswith((f"{OPTION}=", f"{PROFILE}=")) and _PIECE.fullmatch(word) and word != ".":
             result[-1] += f" {word}"
         else:
             result.append(word)
