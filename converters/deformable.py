@@ -15,7 +15,7 @@ import torch
 from torch2trt._ir.ops import define
 from torch2trt._ir.registry import decomposition
 
-from ._vocabulary import Dim, Net, Tensor, Window, converter, windows_of
+from ._vocabulary import Dim, Net, Tensor, Window, converter, fixed, windows_of
 
 _JUST_ABOVE_MINUS_ONE = 2.0**-24 - 1
 
@@ -96,7 +96,8 @@ def deformed_windows(net: Net, x: Tensor, offsets: Tensor, scales: Tensor | None
 
 def _neighbours(net: Net, shifts: Tensor, windows: Sequence[Window], axis: int, length: Dim) -> list[_Neighbour]:
     window, taps = windows[axis], torch.arange(net.extremes(shifts.shape[3])[0], dtype=torch.int32, device="cpu")
-    taps = taps % windows[1].size if axis else taps // windows[1].size
+    width = fixed(windows[1].size, "window")
+    taps = taps % width if axis else taps // width
     starts = net.along(net.mul(net.positions(shifts.shape[1 + axis]), window.stride), 1 + axis, 6)
     plain = net.add(starts, net.along(net.constant(taps * window.dilation - window.padding), 3, 6))
     # The sum is in eager's dtype, since a model in half rounds its coordinates.

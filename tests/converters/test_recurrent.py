@@ -96,7 +96,7 @@ def test_long_sums_in_a_loop_are_widened():
 
 
 def test_weights_that_are_computed():
-    layer = nn.utils.parametrizations.weight_norm(nn.GRU(3, 4), "weight_hh_l0")
+    layer = nn.utils.parametrize.register_parametrization(nn.GRU(3, 4), "weight_hh_l0", nn.Tanh())
 
     def forward(x, weight, layer):
         start = x.new_zeros(1, 2, 4)

@@ -5,6 +5,9 @@ import torch
 from torch import nn
 
 from support import Net, as_module, assert_same, computes_in_half, convert, floats, on_device, runner
+from torch2trt._driver.opening import opened
+from torch2trt._driver.precautions import with_precautions
+from torch2trt._ir.options import Options
 
 ops = pytest.importorskip("torchvision.ops")
 
@@ -58,6 +61,13 @@ def test_deformable_convolutions_of_the_images_that_a_mask_picks():
 def test_a_deformable_convolution_under_fp16_mode():
     converted = assert_matches(Deformable(padding=1), floats(1, 4, 5, 6) / 4, fp16_mode=True, tolerance=4e-3)
     assert computes_in_half(converted.network)
+
+
+def test_its_sums_can_be_widened():
+    model = Net(lambda x, offsets, layer: layer(x, offsets), layer=ops.DeformConv2d(256, 4, 3))
+    inputs = on_device([floats(1, 256, 6, 6), floats(1, 18, 4, 4)])
+    with opened(as_module(model), inputs, Options(fp16_mode=True, widen_sums=True), builds=False) as request:
+        assert with_precautions(request).to_widen
 
 
 def test_samples_on_the_border_far_outside_or_not_finite_with_computed_weights():

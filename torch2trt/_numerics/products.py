@@ -11,6 +11,7 @@ from .._base.trees import leaves
 from .._ir.graph import Node
 from .._ir.ops import ATTENTION
 from .._ir.recurrent import RECURRENCE, RECURRENT
+from .._ir.safeguards import is_users
 from .rounding import TERMS_PER_STEP
 
 aten: Any = torch.ops.aten
@@ -33,7 +34,7 @@ class Sums:
 
 
 def is_product(node: Node) -> bool:
-    is_one = node.op in _PRODUCTS or node.op.name() == "torchvision::deform_conv2d"
+    is_one = node.op in _PRODUCTS or (node.op.name() == "torchvision::deform_conv2d" and not is_users(node))
     return is_one and node.outputs[0].dtype.is_floating_point
 
 
