@@ -183,7 +183,7 @@ def test_the_usual_length_of_a_range():
     assert shapes.parse("1..8x1..2..8")[0].opt_shape == (8, 2)
 
 
-@pytest.mark.parametrize("text", ["-1x3", "Nx3", "1xx3", "1x3x", "1.5x3", "0x3", "8..1x3", "1x3:float64", "(1,3", ""])
+@pytest.mark.parametrize("text", ["-1x3", "Nx3", "1xx3", "1x3x", "1.5x3", "0x3", "8..1x3", "1x3:float128", "(1,3", ""])
 def test_what_is_no_shape(text):
     with pytest.raises(Failure, match=r"is not a shape|is no length|is not a dtype"):
         parse(["convert", "model", "-o", "out.pth", "--shape", text])

@@ -8,7 +8,8 @@ from typing import Sequence
 import torch
 
 from .._base.errors import dtype_name
-from .._ir.signature import DTYPES, Input
+from .._ir.dtypes import DTYPES
+from .._ir.signature import Input
 from .outcome import Failure
 
 OPTION, PROFILE = "--shape", "--profile"

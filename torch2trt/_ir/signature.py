@@ -16,7 +16,6 @@ from .limits import Limit
 from .sizes import Condition, Lengths, Shape, Size, axis_name, evaluate, from_lists, to_lists
 from .structure import Structure
 
-DTYPES = (torch.float32, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool)
 MOST_AXES = 8
 INT32 = torch.iinfo(torch.int32)
 INDEX_OUTPUT = "indices_out_of_range"
