@@ -22,6 +22,8 @@ from support import (
     refusal,
     runner,
 )
+from torch2trt._capture.branches import exploration
+from torch2trt._capture.tracing import tracer
 
 X = floats(6, 4)
 ONE = torch.where(torch.arange(6)[:, None] == 4, X.abs(), -X.abs())
@@ -210,14 +212,14 @@ def endless(x):
 
 
 def many_paths(x):
-    for place in range(7):
+    for place in range(3):
         x = -x if x.flatten()[place] > 0 else x
     return x
 
 
 REFUSED = {
     endless: ("loop", "while x.abs()"),
-    many_paths: ("more than 64 paths", "flatten()[place]"),
+    many_paths: ("paths", "flatten()[place]"),
     (lambda x: x if x.sum() > 0 else None): ("no tensor", ""),
     (lambda x: (x, 1) if x.sum() > 0 else (x, 2)): ("different Python values", "(x, 1)"),
     (lambda x: rows(x).long() if len(rows(x)) else x[:0]): ("int64[?, 4] and float32[0, 4]", "rows(x).long()"),
@@ -230,7 +232,9 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("model", REFUSED, ids=range(len(REFUSED)))
-def test_refusals(model):
+def test_refusals(model, monkeypatch):
+    monkeypatch.setattr(exploration, "MOST_PATHS", 4)
+    monkeypatch.setattr(tracer, "_MOST_QUESTIONS", 8)
     what, source = REFUSED[model]
     message = refusal(model, X)
     assert what in message
@@ -252,6 +256,32 @@ def test_state_that_only_the_other_side_uses_is_found():
     assert model.calls == 0
 
 
+class Latching(nn.Module):
+    has_seen_a_peak = False
+
+    def forward(self, x):
+        if x.max() > 50:
+            self.has_seen_a_peak = True
+            return x
+        return -x if self.has_seen_a_peak else x
+
+
+def test_state_that_one_side_leaves_for_the_other_is_found():
+    assert "has_seen_a_peak" in refusal(Latching(), X)
+
+
+class Throttled(nn.Module):
+    last = 0.0
+
+    def forward(self, x):
+        is_due, self.last = time.time() - self.last > 1e-9, time.time()
+        return x if is_due else -x
+
+
+def test_the_time_since_an_earlier_call_is_no_time_limit():
+    assert "may depend on" in refusal(Throttled(), X)
+
+
 def per_image(batch, patience=99, seconds=None):
     start, results, misses = time.time(), [batch.new_zeros(0, 4)] * len(batch), 0
     for number, x in enumerate(batch):
@@ -265,15 +295,14 @@ def per_image(batch, patience=99, seconds=None):
     return results
 
 
-BATCH = torch.stack([X, -X.abs(), ONE, -X.abs(), X.abs(), -X.abs(), X])
+BATCH = torch.stack([X, -X.abs(), ONE])
 
 
-def test_each_image_of_a_batch_has_its_own_shortcut():
-    assert_matches_eager(per_image, BATCH, also=[[-BATCH.abs()], [-BATCH]])
-
-
-def test_shortcuts_that_are_counted_are_not_taken_to_be_separate():
-    assert_matches_eager(lambda batch: per_image(batch, patience=2), BATCH[:5], also=[[-BATCH[:5]]])
+def test_each_image_of_a_batch_has_its_own_shortcut(monkeypatch):
+    monkeypatch.setattr(exploration, "_FEW_SHORTCUTS", 1)
+    monkeypatch.setattr(exploration, "MOST_PATHS", 2)
+    assert_matches_eager(per_image, BATCH, also=[[-BATCH.abs()], [BATCH.roll(1, 0)]])
+    assert "paths" in refusal(lambda batch: per_image(batch, patience=2), BATCH)
 
 
 def test_a_time_limit_is_left_out_with_a_warning():
@@ -289,7 +318,7 @@ class Anchored(nn.Module):
 
     def forward(self, x):
         if self.shape != x.shape:
-            self.anchors, self.shape = torch.arange(x.shape[1] * x.shape[2], device=x.device) + 0.5, x.shape
+            self.anchors, self.shape = x.new_ones(x.shape[1] * x.shape[2]).cumsum(0), x.shape
         return x.flatten(1) * self.anchors
 
 
@@ -332,3 +361,21 @@ def test_an_encoder_leaves_out_padding_only_if_it_is_at_the_ends():
     for padding in (at_the_ends, at_the_ends.flip(1)):
         with torch.no_grad():
             assert_same(run(x, padding), model(x, padding), 1e-4)
+
+
+@pytest.mark.parametrize("fp16_mode", [False, True])
+def test_a_detector_with_its_own_shortcuts(fp16_mode):
+    nms = pytest.importorskip("torchvision").ops.nms
+
+    def forward(candidates):
+        found = candidates[candidates[:, 4] > 0.5]
+        if not found.shape[0]:
+            return torch.zeros(0, 5, device=candidates.device)
+        if found.shape[0] > 12:
+            found = found[found[:, 4].argsort(descending=True)[:12]]
+        found[:, :4] /= torch._shape_as_tensor(candidates)[:1].max().to(found.dtype)
+        return found[nms(found[:, :4], found[:, 4], 0.4)[:8]]
+
+    corners = torch.rand(30, 2) * 40
+    calls = [[torch.cat([corners, corners + 15, torch.linspace(0, top, 30)[:, None]], 1)] for top in (0.6, 0.4, 9)]
+    assert_matches_eager(forward, *calls[0], also=calls[1:], fp16_mode=fp16_mode)

@@ -21,7 +21,9 @@ _COND_MODULES = (
 
 def plain_forms() -> list[tuple[Any, str, Callable[..., Any]]]:
     """For `substituted`."""
-    modules = [module for module in map(sys.modules.get, _COND_MODULES) if callable(getattr(module, "cond", None))]
+    modules: list[Any] = [
+        module for module in map(sys.modules.get, _COND_MODULES) if callable(getattr(module, "cond", None))
+    ]
     return [
         *((module, "cond", _cond) for module in modules),
         *((type(module.cond_op), "__call__", _operator) for module in modules if hasattr(module, "cond_op")),

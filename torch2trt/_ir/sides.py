@@ -22,7 +22,9 @@ def needed_only_when(graph: Graph) -> dict[Node, When]:
     """It leaves out the nodes that are always needed."""
     if not any(node.op is CHOSEN for node in graph.nodes):
         return {}
-    needs: dict[Value | str | None, set[Answers]] = defaultdict(set, {y: set(_ALWAYS) for y in graph.outputs})
+    needs: dict[object, set[Answers]] = defaultdict(
+        set, {y: set(_ALWAYS) for y in graph.outputs}
+    )  # of values and counts
     found = {}
     for node in reversed(graph.nodes):
         when = _simplified(needs[node.count_made].union(*(needs[y] for y in node.outputs)))

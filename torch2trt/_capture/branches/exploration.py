@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 import re
-from functools import partial
 from typing import Sequence, Tuple
 
 import torch
@@ -36,19 +35,24 @@ Flips = Tuple[int, ...]
 def trace(rehearsal: RehearsalWithState, runs: Sequence[Run], inputs: Sequence[Input], follows_python: bool) -> Tracer:
     """It starts again, and follows Python's own functions, if a trace shows that they may have frozen a number."""
 
-    def explored(asked_at: Lengths, rewires: bool) -> Tracer:
-        new = partial(_Exploration, rehearsal, runs, inputs, follows_python, rewires, asked_at)
+    def explored(asked_at: Lengths, like: Tracer | None, rewires: bool = True) -> Tracer:
+        def new() -> _Exploration:
+            symbols = Symbols(rehearsal.locator.here)
+            symbols.follows_slices, symbols.named_lengths = follows_python, [run.lengths for run in runs]
+            symbols.asked_at, symbols.least_room = asked_at, like.symbols.ranges.bounds if like else {}
+            return _Exploration(rehearsal, runs, inputs, symbols, rewires)
+
         tracer = (exploration := new()).run()
         if tracer.hashed_a_size and hasattr(torch.compiler, "is_compiling"):
             # Hugging Face's models cache by shape, unless they are told that they are being traced.
             with substituted([(torch.compiler, "is_compiling", lambda real: True)]):
                 tracer = (exploration := new()).run()
-        return explored(asked_at, rewires=True) if exploration.needs_rewiring else tracer
+        return explored(asked_at, like) if exploration.needs_rewiring else tracer
 
-    tracer = explored({}, rewires=False)
+    tracer = explored({}, None, rewires=False)
     if not follows_python or tracer.recorder.problems or tracer.calls:
         return tracer
-    return without_needless_guards(tracer, partial(explored, rewires=True), [run.lengths for run in runs])
+    return without_needless_guards(tracer, explored)
 
 
 class _Ended(Exception):
@@ -61,17 +65,12 @@ class _Exploration:
         rehearsal: RehearsalWithState,
         runs: Sequence[Run],
         inputs: Sequence[Input],
-        follows_python: bool,
+        symbols: Symbols,
         rewires: bool,
-        asked_at: Lengths,
     ) -> None:
         self.needs_rewiring = False
         self._rehearsal, self._runs, self._inputs = rehearsal, runs, inputs
-        self._follows_python, self._rewires = follows_python, rewires
-        self._symbols = Symbols(rehearsal.locator.here)
-        self._symbols.follows_slices = follows_python
-        self._symbols.named_lengths = [run.lengths for run in runs]
-        self._symbols.asked_at = asked_at
+        self._symbols, self._follows_python, self._rewires = symbols, symbols.follows_slices, rewires
         self._tracers: list[Tracer] = []
         self._paths: dict[Flips, tuple[Outcome, list[Fork]]] = {}
         self._pool: Pool

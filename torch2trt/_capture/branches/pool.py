@@ -27,7 +27,8 @@ class Pool:
 
     def take(self, graph: Graph) -> tuple[list[Value], dict[str, str]]:
         """The pool's values for the graph's outputs, and its names for the graph's counts."""
-        values, names = dict(zip(graph.inputs, self.inputs)), {}
+        values = dict(zip(graph.inputs, self.inputs))
+        names: dict[str, str] = {}
         cloned = {node.args[0] for node in graph.nodes if node.op is aten.clone.default}
         for x in graph.constants():
             values[x] = self._constants.setdefault(_identity(x, is_literal=x in cloned), x)

@@ -7,6 +7,7 @@ side is traced too. If it computes what the usual side does at those shapes, the
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
@@ -16,69 +17,76 @@ from ..._base.trees import leaves, map_leaves
 from ..._ir.graph import Graph, Node, Value
 from ..._ir.sizes import MOST_VALUES, Lengths, Size, evaluate
 from ..checks.replay import run_graph
+from ..tracing import Guard
 from ..tracing.guards import settle
 from ..tracing.tracer import Tracer
 
 _MOST_TRACES = 8  # for one question
 _MOST_TABLES = 32  # the different sizes at which what owes nothing to the inputs is computed, to compare it
-TraceAt = Callable[[Lengths], Tracer]
+TraceAt = Callable[[Lengths, Tracer], Tracer]
 
 
-def without_needless_guards(tracer: Tracer, trace_at: TraceAt, named: Sequence[Lengths]) -> Tracer:
-    """`trace_at` answers the model's questions as at those lengths. `named` are the lengths that must work."""
-    bounds = {
-        name: bounds for name, bounds in tracer.symbols.ranges.bounds.items() if name not in tracer.symbols.counts
-    }
-    if not any(_own_guards(tracer)) or math.prod(high - low + 1 for low, high in bounds.values()) > MOST_VALUES:
+def without_needless_guards(tracer: Tracer, trace_at: TraceAt) -> Tracer:
+    """`trace_at` answers the model's questions as at those lengths, with as much room for counts as that tracer."""
+    symbols, named = tracer.symbols, tracer.symbols.named_lengths
+    bounds = {name: ends for name, ends in symbols.ranges.bounds.items() if name not in symbols.counts}
+    if not _own_guards(tracer) or math.prod(high - low + 1 for low, high in bounds.values()) > MOST_VALUES:
         return tracer
-    spans = np.meshgrid(*(np.arange(low, high + 1) for low, high in bounds.values()), sparse=True, indexing="ij")
-    grid = _Grid(dict(zip(bounds, spans)))
+    grid = _Grid(bounds)
     _drop_guards(tracer, trace_at, grid)
-    frozen = [guard.test for guard in _own_guards(tracer).values() if guard.test.op == "=="]
-    if not all(evaluate(test, lengths) for test in frozen for lengths in named):
-        # The greatest shapes may be the very ones with the shortcut.
-        elsewhere = grid.where([Size("not", (test,)) for test in frozen])
-        other = trace_at(grid.greatest(elsewhere)) if elsewhere.any() else tracer
-        if other is not tracer and not other.recorder.problems:
-            _drop_guards(other, trace_at, grid)
-            return tracer if settle(other.symbols, named)[1] else other
-    return tracer
+    # The greatest shapes may be the very ones with the shortcut.
+    tests = [guard.test for guard in _own_guards(tracer).values() if guard.test.op == "=="]
+    if all(evaluate(test, lengths) for test in tests for lengths in named):
+        return tracer
+    elsewhere = max(named, key=lambda lengths: (sum(not evaluate(test, lengths) for test in tests), *lengths.values()))
+    other = trace_at(elsewhere, tracer)
+    if not other.recorder.problems:
+        _drop_guards(other, trace_at, grid)
+    return tracer if other.recorder.problems or settle(other.symbols, named)[1] else other
 
 
-def _own_guards(tracer: Tracer) -> dict[Any, Any]:
-    symbols = tracer.symbols
-    return {
-        key: guard for key, guard in symbols.guards.items() if guard.from_model and not symbols.is_counted(guard.test)
-    }
+def _own_guards(tracer: Tracer) -> dict[Any, Guard]:
+    guards = tracer.symbols.guards.items()
+    return {key: guard for key, guard in guards if guard.from_model and not tracer.symbols.is_counted(guard.test)}
 
 
 def _drop_guards(tracer: Tracer, trace_at: TraceAt, grid: _Grid) -> None:
+    symbols = tracer.symbols
     for key, guard in _own_guards(tracer).items():
-        others = [other.test for other in _own_guards(tracer).values() if other is not guard]
-        left = grid.where([Size("not", (guard.test,)), *others])
         if guard.test.op != "!=" or evaluate(guard.test, grid.spans).all():
             continue
-        for _ in range(_MOST_TRACES):
-            if not left.any():
-                del tracer.symbols.guards[key]
-                if not evaluate(guard.test, tracer.symbols.named_lengths[0]):
-                    tracer.follows_values_at = guard.location
-                break
-            other = trace_at(lengths := grid.greatest(left))
-            conditions, problems = (
-                ([], other.recorder.problems) if other.recorder.problems else settle(other.symbols, [lengths])
-            )
-            covered = left & grid.where([condition.test for condition in conditions])
-            if problems or not covered.any() or not _are_same(tracer, other, grid.points(covered)):
-                break
-            left &= ~covered
+        # A call that breaks another condition fails anyway.
+        others = {one.test for one in (*settle(symbols, symbols.named_lengths)[0], *_own_guards(tracer).values())}
+        if _is_same_throughout(
+            tracer, trace_at, grid, grid.where([Size("not", (guard.test,)), *others - {guard.test}])
+        ):
+            del symbols.guards[key]
+            if not evaluate(guard.test, symbols.named_lengths[0]):
+                tracer.follows_values_at = guard.location
+
+
+def _is_same_throughout(tracer: Tracer, trace_at: TraceAt, grid: _Grid, left: Any) -> bool:
+    """Each trace covers the shapes that meet its own conditions."""
+    for _ in range(_MOST_TRACES):
+        if not left.any():
+            return True
+        other = trace_at(lengths := grid.greatest(left), tracer)
+        if other.recorder.problems:
+            return False
+        conditions, problems = settle(other.symbols, [lengths])
+        covered = left & grid.where([condition.test for condition in conditions])
+        if problems or not covered.any() or not _are_same(tracer, other, grid.points(covered)):
+            return False
+        left = left & ~covered
+    return False
 
 
 class _Grid:
     """Every shape in the range."""
 
-    def __init__(self, spans: dict[str, Any]) -> None:
-        self.spans = spans
+    def __init__(self, bounds: dict[str, tuple[int, int]]) -> None:
+        spans = np.meshgrid(*(np.arange(low, high + 1) for low, high in bounds.values()), sparse=True, indexing="ij")
+        self.spans = dict(zip(bounds, spans))
 
     def where(self, tests: Sequence[Size]) -> Any:
         found = np.ones([span.size for span in self.spans.values()], bool)
@@ -97,7 +105,7 @@ def _are_same(first: Tracer, second: Tracer, points: dict[str, Any]) -> bool:
     """Whether they apply the same ops to the inputs, with equal sizes and equal constants, at all of these lengths."""
     if (first.output_structure, first.written_inputs) != (second.output_structure, second.written_inputs):
         return False
-    a, b = first.graph, second.graph
+    a, b = (tracer.graph.replaced(_without_template) for tracer in (first, second))
     walk = _Walk(a, b, points)
     ends = list(walk.ends(a.outputs, b.outputs, only_varying=True))
     if any(pair not in zip(a.inputs, b.inputs) for pair in ends if walk.varying.intersection(pair)):
@@ -119,6 +127,17 @@ def _are_same(first: Tracer, second: Tracer, points: dict[str, Any]) -> bool:
         if not all(x.dtype == y.dtype and x.device == y.device and torch.equal(x, y) for x, y in zip(got, want)):
             return False
     return True
+
+
+def _without_template(node: Node) -> tuple[list[Node], list[Value]]:
+    """`x.new_ones(n)` and `ones_like(x)` owe nothing to the values of `x`."""
+    if not (node.op_name.startswith("new_") or node.op_name.endswith("_like")):
+        return [node], node.outputs
+    x = node.args[0]
+    like = Value(x.shape if node.op_name.endswith("_like") else (), x.dtype, x.device)
+    options = {"dtype": x.dtype, "device": x.device}
+    made = Node(torch.ops.aten.zeros.default, (list(like.shape),), options, [like], node.location)
+    return [made, replace(node, args=(like, *node.args[1:]))], node.outputs
 
 
 class _Walk:
@@ -148,7 +167,7 @@ class _Walk:
                 continue
             first, second = (self._makers[x] for x in pair)
             counts = {axis for size in first.sizes for axis in size.axes} - self._points.keys()
-            pending += [*zip(first.inputs, second.inputs), *(tuple(own[n] for own in self._counts) for n in counts)]
+            pending += [*zip(first.inputs, second.inputs), *((self._counts[0][n], self._counts[1][n]) for n in counts)]
 
     def is_plainly_same(self, a: Value, b: Value) -> bool:
         return all(x.constant is y.constant is not None for x, y in self.ends([a], [b], only_varying=False))

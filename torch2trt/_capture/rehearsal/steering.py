@@ -40,7 +40,8 @@ class Steering:
 
     def before(self, node: Node, args: Any) -> Any:
         """For a replay, whose masks must be those of the eager run."""
-        return (_first(args[0], self.rows[node.count_made][1]),) if node.count_made in self.rows else args
+        rows = self.rows.get(node.count_made or "")
+        return (_first(args[0], rows[1]),) if rows else args
 
 
 class _Reads(TorchFunctionMode):

@@ -122,6 +122,7 @@ class Symbols:
         self.is_inside_torch = False  # whether one of torch's functions is running
         self.asker: Node | None = None  # the op whose result is being worked out
         self.asked_at: Lengths = {}  # at which the model's questions are answered, if not at the greatest lengths
+        self.least_room: dict[str, tuple[int, int]] = {}  # another trace's bounds, for a graph to compare with its
         self.branch: Callable[[Size], bool] | None = None  # answers the model's questions about counts
         self.unbranched: set[tuple[str, int]] = set()  # the files and lines that it is not asked about
         self.zeros: dict[Any, Any] = {}  # the counts that are 0 on this path
@@ -154,6 +155,7 @@ class Symbols:
             return known
         name, greatest = f"count #{len(self.counts) + 1}", self.ranges.extremes(most)[1]
         self.counts.add(name)
+        greatest = max(greatest, self.least_room.get(name, (0, 0))[1])
         is_zero = bool(self.zeros) and not greatest
         count = self.new_axis(name, 0, greatest, 0 if is_zero else max(greatest, 2))
         self.take_as_zero([name] * is_zero)
