@@ -20,6 +20,7 @@ from ..._base.trees import leaves, map_leaves
 from ..._ir.custom_calls import CustomCall
 from ..._ir.graph import Graph, Node, Value, call_op
 from ..._ir.ops import CUSTOM
+from ..._ir.safeguards import is_users
 from ..._ir.schemas import SYMBOLIC, acceptable, written_tensors
 from .. import tf32
 from ..patching import patched
@@ -181,7 +182,8 @@ class Recorder(TorchDispatchMode):
         """`inv` and `solve` raise for a singular matrix in an op with no result. The op before can do so itself."""
         value = self.value_of(info)
         for node in reversed(self.graph.nodes):
-            if value in node.outputs and "check_errors" in (x.name for x in node.op._schema.arguments):
+            is_ours = value in node.outputs and not is_users(node)
+            if is_ours and "check_errors" in (x.name for x in node.op._schema.arguments):
                 node.kwargs["check_errors"] = True
 
     def _are_known(self, arguments: Any) -> bool:
