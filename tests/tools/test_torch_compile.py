@@ -151,6 +151,7 @@ CHANGES = {
     "loaded": load,
     "through data": lambda model: model.scale.data[1].neg_(),
     "new data": lambda model: setattr(model.scale, "data", values(3)),
+    "assigned": lambda model: model.load_state_dict(Scaled().state_dict(), assign=True),
     "statistics": train_for_a_step,
 }
 
