@@ -18,6 +18,7 @@ from .._vocabulary import Net, Tensor, aten, axis_of, converter
 # The most that were seen to build in good time: quirks.COMPILES_LONG_SCANS_SLOWLY.
 _LONGEST_SCAN = 24
 _MOST_SCANNED = 21 * 2**19  # scores
+_MOST_STRIPS = 4
 
 
 def best_of(
@@ -79,7 +80,23 @@ def _first_best(net: Net, x: Tensor, axis: int, largest: bool, keeps_axis: bool 
         shape = [*x.shape[:axis], *[1] * keeps_axis, *x.shape[axis + 1 :]]
         return net.as_indices(net.with_shape(index, shape), length)
     positions = net.as_indices(net.along(net.positions(length), axis, x.ndim), length)
-    return best_of(net, x, positions, axis, largest)[1]
+    labels = [best_of(net, strip, positions, axis, largest)[1] for strip in _strips(net, x, axis)]
+    return labels[0] if len(labels) == 1 else net.as_indices(net.concat(labels, axis + 1), length)
+
+
+def _strips(net: Net, x: Tensor, axis: int) -> list[Tensor]:
+    """Cuts along the next axis, where that makes the scores few enough to be scanned."""
+    shape = [length for length in x.shape if isinstance(length, int)]
+    if len(shape) < x.ndim or axis == x.ndim - 1 or shape[axis] > _LONGEST_SCAN or math.prod(shape) <= _MOST_SCANNED:
+        return [x]
+    if net.env.options.int8_mode:  # a calibration file is for one set of layers
+        return [x]
+    rows = shape[axis + 1]
+    count = math.ceil(rows / (_MOST_SCANNED * rows // math.prod(shape) or math.inf))
+    if not 1 < count <= _MOST_STRIPS:
+        return [x]
+    edges = [rows * number // count for number in range(count + 1)]
+    return [net.narrow(x, axis + 1, start, end - start) for start, end in zip(edges, edges[1:])]
 
 
 @converter(aten.argmax.default, largest=True)

@@ -3,12 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from cases import CASE_NAMES, CASES
-from support import (
-    assert_matches_eager,
-    assert_points_at,
-    floats,
-    refusal,
-)
+from support import assert_matches_eager, assert_points_at, floats, layer_types, refusal
+from torch2trt.converters.selection import argmax
 
 
 @pytest.mark.parametrize("name", CASE_NAMES)
@@ -43,3 +39,10 @@ def test_a_form_that_would_be_wrong_is_refused_at_its_line(reason):
 def test_a_form_that_is_wrong_somewhere_in_the_shape_range_is_refused(model, reason):
     shapes = {"min_shapes": [(1, 1, 10, 4)], "max_shapes": [(1, 1, 10, 100)]}
     assert reason in refusal(model, floats(1, 1, 10, 10), **shapes)
+
+
+def test_an_argmax_of_many_scores_is_scanned_in_strips(monkeypatch):
+    monkeypatch.setattr(argmax, "_MOST_SCANNED", 2 * 5 * 3 * 6)
+    x = floats(2, 5, 11, 6).round().masked_fill(torch.rand(2, 5, 11, 6) < 0.05, torch.nan)
+    converted = assert_matches_eager(lambda x: (x.argmax(1), x.min(1)), x, tolerance=0)
+    assert "REDUCE" not in layer_types(converted)
