@@ -32,6 +32,11 @@ def _without_half(made: Definition, error: ConversionError) -> Request | None:
     return made.request.changed(fp16_mode=False) if made.request.options.fp16_mode else None
 
 
+def _without_half_in_loops(made: Definition, error: ConversionError) -> Request | None:
+    """TensorRT 8 compiles a loop as one region, and may have no kernel for it as it is pinned."""
+    return _without_half(made, error) if made.pins_half and _trt.count_layers(made.network, "LOOP_OUTPUT") else None
+
+
 def _avoiding_blamed_resizes(made: Definition, error: ConversionError) -> Request | None:
     """The second time, all of them: one at a time, a decoder would be built again for each of its resizes."""
     avoided, resizes = made.request.options.unbuilt_resizes, _resize_layers(made)
@@ -87,6 +92,7 @@ FALLBACKS = (
     Fallback(UnsafeInHalf, _with_an_inner_engine),
     Fallback(UnsafeInHalf, _without_half, "fp16_mode"),
     Fallback(BuildError, _avoiding_blamed_resizes),
+    Fallback(BuildError, _without_half_in_loops, "fp16_mode"),
     Fallback(BuildError, _without_plugins, "its plugins"),
     Fallback(BuildError, _without_the_calibrator, "TensorRT's calibrator"),
     Fallback(BuildError, _avoiding_all_resizes),

@@ -6,10 +6,9 @@ from typing import Any, Callable, List, Sequence
 
 import torch
 
-from .. import _trt
 from .._ir.sizes import Shape
 from .arithmetic import cast, gt, reduce_layer, sub, unary
-from .layers import Layers, Tensor
+from .layers import Layers, Tensor, storage_dtype
 
 Step = Callable[[List[Tensor], List[Tensor]], Sequence[Tensor]]
 
@@ -47,19 +46,16 @@ def scan(layers: Layers, sequences: Sequence[Tensor], starts: Sequence[Tensor], 
         layer.set_input(1, layers.handle(x))
     history = loop.add_loop_output(layers.handle(following[0]), outputs.CONCATENATE, 0)
     history.set_input(1, count)
+    lasts = [loop.add_loop_output(layer.get_output(0), outputs.LAST_VALUE) for layer in recurrences]
     return [
         _boundary(layers, history, starts[0].dtype, (length, *starts[0].shape)),
-        *(_boundary(layers, loop.add_loop_output(x.handle, outputs.LAST_VALUE), x.dtype, x.shape) for x in states),
+        *(_boundary(layers, layer, x.dtype, x.shape) for layer, x in zip(lasts, starts)),
     ]
 
 
 def _boundary(layers: Layers, layer: Any, dtype: torch.dtype, shape: Shape) -> Tensor:
-    """It computes nothing, and so has no precision. But the layers that read it are pinned by the type it reports."""
-
-    def pin(layer: Any) -> None:
-        if dtype == torch.float16:
-            layer.set_output_type(0, _trt.to_trt_dtype(dtype))
-
-    layers.finish(layer, pin)
-    layers.unconfirmed.append(layers.with_shape(Tensor(dtype, (), layer.get_output(0)), shape))
+    """It computes nothing, and so is not pinned. The cast is for `quirks.MISREPORTS_HALF_IN_LOOPS`."""
+    layers.finish(layer, pin=lambda _: None)
+    handle = layers.convert(layer.get_output(0), storage_dtype(dtype))
+    layers.unconfirmed.append(layers.with_shape(Tensor(dtype, (), handle), shape))
     return layers.unconfirmed[-1]

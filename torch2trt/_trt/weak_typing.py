@@ -18,6 +18,7 @@ from . import dla, layer_names
 # The graph compiler takes none of these, so each ends a region of it.
 _NEVER_COMPILED = ("CONVOLUTION", "POOLING", "RESIZE", "SHAPE", "PLUGIN_V2")
 _WITH_COORDINATES = ("ELEMENTWISE", "UNARY", "REDUCE", "RESIZE", "GRID_SAMPLE", "GATHER", "SLICE", "SELECT")
+_LOOP_BOUNDARIES = ("ITERATOR", "RECURRENCE", "LOOP_OUTPUT")
 _WITH_SHAPE_OPERANDS = ("SHUFFLE", "SLICE")
 
 
@@ -126,9 +127,11 @@ def may_compile_float32(network: Any) -> bool:
     """Whether the graph compiler may get a float32 tensor. Its regions grow from bools, integers and products."""
     trt = _trt.library()
     neighbours: dict[str, list[Any]] = defaultdict(list)
-    pending = []
+    pending, passed_on = [], set()
     for layer in _trt.layers_of(network):
         kind = _trt.layer_type(layer)
+        if kind in _LOOP_BOUNDARIES:  # only its input tells the type: quirks.MISREPORTS_HALF_IN_LOOPS
+            passed_on.add(layer.get_output(0).name)
         tensors = [] if kind in _NEVER_COMPILED else _tensors(layer)
         for tensor in tensors:
             neighbours[tensor.name] += tensors
@@ -136,7 +139,7 @@ def may_compile_float32(network: Any) -> bool:
                 pending.append(tensor)
     while pending:
         tensor = pending.pop()
-        if tensor.dtype == trt.float32:
+        if tensor.dtype == trt.float32 and tensor.name not in passed_on:
             return True
         pending += neighbours.pop(tensor.name, ())
     return False
