@@ -5,7 +5,7 @@ The input's share of the gates needs no state, so it is one large product before
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
 import torch
 
@@ -38,11 +38,13 @@ def layer_by_layer(
     if lengths is not None:  # backwards, the padding comes first, and the states wait for the sequence's last step
         mask = (torch.arange(steps, device=x.device)[:, None] < lengths.to(x.device))[..., None]
         x, masks = x.where(mask, 0.0), torch.stack([_in_order(mask, way) for way in range(directions)], 1)
+    is_dynamic = any(isinstance(length, torch.SymInt) for length in (steps, batch))
+    projects_outside = size % 2 and is_dynamic and quirks.ABORTS_ON_PROJECTIONS_IN_LOOPS
     ends = []
     for first in range(0, len(cells), directions):
         own = cells[first : first + directions]
         terms = [_input_terms(_in_order(x, way), cell, kind, has_biases) for way, cell in enumerate(own)]
-        y, *last = RECURRENCE(
+        y, *last = (_projected_outside if projects_outside else RECURRENCE)(
             torch.stack(terms, 1),
             [state[first : first + directions].expand(directions, batch, -1) for state in states],
             masks,
@@ -54,6 +56,19 @@ def layer_by_layer(
         x = torch.cat([_in_order(y[:, way], way) for way in range(directions)], 2)
         ends.append(last)
     return [x if mask is None else x.where(mask, 0.0), *map(torch.cat, zip(*ends))]
+
+
+def _projected_outside(
+    terms: torch.Tensor, states: Any, mask: Any, kind: str, bias: Any, projection: Any, weight: torch.Tensor
+) -> list[torch.Tensor]:
+    """The loop carries the hidden state as it is before its projection. The given one joins the first step's terms."""
+    hidden, cell = states
+    times = torch.arange(terms.shape[0], device=terms.device).view(-1, 1, 1, 1)
+    first = 0 if mask is None else torch.where(mask, times, terms.shape[0]).amin(0)
+    terms = terms + torch.where(times == first, hidden.bmm(weight), 0.0)
+    y, hidden, cell = RECURRENCE(terms, [torch.zeros_like(cell), cell], mask, kind, None, None, projection.bmm(weight))
+    rows = y.transpose(0, 1).flatten(1, 2).bmm(projection)
+    return [rows.unflatten(1, (y.shape[0], y.shape[2])).transpose(0, 1), hidden.bmm(projection), cell]
 
 
 def _in_order(x: torch.Tensor, direction: int) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from ._vocabulary import Dim, Net, Precision, Tensor, converter, fixed
+from ._vocabulary import Dim, Net, Precision, Tensor, Window, converter, fixed
 from .roi_align import Taps, columns_of, weighted_taps
 
 _ROOM = 2  # a box may be this many times as long as its image
@@ -30,11 +30,13 @@ def roi_pool(net: Net, x: Tensor, boxes: Tensor, scale: float, row_bins: int, co
     images, left, top, right, bottom = _corners(net, boxes, scale)
     rows = _bins(net, top, net.add(bottom, 1.0), height, row_bins, boxes.dtype)
     columns = _bins(net, left, net.add(right, 1.0), width, column_bins, boxes.dtype)
+    maxima, lowest = x, torch.finfo(torch.float32).min
     if net.meets_non_finite():  # eager skips NaN, and starts from float32's lowest number
-        lowest = -math.inf if x.dtype == torch.float16 else torch.finfo(x.dtype).min
-        x = net.where(net.gt(x, lowest), x, lowest)
-    maxima, row_places = _doubled(net, net.permute(x, [0, 2, 3, 1]), 1, rows)
-    maxima, column_places = _doubled(net, maxima, 2, columns)
+        maxima = net.cast(x, torch.float32)
+        maxima = net.where(net.gt(maxima, lowest), maxima, lowest)
+    maxima, row_places = _doubled(net, maxima, 2, rows)
+    maxima, column_places = _doubled(net, maxima, 3, columns)
+    maxima = net.permute(maxima, [0, 2, 3, 1])
     table = net.reshape(maxima, [math.prod(maxima.shape[:3]), channels])
     first_row = net.mul(net.checked_indices(net.cast(images, torch.int32), batch), maxima.shape[1])
 
@@ -47,15 +49,17 @@ def roi_pool(net: Net, x: Tensor, boxes: Tensor, scale: float, row_bins: int, co
     ]
     is_empty = net.eq(net.minimum(rows.lengths, across(columns.lengths)), 0)
     pooled = net.where(net.along(is_empty, 0, 4), 0.0, functools.reduce(net.maximum, windows))
-    return [net.permute(pooled, [0, 3, 1, 2]), None]
+    return [net.cast(net.permute(pooled, [0, 3, 1, 2]), x.dtype), None]
 
 
 def _doubled(net: Net, x: Tensor, axis: int, bins: _Bins) -> tuple[Tensor, list[Tensor]]:
     """The maxima of 1, 2, 4... pixels from each place on, joined along the axis. Also the two that cover each bin."""
     length, levels = x.shape[axis], [x]
-    while 2 ** len(levels) < bins.longest:
-        further = net.minimum(net.add(net.positions(length), 2 ** (len(levels) - 1)), length - 1)
-        levels.append(net.maximum(levels[-1], net.take(levels[-1], axis, further)))
+    # Each is pooled from the image. A chain of them, each reading the last twice, takes minutes to build.
+    while (size := 2 ** len(levels)) < bins.longest:
+        longer = net.take(x, axis, net.minimum(net.positions(length + size - 1), length - 1))
+        windows = [Window(size if place == axis else 1) for place in (2, 3)]
+        levels.append(net.with_shape(net.pool("MAX", longer, windows), x.shape))
     fitting = [min(max(n, 1).bit_length(), len(levels)) - 1 for n in range(bins.longest + 1)]
     tables = fitting, [max(n - 2**level, 0) for n, level in enumerate(fitting)]
     level, rest = (net.take(net.constant(torch.tensor(table, device="cpu").int()), 0, bins.lengths) for table in tables)

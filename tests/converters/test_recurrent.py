@@ -78,6 +78,21 @@ def test_a_dynamic_batch_and_length_with_states_passed_in(kind):
     )
 
 
+def test_projections_with_dynamic_shapes():
+    model = Net(lambda x, h, c, layer: layer(x, (h, c)), layer=LAYERS["projected"](bidirectional=True))
+    shapes = between([(1, 1, 3), (2, 1, 2), (2, 1, 4)], [(9, 3, 3), (2, 3, 2), (2, 3, 4)])
+    assert_matches_eager(model, floats(5, 2, 3), floats(2, 2, 2), floats(2, 2, 4), **shapes)
+
+
+def test_projections_of_packed_sequences_start_from_the_given_state():
+    def forward(x, lengths, layer):
+        return layer(pack_padded_sequence(x, lengths.cpu()), (x[:1, :, :2].repeat(2, 1, 1), x.new_ones(2, 3, 4)))[1]
+
+    model, lengths = Net(forward, layer=LAYERS["projected"](bidirectional=True)), torch.tensor([4, 2, 1])
+    shapes = {"min_shapes": [(4, 3, 3), (3,)], "max_shapes": [(6, 3, 3), (3,)]}
+    assert_matches(model, floats(5, 3, 3), lengths, also=[[floats(6, 3, 3), lengths + 2]], **shapes)
+
+
 def test_the_network_does_not_grow_with_the_length():
     short, long = (layer_types(convert(nn.GRU(3, 4), floats(length, 2, 3))) for length in (3, 40))
     assert short == long
@@ -95,12 +110,15 @@ def test_long_sums_in_a_loop_are_widened():
         assert with_precautions(request).to_widen
 
 
+@pytest.mark.filterwarnings("ignore:RNN module weights are not part of single contiguous chunk")
 def test_weights_that_are_computed():
     layer = nn.utils.parametrize.register_parametrization(nn.GRU(3, 4), "weight_hh_l0", nn.Tanh())
 
     def forward(x, weight, layer):
         start = x.new_zeros(1, 2, 4)
-        return layer(x), torch.rnn_tanh(x, start, [weight[:, :3], weight], False, 1, 0.0, False, False, False)
+        return layer(x), torch.rnn_tanh(
+            x, start, [weight[:, :3].contiguous(), weight], False, 1, 0.0, False, False, False
+        )
 
     assert_matches_eager(Net(forward, layer=layer), floats(5, 2, 3), floats(4, 4) / 4)
 

@@ -69,6 +69,11 @@ MISLAYS_DYNAMIC_VIEWS = Quirk(
     "dynamic slice of a fixed axis does, it is wrong or aborts the process.",
     "An identity layer follows the concatenation, and the slice becomes a gather.",
 )
+MISREPORTS_HALF_IN_LOOPS = Quirk(
+    "On 8.5, a loop that was lowered wholly in half was reported to hold float32 tensors, with its output types set.",
+    "What enters or leaves a loop is cast where its type is reported otherwise, and counts as of its source's type.",
+    _WEAKLY_TYPED,
+)
 MISSHAPES_PADDED_TENSORS = Quirk(
     "8.5 pads dynamic tensors to a few fixed shapes, and then gets some reshapes wrong.",
     "FASTER_DYNAMIC_SHAPES_0805 is set wherever it exists. From 8.6 that is the default.",
@@ -87,6 +92,10 @@ TOPK_NEEDS_FINITE_KEYS = Quirk(
 )
 
 # Builds that fail or never end.
+ABORTS_ON_PROJECTIONS_IN_LOOPS = Quirk(
+    "With dynamic shapes, 8.5's builder aborted the process for an LSTM with projections, and built the same without.",
+    "The projection is folded into the state's weights, so that the loop is a plain LSTM's.",
+)
 CANNOT_BUILD_LOOPS_WITH_A_SELECTOR = Quirk(
     "8.5 offers an algorithm selector no kernel for a loop.",
     "A network that needs both is built in float32.",

@@ -90,7 +90,7 @@ class Sequences:
             with self._symbols.as_the_models():
                 if any(state.shape[1] != packing.lengths.shape[0] for state in leaves(Tensor, args[1])):
                     raise RuntimeError("The states and the packed sequences differ in number.")
-            y, *ends = _layers(kind, self._padded(x, packing), packing.lengths, *args[1:])
+            y, *ends = _layers(kind, self._padded(x, packing), packing.lengths.to(x.device), *args[1:])
             return self._rows(y, packing), *ends
         *args, is_batch_first = args  # type: ignore[assignment]
         y, *ends = _layers(kind, x.transpose(0, 1) if is_batch_first else x, None, *args)
