@@ -2,6 +2,8 @@
 
 import math
 import random
+import subprocess
+import sys
 import time
 
 import pytest
@@ -9,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import torch2trt
 from support import (
     Net,
     assert_matches_eager,
@@ -84,7 +87,7 @@ def regrouped(x):
 
 
 def placeholder(x):
-    found = rows(x)
+    found = rows(x) * x[:, 1:2][x[:, 0] > 0]
     return found * 2 if found.numel() else x.new_ones(1, 4)
 
 
@@ -185,12 +188,19 @@ def numbers(x):
     low, high, place = x.min().item(), float(x.max()), int(x[:, 0].argmax())
     y = (x - low) / max(high - low, 1e-3) + math.sqrt(abs(low)) ** 3
     y[0] = high
-    filled = torch.full((2,), place // 2, device=x.device), torch.tensor([low, 1], device=x.device)
-    return y.clamp(0, high), x[place] * int(x[0, 0] * 3), (x > 0).int().sum() * place, x.half() * (low * 1e-2), *filled
+    filled = (x[0] * 0).long().masked_fill(x[0] > 0, place // 2), torch.tensor([low, 1], device=x.device)
+    return y.clamp(max=high), x[place] * int(x[0, 0] * 3), (x > 0).int().sum() * place, x.half() * (low * 1e-2), *filled
 
 
 def test_numbers_that_feed_arithmetic():
     assert_matches_eager(numbers, X, tolerance=1e-3, **SIGNS)
+
+
+def test_a_number_fills_a_tensor():
+    try:
+        assert_matches_eager(lambda x: torch.full((2,), x.max().item(), device=x.device), X)
+    except torch2trt.ConversionError as error:  # older torch parses its arguments before it asks any mode
+        assert "full() received an invalid combination" in str(error)
 
 
 def test_a_number_is_compared_as_python_does():
@@ -203,6 +213,27 @@ def test_a_division_of_numbers_by_zero_fails_the_call():
     run = runner(convert(lambda x: x * (1 / x.max().item()), X))
     with pytest.raises(ValueError, match="division by zero"):
         run(on_device(X * 0))
+
+
+def test_what_eager_cannot_do_with_nothing_found_fails_the_call():
+    run = runner(convert(lambda x: torch.cat([found for found in [rows(x)] if len(found)]), X))
+    assert_same(run(on_device(ONE)), rows(on_device(ONE)), 0)
+    with pytest.raises(ValueError, match="The model raises"):
+        run(on_device(-X.abs()))
+
+
+def test_a_side_that_is_only_tried_has_no_effect(tmp_path, capsys):
+    def forward(x):
+        if x.max() > 50:
+            print("alarm")
+            (tmp_path / "alarm").write_text("!")
+        return x * 2
+
+    convert(forward, X)
+    assert "alarm" not in capsys.readouterr().out
+    command = [sys.executable, "-c", f"open({str(tmp_path / 'alarm')!r}, 'w')"]
+    assert "acts outside the model" in refusal(lambda x: x * subprocess.call(command) if x.max() > 50 else x, X)
+    assert not list(tmp_path.iterdir())
 
 
 def endless(x):

@@ -20,7 +20,9 @@ _TAKE_TENSORS = {
     *("floor_divide", "floordiv", "remainder", "mod", "eq", "ne", "lt", "le", "gt", "ge"),
     *("clamp", "clip", "clamp_min", "clamp_max", "where"),
 }
-_FUNCTIONS = {math.sqrt: torch.sqrt, math.log: torch.log, math.log2: torch.log2}
+_FUNCTIONS = {
+    getattr(math, name): getattr(torch, name) for name in ("sqrt", "log", "log2", "exp", "sin", "cos", "tanh")
+}
 _ROUNDINGS = {
     int: torch.trunc,
     math.trunc: torch.trunc,
@@ -150,8 +152,9 @@ def followed(function: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) > 1:
         return function(*args)
     if function in _FUNCTIONS:
-        _require(~(x.tensor < 0) if function is math.sqrt else ~(x.tensor <= 0), "math domain error")
-        return Number(_FUNCTIONS[function](x.tensor), is_computed=True)
+        result = _FUNCTIONS[function](x.tensor)
+        _require(result.isfinite() | ~x.tensor.isfinite(), f"{function.__name__} has no finite result")
+        return Number(result, is_computed=True)
     if function is type:
         return x.__class__
     if function is float:

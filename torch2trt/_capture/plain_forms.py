@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import sys
+from types import FunctionType
 from typing import Any, Callable
 
 import torch
 from torch import nn
 
-from .patching import substituted
+from .patching import in_this_thread, substituted
 
 _COND_MODULES = (
     "torch",
@@ -29,6 +30,15 @@ def plain_forms() -> list[tuple[Any, str, Callable[..., Any]]]:
         *((type(module.cond_op), "__call__", _operator) for module in modules if hasattr(module, "cond_op")),
         (nn.TransformerEncoder, "forward", _encoder),
     ]
+
+
+def plain_form_of(item: Any) -> Any:
+    """For a `cond` that the model has imported by its name. None for anything else."""
+    is_cond = type(item) is FunctionType and (item.__globals__.get("__name__"), item.__name__) == (
+        "torch._higher_order_ops.cond",
+        "cond",
+    )
+    return in_this_thread(item, _cond) if is_cond else None
 
 
 def _cond(real: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:

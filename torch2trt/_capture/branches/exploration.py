@@ -92,7 +92,7 @@ class _Exploration:
         graph = self._graph([*outcome.results[:count], *map(last.__getitem__, written)], outcome.checks)
         whole = copy.copy(outcome.tracer)
         whole.graph, whole.written_inputs = graph, written
-        whole.paths = [tracer for tracer in self._tracers if not tracer.raised]
+        whole.paths = [tracer for tracer in self._tracers if not tracer.raised or tracer.is_doubted]
         return whole
 
     def _alone(self, tracer: Tracer) -> Tracer:

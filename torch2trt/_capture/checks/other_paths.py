@@ -34,6 +34,10 @@ def problem_on_other_paths(
     rehearsal: Rehearsal, tracers: Sequence[Tracer], sample: Run, ports: Sequence[Input]
 ) -> Problem | None:
     """Of paths that differ only in which round of a loop takes a side, one is tried."""
+    for tracer in tracers:
+        if tracer.raised and not _fails_alike(rehearsal, tracer, sample, ports):
+            return tracer.untraceable(tracer.raised)
+    tracers = [tracer for tracer in tracers if not tracer.raised]
     if len(tracers) < 2:
         return None
     paths = {frozenset(one.path.answers): one for one in tracers}.values()
@@ -62,6 +66,17 @@ def problem_on_other_paths(
     tried = {answer for one in taken for answer in one.path.answers}
     untried = (answer for one in tracers for answer in one.path.answers if answer not in tried)
     return next((Problem(_UNTRIED, location, _ADVICE) for location, _ in untried), None)
+
+
+def _fails_alike(rehearsal: Rehearsal, tracer: Tracer, sample: Run, ports: Sequence[Input]) -> bool:
+    """As `torch.cat` does, when every image has been skipped."""
+    assert tracer.raised
+    line = rehearsal.locator.of_error(tracer.raised).with_source()
+    for steering, run in _attempts(rehearsal, tracer, sample, ports):
+        with patched([(rehearsal, "steered", steering.call)]):
+            if line in (rehearsal.failure(run) or ""):
+                return True
+    return False
 
 
 def _on_earlier_calls(rehearsal: Rehearsal, way: tuple[Steering, Run], *others: tuple[Steering, Run]) -> Problem | None:

@@ -13,7 +13,7 @@ from ..._base.errors import Location
 from ..locations import call_model, is_installed, is_standard
 from ..patching import substituted
 
-_CONTROL_FLOW_ADVICE = "Call a conditional by the name torch.cond, or write a Python if. Give a loop a fixed length."
+_CONTROL_FLOW_ADVICE = "Write it with Python's if, or as a loop of a fixed length."
 STATE_ADVICE = (
     "Only tensors of a fixed shape are kept between calls. If one starts as None, call the model once first."
     "\nKeep anything else in such a tensor, pass it in as an input, or leave it outside the converted module."

@@ -14,9 +14,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from ..._base.errors import ConversionError
 from ..locations import Locator
 from ..patching import ONE_THREAD, substituted, unpatched
+from ..plain_forms import plain_form_of
 from ..rewiring import is_rewired
 from .chance import Chance, StandIn, is_source
-from .holders import Fields, Holder, Queued
+from .holders import Fields, Global, Holder, Queued
 from .model_code import STATE_ADVICE, Helpers, Stopped, first_calls_shown
 from .raw_memory import RawMemory
 from .snapshot import Snapshot
@@ -129,3 +130,5 @@ def _put_stand_ins(holders: list[Holder], chance: Chance) -> None:
             real = value.__wrapped__ if type(value) is StandIn else value
             if is_source(real) and (not isinstance(holder, (Queued, Fields)) or holder.can_stand_in(value)):
                 holder.put(key, StandIn(real, chance, holder.name_of(key)))
+            elif isinstance(holder, Global) and (plain := plain_form_of(value)):
+                holder.put(key, plain)

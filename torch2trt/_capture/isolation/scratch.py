@@ -10,6 +10,7 @@ import os
 import shutil
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
@@ -36,6 +37,7 @@ def files_spared() -> Iterator[None]:
             *((shutil, name, _skip) for name in ("rmtree", "move", "copy", "copy2", "copyfile", "copytree")),
             (torch, "save", _skip),
             (builtins, "print", _print),
+            (warnings, "showwarning", _skip),
             (logging.Logger, "handle", _skip),  # a handler that opens its file now would keep the scratch one
         ]
         if hasattr(cv2 := sys.modules.get("cv2"), "imwrite"):

@@ -78,6 +78,17 @@ def watched(on_read: Handler, on_effect: Handler = lambda name, frame: None) -> 
             profiler.enable()
 
 
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Inside `watched`, for torch's own work, which watching would make several times slower."""
+    watch = sys.getprofile()
+    sys.setprofile(None)
+    try:
+        yield
+    finally:
+        sys.setprofile(watch)
+
+
 def asker(frame: FrameType) -> FrameType | None:
     """The model's frame that gets the answer as it is, with no library between."""
     first = next((one for one in model_stack(frame) if module_of(one).partition(".")[0] not in _GO_BETWEENS), None)

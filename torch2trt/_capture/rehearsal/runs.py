@@ -21,7 +21,7 @@ from ..._ir.sizes import Lengths
 from ..._ir.structure import NotRepresentable, Structure
 from ..._ir.user_converters import Registration
 from ..inputs import fresh_values, repeated
-from ..isolation.model_code import Stopped, is_deliberate
+from ..isolation.model_code import Stopped, is_deliberate, model_lines
 from ..isolation.opaque import is_extension_op
 from ..isolation.sandbox import Sandbox, Visit
 from ..isolation.system_calls import watched
@@ -149,6 +149,7 @@ class Rehearsal:
         self.programs = SavedPrograms()
         self.sandbox = Sandbox(model, self.programs.followed)
         self.has_left_marks = False  # so that a later call could differ from the first
+        self.usual_effects: set[tuple[Location, ...]] = set()  # the lines on which a real call acts outside the model
         self.steered: Callable[[], ContextManager[Any]] = contextlib.nullcontext  # entered around each call
 
     @property
@@ -201,7 +202,7 @@ class Rehearsal:
             visit.chance.clocks = None if self.steered is contextlib.nullcontext else HeldClocks()
             for run in runs:
                 # What a first call reads may only fill a cache.
-                with contextlib.nullcontext() if run is runs[0] else watched(self._note_reading):
+                with contextlib.nullcontext() if run is runs[0] else watched(self.note_reading, self._note_effect):
                     self._perform(run, visit)
                 self.has_left_marks = self.has_left_marks or visit.has_left_marks()
 
@@ -213,8 +214,11 @@ class Rehearsal:
             return str(error)
         return None
 
-    def _note_reading(self, name: str, frame: Any) -> None:
+    def note_reading(self, name: str, frame: Any) -> None:
         self.has_left_marks = True
+
+    def _note_effect(self, name: str, frame: Any) -> None:
+        self.usual_effects.add(model_lines(frame))
 
     def _perform(self, run: Run, visit: Visit) -> None:
         run.inputs_after = list(map(run.copy, run.inputs))

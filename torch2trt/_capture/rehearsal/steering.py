@@ -15,6 +15,7 @@ from ..._base.errors import Location
 from ..._base.trees import map_leaves
 from ..._ir.graph import Node
 from ..isolation.indices import check_indices
+from ..isolation.scratch import files_spared
 from ..numbers import listed
 
 aten = torch.ops.aten
@@ -34,7 +35,7 @@ class Steering:
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:
         answers = _Answers(self)
-        with _Reads(self), answers:
+        with files_spared(), _Reads(self), answers:
             yield
         self.is_obeyed = not any(answers.truths.values())
 

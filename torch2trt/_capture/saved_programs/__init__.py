@@ -66,7 +66,7 @@ def left_to_torch() -> ContextManager[None]:
         with optimized_execution(False):
             return call_function(copy, *bound(script, args, kwargs))
 
-    return substituted((kind, "__call__", call) for kind in _SCRIPTS)
+    return substituted([*((kind, "__call__", call) for kind in _SCRIPTS), *plain_forms()])
 
 
 def _has_graph(script: Any) -> bool:

@@ -65,7 +65,7 @@ def _result(module: Any, node: Node, args: Any, kwargs: Any) -> Any:
     if isinstance(target, torch._ops.OpOverload):
         return call_operator(target, args, kwargs)
     if isinstance(target, torch._ops.HigherOrderOperator) and target.name() not in _WRAPPERS:
-        if target.name() == "cond" and not isinstance(args[0], torch.Tensor):  # a branch on sizes
+        if target.name() == "cond":
             return (args[1] if args[0] else args[2])(*args[3])
         raise Stopped(f"The exported program's {target.name()} is not supported", "Convert the original module.")
     return target(*args, **kwargs)

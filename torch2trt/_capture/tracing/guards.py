@@ -7,6 +7,7 @@ shown not to matter at a shape where it fails.
 
 from __future__ import annotations
 
+import itertools
 from typing import Sequence
 
 import numpy as np
@@ -19,7 +20,7 @@ from ..._ir.sizes import AxisRanges, Condition, Lengths, Size, evaluate
 from .counts import FIXED_SHAPE_ADVICE
 from .symbols import Guard, Symbols
 
-_COUNT_ADVICE = "Remove a test for no rows, which the engine handles like any other number, or a loop over the rows."
+_COUNT_ADVICE = "Work on all the rows at once. Their number may go into arithmetic and comparisons, but no loop."
 
 
 def settle(symbols: Symbols, replayed: Sequence[Lengths]) -> tuple[list[Condition], list[Problem]]:
@@ -44,14 +45,20 @@ def settle(symbols: Symbols, replayed: Sequence[Lengths]) -> tuple[list[Conditio
 
 
 def settle_counts(symbols: Symbols, usual: Lengths) -> tuple[list[tuple[Size, Location]], list[Problem]]:
-    """The model may not branch on a count. What an op needs of one is left for the engine to check."""
+    """The model may not read a count as a plain number. What an op needs of one is left for the engine to check."""
     usual = {**usual, **{name: symbols.ranges.bounds[name][1] for name in symbols.counts}}
     conditions = {test: location for test, location in _divisions(symbols) if symbols.is_counted(test)}
     problems = []
-    for guard in [guard for guard in symbols.guards.values() if symbols.is_counted(guard.test)]:
+    guards = [guard for guard in symbols.guards.values() if symbols.is_counted(guard.test)]
+    # Two masks that keep the same rows, as in `boxes[scores > 0]` and `labels[scores > 0]`, have a count each.
+    pairs = (guard for guard in guards if _equates_sizes(guard.test) and all(n.op == "axis" for n in guard.test.args))
+    ties = [
+        guard.test.axes for guard in pairs if guard.test.axes <= symbols.counts and _may_matter(guard, symbols, usual)
+    ]
+    for guard in guards:
         if not guard.from_model and _is_short_cut(guard.test, symbols):
             guard.askers.pop(None, None)
-        if not _may_matter(guard, symbols, usual):
+        if not _may_matter(guard, symbols, usual, ties):
             continue
         if guard.from_model:
             problems.append(
@@ -106,8 +113,12 @@ def _freezes_a_size(test: Size) -> bool:
     return test.op == "==" and not _equates_sizes(test)
 
 
-def _may_matter(guard: Guard, symbols: Symbols, usual: Lengths) -> bool:
+def _may_matter(guard: Guard, symbols: Symbols, usual: Lengths, ties: Sequence[frozenset[str]] = ()) -> bool:
+    """`ties` are pairs of axes that each call checks to be equal."""
     breaking, is_exhaustive = counterexamples(guard.test, symbols.ranges)
+    for lengths, tie in itertools.product(breaking, [*ties] * len(ties)):
+        if len(known := tie & lengths.keys()) == 1:
+            lengths.update(dict.fromkeys(tie, lengths[min(known)]))
     if None in guard.askers:
         return bool(breaking) or not is_exhaustive
     distinct = {_call_key(node): node for node in guard.askers if node}.values()

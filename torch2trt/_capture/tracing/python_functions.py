@@ -157,6 +157,7 @@ _FOLLOWERS: dict[Any, Callable[..., Any]] = {
     float: _float,
     **dict.fromkeys((math.sqrt, math.log, math.log2), _of_a_positive),
     math.pow: _pow,
+    **dict.fromkeys((math.exp, math.sin, math.cos, math.tanh), lambda real, x: real(x)),  # followed only for values
     isinstance: _isinstance,
     type: _type,
     map: _map,

@@ -26,9 +26,10 @@ from ..._ir.sizes import Dim, Size, axis_name, evaluate
 from ..._ir.structure import NotRepresentable, Structure
 from ..._ir.user_converters import Registration
 from ..isolation.holders import Holder
-from ..isolation.model_code import STATE_ADVICE, Stopped, is_deliberate
+from ..isolation.model_code import STATE_ADVICE, Stopped, is_deliberate, model_lines
 from ..isolation.sandbox import Visit
 from ..isolation.scratch import files_spared
+from ..isolation.system_calls import unwatched, watched
 from ..isolation.tensors import is_assertion
 from ..isolation.time_limits import HeldClocks
 from ..numbers import MOST_LISTED, Number, listed, with_numbers
@@ -56,6 +57,7 @@ _LEAVES_TORCH = "A tensor's data leaves PyTorch here, and capture cannot follow 
 _MOST_QUESTIONS = 200
 _ENDLESS = f"One call branches on values more than {_MOST_QUESTIONS} times. A loop that values end has no bound."
 _ENDLESS_ADVICE = "Loop a fixed number of times, or convert the loop's body and loop in Python."
+_EFFECT_ADVICE = "An engine would never do it. Move it out of the converted module."
 _KEY_ADVICE = "Compute the value from the size with arithmetic, or fix the axis."
 
 
@@ -81,7 +83,8 @@ class Tracer(TorchFunctionMode):
         self.written_inputs: list[int] = []
         self.follows_values_at: Location | None = None  # the first line at which a plain trace would freeze something
         self.paths = [self]  # those that the graph stands for
-        self.raised: Exception | None = None  # by the model, on purpose, after a branch
+        self.raised: BaseException | None = None  # by the model, after a branch
+        self.is_doubted = False  # an op raised that, for no rows, and eager must be seen to do the same
         self.calls_by_question: list[int] = []  # how many custom calls came before each
         self.reads_values = self.has_left_marks = False
         self.changes: frozenset[str] = frozenset()  # what a path that branches leaves different, by name
@@ -105,7 +108,14 @@ class Tracer(TorchFunctionMode):
         self._results = len(graph.outputs)
         further = [] if path.is_straight else self._further_outputs()
         graph.outputs += further
-        self.graph = without_writes(graph, symbols, self.calls, self.written_inputs)
+        try:
+            self.graph = without_writes(graph, symbols, self.calls, self.written_inputs)
+        except (RuntimeError, IndexError):
+            if not path.moved_from:
+                raise
+            what = "One side of this branch needs so few rows that an earlier line fails for them."
+            self.recorder.problems.append(Problem(what, path.questions[-1].location, "Remove that side."))
+            return
         made, end = self.graph.outputs, len(graph.outputs)
         self.graph.outputs = [*made[: self._results], *made[end:], *made[self._results : end]]
         symbols.trace_at(path.moved_from)
@@ -158,10 +168,11 @@ class Tracer(TorchFunctionMode):
         except Stopped as stop:  # on a path that no eager run took
             what, advice = stop.args
             self.recorder.problems.append(Problem(f"{what}.", self._locator.of_error(stop), advice))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self.hashed_a_size = isinstance(error, TypeError) and bool(re.search("unhashable.*SymInt", str(error)))
-            if self.path.questions and is_deliberate(error):
-                self.raised = error
+            is_meant = isinstance(error, SystemExit) or is_deliberate(error)
+            if self.path.questions and (is_meant or self.symbols.zeros):
+                self.raised, self.is_doubted = error, not is_meant
             else:
                 self.recorder.problems.append(self.untraceable(error))
         finally:
@@ -175,9 +186,15 @@ class Tracer(TorchFunctionMode):
     def _branching(self, visit: Visit) -> Iterator[None]:
         """From its first branch on, the model may run code that no eager run did."""
 
+        def on_effect(name: str, frame: Any) -> None:
+            if (lines := model_lines(frame)) and lines not in self._rehearsal.usual_effects:
+                what = f"Only one side of a branch reaches this {name}(), which acts outside the model."
+                raise CaptureStopped(Problem(what, lines[0], _EFFECT_ADVICE))
+
         def on_question() -> None:
             if not self.path.questions:
                 following.enter_context(self._rehearsal.sandbox.new_code_followed(visit))
+                following.enter_context(watched(self._rehearsal.note_reading, on_effect))
             if len(self.path.questions) >= _MOST_QUESTIONS:
                 self.recorder.stop(_ENDLESS, _ENDLESS_ADVICE)
             self.calls_by_question.append(len(self.calls))
@@ -192,7 +209,9 @@ class Tracer(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.symbols.is_inside_torch:
             return function(*args, **kwargs)
-        with self.symbols.inside_torch((args, kwargs)):
+        with self.symbols.inside_torch(
+            (args, kwargs)
+        ), unwatched() if self.path.questions else contextlib.nullcontext():
             result = self._call(function, *self.path.with_empties((args, kwargs)))
         if (name := step_name(function, result)) is not None:
             self.steps.append((name, self._locator.here()))
@@ -283,7 +302,7 @@ class Tracer(TorchFunctionMode):
                 what = f"{holder.name_of(key)} is given a new value on each call, which an engine cannot follow."
                 self.recorder.problems.append(Problem(what, location or Location(), STATE_ADVICE))
 
-    def untraceable(self, error: Exception) -> Problem:
+    def untraceable(self, error: BaseException) -> Problem:
         if any(frame.f_code is copy.deepcopy.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
             what = "This makes a deep copy during the call, which cannot be traced."
             return Problem(what, self._locator.of_error(error), _advice_for_a_copy(self._rehearsal.sandbox.model))

@@ -1,0 +1,60 @@
+"""Ultralytics' own head and last steps, unedited, on a tiny backbone."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from support import Net, assert_same, convert, on_device, runner
+
+pytest.importorskip("torchvision")
+tasks = pytest.importorskip("ultralytics.nn.tasks")
+LAYERS = {
+    "nc": 3,
+    "backbone": [[-1, 1, "Conv", [8, 3, stride]] for stride in (4, 2, 2)],
+    "head": [[[1, 2], 1, "Detect", ["nc"]]],
+}
+
+
+@pytest.fixture
+def yolo():
+    """It finds nothing in a grey image, and more in noise the more contrast that has."""
+    model = tasks.DetectionModel(LAYERS, verbose=False)
+    for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
+        norm.momentum = 1.0
+    with torch.no_grad():
+        model.train()(torch.rand(8, 3, 64, 64))
+        for scorer in model.model[-1].cv3:
+            scorer[-1].bias.fill_(-1.7)
+    return model.eval()
+
+
+def images(*shape):
+    return on_device([torch.full(shape, 0.5), torch.rand(shape), torch.rand(shape).round()])
+
+
+def test_non_max_suppression_after_a_call_at_one_of_the_dynamic_shapes(yolo):
+    from ultralytics.utils.nms import non_max_suppression
+
+    model = Net(lambda x, yolo: non_max_suppression(yolo(x)), yolo=yolo).to(images(1)[0].device)
+    with torch.no_grad():
+        model(grey := images(1, 3, 64, 64)[0])
+        run = runner(convert(model, grey, min_shapes=[(1, 3, 32, 32)], max_shapes=[(1, 3, 96, 96)]))
+        counts = set()
+        for x in (*images(1, 3, 64, 64), *images(1, 3, 32, 96)):
+            assert_same(run(x), model(x), 1e-3)
+            counts.add(len(model(x)[0]))
+    assert 0 in counts and len(counts) > 2
+
+
+def test_the_exporters_model_with_nms(yolo):
+    from ultralytics.engine.exporter import NMSModel
+
+    yolo.task, yolo.model[-1].xyxy = "detect", True
+    settings = {"format": "engine", "dynamic": False, "max_det": 10, "conf": 0.25, "iou": 0.45, "agnostic_nms": False}
+    model = NMSModel(yolo, SimpleNamespace(**settings))
+    run = runner(convert(model, images(2, 3, 64, 64)[1]))
+    for x in images(2, 3, 64, 64):
+        with torch.no_grad():
+            assert_same(run(x), model(x), 1e-3)
