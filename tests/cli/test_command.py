@@ -173,7 +173,9 @@ def test_several_inputs_dtypes_and_ranges(text, meaning):
     assert typed(text) == meaning
 
 
-@pytest.mark.parametrize("text", ["3-224-224", "1-8", "1,3,224x224", "1x3x8x8,10", "1 3 8, 1 10", "1 3 8x8", "ids:1x8"])
+@pytest.mark.parametrize(
+    "text", ["3-224-224", "1-8", "1,3,224x224", "1x3x32x32,10", "1 3 8, 1 10", "1 3 8x8", "ids:1x8"]
+)
 def test_a_shape_that_may_mean_two_things(text):
     with pytest.raises(Failure, match="is ambiguous"):
         typed(text)

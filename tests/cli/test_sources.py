@@ -119,6 +119,11 @@ def test_arrays_as_people_save_them(save):
     assert torch.equal(sample("--inputs x.npy --shape 1x3x4x6"), X)
 
 
+def test_float64_is_kept_if_the_shape_says_so():
+    np.save("x.npy", np.array([0.1]))
+    assert sample("--inputs x.npy --shape 1:float64").tolist() == [0.1]
+
+
 def test_several_arrays_are_arguments_by_position_or_name():
     np.savez("numbered.npz", *(np.array([number]) for number in range(11)))
     np.savez("named.npz", mask=np.ones(2, bool), ids=np.arange(2))

@@ -1,4 +1,4 @@
-"""What is written for Triton and DeepStream. .ci/test_serving.py gives the repository to a real Triton."""
+"""What is written for Triton and DeepStream. .ci/test_triton.py gives the repository to a real Triton."""
 
 import configparser
 import json

@@ -69,13 +69,13 @@ def read(path: Path, options: argparse.Namespace, ports: Sequence[Input]) -> tup
     if is_image(path):
         saved = _image(path, options, ports)
     else:
-        saved = _arrays(path) if is_numpys else weights.read(path, options.allow_pickle)
+        saved = _arrays(path, ports) if is_numpys else weights.read(path, options.allow_pickle)
     with failing_on(TypeError, ValueError, prefix=f"{path} must hold a tensor, or a list or dict of arguments. "):
         structure, tensors = read_samples([saved] if isinstance(saved, torch.Tensor) else saved)
     return structure, [x.detach() for x in tensors]
 
 
-def _arrays(path: Path) -> Any:
+def _arrays(path: Path, ports: Sequence[Input]) -> Any:
     """`np.savez` numbers the arrays that it is given by position. A lone array's name is seldom the model's keyword."""
     try:
         with open(path, "rb") as file:
@@ -87,17 +87,18 @@ def _arrays(path: Path) -> Any:
         is_archive = isinstance(error, zipfile.BadZipFile)
         reason = "it is not from NumPy, or holds objects" if "pickle" in str(error) and not is_archive else error
         raise Failure(f"{path} cannot be read as arrays of numbers: {reason}.") from error
-    tensors = {name: _tensor(np.asarray(array), path) for name, array in named.items()}
+    takes_float64 = any(port.dtype == torch.float64 for port in ports)
+    tensors = {name: _tensor(np.asarray(array), path, takes_float64) for name, array in named.items()}
     numbered = [f"arr_{number}" for number in range(len(tensors))]
     if len(tensors) == 1:
         return list(tensors.values())
     return [tensors[name] for name in numbered] if tensors.keys() == set(numbered) else tensors
 
 
-def _tensor(array: Any, path: Path) -> torch.Tensor:
+def _tensor(array: Any, path: Path, takes_float64: bool) -> torch.Tensor:
     dtype = array.dtype.newbyteorder("=")
-    if dtype == np.float64:
-        warn_caller("Arrays of float64, which is NumPy's default, are read as float32.")
+    if dtype == np.float64 and not takes_float64:
+        warn_caller("Arrays of float64, which is NumPy's default, are read as float32 unless --shape says :float64.")
         dtype = np.dtype(np.float32)
     with failing_on(TypeError, prefix=f"{path} holds {array.dtype}: "):
         return torch.from_numpy(array.astype(dtype, order="C"))

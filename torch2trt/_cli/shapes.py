@@ -51,7 +51,7 @@ def parse(text: str) -> list[Input]:
     tight = re.sub(rf"\s*({_BY}(?!\w*=)|[:=]|\.\.)\s*", r"\1", text.strip())
     tight = re.sub(r"[(\[]([^()\[\]]*)(?=[)\]])", lambda found: found[0][0] + ",".join(found[1].split()), tight)
     tight = re.sub(r"^[(\[]\s*((?:torch\.Size)?[(\[].*[)\]]),?[)\]]$", r"\1", tight)  # a list of shapes
-    tight = re.sub(r";|(?<=[)\]]),|,(?=\w+=)|(?:(?<=[a-z])|(?<=[a-z]\d\d)|(?<=t8)),(?=[\d(\[])", " ", tight)
+    tight = re.sub(r"(:[A-Za-z][\w.]*|[)\]]),|;|,(?=\w+=)", r"\1 ", tight)  # where an input plainly ends
     if re.fullmatch(r"(\w+=)?[\d\s.-]+(:[\w.]+)?", tight):  # only spaces part the axes
         tight = ",".join(tight.split())
     words = tight.split()
