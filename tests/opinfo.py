@@ -130,6 +130,8 @@ def try_calls(name, calls, tolerance, outcome):
             outcome.refusals[reason_for(error)] += 1
         elif "divided by 0" in str(error) and HAS_GPU:  # on the CPU, eager refuses these samples itself
             outcome.refusals["The call fails where an integer is divided by 0."] += 1
+        elif isinstance(error, OverflowError) and "float32 was found" in str(error):
+            outcome.refusals["The call raises OverflowError where float32 is not enough for float64."] += 1
         elif isinstance(error, OverflowError):
             outcome.refusals["The call raises OverflowError, as this TensorRT has no int64."] += 1
         else:
