@@ -89,6 +89,11 @@ def test_a_write_to_a_complex_input_reaches_the_caller():
     assert_same(z, want, 1e-6)
 
 
+def test_a_branch_between_complex_results():
+    z = complexes(4)
+    assert_matches_eager(lambda z: z * 2 if z.abs().sum() > 3 else z.conj() + 1, z * 3, also=[[z / 9]])
+
+
 def test_verify_judges_both_parts():
     z = on_device(complexes(4, 4))
     converted = convert(lambda z: z * z, z)

@@ -27,9 +27,9 @@ _PART_BY_PART = frozenset(
     "diagonal_scatter index_put _unsafe_index_put index_add index_copy index_fill scatter scatter_add constant_pad_nd "
     "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d im2col "
     "col2im neg _neg_view sum mean cumsum fill full full_like new_full scalar_tensor zero zeros zeros_like new_zeros "
-    "pixel_shuffle pixel_unshuffle empty empty_like new_empty ones ones_like new_ones arange".split()
+    "chosen pixel_shuffle pixel_unshuffle empty empty_like new_empty ones ones_like new_ones arange".split()
 )
-_DATA = ("self", "input", "weight", "tensors", "other", "src", "source", "values", "value", "fill_value", "s")
+_DATA = ("self", "input", "weight", "tensors", "other", "src", "source", "values", "value", "fill_value", "s", "a", "b")
 _LARGEST_MULTIPLIED_OUT = 64
 _NORMS = ("backward", "ortho", "forward")  # of a forward transform, by ATen's number for what it divides by
 
