@@ -372,6 +372,16 @@ def test_a_cache_that_differs_from_what_is_computed_is_refused():
     assert_points_at(refusal(model, floats(1, 4, 5), **RANGE), "self.shape != x.shape")
 
 
+class Tiring(Counting):
+    def forward(self, x):
+        self.calls += 1
+        return -x if x.shape[1] == 5 and self.calls > 1000 else x + 1
+
+
+def test_state_that_matters_only_at_one_shape_is_found():
+    assert "self.calls" in refusal(Tiring(), floats(1, 3, 3), **RANGE)
+
+
 def test_a_table_is_resized_except_at_its_own_size():
     def forward(x, table):
         is_native = x.shape[1] * x.shape[2] == 16 and x.shape[1] == x.shape[2]

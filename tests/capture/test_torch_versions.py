@@ -113,15 +113,14 @@ def test_dividing_by_a_count_of_zero_fails_the_call_as_in_eager():
         runner(converted)(on_device(with_rows(0)))
 
 
-FROZEN_COUNTS = {
-    "linspace": lambda x: torch.linspace(0, 1, rows(x).shape[0], device=x.device),
-    "is_same_size": lambda x: x * rows(x).is_same_size(x),
-}
+def test_a_count_that_torch_itself_reads_is_refused():
+    assert_points_at(
+        refusal(lambda x: torch.linspace(0, 1, rows(x).shape[0], device=x.device), with_rows(7)), "linspace"
+    )
 
 
-@pytest.mark.parametrize("source", FROZEN_COUNTS)
-def test_a_count_that_torch_itself_reads_is_refused(source):
-    assert_points_at(refusal(FROZEN_COUNTS[source], with_rows(7)), source)
+def test_a_count_that_torch_itself_compares_is_a_branch():
+    assert_matches_eager(lambda x: x * rows(x).is_same_size(x), with_rows(7), also=[[with_rows(3)], [with_rows(0)]])
 
 
 def test_what_torch_demands_of_a_count_is_checked_on_each_call():

@@ -24,7 +24,7 @@ from .checks.earlier_calls import dependence_on_earlier_calls
 from .checks.empties import EmptySearch
 from .checks.interpreters import difference_from_torchs_interpreter
 from .checks.layouts import dependence_on_layout
-from .checks.other_paths import problem_on_other_paths
+from .checks.other_paths import problem_on_other_paths, state_in_shortcuts
 from .checks.replay import difference_from_eager, run_graph
 from .isolation.model_code import STATE_ADVICE
 from .rehearsal.runs import Run, isolated
@@ -136,6 +136,7 @@ def _capture(
                 mismatch = None if all(map(is_dense, samples)) else layout
             mismatch = mismatch or next(filter(None, (difference_from_eager(graph, tracer, run) for run in runs)), None)
             mismatch = mismatch or problem_on_other_paths(rehearsal, tracer.paths, runs[0], inputs)
+            mismatch = mismatch or state_in_shortcuts(rehearsal, tracer, runs[0], inputs)
             mismatch = mismatch or difference_from_torchs_interpreter(rehearsal, runs)
             captured.problems = [mismatch] if mismatch else []
         if may_be_zero and not captured.problems:

@@ -56,29 +56,30 @@ def _drop_guards(tracer: Tracer, trace_at: TraceAt, grid: _Grid) -> None:
         if guard.test.op != "!=" or evaluate(guard.test, grid.spans).all():
             continue
         # A call that breaks another condition fails anyway.
-        others = {one.test for one in (*settle(symbols, symbols.named_lengths)[0], *_own_guards(tracer).values())}
-        if _is_same_throughout(
-            tracer, trace_at, grid, grid.where([Size("not", (guard.test,)), *others - {guard.test}])
-        ):
+        others = {one.test for one in settle(symbols, symbols.named_lengths)[0]}
+        others |= {one.test for one in _own_guards(tracer).values()}
+        left = grid.where([Size("not", (guard.test,)), *others - {guard.test}])
+        if (examples := _regions_alike(tracer, trace_at, grid, left)) is not None:
+            tracer.shortcut_lengths += examples
             del symbols.guards[key]
             if not evaluate(guard.test, symbols.named_lengths[0]):
                 tracer.follows_values_at = guard.location
 
 
-def _is_same_throughout(tracer: Tracer, trace_at: TraceAt, grid: _Grid, left: Any) -> bool:
-    """Each trace covers the shapes that meet its own conditions."""
-    for _ in range(_MOST_TRACES):
-        if not left.any():
-            return True
+def _regions_alike(tracer: Tracer, trace_at: TraceAt, grid: _Grid, left: Any) -> list[Lengths] | None:
+    """Each trace covers the shapes that meet its own conditions. Gives the least of each, or None if one differs."""
+    examples: list[Lengths] = []
+    while left.any():
         other = trace_at(lengths := grid.greatest(left), tracer)
-        if other.recorder.problems:
-            return False
+        if other.recorder.problems or len(examples) == _MOST_TRACES:
+            return None
         conditions, problems = settle(other.symbols, [lengths])
         covered = left & grid.where([condition.test for condition in conditions])
-        if problems or not covered.any() or not _are_same(tracer, other, grid.points(covered)):
-            return False
+        if problems or not covered.any() or not _are_same(tracer, other, points := grid.points(covered)):
+            return None
+        examples.append({name: int(values[0]) for name, values in points.items()})
         left = left & ~covered
-    return False
+    return examples
 
 
 class _Grid:

@@ -12,6 +12,7 @@ import torch
 
 from ..._base.errors import Problem
 from ..._ir.signature import Input, axis_lengths
+from ..._ir.sizes import evaluate
 from ..hidden_state.search import dependence_on_history
 from ..inputs import fresh_values
 from ..numbers import followed
@@ -20,6 +21,7 @@ from ..rehearsal.runs import Rehearsal, Run
 from ..rehearsal.steering import Steering
 from ..rewiring import calls_rewired
 from ..tracing.tracer import Tracer
+from .earlier_calls import dependence_on_earlier_calls
 from .replay import difference_from_eager
 
 _LABEL = "a path that was forced on it"
@@ -66,6 +68,16 @@ def problem_on_other_paths(
     tried = {answer for one in taken for answer in one.path.answers}
     untried = (answer for one in tracers for answer in one.path.answers if answer not in tried)
     return next((Problem(_UNTRIED, location, _ADVICE) for location, _ in untried), None)
+
+
+def state_in_shortcuts(rehearsal: Rehearsal, tracer: Tracer, sample: Run, ports: Sequence[Input]) -> Problem | None:
+    """A shortcut at some shapes was traced for the model as it is now. Later calls might go otherwise there."""
+    for lengths in tracer.shortcut_lengths:
+        inputs = fresh_values(sample.inputs, [[evaluate(length, lengths) for length in port.shape] for port in ports])
+        runs = [Run(_LABEL, inputs, lengths) for _ in range(2)]
+        if not rehearsal.failure(*runs) and (problem := dependence_on_earlier_calls(rehearsal, runs)):
+            return problem
+    return None
 
 
 def _fails_alike(rehearsal: Rehearsal, tracer: Tracer, sample: Run, ports: Sequence[Input]) -> bool:

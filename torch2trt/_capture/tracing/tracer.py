@@ -22,7 +22,7 @@ from ..._ir.graph import Graph, Value
 from ..._ir.ops import CUSTOM
 from ..._ir.schemas import SYMBOLIC
 from ..._ir.signature import Input
-from ..._ir.sizes import Dim, Size, axis_name, evaluate
+from ..._ir.sizes import Dim, Lengths, Size, axis_name, evaluate
 from ..._ir.structure import NotRepresentable, Structure
 from ..._ir.user_converters import Registration
 from ..isolation.holders import Holder
@@ -82,6 +82,7 @@ class Tracer(TorchFunctionMode):
         self.graph = Graph([])  # with no writes. `sorted_outputs` tells its outputs apart
         self.written_inputs: list[int] = []
         self.follows_values_at: Location | None = None  # the first line at which a plain trace would freeze something
+        self.shortcut_lengths: list[Lengths] = []  # at which the model takes another way to the same graph
         self.paths = [self]  # those that the graph stands for
         self.raised: BaseException | None = None  # by the model, after a branch
         self.is_doubted = False  # an op raised that, for no rows, and eager must be seen to do the same
