@@ -1,5 +1,6 @@
 """Ultralytics' own head and last steps, unedited, on a tiny backbone."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -48,13 +49,40 @@ def test_non_max_suppression_after_a_call_at_one_of_the_dynamic_shapes(yolo):
     assert 0 in counts and len(counts) > 2
 
 
-def test_the_exporters_model_with_nms(yolo):
+def with_nms(yolo):
     from ultralytics.engine.exporter import NMSModel
 
     yolo.task, yolo.model[-1].xyxy = "detect", True
     settings = {"format": "engine", "dynamic": False, "max_det": 10, "conf": 0.25, "iou": 0.45, "agnostic_nms": False}
-    model = NMSModel(yolo, SimpleNamespace(**settings))
+    return NMSModel(yolo, SimpleNamespace(**settings))
+
+
+def test_the_exporters_model_with_nms(yolo):
+    model = with_nms(yolo)
     run = runner(convert(model, images(2, 3, 64, 64)[1]))
     for x in images(2, 3, 64, 64):
         with torch.no_grad():
             assert_same(run(x), model(x), 1e-3)
+
+
+def assert_finds_as_much(got, want):
+    """In half precision, boxes near a threshold or a tie may come and go. The rest must be there."""
+    got, want = (rows[rows[:, 4] > 0] / rows.new_tensor([10, 10, 10, 10, 0.2, 0.1]) for rows in (got, want))
+    is_same = torch.cdist(got, want, math.inf) < 0.1
+    assert int((~is_same.any(0)).sum() + (~is_same.any(1)).sum()) <= (len(got) + len(want)) // 10
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["fixed", "dynamic", "exporter's"])
+def test_under_fp16_mode(yolo, way):
+    from ultralytics.utils.nms import non_max_suppression
+
+    is_dynamic = way == "dynamic"
+    model = with_nms(yolo) if way == "exporter's" else Net(lambda x, yolo: non_max_suppression(yolo(x)), yolo=yolo)
+    shapes = {"min_shapes": [(1, 3, 32, 32)], "max_shapes": [(1, 3, 96, 96)]} if is_dynamic else {}
+    with torch.no_grad():
+        on_device(model)(grey := images(1, 3, 64, 64)[0])
+        converted = convert(model, grey, fp16_mode=True, plugins=None, **shapes)
+        assert "precision: half" in repr(converted) or is_dynamic
+        for x in images(1, 3, 32 if is_dynamic else 64, 64):
+            assert_finds_as_much(runner(converted)(x)[0], model(x)[0])
