@@ -167,6 +167,26 @@ def test_changed_weights_are_noticed(conversions):
         assert len(conversions) == number
 
 
+def test_whatever_is_replaced_in_a_model_is_noticed():
+    class Holding(Scaled):
+        def forward(self, x):
+            return self.layers[0](super().forward(x)) * self.listed[0] + self.named["shift"] * self.gain
+
+    model, x = Holding(), values(4, 3)
+    model.layers, model.listed, model.named, model.gain = nn.Sequential(nn.Tanh()), [values(3)], {"shift": x[0] + 1}, 2
+    fast = compiled(model)
+    assert_alike(fast, model, x)
+    for holder, key, new in [
+        (model._modules, "norm", nn.Linear(3, 3).to(DEVICE).eval()),
+        (model.layers, 0, nn.Sigmoid()),
+        (model.listed, 0, values(3)),
+        (model.named, "shift", values(3)),
+        (vars(model), "gain", 3),
+    ]:
+        holder[key] = new
+        assert_alike(fast, model, x)
+
+
 def test_without_the_comparison_loaded_weights_are_still_noticed():
     model, x = Scaled(), values(4, 3)
     fast = compiled(model, compare_weights=False)

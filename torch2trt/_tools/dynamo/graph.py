@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 import re
-import sys
-import traceback
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Callable, Collection, Dict, Mapping, NamedTuple, Protocol, Sequence
@@ -126,7 +123,7 @@ def read(module: GraphModule) -> Graph:
         if node.op == "placeholder":
             _add_input(graph, node, example)
         elif node.op == "get_attr":
-            graph.held[node.name] = _holder_of(module, str(node.target))
+            graph.held[node.name] = {"": operator.attrgetter(str(node.target))(module)}, ""
             graph.weights.add(node.name)
         elif node.op == "output":
             graph.result = _with_refs(node.args[0])
@@ -146,23 +143,6 @@ def _add_input(graph: Graph, node: Node, example: Any) -> None:
             least, most = (float(end) if end.is_Integer else None for end in (bounds.lower, bounds.upper))
             graph.symbols.setdefault(symbol, Symbol(*place, int(max(least or 1, 1)), most or float("inf")))
     graph.inputs.append(node.name)
-
-
-def _holder_of(root: GraphModule, target: str) -> tuple[Mapping[str, Any], str]:
-    """Older versions of Dynamo keep the model's tensor itself, and would miss a new one. So its owner is asked."""
-    value = operator.attrgetter(target)(root)
-    callers = (
-        frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "call_user_compiler"
-    )
-    traced: Any = next((frame.f_locals.get("self") for frame in callers), None)  # torch 2.1 offers it in no other way
-    if (source := (getattr(traced, "param_name_to_source", None) or {}).get(target)) is not None:
-        path = source.name() if callable(source.name) else source.name  # a Python expression
-        with contextlib.suppress(AttributeError, LookupError, NameError, SyntaxError):
-            owner = eval(path.rpartition(".")[0], {"L": traced.local_scope, "G": traced.global_scope})
-            for holder in owner._parameters, owner._buffers, vars(owner):
-                if holder.get(key := path.rpartition(".")[2]) is value:
-                    return holder, key
-    return {target: value}, target
 
 
 def _lengths(example: Any) -> Sequence[Any]:
