@@ -33,7 +33,7 @@ def give_nms_to_the_plugin(graph: Graph, env: Environment) -> Graph:
         is_given = node.op is NMS and _suits_the_plugin(node) and not plugin_routes.obstacle(env, Nms, work=None)
         return replace(node, op=PLUGIN_NMS) if is_given else node
 
-    return graph if env.options.nms_by_layers else replace(graph, nodes=list(map(chosen, graph.nodes)))
+    return graph if env.options.has_first_layers else replace(graph, nodes=list(map(chosen, graph.nodes)))
 
 
 def _suits_the_plugin(node: Node) -> bool:

@@ -114,6 +114,15 @@ def test_ranges_that_the_release_saved_for_a_scripted_function_are_taken(tmp_pat
 
 
 @pytest.mark.rtx
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="older torch unrolls a GRU otherwise than the file has it")
+def test_ranges_that_the_release_saved_for_ops_that_are_now_captured_otherwise_are_taken(tmp_path):
+    run = runner(int8.convert_reader(shutil.copy(FOLDER / "ranges_of_a_reader.json", tmp_path)))
+    torch.testing.assert_close(run(int8.IMAGE), int8.Reader().eval()(int8.IMAGE), rtol=0, atol=0.05)
+    with pytest.raises(Exception, match="_assert_async fails"):
+        run(int8.IMAGE - 1)
+
+
+@pytest.mark.rtx
 def test_a_calibrators_table_that_the_release_saved_is_taken(tmp_path, monkeypatch):
     """Its owner covers each layer's name and type. So to lower these ops otherwise is to refuse users' files."""
     tables = []
@@ -127,6 +136,8 @@ def test_a_calibrators_table_that_the_release_saved_is_taken(tmp_path, monkeypat
     monkeypatch.setattr(definition, "calibrating", calibrating)
     int8.convert(shutil.copy(FOLDER / "table.json", tmp_path))
     assert tables == [int8.TABLE]
+    int8.convert_padded(shutil.copy(FOLDER / "table_of_a_padding.json", tmp_path))
+    assert tables[1].splitlines() == [int8.TABLE]
 
 
 @pytest.mark.rtx

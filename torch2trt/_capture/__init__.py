@@ -79,7 +79,7 @@ def capture(
     """`may_be_zero` names the axes on which a call may be empty.
 
     Unless it `follows_python`, `min` and a slice that clamps are branches on sizes, and `len` freezes one.
-    TorchScript's own interpreter then runs any script.
+    TorchScript's own interpreter then runs any script, and torch unrolls recurrent layers, all as in version 1.0.0.
 
     A model that is refused for the tensors which it keeps is captured again, with those as further inputs.
     """

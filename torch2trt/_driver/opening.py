@@ -25,6 +25,8 @@ from .._capture.saved_programs.exported import as_module
 from .._ir.options import Options
 from .._ir.signature import Input
 from .._ir.structure import Structure
+from .._lower.unconvertible import check
+from .._rewrite import simplified
 from . import arguments, shapes
 
 
@@ -85,7 +87,7 @@ def _captured(
     def capture_for(ports: list[Input]) -> Capture:
         if predates_following(options.int8_calib_cache):  # the file fits only the graph that its version made
             as_then = capture(model, structure, samples, ports, may_be_zero, follows_python=False)
-            if not as_then.problems:
+            if not as_then.problems and not check(simplified(as_then).graph):
                 return as_then
         return capture(model, structure, samples, ports, may_be_zero)
 

@@ -50,7 +50,7 @@ class Options:
 
     others: Mapping[str, Any] = field(default_factory=dict)  # the module, the inputs and unknown keywords
     unbuilt_resizes: frozenset[Location] = frozenset()  # these must avoid the layer, after a failed build
-    nms_by_layers: bool = False  # as in version 1.0.0, to know its calibrations
+    has_first_layers: bool = False  # those of version 1.0.0, to know its calibrations. Never built
     has_inner_engine: bool | None = None  # set after a failed build
 
     def keywords(self) -> dict[str, Any]:

@@ -68,6 +68,7 @@ class Layers:
         self.unconfirmed: list[Tensor] = []  # their shapes were not asked of TensorRT
         self.pins_precisions = uses_half and not _trt.is_strongly_typed()
         self.unpinned: tuple[str, ...] = ()  # the types of layer whose precision is now left to the builder
+        self.has_plain_views = False  # with no care for `quirks.MISLAYS_DYNAMIC_VIEWS`, as 1.0.0 had from TensorRT 10
         self.has_bfloat16 = False  # TensorRT and the GPU both
         self.multiplies_in_bfloat16 = False  # for now, products take their float32 operands as that
         self._messages = messages

@@ -35,6 +35,7 @@ class Net(Layers):
     ) -> None:
         super().__init__(network, uses_half, messages, ranges)
         self.uses_half, self.env = uses_half, env or Environment()
+        self.has_plain_views = self.env.options.has_first_layers and _trt.has_strong_typing()
         self.routes: list[Route] = []
         self.index_faults: list[Tensor] = []  # each call fails unless all are 0
         self.fault_reasons: list[str] = []  # one for each; empty for an index that is out of range

@@ -12,7 +12,7 @@ from .layers import Layers, Tensor
 
 
 def narrow(layers: Layers, x: Tensor, axis: int, start: Dim, length: Dim, step: int = 1) -> Tensor:
-    if isinstance(x.shape[axis], Size) or not _is_at_risk([start, length]):
+    if isinstance(x.shape[axis], Size) or not _is_at_risk(layers, [start, length]):
         return shaping.narrow(layers, x, axis, start, length, step)
     places = shaping.positions(layers, length)
     places = places if step == 1 else mul(layers, places, step)
@@ -22,11 +22,11 @@ def narrow(layers: Layers, x: Tensor, axis: int, start: Dim, length: Dim, step: 
 
 def concat(layers: Layers, tensors: Sequence[Tensor], axis: int) -> Tensor:
     is_interleaved = len(tensors) > 1 and any(length != 1 for length in tensors[0].shape[:axis])
-    if not (is_interleaved and _is_at_risk([length for x in tensors for length in x.shape])):
+    if not (is_interleaved and _is_at_risk(layers, [length for x in tensors for length in x.shape])):
         return shaping.concat(layers, tensors, axis)
     joined = shaping.concat(layers, [as_number(layers, x) for x in tensors], axis)
     return cast(layers, layers.identity(joined), tensors[0].dtype)
 
 
-def _is_at_risk(lengths: Sequence[Dim]) -> bool:
-    return bool(quirks.MISLAYS_DYNAMIC_VIEWS) and not shaping.is_fixed(lengths)
+def _is_at_risk(layers: Layers, lengths: Sequence[Dim]) -> bool:
+    return bool(quirks.MISLAYS_DYNAMIC_VIEWS) and not layers.has_plain_views and not shaping.is_fixed(lengths)

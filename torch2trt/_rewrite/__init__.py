@@ -58,7 +58,8 @@ def _decompose(r: Rewriting) -> Rewriting:
 def _pad_counts(r: Rewriting) -> Rewriting:
     if not r.captured.symbols.counts:
         return replace(r, trims=[[] for _ in r.graph.outputs])
-    graph, trims, problems = padded(r.graph, r.captured.symbols, r.captured.count_conditions)
+    fits = not r.env.options.has_first_layers
+    graph, trims, problems = padded(r.graph, r.captured.symbols, r.captured.count_conditions, fits)
     return _fold_constants(_decompose(replace(r, graph=graph, trims=trims, problems=[*r.problems, *problems])))
 
 

@@ -39,6 +39,33 @@ def convert_crop(cache, **options):
     return torch2trt.torch2trt(Cropped().eval(), [torch.ones_like(IMAGE)], plugins=False, **options)
 
 
+class Reader(Segmenter):
+    """Version 1.0.0 left each of these to torch, folded it or dropped it."""
+
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(8, 2)
+        for weights in self.gru.parameters():
+            weights.data = (torch.arange(weights.numel()).reshape(weights.shape) % 5 - 2) / 64
+
+    def forward(self, image):
+        torch._assert_async(image.min() >= 0)
+        gains = torch.fft.rfft(torch.ones(2, device=image.device)).abs() @ torch.eye(2, device=image.device).inverse()
+        rows = self.gru(super().forward(image)[0, :, :2])[0]
+        return rows * gains
+
+
+def convert_reader(cache, **options):
+    return torch2trt.torch2trt(
+        Reader().eval(), [IMAGE], int8_mode=True, int8_calib_cache=cache, plugins=False, **options
+    )
+
+
+def convert_padded(cache):
+    model, options = Segmenter().eval(), {"int8_mode": True, "int8_calib_cache": cache, "max_batch_size": 4}
+    return torch2trt.torch2trt(lambda image: model(F.pad(image, [1, 1])), [IMAGE], plugins=False, **options)
+
+
 def warp(image):
     return F.grid_sample(image, image[:, :2].permute(0, 2, 3, 1) / 50, align_corners=False)
 

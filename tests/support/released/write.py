@@ -1,6 +1,7 @@
 """Writes this folder's files. Run it from here, with the released package, commit 0043d75, first on the path."""
 
 import contextlib
+import glob
 import linecache
 import os
 from unittest import mock
@@ -41,15 +42,15 @@ if __name__ == "__main__":
     torch.save(torch2trt.TRTModule(input_names=["x"]), "empty_module.pt")
     torch.save(torch2trt.TensorBatchDataset([{"x": torch.arange(2.0)}, 3]), "dataset.pt")
 
-    for name in {"ranges.json", "ranges_of_a_crop.json", "ranges_of_a_script.json", "table.json"}.intersection(
-        os.listdir()
-    ):
+    for name in glob.glob("*.json"):
         os.remove(name)
     int8.convert("ranges.json", int8_calib_dataset=int8.IMAGE)
     int8.convert_script("ranges_of_a_script.json")
+    int8.convert_reader("ranges_of_a_reader.json")
     int8.convert_crop("ranges_of_a_crop.json", int8_calib_dataset=int8.IMAGE)
     with contextlib.ExitStack() as stand_ins:  # TensorRT-RTX has no calibrator
         stand_ins.enter_context(mock.patch("torch2trt._tensorrt.has_calibrator", lambda: True))
         stand_ins.enter_context(mock.patch("torch2trt._tensorrt.version", lambda: int8.TENSORRT))
         stand_ins.enter_context(mock.patch("torch2trt._definition.calibrating", calibrating))
         int8.convert("table.json")
+        int8.convert_padded("table_of_a_padding.json")

@@ -161,7 +161,7 @@ class Recorder(TorchDispatchMode):
             known = self.read_values(op, args, kwargs)
             return map_leaves(torch.Tensor, lambda tensor: self._dispatch(aten.clone.default, (tensor,), {}), known)
         if op is aten._linalg_check_errors.default:
-            return self._note_check(args[0])
+            return self._note_check(args[0]) if self._symbols.follows_slices else None  # 1.0.0 only folded these
         if op in SPELLINGS:
             with self:
                 if (spelled := SPELLINGS[op](*args, **kwargs)) is not None:

@@ -28,10 +28,13 @@ _ADVICE = (
 
 
 def padded(
-    graph: Graph, symbols: Symbols, conditions: Sequence[tuple[Size, Location]]
+    graph: Graph, symbols: Symbols, conditions: Sequence[tuple[Size, Location]], fits: bool = True
 ) -> tuple[Graph, Trims, list[Problem]]:
-    """`conditions` are those on counts, which the engine must check. The lengths become one more output."""
-    rewriter = _Rewriter(symbols)
+    """`conditions` are those on counts, which the engine must check. The lengths become one more output.
+
+    Unless it `fits`, a result keeps the room that its rule gave it, as in version 1.0.0.
+    """
+    rewriter = _Rewriter(symbols, fits)
     for node in graph.nodes:
         rewriter.add(node)
     if rewriter.problems:
@@ -51,6 +54,7 @@ def padded(
 @dataclass
 class _Rewriter:
     symbols: Symbols
+    fits: bool
     nodes: list[Node] = field(default_factory=list)
     twins: dict[Value, Value] = field(default_factory=dict)
     counts: Counts = field(default_factory=dict)
@@ -66,7 +70,8 @@ class _Rewriter:
             self.nodes.append(node.with_values(self.twins))
         else:
             try:
-                self.twins.update(zip(node.outputs, self.trace(node.location, partial(apply_rule, node=node))))
+                made = self.trace(node.location, partial(apply_rule, node=node, fits=self.fits))
+                self.twins.update(zip(node.outputs, made))
             except (Refused, CaptureStopped, RuntimeError) as refusal:
                 self.problems.append(Problem(f"{node}: {refusal}.", node.location, _ADVICE))
                 self._lost.update(node.outputs)

@@ -31,13 +31,14 @@ _BY_IMAGE = (
 )
 
 
-def apply_rule(step: Step, node: Node) -> Any:
+def apply_rule(step: Step, node: Node, fits: bool) -> Any:
     found = _by_image if node.op in _BY_IMAGE else RULES.get(node.op_name)
     found = _pointwise if torch.Tag.pointwise in node.op.tags else found
     if found is None:
         why = "cannot take a tensor whose length depends on values" if find_converter(node.op) else "has no converter"
         raise Refused(f"it {why}")
-    return list(map(step.fitted, leaves(torch.Tensor, found(step, node)), node.outputs))
+    results = leaves(torch.Tensor, found(step, node))
+    return list(map(step.fitted, results, node.outputs)) if fits else results
 
 
 @rule("_to_copy floor_divide rsub __lshift__ __rshift__")

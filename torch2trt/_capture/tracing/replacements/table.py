@@ -133,7 +133,6 @@ def replacements(symbols: Symbols) -> dict[Any, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = {
         _interpolate: partial(interpolate, symbols),
         **{function: partial(on_numbers, symbols, function) for function in _ON_NUMBERS},
-        **fourier.REPLACEMENTS,
         **norms.REPLACEMENTS,
         attention.scaled_dot_product_attention: attention.attention,
         attention.multi_head_attention_forward: attention.multi_head_attention,
@@ -149,9 +148,9 @@ def replacements(symbols: Symbols) -> dict[Any, Callable[..., Any]]:
         torch.pixel_shuffle: lambda input, upscale_factor: PIXEL_SHUFFLE(input, upscale_factor),
         torch.pixel_unshuffle: lambda input, downscale_factor: PIXEL_UNSHUFFLE(input, downscale_factor),
     }
-    if symbols.follows_slices:
-        table.update({torch.Tensor.__getitem__: get_item, torch.Tensor.__setitem__: set_item})
-    table.update(Sequences(symbols).replacements(get_item if symbols.follows_slices else torch.Tensor.__getitem__))
+    if symbols.follows_slices:  # or the graph must be version 1.0.0's, which left these to torch
+        table.update(fourier.REPLACEMENTS)
+        table.update({torch.Tensor.__setitem__: set_item, **Sequences(symbols).replacements(get_item)})
     for rank, (average, maximum, with_indices) in _ADAPTIVE_POOLS.items():
         table[average] = partial(adaptive_pool, ADAPTIVE_AVG_POOL, rank)
         table[maximum] = partial(adaptive_max_pool, rank)
