@@ -79,6 +79,25 @@ def test_what_an_opaque_object_tells_is_refused_where_it_decides(source):
     assert model.kept is kept
 
 
+def next_token(scanner):
+    return scanner.match()
+
+
+def is_spent(scanner):
+    token = next_token(scanner)
+    return token is None
+
+
+def test_a_result_that_may_become_none_is_refused_only_where_that_decides():
+    scanner = re.compile("a").scanner("a" * 999)
+    for forward in (
+        lambda x, scanner: -x if scanner.match() is None else x + 1,
+        lambda x, scanner: -x if is_spent(scanner) else x + 1,
+    ):
+        assert "may depend on what self.scanner keeps" in refusal(Net(forward, scanner=scanner), X)
+    assert_passes(Net(lambda x, scanner: (is_spent(scanner), x + 1)[1], scanner=scanner))
+
+
 @pytest.mark.parametrize("mode", ["w", "r"])
 def test_a_files_position_is_refused(mode, tmp_path):
     (tmp_path / "file").write_text("a" * 9999)

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import decimal
 import functools
+import json
 import logging
 import math
 import numbers
@@ -132,6 +134,50 @@ def test_text_that_only_goes_into_a_message_converts():
             raise ValueError(message)
         with torch.profiler.record_function(f"{n} rows"):
             return x * n
+
+    assert_matches_eager(forward, floats(5), also=EVERY_LENGTH, **RANGE)
+
+
+def is_set(flag):
+    return flag is True
+
+
+@pytest.mark.parametrize(
+    "question", [lambda n: (n == 7) is True, lambda n: (n / 7 != 1) is False, lambda n: is_set(n == 7)]
+)
+def test_a_comparison_that_is_tested_by_identity_is_a_branch(question):
+    run = runner(convert(lambda x: -x if question(x.shape[0]) else x + 1, floats(5), **RANGE))
+    assert run(on_device(torch.ones(6))).tolist() == [2] * 6
+    with pytest.raises(ValueError, match="valid only where"):
+        run(on_device(torch.ones(7)))
+
+
+@pytest.mark.parametrize(
+    "question", [lambda n: decimal.Decimal(n) == 7, lambda n: json.dumps(n) == "7", lambda n: ~n == -8]
+)
+def test_an_error_that_only_a_traced_size_causes_is_refused_though_it_is_caught(question):
+    def tried(x):
+        try:
+            return -x if question(x.shape[0]) else x + 1
+        except Exception:
+            return x + 1
+
+    def suppressed(x):
+        with contextlib.suppress(TypeError):
+            x = -x if question(x.shape[0]) else x
+        return x + 1
+
+    for forward in tried, suppressed:
+        assert_points_at(refusal(forward, floats(5), **RANGE), "if question(")
+
+
+def test_an_error_that_eager_catches_too_is_harmless():
+    def forward(x):
+        try:
+            (n,) = x.shape[0]
+        except TypeError:
+            n = x.shape[0]
+        return x * n
 
     assert_matches_eager(forward, floats(5), also=EVERY_LENGTH, **RANGE)
 

@@ -18,6 +18,7 @@ from ..patching import substituted
 from ..rehearsal.runs import Run
 from ..rehearsal.with_state import RehearsalWithState
 from ..tracing import CaptureStopped, Symbols, counterexamples
+from ..tracing.caught_errors import errors_noted, not_in_eager
 from ..tracing.guards import settle_counts
 from ..tracing.tracer import Tracer
 from .outcomes import Fork, Outcome, joined
@@ -139,9 +140,14 @@ class _Exploration:
             known_code = len(self._rehearsal.sandbox.code)
             tracer = Tracer(self._rehearsal, self._runs, self._symbols, flips, self._follows_python)
             self._tracers.append(tracer)
-            tracer.trace(self._inputs, self._rewires)
+            with errors_noted(self._rehearsal) as errors:
+                tracer.trace(self._inputs, self._rewires)
+            if self._follows_python and self._symbols.ranges.bounds and not tracer.recorder.problems:
+                tracer.recorder.problems += not_in_eager(errors, self._rehearsal, self._runs[0])
             has_new_code = len(self._rehearsal.sandbox.code) > known_code
-            self.needs_rewiring = self._follows_python and (has_new_code if self._rewires else self._may_freeze(tracer))
+            self.needs_rewiring = self._follows_python and (
+                has_new_code if self._rewires else bool(errors) or self._may_freeze(tracer)
+            )
             if self.needs_rewiring or tracer.recorder.problems or (tracer.path.is_straight and not flips):
                 raise _Ended
             self._refuse_other_questions(flips, tracer)

@@ -18,6 +18,7 @@ from ..._base.trees import leaves, map_leaves
 from ..._ir.user_converters import ATEN_CONVERTERS
 from ..isolation.chance import Outside
 from ..isolation.holders import Cached, Holder
+from ..isolation.identity_tests import is_tested_for_none
 from ..isolation.opaque import MEMOISED, is_extension_function, is_extension_op, state_of
 from ..isolation.sandbox import Sandbox
 from ..isolation.snapshot import Snapshot
@@ -155,6 +156,8 @@ class _Front(Unknown):
             return value
         if value is None or not asker(frame):
             course.lose(self._source)
+        if is_tested_for_none(frame) and course.flips(self._source, asker(frame) or frame):
+            return None  # as it may be on a later call
         return _unknown(value, self._source, course)
 
 

@@ -1,5 +1,6 @@
 """Makes a dynamic size pass for the number that it is in eager, where Python asks for its class, its text or its hash.
 
+A comparison of sizes gives a real bool, if the model may test that with `is`.
 No guard would show a branch on any of those, and a replay finds only one that is taken at a named shape.
 """
 
@@ -8,27 +9,31 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from types import FrameType
-from typing import Any, Callable, ContextManager
+from types import CodeType, FrameType
+from typing import Any, Callable, ContextManager, Sequence
 
 import torch
 
 from ..._base.errors import Location
+from ..isolation.identity_tests import tests_truths_by_identity
 from ..isolation.model_code import is_model_code, model_stack, module_of, running
 from ..isolation.opaque import MEMOISED
+from ..locations import is_installed
 from ..patching import patched
 from .messages import goes_only_into_a_message
 from .symbols import Symbols, frozen
 
 PLAIN_KINDS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _KNOWS_SYMBOLS = ("torch", "torch2trt", "sympy")
 _GO_BETWEENS = ("abc", "functools", "copy", "dataclasses", "enum", "typing", "collections")
 
 
 class Disguise:
-    def __init__(self, symbols: Symbols, locate: Callable[[], Location]) -> None:
+    def __init__(self, symbols: Symbols, locate: Callable[[], Location], code_run: Sequence[CodeType]) -> None:
         self.hashed_at: Location | None = None  # which raised, though the model may have caught that
         self._symbols, self._locate = symbols, locate
+        self._files_with_is = {code.co_filename for code in code_run if tests_truths_by_identity(code)}
 
     def worn(self) -> ContextManager[None]:
         ways: list[Any] = [
@@ -37,6 +42,8 @@ class Disguise:
             *((torch.SymInt, name, self._number) for name in ("__int__", "__index__")),
             *((kind, "__hash__", self._hash) for kind in PLAIN_KINDS),
         ]
+        if self._files_with_is:
+            ways += [(kind, name, self._truth) for kind in (torch.SymInt, torch.SymFloat) for name in _COMPARISONS]
         return patched((kind, name, self._method(getattr(kind, name) or _unhashable, way)) for kind, name, way in ways)
 
     def _method(self, real: Any, way: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,6 +72,13 @@ class Disguise:
         is_shown = (step.opname == "BINARY_MODULO" or step.argrepr == "%") and goes_only_into_a_message(frame)
         with self._symbols.questions_set_aside() if is_shown else contextlib.nullcontext():
             return real()
+
+    def _truth(self, real: Callable[[], Any], frame: FrameType, *operands: Any) -> Any:
+        """A bool leaves a guard, which arithmetic can do without. A library's `is` counts only in its own file."""
+        truth, files = real(), self._files_with_is
+        may_be_tested = frame.f_code.co_filename in files or not all(map(is_installed, files))
+        is_an_operand = running(frame, 1).opname.startswith(("BINARY_", "INPLACE_"))
+        return bool(truth) if type(truth) is torch.SymBool and may_be_tested and not is_an_operand else truth
 
     def _hash(self, real: Callable[[], int], frame: FrameType, number: Any) -> int:
         try:

@@ -144,7 +144,7 @@ class Tracer(TorchFunctionMode):
         graph.inputs = [Value(self._shape(port), port.dtype, sample.device) for port, sample in zip(inputs, samples)]
         fakes = [self.recorder.stand_in(value, port.name) for value, port in zip(graph.inputs, inputs)]
         has_cuda = any(sample.is_cuda for sample in samples)
-        disguise = Disguise(self.symbols, self._locator.here)
+        disguise = Disguise(self.symbols, self._locator.here, self._rehearsal.sandbox.code_run())
         try:
             autocast = [] if has_cuda else [(torch.autocast, "__init__", self._autocast)]
             substitutes = [*autocast, *PACKED_CHECKS]
