@@ -5,7 +5,20 @@ import torch
 import torch.nn.functional as F
 
 import torch2trt
-from support import HAS_GPU, assert_points_at, convert, floats, layer_types, on_device, refusal, runner
+from support import (
+    HAS_GPU,
+    Net,
+    as_module,
+    assert_points_at,
+    assert_same,
+    convert,
+    floats,
+    layer_types,
+    on_device,
+    refusal,
+    runner,
+)
+from torch2trt._capture.isolation import indices
 
 USES = {
     "gather": lambda x, index: x.gather(0, index),
@@ -34,6 +47,47 @@ def test_a_constant_index_is_checked_where_a_dynamic_axis_may_be_too_short():
     converted = runner(convert(forward, floats(4), min_shapes=[(3,)], max_shapes=[(8,)]))
     with pytest.raises(IndexError):
         converted(on_device(floats(5)))
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Indices are checked before a kernel gets them, as on a GPU. Gives the shapes of those ops' operands."""
+    monkeypatch.setattr(indices, "_is_unchecked", lambda _: True)
+    checked, stand_in = [], indices._stand_in
+    monkeypatch.setattr(indices, "_stand_in", lambda x: checked.append(x.shape) or stand_in(x))
+    return checked
+
+
+def with_positions(x, table):
+    return (x + table(torch.arange(x.shape[1], device=x.device))).sum(1)
+
+
+def test_a_range_may_reach_past_a_table_of_positions(as_on_a_gpu):
+    model = as_module(Net(with_positions, table=torch.nn.Embedding(300, 2)))
+    shapes = {"min_shapes": [(1, 2, 2)], "max_shapes": [(3, 999, 2)]}
+    run = runner(convert(model, floats(2, 4, 2), **shapes))
+    assert (999,) in as_on_a_gpu and (300,) in as_on_a_gpu  # the longest that runs is tried for overflow
+    x = on_device(floats(3, 300, 2))
+    assert_same(run(x), model(x), 1e-4)
+    with pytest.raises(IndexError) as caught:
+        run(on_device(floats(1, 301, 2)))
+    assert_points_at(str(caught.value), "x + table(")
+
+
+def test_a_range_that_eager_must_run_past_its_table_is_refused(as_on_a_gpu):
+    model = Net(with_positions, table=torch.nn.Embedding(8, 2))
+    with pytest.raises(torch2trt.ConversionError, match="fails in eager PyTorch on opt_shapes") as caught:
+        convert(model, floats(1, 4, 2), min_shapes=[(1, 2, 2)], opt_shapes=[(1, 9, 2)], max_shapes=[(1, 9, 2)])
+    assert_points_at(str(caught.value), "x + table(")
+    assert (9,) in as_on_a_gpu
+
+
+def test_the_samples_indices_need_not_fit_the_least_shapes():
+    x, index = on_device([floats(6), torch.tensor([5, 4])])
+    run = runner(convert(USES["x[index]"], x, index, min_shapes=[(2,), (2,)], max_shapes=[(8,), (2,)]))
+    assert torch.equal(run(x, index), x[index])
+    with pytest.raises(IndexError):
+        run(x[:5], index)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="this looks only at the network")

@@ -20,7 +20,6 @@ from torch2trt._capture.isolation import indices
 from torch2trt._ir.limits import Limit
 from torch2trt._ir.signature import Input, Output, Signature
 from torch2trt._ir.structure import Structure
-from torch2trt._numerics import eager
 from torch2trt._tools.verify import random_calls
 from torch2trt._tools.verify.subject import Subject
 from torch2trt.trt_module import engine_of
@@ -280,7 +279,7 @@ def test_an_index_is_checked_before_it_reaches_a_device():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(indices, "_is_unchecked", lambda _: True)
         for use in uses:
-            with Device(), eager.IndexGuard():
+            with Device(), indices.IndexGuard():
                 with pytest.raises((IndexError, RuntimeError), match="out of"):
                     use(bad)
                 assert not calls

@@ -105,6 +105,13 @@ def repeated(sample: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return whole[tuple(map(slice, shape))].contiguous()
 
 
+def at_first_places(x: torch.Tensor) -> torch.Tensor:
+    """With 0 for whatever may be an index, since every axis has that place."""
+    if _may_list_regions(x):
+        return F.pad(x[:, 1:], [1, 0])
+    return torch.zeros_like(x) if x.dtype in (torch.int32, torch.int64) else x
+
+
 def _resampled(sample: torch.Tensor, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
     """Each channel's finite values, drawn again and moved a little within their range, so that none tie. On the CPU."""
     sample = sample.detach().to("cpu", torch.promote_types(sample.dtype, torch.float32))

@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._base.capacity import is_out_of_memory
 from .._base.errors import Location
 from .._capture import Capture, Run, run_graph
-from .._capture.isolation.indices import check_indices
+from .._capture.isolation.indices import IndexGuard
 from .._ir.graph import Node
-from .._ir.schemas import acceptable
 from .full_float32 import full_float32
 
 Given = Callable[[torch.Tensor], torch.Tensor]  # may change each input first
@@ -65,9 +63,3 @@ def is_uninitialised(node: Node) -> bool:
 
 def as_in_an_engine(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     return [torch.zeros_like(y) for y in results] if is_uninitialised(node) else results
-
-
-class IndexGuard(TorchDispatchMode):
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        check_indices(op, args, kwargs or {})
-        return op(*acceptable(op, args), **(kwargs or {}))

@@ -14,11 +14,12 @@ from .._base.errors import ConversionError
 from .._base.trees import map_leaves
 from .._capture import Capture, Run, run_graph
 from .._capture.inputs import is_varied
+from .._capture.isolation.indices import IndexGuard
 from .._ir.graph import Graph, Node, Value
 from .._ir.limits import Limit, peak
 from .._ir.schemas import scalar_operands
 from .._numerics import Rounding, differs
-from .._numerics.eager import IndexGuard, as_in_an_engine, unless_eager_rejects
+from .._numerics.eager import as_in_an_engine, unless_eager_rejects
 from .._numerics.full_float32 import full_float32
 from .._numerics.simulation import varied_runs
 from .._numerics.tolerances import Scales

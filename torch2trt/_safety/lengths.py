@@ -7,6 +7,7 @@ from .._capture.inputs import fresh_values
 from .._ir.graph import Graph, Node, Value
 from .._ir.sizes import Lengths, Size, evaluate
 from . import ops
+from .trials import Trials
 
 
 def other_runs(captured: Capture) -> list[Run]:
@@ -15,14 +16,33 @@ def other_runs(captured: Capture) -> list[Run]:
     return [run for run in captured.runs if any(run.lengths[axis] != captured.runs[0].lengths[axis] for axis in axes)]
 
 
-def run_at_the_greatest(graph: Graph, captured: Capture) -> Run | None:
-    """None unless some value grows with a dynamic length, as a sum along it does."""
+def trials_at_the_greatest(graph: Graph, captured: Capture) -> Trials | None:
+    """None unless some value grows with a dynamic length, as a sum along it does.
+
+    The model may end before its range does, as at the last row of a table of positions. Calls beyond that raise.
+    """
+
+    def tried(lengths: Lengths) -> Trials | None:
+        shapes = [[evaluate(length, lengths) for length in x.shape] for x in graph.inputs]
+        run = Run("max_shapes", fresh_values(captured.runs[0].inputs, shapes), lengths)
+        return Trials.if_possible(graph, run, captured.custom_calls)
+
     greatest = {axis: captured.symbols.ranges.bounds[axis][1] for axis in _axes_of(graph.inputs)}
     longer = {axis for axis, length in greatest.items() if length > captured.runs[0].lengths[axis]}
     if not any(longer & _grows_with(node) for node in graph.nodes):
         return None
-    shapes = [[evaluate(length, greatest) for length in x.shape] for x in graph.inputs]
-    return Run("max_shapes", fresh_values(captured.runs[0].inputs, shapes), greatest)
+    if found := tried(greatest):
+        return found
+    reached = {axis: captured.runs[0].lengths[axis] for axis in greatest}
+    for axis in sorted(longer):
+        length, rejected = greatest[axis], greatest[axis] + 1
+        while length > reached[axis]:
+            if trials := tried({**reached, axis: length}):
+                found, reached[axis] = trials, length
+            else:
+                rejected = length
+            length = (reached[axis] + rejected) // 2
+    return found
 
 
 def smallest_lengths(captured: Capture) -> Lengths:

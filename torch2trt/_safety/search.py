@@ -38,8 +38,8 @@ class Search:
         self._has_half = bool(self._headroom.in_half)
         # Float32 has so much room that it matters little which inputs are the harshest.
         self._patterns = HARSH if self._has_half else HARSH[:1]
-        runs = filter(None, [captured.runs[0], lengths.run_at_the_greatest(graph, captured)])
-        self._trials = [Trials(graph, run, captured.custom_calls) for run in runs]
+        at_the_sample = Trials(graph, captured.runs[0], captured.custom_calls)
+        self._trials = list(filter(None, [at_the_sample, lengths.trials_at_the_greatest(graph, captured)]))
         others = [Trials(graph, run, captured.custom_calls).seen for run in lengths.other_runs(captured)]
         views = [*(trials.seen for trials in self._trials), *others]
         self._seen = {x: Extent.around(view[x] for view in views) for x in views[0]}

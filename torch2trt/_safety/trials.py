@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass, field
 from typing import Any, Mapping, Sequence, Union
@@ -11,6 +12,7 @@ import torch
 from .._base.trees import leaves, replace_leaves
 from .._capture import Run, run_graph
 from .._capture.inputs import drawn
+from .._capture.isolation.indices import IndexGuard
 from .._ir.custom_calls import CustomCall
 from .._ir.graph import Graph, Node, Value
 from .._ir.limits import peak
@@ -49,6 +51,13 @@ class Trials:
         self._held: dict[Value, torch.Tensor] = {}
         self.seen = {x: Extent.of(sample) for x, sample in zip(graph.inputs, self._run.inputs)}
         run_graph(graph, self._run.inputs, self._run.lengths, self._custom_calls, self._observe, self._hold)
+
+    @classmethod
+    def if_possible(cls, graph: Graph, run: Run, custom_calls: Sequence[CustomCall]) -> Trials | None:
+        """For a run that eager has not made, and that an op may reject."""
+        with unless_eager_rejects(ValueError), IndexGuard():  # type: ignore[no-untyped-call]
+            return cls(graph, run, custom_calls)
+        return None
 
     def _hold(self, node: Node, args: Any) -> Any:
         given = zip(leaves(Value, node.args), leaves(torch.Tensor, args))
@@ -123,7 +132,10 @@ class Trials:
             return tensor.masked_fill(drawn("signs", sample, generator) > 0, planted[x]) if x in planted else tensor
 
         inputs = [measured(None, x, given(x, sample)) for x, sample in zip(self._graph.inputs, self._run.inputs)]
-        with unless_eager_rejects():  # as for an integer divided by 0
+        # With every row kept, what is left beside them may be too short for the indices.
+        has_counts = any(node.count_made for node in self._graph.nodes)
+        guard = IndexGuard() if has_counts else contextlib.nullcontext()  # type: ignore[no-untyped-call]
+        with unless_eager_rejects(), guard:  # as for an integer divided by 0
             run_graph(self._graph, inputs, self._run.lengths, self._custom_calls, after, before)
         return outcome
 

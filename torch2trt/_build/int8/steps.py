@@ -9,8 +9,9 @@ from typing import Iterator
 import torch
 
 from ..._capture import Capture, run_graph
+from ..._capture.isolation.indices import IndexGuard
 from ..._ir.signature import axis_lengths
-from ..._numerics.eager import IndexGuard, unless_eager_rejects
+from ..._numerics.eager import unless_eager_rejects
 from .batches import Batches
 
 _LEAST_STEPS = 8  # one sample alone would show only the first state, which is often all zeros

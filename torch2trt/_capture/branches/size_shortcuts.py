@@ -17,6 +17,7 @@ from ..._base.trees import leaves, map_leaves
 from ..._ir.graph import Graph, Node, Value
 from ..._ir.sizes import MOST_VALUES, Lengths, Size, evaluate
 from ..checks.replay import run_graph
+from ..isolation.indices import IndexGuard
 from ..tracing import Guard
 from ..tracing.guards import settle
 from ..tracing.tracer import Tracer
@@ -122,7 +123,8 @@ def _are_same(first: Tracer, second: Tracer, points: dict[str, Any]) -> bool:
     for place in places if tables else ():
         lengths = {name: int(values[place]) for name, values in points.items()}
         try:
-            got, want = (run_graph(part, [], lengths, ()) for part in parts)
+            with IndexGuard():  # type: ignore[no-untyped-call]
+                got, want = (run_graph(part, [], lengths, ()) for part in parts)
         except (RuntimeError, IndexError):
             return False
         if not all(x.dtype == y.dtype and x.device == y.device and torch.equal(x, y) for x, y in zip(got, want)):

@@ -6,13 +6,19 @@ import contextlib
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..._base.trees import leaves, map_leaves
 from ..._ir.ops import ONE_HOT
-from ..._ir.schemas import by_name
+from ..._ir.schemas import acceptable, by_name
 
 _INDEX_PARAMETERS = ("index", "indices", "offsets", "repeats", "target")
+
+
+class IndexGuard(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        check_indices(op, args, kwargs or {})
+        return op(*acceptable(op, args), **(kwargs or {}))
 
 
 def check_indices(op: Any, args: Any, kwargs: Any) -> None:

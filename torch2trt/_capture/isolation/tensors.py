@@ -13,6 +13,7 @@ from ..._base.trees import leaves
 from ..._ir.schemas import acceptable, written_tensors
 from ..patching import ONE_THREAD
 from .indices import check_indices
+from .opaque import is_extension_op
 
 _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 
@@ -35,7 +36,8 @@ class Contained(TorchDispatchMode):
         for tensor in written_tensors(op, args, kwargs):
             if address(tensor) not in self._made_here and (place := place_of(tensor)) not in self.originals:
                 self.originals[place] = tensor.data, tensor.clone()
-        if self.originals:  # the calls before this one may have filled a cache
+        # Inputs may be made up, or a cache full. An extension may reject CPU tensors, so only a cache is worth that.
+        if self.originals or not is_extension_op(op):
             check_indices(op, args, kwargs)
         if torch.Tag.nondeterministic_seeded in op.tags:
             result = self._drawn(op, args, kwargs)

@@ -20,7 +20,7 @@ from ..._ir.signature import Input, axis_lengths, profile_count
 from ..._ir.sizes import Lengths
 from ..._ir.structure import NotRepresentable, Structure
 from ..._ir.user_converters import Registration
-from ..inputs import fresh_values, repeated
+from ..inputs import at_first_places, fresh_values, repeated
 from ..isolation.model_code import Stopped, is_deliberate, model_lines
 from ..isolation.opaque import is_extension_op
 from ..isolation.sandbox import Sandbox, Visit
@@ -185,13 +185,19 @@ class Rehearsal:
         return runs
 
     def _perform_on_valid_values(self, samples: Sequence[torch.Tensor], *runs: Run) -> None:
-        """A model that validates its inputs may reject the last run's, which are made up. It then gets the samples'."""
+        """A model that validates its inputs may reject the last run's, which are made up. It then gets the samples'.
+
+        The samples' indices may lie beyond a shorter axis, so those give way to 0.
+        """
         try:
             self.perform(*runs)
         except FailsInEager as failure:
-            if not (isinstance(failure.__cause__, ZeroDivisionError) or is_deliberate(failure.__cause__)):
+            if isinstance(failure.__cause__, ZeroDivisionError) or is_deliberate(failure.__cause__):
+                runs[-1].inputs = [repeated(sample, x.shape) for sample, x in zip(samples, runs[-1].inputs)]
+            elif isinstance(failure.__cause__, IndexError) and not runs[0].is_sample:
+                runs[-1].inputs = list(map(at_first_places, runs[-1].inputs))
+            else:
                 raise
-            runs[-1].inputs = [repeated(sample, x.shape) for sample, x in zip(samples, runs[-1].inputs)]
             for run in runs:
                 run.steps, run.custom_calls, run.layout_answers, run.sharing = [], [], [], Sharing()
             self.perform(*runs)

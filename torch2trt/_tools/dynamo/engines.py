@@ -7,17 +7,15 @@ from functools import partial
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._base.errors import ConversionError, Location, Problem, report
 from ..._base.trees import leaves, replace_leaves
 from ..._capture.inputs import fresh_values
-from ..._capture.isolation.indices import check_indices
+from ..._capture.isolation.indices import IndexGuard
 from ..._capture.locations import Locator, call_model, run_at
 from ..._capture.rehearsal.runs import isolated
 from ..._driver.pipeline import convert, rehearse_conversion
 from ..._ir.options import Options
-from ..._ir.schemas import acceptable
 from ..._ir.signature import Signature
 from ..._runtime import executor_for
 from ..entrance import options_for
@@ -157,12 +155,6 @@ class PartEngine:
         return self.call(self.arguments.inputs(values))
 
 
-class _IndicesChecked(TorchDispatchMode):
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        check_indices(op, args, kwargs or {})
-        return op(*acceptable(op, args), **(kwargs or {}))
-
-
 class Conversion:
     """Of one part, on one call's values."""
 
@@ -202,7 +194,7 @@ class Conversion:
                 inputs = fresh_values(
                     samples, [ranges.shape_at(x.shape, own, lengths) for x, own in zip(samples, sizes)]
                 )
-                with _IndicesChecked():  # type: ignore[no-untyped-call]
+                with IndexGuard():  # type: ignore[no-untyped-call]
                     call_model(model, inputs)
         except Exception as error:  # an op may reject shapes or values with any kind
             what = f"It cannot be checked, since it fails on other values like this call's: {error}"

@@ -11,12 +11,13 @@ from torch import nn
 
 from ..._capture import state_of
 from ..._capture.hidden_state.search import dependence_on_history
+from ..._capture.isolation.indices import IndexGuard
 from ..._capture.isolation.sandbox import Sandbox
 from ..._capture.locations import Locator, call_model
 from ..._capture.saved_programs import SavedPrograms
 from ..._capture.state.slots import Carrier
 from ..._ir.structure import Structure
-from ..._numerics.eager import Eager, Given, IndexGuard, Misnested
+from ..._numerics.eager import Eager, Given, Misnested
 from ..._numerics.full_float32 import full_float32
 from ..._numerics.oracle import Oracle
 from ..._numerics.rounding import Rounding
