@@ -29,7 +29,7 @@ MODELS = {
     "fcos": detectors.tiny_fcos,
     "ssdlite": detectors.tiny_ssdlite,
 }
-# Each takes seconds, so the others need a GPU. The guide's sample is Faster R-CNN, and Mask R-CNN is below.
+# Each takes seconds, so the others need a GPU. The guide's sample is Faster R-CNN, and zoo.py has all five.
 EVERYWHERE = {"fcos-half-layers", "ssdlite-float32-layers"}
 
 
@@ -48,6 +48,7 @@ def test_none_one_a_few_and_the_most(name, precision, uses_plugins):
     assert_matches_eager(model, *first, also=others, tolerance=TOLERANCES[precision], **options)
 
 
+@pytest.mark.gpu
 def test_a_batch_with_its_masks_pasted_outside(plugins):
     whole, model = as_module(detectors.tiny_mask_rcnn()), detectors.tiny_mask_rcnn()
     # Twice as large, so that the model resizes them.
