@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from support import Net, assert_same, convert, on_device, runner
+from support import DEVICE, Net, assert_same, convert, on_device, runner
 
 pytest.importorskip("torchvision")
 tasks = pytest.importorskip("ultralytics.nn.tasks")
@@ -81,7 +81,7 @@ def test_under_fp16_mode(yolo, way):
     model = with_nms(yolo) if way == "exporter's" else Net(lambda x, yolo: non_max_suppression(yolo(x)), yolo=yolo)
     shapes = {"min_shapes": [(1, 3, 32, 32)], "max_shapes": [(1, 3, 96, 96)]} if is_dynamic else {}
     with torch.no_grad():
-        on_device(model)(grey := images(1, 3, 64, 64)[0])
+        model.to(DEVICE)(grey := images(1, 3, 64, 64)[0])
         converted = convert(model, grey, fp16_mode=True, plugins=None, **shapes)
         assert "precision: half" in repr(converted) or is_dynamic
         for x in images(1, 3, 32 if is_dynamic else 64, 64):
