@@ -114,12 +114,19 @@ def test_ranges_that_the_release_saved_for_a_scripted_function_are_taken(tmp_pat
 
 
 @pytest.mark.rtx
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="older torch unrolls a GRU otherwise than the file has it")
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="the file has a newer torch's ops for the GRU")
 def test_ranges_that_the_release_saved_for_ops_that_are_now_captured_otherwise_are_taken(tmp_path):
     run = runner(int8.convert_reader(shutil.copy(FOLDER / "ranges_of_a_reader.json", tmp_path)))
     torch.testing.assert_close(run(int8.IMAGE), int8.Reader().eval()(int8.IMAGE), rtol=0, atol=0.05)
     with pytest.raises(Exception, match="_assert_async fails"):
         run(int8.IMAGE - 1)
+
+
+@pytest.mark.rtx
+@pytest.mark.skipif(not torch.__version__.startswith("2.5"), reason="the file is from torch 2.5")
+def test_ranges_that_the_release_saved_for_a_head_of_too_many_rows_are_taken(tmp_path):
+    run = runner(int8.convert_head(shutil.copy(FOLDER / "head.json", tmp_path)))
+    torch.testing.assert_close(run(int8.IMAGE), runner(int8.convert_head(None))(int8.IMAGE))
 
 
 @pytest.mark.rtx

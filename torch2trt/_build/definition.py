@@ -30,8 +30,9 @@ from . import engine_cache, inner_engine, onnx, tf32
 from .builder import configure
 from .int8.cache import CalibrationCache
 from .int8.calibrating import calibrating
-from .int8.carrying_over import counterparts, renamed, without_assertions
+from .int8.carrying_over import counterparts, renamed
 from .int8.choice import quantizable
+from .int8.first_graph import first_graph, lists_ranges_alike
 from .int8.ranges import with_ranges
 from .interface import signature_for
 from .request import Request
@@ -77,7 +78,7 @@ def define(request: Request, messages: list[str], builds: bool = True) -> Defini
 def _by_other_layers(request: Request) -> Iterator[Request]:
     """How the same model may have been calibrated: with no library, or by version 1.0.0.
 
-    That had no safeguards, assertions or NMS plugin, used the other plugins at any size, and had plain dynamic views
+    That had no safeguards and no NMS plugin, used the other plugins at any size, and had plain dynamic views
     from TensorRT 10 on.
     """
     request = replace(request, on_lowered=None)
@@ -85,7 +86,7 @@ def _by_other_layers(request: Request) -> Iterator[Request]:
     yield from plain
     if request.options.plugins is not False:
         yield from (each.changed(plugins=False) for each in (request, *plain))
-    captured = replace(request.captured, graph=without_assertions(request.captured.graph))
+    captured = replace(request.captured, graph=first_graph(request.captured))
     first = replace(request, captured=captured, safeguards=Safeguards()).changed(has_first_layers=True)
     yield first.changed(plugins=False)
     if request.options.plugins is not False:
@@ -240,8 +241,8 @@ def _with_ranges(request: Request, captured: Capture) -> Capture:
         return captured
     clips = getattr(request.options.int8_calib_algorithm, "name", None) != "MINMAX_CALIBRATION"
     cache = _calibration_cache(request, partial(engine_cache.graph_digest, captured.graph))
-    if cache.is_anothers():
-        cache = _calibration_cache(request, partial(engine_cache.graph_digest, without_assertions(captured.graph)))
+    if cache.is_anothers() and lists_ranges_alike(first := first_graph(captured), captured):
+        cache = _calibration_cache(request, partial(engine_cache.graph_digest, first))
     graph = with_ranges(
         folded(captured.graph), captured, request.ports, request.calibration, cache, clips, request.kept
     )

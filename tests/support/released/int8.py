@@ -66,6 +66,15 @@ def convert_padded(cache):
     return torch2trt.torch2trt(lambda image: model(F.pad(image, [1, 1])), [IMAGE], plugins=False, **options)
 
 
+def best(scores):
+    return scores[scores > -1e9][:5]
+
+
+def convert_head(cache):
+    model = Segmenter().eval()
+    return torch2trt.torch2trt(lambda x: best(model(x)), [IMAGE], int8_mode=True, int8_calib_cache=cache, plugins=False)
+
+
 def warp(image):
     return F.grid_sample(image, image[:, :2].permute(0, 2, 3, 1) / 50, align_corners=False)
 

@@ -1,4 +1,7 @@
-"""Writes this folder's files. Run it from here, with the released package, commit 0043d75, first on the path."""
+"""Writes this folder's files. Run it from here, with the released package, commit 0043d75, first on the path.
+
+`head.json` is the exception: `int8.convert_head("head.json")` writes it under torch 2.5.
+"""
 
 import contextlib
 import glob
@@ -42,7 +45,7 @@ if __name__ == "__main__":
     torch.save(torch2trt.TRTModule(input_names=["x"]), "empty_module.pt")
     torch.save(torch2trt.TensorBatchDataset([{"x": torch.arange(2.0)}, 3]), "dataset.pt")
 
-    for name in glob.glob("*.json"):
+    for name in [*glob.glob("ranges*.json"), *glob.glob("table*.json")]:
         os.remove(name)
     int8.convert("ranges.json", int8_calib_dataset=int8.IMAGE)
     int8.convert_script("ranges_of_a_script.json")

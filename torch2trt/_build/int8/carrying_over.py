@@ -5,24 +5,7 @@ from __future__ import annotations
 from typing import Any, Iterator, Mapping, Sequence
 
 from ... import _trt
-from ..._ir.graph import Graph, Node, Value
-from ..._ir.ops import ASSERTED
 from ..._lower import Step
-from .choice import weighted_operand
-
-
-def without_assertions(graph: Graph) -> Graph:
-    """As version 1.0.0 captured it. Ranges are listed by product, so assertions with products of their own stay."""
-
-    def bypassed(node: Node) -> tuple[list[Node], list[Value]]:
-        is_a_carrier = node.op_name == "where" and node.args[1] is node.args[2]
-        return ([], [node.args[1]]) if is_a_carrier else ([node], node.outputs)
-
-    if not any(node.op is ASSERTED for node in graph.nodes):
-        return graph
-    plain = graph.replaced(bypassed)
-    before, after = (sum(weighted_operand(node) is not None for node in each.nodes) for each in (graph, plain))
-    return plain if before == after else graph
 
 
 def counterparts(

@@ -81,7 +81,7 @@ _FORMS = {
     "add": lambda a, b: RoundedSum(*_number_first(a, b)),
     "sub": lambda a, b: RoundedSum(*_number_first(a, -b)),
     "mul": lambda a, b: RoundedProduct(*_number_first(a, b)),
-    "truediv": RoundedQuotient,
+    "truediv": lambda a, b: a / b if _is_a_power_of_two(b) else RoundedQuotient(a, b),
 }
 
 
@@ -105,6 +105,11 @@ def in_pythons_order(is_the_models: Callable[[Any], bool]) -> list[tuple[Any, st
 
     kept = [(SymNode, name, keeping(form, getattr(SymNode, name))) for name, form in _FORMS.items()]
     return [*kept, (SymNode, "mod", remainder)]
+
+
+def _is_a_power_of_two(number: Any) -> bool:
+    """To divide by one rounds nothing, and saved calibrations have sympy's form in their digests."""
+    return bool(number.is_Number and math.frexp(float(number))[0] == 0.5)
 
 
 def _number_first(a: Any, b: Any) -> tuple[Any, Any]:
