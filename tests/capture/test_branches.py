@@ -255,6 +255,7 @@ REFUSED = {
     (lambda x: (x, 1) if x.sum() > 0 else (x, 2)): ("different Python values", "(x, 1)"),
     (lambda x: rows(x).long() if len(rows(x)) else x[:0]): ("int64[?, 4] and float32[0, 4]", "rows(x).long()"),
     (lambda x: x * int(x.max().item() * 10)): ("Python reads", "* 10"),
+    (lambda x: x * {"1": 5}.get(str(x.argmax().item()), 1)): ("Python reads", "str("),
     (lambda x: x[: int(x.argmax())]): ("Python reads", "argmax"),
     (lambda x: x * random.random() if x.max() > 50 else x): ("random number", "random.random()"),
     (lambda x: rows(x) * random.random() if len(rows(x - 50)) else x[:0]): ("random number", "random.random()"),
@@ -301,6 +302,72 @@ def test_state_that_one_side_leaves_for_the_other_is_found():
     assert "has_seen_a_peak" in refusal(Latching(), X)
 
 
+class Hysteresis(nn.Module):
+    is_on = False
+
+    def __init__(self, test):
+        super().__init__()
+        self.test = test
+
+    def forward(self, x):
+        if self.test(x, self.is_on):
+            self.is_on = True
+            return x
+        self.is_on = False
+        return -x
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x, is_on: x.max() > (50 if is_on else 60),
+        lambda x, is_on: x.max().item() > (50 if is_on else 60),
+        lambda x, is_on: len(rows(x)) > (1 if is_on else 0),
+        lambda x, is_on: len(x[x > (50 if is_on else 60)]),
+    ],
+)
+def test_a_threshold_that_a_flag_chooses_is_found(test):
+    assert "self.is_on" in refusal(Hysteresis(test), X)
+
+
+class WarmingUp(nn.Module):
+    calls = 0
+
+    def __init__(self, read, test, only_logs):
+        super().__init__()
+        self.read, self.test, self.only_logs = read, test, only_logs
+
+    def forward(self, x):
+        self.calls += 1
+        value = self.read(x)
+        if self.calls > 30 and self.test(value):
+            print(f"saw {value}")
+            return x if self.only_logs else -x
+        return x
+
+
+@pytest.mark.parametrize(
+    ("read", "test"),
+    [
+        (lambda x: x, lambda x: x.max() > 50),
+        (lambda x: x, lambda x: torch.equal(x, -x)),
+        (lambda x: float(x.max()), lambda top: math.sqrt(top) * 2 > 50),
+        (lambda x: x[0].tolist(), lambda row: max(row) > 50),
+        (rows, lambda found: not len(found)),
+        (lambda x: rows(x).shape[0], lambda count: count - 1 < 0),
+    ],
+)
+def test_a_branch_that_only_later_calls_reach_is_found(read, test):
+    assert "self.calls" in refusal(WarmingUp(read, test, only_logs=False), X)
+    assert_matches_eager(WarmingUp(read, test, only_logs=True), X)
+
+
+@pytest.mark.parametrize("shape", [lambda x: x.shape, lambda x: (-1, 4, 4)])
+def test_a_reshape_that_changes_nothing_only_at_the_greatest_batch(shape):
+    also = [[floats(batch, 4, 4)] for batch in (1, 3, 4)]
+    assert_matches_eager(lambda x: x.transpose(0, 1).reshape(shape(x)), floats(2, 4, 4), also=also, max_batch_size=4)
+
+
 class Throttled(nn.Module):
     last = 0.0
 
@@ -313,14 +380,14 @@ def test_the_time_since_an_earlier_call_is_no_time_limit():
     assert "may depend on" in refusal(Throttled(), X)
 
 
-def per_image(batch, patience=99, seconds=None):
-    start, results, misses = time.time(), [batch.new_zeros(0, 4)] * len(batch), 0
+def per_image(batch, seconds=None):
+    start, results, missed = time.time(), [batch.new_zeros(0, 4)] * len(batch), []
     for number, x in enumerate(batch):
         found = rows(x)
         if not found.shape[0]:
-            misses += 1
+            missed.append(number)
             continue
-        results[number] = found / found.max() * (misses < patience)
+        results[number] = found * (-1 if missed == [1] else 2)
         if seconds and time.time() - start > seconds:
             break
     return results
@@ -329,11 +396,13 @@ def per_image(batch, patience=99, seconds=None):
 BATCH = torch.stack([X, -X.abs(), ONE])
 
 
-def test_each_image_of_a_batch_has_its_own_shortcut(monkeypatch):
-    monkeypatch.setattr(exploration, "_FEW_SHORTCUTS", 1)
+def test_the_shortcuts_of_a_batch_are_right_in_every_combination():
+    assert_matches_eager(per_image, BATCH.roll(1, 0), also=[[-BATCH.abs()], [BATCH]])
+
+
+def test_a_batch_with_too_many_combinations_is_refused(monkeypatch):
     monkeypatch.setattr(exploration, "MOST_PATHS", 2)
-    assert_matches_eager(per_image, BATCH, also=[[-BATCH.abs()], [BATCH.roll(1, 0)]])
-    assert "paths" in refusal(lambda batch: per_image(batch, patience=2), BATCH)
+    assert "for one image" in refusal(per_image, BATCH)
 
 
 def test_a_time_limit_is_left_out_with_a_warning():

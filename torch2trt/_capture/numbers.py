@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from typing import Any, Callable
 
 import numpy
@@ -11,6 +12,8 @@ import torch
 
 from .._base.trees import leaves, map_leaves
 from .._ir.schemas import SYMBOLIC
+from .isolation.messages import goes_only_into_a_message
+from .isolation.model_code import model_stack
 
 MOST_LISTED = 64  # by `tolist`
 _PLAIN = (int, float, torch.SymInt, torch.SymFloat)
@@ -61,7 +64,10 @@ class Number:
     __int__ = __hash__ = __index__
 
     def __format__(self, form: str = "") -> str:
-        return "..."
+        frame = sys._getframe(1)
+        if not model_stack(frame) or goes_only_into_a_message(frame):
+            return "..."
+        return format(self.__class__(self), form)
 
     __repr__ = __format__
 

@@ -23,13 +23,15 @@ from ..tracing.guards import settle_counts
 from ..tracing.tracer import Tracer
 from .outcomes import Fork, Outcome, joined
 from .pool import Pool
-from .shortcuts import with_separate_shortcuts
 from .size_shortcuts import without_needless_guards
 
-MOST_PATHS = 64
-_FEW_SHORTCUTS = 4  # up to this many are traced in every combination
+MOST_PATHS = 100  # a batch of four, with two tests for no rows in each image, has 81
 _TOO_MANY = f"With this branch on values, the model has more than {MOST_PATHS} paths, each of which must be traced."
 _FEWER_ADVICE = "Choose with torch.where in the place of some branches, or move them out of the converted module."
+_BATCH_ADVICE = (
+    "If each image of a batch has its own test for no rows, convert that step for one image, and call it for each.\n"
+    "Or remove the test, since most operations take a tensor with no rows."
+)
 Flips = Tuple[int, ...]
 
 
@@ -107,24 +109,14 @@ class _Exploration:
         """Of all the paths that begin with these flips."""
         outcome, forks = self._path(flips)
         first = flips[-1] + 1 if flips else 0
-        end = start = len(forks)
-        while start > first and forks[start - 1].is_shortcut and not outcome.raises:
-            start -= 1
-
-        def follow(places: Sequence[int]) -> tuple[Outcome, list[Fork]]:
-            found, asked = self._path((*flips, *(start + place for place in places)))
-            return found, asked[start:]
-
-        if end - start > _FEW_SHORTCUTS and (separate := with_separate_shortcuts(self._pool, follow)):
-            outcome, end = separate, start
-            self._refuse_custom_calls(forks[start], start, outcome)
-        for place in reversed(range(first, end)):
+        for place in reversed(range(first, len(forks))):
             other = self._from((*flips, place))
             if not outcome.raises and not other.raises:
                 self._refuse_custom_calls(forks[place], place, outcome, other)
                 self._joins += 1
                 if self._joins >= MOST_PATHS:
-                    raise CaptureStopped(Problem(_TOO_MANY, forks[place].location, _FEWER_ADVICE))
+                    advice = _BATCH_ADVICE if forks[place].is_shortcut else _FEWER_ADVICE
+                    raise CaptureStopped(Problem(_TOO_MANY, forks[place].location, advice))
             outcome = joined(self._pool, forks[place], outcome, other)
         return outcome
 

@@ -44,7 +44,7 @@ class Outcome:
 def joined(pool: Pool, fork: Fork, usual: Outcome, other: Outcome) -> Outcome:
     if usual.raises or other.raises:
         return usual if usual.raises and other.raises else _checked(pool, fork, usual, other)
-    refuse_unlike(fork, usual, other)
+    _refuse_unlike(fork, usual, other)
     choice = Choice(pool, fork.condition, fork.location)
     results = list(map(choice.between, usual.results, other.results))
     passed = pool.scalar(True, torch.bool, Location())
@@ -60,7 +60,7 @@ def joined(pool: Pool, fork: Fork, usual: Outcome, other: Outcome) -> Outcome:
     return Outcome(usual.tracer, results, [*checks, *(choice.between(passed, check) for check in unpaired)])
 
 
-def refuse_unlike(fork: Fork, usual: Outcome, other: Outcome) -> None:
+def _refuse_unlike(fork: Fork, usual: Outcome, other: Outcome) -> None:
     what = ""
     if usual.tracer.output_structure != other.tracer.output_structure:
         what = "results that are nested differently, or that hold different Python values"

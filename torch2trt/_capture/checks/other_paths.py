@@ -62,7 +62,8 @@ def problem_on_other_paths(
         for tracer, way in taken.items():
             # What one path leaves behind may matter only to another.
             writers = {one.changes: taken[one] for one in taken if not one.changes <= tracer.changes}
-            for others in [[writer] for writer in writers.values()] or [[]]:
+            alone: list[list[tuple[Steering, Run]]] = [[]] if tracer.changes or not writers else []
+            for others in [*alone, *([writer] for writer in writers.values())]:
                 if problem := _on_earlier_calls(rehearsal, way, *others):
                     return problem
     tried = {answer for one in taken for answer in one.path.answers}

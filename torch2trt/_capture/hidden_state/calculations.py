@@ -14,10 +14,12 @@ from types import CodeType, ModuleType
 from typing import Any, Callable, Iterable
 
 import numpy
+import torch
 
 from ..._base.trees import map_leaves
 from ..isolation.holders import Global, Holder
 from ..isolation.model_code import instructions
+from .questions import Read
 from .unknowns import Text, Unknown, computed
 
 _STATISTICS = ("mean", "median", "std", "var", "sum", "min", "max", "average", "percentile", "quantile", "round")
@@ -52,6 +54,8 @@ def _calculation(real: Callable[..., Any]) -> Callable[..., Any]:
     def calculate(*args: Any, **kwargs: Any) -> Any:
         if "out" in kwargs:  # which would be left with plain numbers
             return real(*args, **kwargs)
+        if len(args) == 1 and isinstance(args[0], Read) and not kwargs:
+            return args[0].through(real, args[0])
         return computed(real, *(list(one) if type(one) is deque else one for one in args), **kwargs)
 
     return calculate
@@ -71,6 +75,10 @@ class _Kind:
         self._real, self.dtype = real, numpy.dtype(real)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs:
+            number = args[0].item() if type(args[0]) is torch.Tensor else args[0]
+            if isinstance(number, Read):
+                return number.through(self._real, number)
         args = tuple(Unknown(str(one), one.source, one.course) if type(one) is Text else one for one in args)
         return computed(self._real, *args, **kwargs)
 

@@ -162,6 +162,8 @@ class _Length:
                 return self._course.unknown(len(item), name)
             if type(item) is Text:
                 return self._course.unknown(len(item), item.source)
+            if type(item) is torch.Tensor and item.ndim:
+                return item.shape[0]  # which can tell what is asked of a count
         return computed(len, item) if type(item) is Unknown else len(item)
 
 

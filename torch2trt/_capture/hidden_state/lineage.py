@@ -41,6 +41,7 @@ class _Origin:
     number: int | None  # None for what owes nothing to an input, which is known by its values
     call: int = 0  # whose inputs it comes from
     influence: Influence | None = None
+    is_counted: bool = False  # its shape may follow the inputs' values
 
 
 class Lineage(TorchDispatchMode):
@@ -70,6 +71,9 @@ class Lineage(TorchDispatchMode):
 
     def is_from_inputs(self, tensor: torch.Tensor) -> bool:
         return self._origin_of(tensor).call > 0
+
+    def is_counted(self, tensor: torch.Tensor) -> bool:
+        return self._origin_of(tensor).is_counted
 
     def mark(self, tensor: torch.Tensor, influence: Influence) -> None:
         self._set(tensor, replace(self._origin_of(tensor), influence=influence))
@@ -118,7 +122,8 @@ class Lineage(TorchDispatchMode):
             return _Origin(None, 0, influence)
         number = hash(repr((op.name(), map_leaves(torch.Tensor, self.describe, arguments))))
         self.steps.setdefault(number, self._locate())
-        return _Origin(number, min(calls), influence)
+        is_counted = _makes_a_count(op, arguments) or any(map(self.is_counted, leaves(torch.Tensor, arguments)))
+        return _Origin(number, min(calls), influence, is_counted)
 
     def _origin_of(self, tensor: torch.Tensor) -> _Origin:
         is_real = not isinstance(tensor, FakeTensor)  # an exported program keeps its shapes in fake ones
@@ -127,6 +132,12 @@ class Lineage(TorchDispatchMode):
     def _set(self, tensor: torch.Tensor, origin: _Origin) -> None:
         if address(tensor):
             self._origins[address(tensor)] = origin
+
+
+def _makes_a_count(op: Any, arguments: dict[str, Any]) -> bool:
+    if op is torch.ops.aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in leaves(torch.Tensor, arguments["indices"]))
+    return torch.Tag.dynamic_output_shape in op.tags or op.name() == "torchvision::nms"
 
 
 def _read_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:

@@ -35,6 +35,7 @@ from .calculations import follow_calculations
 from .changes import GROWN_LENGTH, Changes
 from .lineage import Influence, Lineage, Reaches
 from .opaque_uses import OpaqueUses
+from .questions import Questions
 from .readings import Readings
 from .telling_values import dissects_text, telling_lengths, telling_spellings
 from .unknowns import Choice, Course, Line, Lost, Unknown, computed
@@ -104,6 +105,7 @@ class _Search:
         self._lineage = Lineage(self._locator.here)
         self._course = Course(self._lineage)
         self._changes = Changes(self._course)
+        self._questions = Questions(self._course, self._what_changes, follows_calculations)
         self._readings = Readings(self._course)
         self._opaque = OpaqueUses(sandbox, self._course)
         self._chance.on_call, self._chance.clocks = computed, HeldClocks()
@@ -205,8 +207,9 @@ class _Search:
         self._chance.seeded.clear()
         running = patched([(self._course, "thread", threading.get_ident())])
         opaque = contextlib.nullcontext() if trial.is_first_call else self._opaque.followed(state)
+        uses = _Uses(self._lineage, self._changes.resized, self._questions)
         try:
-            with running, self._kept_inside(trial), opaque, _Uses(self._lineage, self._changes.resized), self._lineage:
+            with running, self._kept_inside(trial), opaque, uses, self._lineage:
                 result = self._call(inputs)
         except (Exception, SystemExit) as error:
             if isinstance(error, SystemExit) or is_deliberate(error):
@@ -222,18 +225,21 @@ class _Search:
         if influence := self._lineage.influence_on([*tensors, *inputs]):
             raise Reaches(influence)
         results, steps = (structure, list(map(self._lineage.describe, [*tensors, *inputs]))), self._lineage.steps
-        self._first = self._first or (results, steps)
+        self._first, self._questions.are_usual = self._first or (results, steps), False
         if results != self._first[0]:
             both = {**steps, **self._first[1]}
             detour = next((both[step] for step in both if (step in steps) != (step in self._first[1])), None)
-            raise Reaches(trial.blame or Influence(self._changes.names() or "something that it keeps", detour))
+            raise Reaches(trial.blame or Influence(self._what_changes(), detour))
         return True
+
+    def _what_changes(self) -> str:
+        return self._changes.names() or "something that it keeps"
 
 
 class _Uses(TorchFunctionMode):
-    def __init__(self, lineage: Lineage, resized: set[str]) -> None:
+    def __init__(self, lineage: Lineage, resized: set[str], questions: Questions) -> None:
         super().__init__()
-        self._lineage, self._resized = lineage, resized
+        self._lineage, self._resized, self._questions = lineage, resized, questions
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_assertion(function):
@@ -246,4 +252,4 @@ class _Uses(TorchFunctionMode):
         influence = self._lineage.influence_on(args) if name in (*_READS, *_SIZES) else None
         if influence and (name in _READS or influence.source in self._resized):
             raise Reaches(self._lineage.placed(influence))
-        return computed(function, *args, **(kwargs or {}))
+        return self._questions.followed(name, args, computed(function, *args, **(kwargs or {})))

@@ -78,15 +78,15 @@ class Snapshot:
             and (reads_statistics if type(value) is MEMOISED else is_opaque(value) and holder.can_stand_in(value))
         ]
 
-    def changed_names(self) -> frozenset[str]:
-        """A number or a string that was given an equal value has not changed."""
-        names = [f"array {id(array)}" for array, _ in self._changed_arrays()]
+    def changed_values(self) -> frozenset[tuple[str, Any]]:
+        """Each name, with what tells its new value from another. A number that was given an equal has not changed."""
+        found: list[tuple[str, Any]] = [(f"array {id(array)}", array.tobytes()) for array, _ in self._changed_arrays()]
         for holder in self.holders:
             for key in holder.changes():
                 old, new = holder.saved.get(key), holder.read().get(key)
                 if not (type(old) is type(new) and type(old) in (int, float, str) and old == new):
-                    names.append(holder.name_of(key))
-        return frozenset(names)
+                    found.append((holder.name_of(key), _token(new)))
+        return frozenset(found)
 
     def restore(self) -> None:
         for holder in self.holders:
@@ -235,3 +235,13 @@ def _attributes(item: object) -> object:
 
 def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _token(value: Any) -> Any:
+    """Equal only for equal values. Tensors and sizes are all alike, since the search follows where they go."""
+    kind = type(value)
+    if kind in (tuple, list, torch.Size):
+        return tuple(map(_token, value))
+    if issubclass(kind, (torch.Tensor, torch.SymInt)):
+        return kind
+    return repr(value) if kind in (bool, int, float, str, type(None)) else object()

@@ -92,7 +92,9 @@ class _Answers(TorchDispatchMode):
 
 
 def _first(mask: torch.Tensor, count: int) -> torch.Tensor:
-    return torch.arange(mask.numel(), device=mask.device).view(mask.shape) < count
+    """It is computed from the mask, so that the search for state sees what that depends on."""
+    first = torch.arange(mask.numel(), device=mask.device).view(mask.shape) < count
+    return torch.where(mask.bool(), first, first)
 
 
 def _by_line(items: Sequence[tuple[Location, T]]) -> dict[Location, deque[T]]:

@@ -16,11 +16,11 @@ import torch
 
 from ..._base.errors import Location
 from ..isolation.identity_tests import tests_truths_by_identity
+from ..isolation.messages import goes_only_into_a_message
 from ..isolation.model_code import is_model_code, model_stack, module_of, running
 from ..isolation.opaque import MEMOISED
 from ..locations import is_installed
 from ..patching import patched
-from .messages import goes_only_into_a_message
 from .symbols import Symbols, frozen
 
 PLAIN_KINDS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
@@ -22,6 +23,7 @@ from ..._ir.graph import Graph, Node, Value, call_op
 from ..._ir.ops import CUSTOM
 from ..._ir.safeguards import is_users
 from ..._ir.schemas import SYMBOLIC, acceptable, written_tensors
+from ..._ir.sizes import Size, evaluate
 from .. import tf32
 from ..patching import patched
 from .counts import FIXED_SHAPE_ADVICE, Masks, counted_result, has_counted_result
@@ -204,6 +206,8 @@ class Recorder(TorchDispatchMode):
             with patched([(self._symbols, "asker", node)]), enable_python_dispatcher():
                 is_padded_by_sizes = node.op is aten.constant_pad_nd.default and node.sizes
                 result = _padded(*args[:2]) if is_padded_by_sizes else node.op(*args, **kwargs)
+            if node.op in (aten.view.default, aten._unsafe_view.default):
+                return self._with_asked_shape(result, args[1])
             if node.op is aten.div.Tensor and not (result.is_floating_point() or result.is_complex()):
                 return result.to(torch.get_default_dtype())  # torch 2.1 forgets this where shapes are dynamic
             return result
@@ -213,6 +217,21 @@ class Recorder(TorchDispatchMode):
             if isinstance(error, UnsupportedOperatorException) or node.op.namespace != "aten":
                 self.stop(f"{node} has no converter, and capture cannot see past it.", OPAQUE_ADVICE)
             raise
+
+    def _with_asked_shape(self, view: torch.Tensor, asked: Sequence[Any]) -> torch.Tensor:
+        """torch keeps a tensor's own lengths where they equal the new ones, as they may at the traced lengths alone."""
+        symbols, shape = self._symbols, list(asked)
+        sizes = list(map(symbols.size, asked))
+        pairs = [(a, b) for a, b in zip(sizes, map(symbols.size, view.shape)) if a not in (-1, b)]
+        tests = [Size("==", pair) for pair in pairs]
+        named = symbols.named_lengths
+        if all(evaluate(test, lengths) for test in tests for lengths in named if test.axes <= lengths.keys()):
+            return view
+        with symbols.questions_set_aside():
+            if -1 in sizes:
+                place = sizes.index(-1)
+                shape[place] = view.numel() // math.prod(shape[:place] + shape[place + 1 :])
+            return view.as_strided(shape, view.stride())
 
     def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(tensor, FakeTensor):

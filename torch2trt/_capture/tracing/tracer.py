@@ -88,7 +88,7 @@ class Tracer(TorchFunctionMode):
         self.is_doubted = False  # an op raised that, for no rows, and eager must be seen to do the same
         self.calls_by_question: list[int] = []  # how many custom calls came before each
         self.reads_values = self.has_left_marks = False
-        self.changes: frozenset[str] = frozenset()  # what a path that branches leaves different, by name
+        self.changes: frozenset[tuple[str, Any]] = frozenset()  # what a path that branches leaves different
         self.output_structure: Structure | None = None  # stays None if the trace stops early
         self.hashed_a_size = False
         self._assertions: list[torch.Tensor] = []
@@ -204,7 +204,7 @@ class Tracer(TorchFunctionMode):
         with contextlib.ExitStack() as following, patched([(self.path, "on_question", on_question)]):
             yield
         if self.path.questions:
-            self.has_left_marks, self.changes = visit.has_left_marks(), visit.snapshot.changed_names()
+            self.has_left_marks, self.changes = visit.has_left_marks(), visit.snapshot.changed_values()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -7,7 +7,7 @@ import re
 import sys
 from types import CodeType, FrameType
 
-from ..isolation.model_code import instructions, is_model_code, model_stack, running
+from .model_code import instructions, is_model_code, model_stack, running
 
 _SHOWS_TEXT = re.compile(
     r"p?print|echo|write\w*|debug|info|error|critical|exception|set_(description|postfix)\w*|add_text"
