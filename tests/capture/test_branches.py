@@ -302,6 +302,25 @@ def test_state_that_one_side_leaves_for_the_other_is_found():
     assert "has_seen_a_peak" in refusal(Latching(), X)
 
 
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x: (x > 0).sum().item() / len(x) >= 0.7,
+        lambda x: (x > 0).float().sum().item() / -10 < -0.3,
+        lambda x: len(x[x > 0]) * 0.1 > 0.3,
+    ],
+)
+def test_a_share_that_equals_its_threshold_compares_as_in_python(test):
+    calls = [[hits - 0.5 - torch.arange(10.0)] for hits in (5, 0, 3, 4, 6, 7, 10)]
+    assert_matches_eager(lambda x: x * 2 if test(x) else x, *calls[0], also=calls[1:])
+
+
+def test_a_tie_that_rounding_decides_fails_the_call():
+    run = runner(convert(lambda x: x * 2 if (x > 0).sum().item() * 0.1 > 0.3 else x, torch.ones(5)))
+    with pytest.raises(ValueError, match="Rounding decides"):
+        run(*on_device([torch.arange(5.0) - 1]))
+
+
 class Hysteresis(nn.Module):
     is_on = False
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import sys
+from fractions import Fraction
 from typing import Any, Callable
 
 import numpy
@@ -16,6 +17,9 @@ from .isolation.messages import goes_only_into_a_message
 from .isolation.model_code import model_stack
 
 MOST_LISTED = 64  # by `tolist`
+_MOST_PARTS = 1000  # of a threshold that is taken for a fraction
+_ROUNDING = 2.0**-21
+_TIED = "Rounding decides this comparison, and an engine rounds otherwise than Python. Compare whole numbers"
 _PLAIN = (int, float, torch.SymInt, torch.SymFloat)
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "true_divide", "pow"}
 _TAKE_TENSORS = {
@@ -41,12 +45,14 @@ class Number:
     Whatever needs a plain number asks the tensor for one, and the trace stops there.
     """
 
-    __slots__ = ("is_computed", "tensor")
+    __slots__ = ("is_computed", "may_tie", "quotient", "tensor")
     __array_ufunc__ = None  # so that NumPy's scalars leave arithmetic to it
 
     def __init__(self, tensor: torch.Tensor, is_computed: bool = False) -> None:
         self.tensor = tensor
         self.is_computed = is_computed and tensor.is_floating_point()  # in float32, where Python has a double
+        self.may_tie = False  # it is a whole number times one such as 0.1, so rounding often decides a comparison
+        self.quotient: tuple[torch.Tensor, torch.Tensor] | None = None  # of two numbers that are not computed
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -207,7 +213,13 @@ def _arithmetic(name: str, is_reflected: bool) -> Any:
             _require(y != 0, "division by zero")
         if name == "pow" and not is_natural:
             _require(~((x < 0) & (y != y.trunc())) & ~((x == 0) & (y < 0)), "the power is not a real number")
-        return Number(function(x, b if name == "pow" and type(b) in (int, float) else y), is_computed=True)
+        result = Number(function(x, b if name == "pow" and type(b) in (int, float) else y), is_computed=True)
+        numbers = [one for one in (a, b) if type(one) is Number]
+        is_rounded = type(other) is float and float(numpy.float32(other)) != other
+        result.may_tie = any(one.may_tie or (is_rounded and not one.tensor.is_floating_point()) for one in numbers)
+        if name == "truediv" and not is_rounded and not any(one.is_computed for one in numbers):
+            result.quotient = x.float(), y.float()
+        return result
 
     return method
 
@@ -218,6 +230,14 @@ def _comparison(name: str) -> Any:
         if not isinstance(other, _PLAIN):
             return NotImplemented
         function = getattr(operator, name)
+        if self.quotient and type(other) is float and 0 < abs(other) < _MOST_PARTS:
+            top, bottom = Fraction(other).limit_denominator(_MOST_PARTS).as_integer_ratio()
+            if top / bottom == other:  # 7 / 10 >= 0.7 holds in Python, and products need no rounding to show it
+                x, y = self.quotient
+                return bool(function(torch.where(y < 0, -x, x) * bottom, y.abs() * top))
+        if self.may_tie or (type(other) is Number and other.may_tie):
+            x, y = self.tensor, _tensor(other, self.tensor)
+            torch._assert_async(~((x - y).abs() < y.abs() * _ROUNDING), _TIED)
         if type(other) is float and not math.isnan(other) and (nearest := float(numpy.float32(other))) != other:
             # Python compares in double. No float32 lies between the two, so only `nearest` itself needs care.
             if name in ("eq", "ne"):

@@ -87,8 +87,8 @@ class Read:
     def __bool__(self) -> Any:
         return self.through(bool, self)
 
-    def __round__(self, *digits: int) -> Any:
-        return self.through(round, self, *digits)
+    def __round__(self, digits: Any = None, /) -> Any:
+        return self.through(round, self, digits)
 
     def __hash__(self) -> int:
         return hash(self.plain)

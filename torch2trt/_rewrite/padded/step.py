@@ -6,6 +6,7 @@ import contextlib
 import operator
 from typing import Any, Callable, Dict, Mapping, Tuple
 
+import numpy as np
 import torch
 
 from ..._base.errors import Location, Refused
@@ -13,7 +14,7 @@ from ..._base.trees import leaves, map_leaves
 from ..._capture.tracing import Recorder, Symbols, counterexamples
 from ..._ir.graph import Node, Value, call_op
 from ..._ir.schemas import by_name
-from ..._ir.sizes import Size
+from ..._ir.sizes import Size, evaluate, is_float
 from .ops import CHECKED
 
 Counts = Dict[str, Tuple[Value, Any]]  # by name, the tensor that has the count, and the greatest that it can be
@@ -95,6 +96,7 @@ class Step:
             return torch.full((), self._symbols.number(size), dtype=dtype, device=device)
         if size.op == "axis":
             return self.tensor(self._counts[size.args[0]][0])
+        size = self._in_integers(size)
         if size.op not in _OF_TENSORS:
             raise Refused(f"an engine cannot compute {size}")
         return _OF_TENSORS[size.op](*map(self.count, size.args))  # type: ignore[no-any-return]
@@ -131,6 +133,19 @@ class Step:
 
     def require(self, test: Size, carrier: Value) -> Any:
         return CHECKED(self.tensor(carrier), ~self.count(test), f"The number of rows must be such that {test}")
+
+    def _in_integers(self, test: Size) -> Size:
+        """3 * 0.1 > 0.3 holds in Python and not in float32, so the counts at which such a test holds are listed."""
+        if test.op not in ("<", "<=", "==", "!=") or not any(map(is_float, test.args)) or len(test.axes) != 1:
+            return test
+        grid, is_exhaustive = self._symbols.ranges.grid(test)
+        ((name, lengths),) = grid.items()
+        if not is_exhaustive:
+            return test
+        turns = np.flatnonzero(np.diff(evaluate(test, grid), prepend=False, append=False)) + lengths[0]
+        length, spans = Size.axis(name), turns.reshape(-1, 2).tolist() or [[0, 0]]
+        within = (Size("and", (Size("<=", (first, length)), Size("<", (length, end)))) for first, end in spans)
+        return Size.chain("or", within)  # type: ignore[no-any-return]
 
     def _bound(self, size: Any, is_upper: bool) -> Any:
         """The greatest or the least that a size can be, whatever the counts are."""
