@@ -34,7 +34,11 @@ def test_no_result_and_no_folded_weight_is_kept(at_the_build):
         return sum(x.data_ptr() != model[0].weight.data_ptr() for x in tensors)
 
     answers = at_the_build(lambda: (living((1, 13, 9, 7)), living((13, 11, 3, 3))))
-    convert(model, torch.randn(1, 11, 11, 9), build_cache=False)
+    gc.disable()  # a collection would hide a cycle
+    try:
+        convert(model, torch.randn(1, 11, 11, 9), build_cache=False)
+    finally:
+        gc.enable()
     assert answers == [(0, 0)]
 
 

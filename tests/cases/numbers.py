@@ -94,3 +94,20 @@ def distances_and_the_rest(a, b):
         (a * 8).round().div(8).round(decimals=1),
         a.div(b[:, :4], rounding_mode="trunc"),
     )
+
+
+@case(floats(7), tolerance=1e-4)
+def special_functions(x):
+    tails = x.erfc(), torch.special.erfcx(x), torch.special.log_ndtr(x), (x / 3).erfinv()
+    bessels = x.i0(), torch.special.i0e(x), torch.special.modified_bessel_i0(x)
+    return tails, bessels, x.signbit(), x.copysign(x.flip(0)), x.copysign(-1.0), x.angle()
+
+
+@case(floats(2, 12), tolerance=1e-4)
+def spectrum(x):
+    return torch.fft.rfft(x).abs()
+
+
+@case(floats(5), also=[[floats(5) + 2], [floats(5) - 2]])
+def branch_on_a_value(x):
+    return x.exp() if x.sum() > 0 else -x

@@ -143,5 +143,7 @@ def _capture(
             search = EmptySearch(rehearsal, graph, outputs, conditions, inputs, samples)
             captured.empty_calls, captured.problems = search.run(may_be_zero)
     # Later stages need no results, and a segmenter's can outweigh its weights.
-    runs = [Run(run.label, run.inputs, run.lengths, steps=run.steps, is_sample=run.is_sample) for run in runs]
-    return replace(captured, runs=runs, state=state), rehearsal.ledger.further_slots()
+    bare = [Run(run.label, run.inputs, run.lengths, steps=run.steps, is_sample=run.is_sample) for run in runs]
+    for run in runs:  # tracers refer to each other, and so keep these until the next garbage collection
+        run.results, run.inputs_after = [], []
+    return replace(captured, runs=bare, state=state), rehearsal.ledger.further_slots()

@@ -66,7 +66,9 @@ class Structure:
                 return ["constant", item]
             raise NotRepresentable(path, item)
 
-        return Structure(walk(value, path, 0)), tensors
+        structure, found = Structure(walk(value, path, 0)), tensors.copy()
+        tensors.clear()  # `walk` refers to itself, and so would keep them until the next garbage collection
+        return structure, found
 
     @staticmethod
     def from_schema(schema: Any) -> Structure:

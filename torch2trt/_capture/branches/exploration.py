@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import re
+from functools import partial
 from typing import Sequence, Tuple
 
 import torch
@@ -36,26 +37,36 @@ Flips = Tuple[int, ...]
 
 
 def trace(rehearsal: RehearsalWithState, runs: Sequence[Run], inputs: Sequence[Input], follows_python: bool) -> Tracer:
-    """It starts again, and follows Python's own functions, if a trace shows that they may have frozen a number."""
-
-    def explored(asked_at: Lengths, like: Tracer | None, rewires: bool = True) -> Tracer:
-        def new() -> _Exploration:
-            symbols = Symbols(rehearsal.locator.here)
-            symbols.follows_slices, symbols.named_lengths = follows_python, [run.lengths for run in runs]
-            symbols.asked_at, symbols.least_room = asked_at, like.symbols.ranges.bounds if like else {}
-            return _Exploration(rehearsal, runs, inputs, symbols, rewires)
-
-        tracer = (exploration := new()).run()
-        if tracer.hashed_a_size and hasattr(torch.compiler, "is_compiling"):
-            # Hugging Face's models cache by shape, unless they are told that they are being traced.
-            with substituted([(torch.compiler, "is_compiling", lambda real: True)]):
-                tracer = (exploration := new()).run()
-        return explored(asked_at, like) if exploration.needs_rewiring else tracer
-
+    explored = partial(_explored, rehearsal, runs, inputs, follows_python)
     tracer = explored({}, None, rewires=False)
     if not follows_python or tracer.recorder.problems or tracer.calls:
         return tracer
     return without_needless_guards(tracer, explored)
+
+
+def _explored(
+    rehearsal: RehearsalWithState,
+    runs: Sequence[Run],
+    inputs: Sequence[Input],
+    follows_python: bool,
+    asked_at: Lengths,
+    like: Tracer | None,
+    rewires: bool = True,
+) -> Tracer:
+    """It starts again, and follows Python's own functions, if a trace shows that they may have frozen a number."""
+
+    def new() -> _Exploration:
+        symbols = Symbols(rehearsal.locator.here)
+        symbols.follows_slices, symbols.named_lengths = follows_python, [run.lengths for run in runs]
+        symbols.asked_at, symbols.least_room = asked_at, like.symbols.ranges.bounds if like else {}
+        return _Exploration(rehearsal, runs, inputs, symbols, rewires)
+
+    tracer = (exploration := new()).run()
+    if tracer.hashed_a_size and hasattr(torch.compiler, "is_compiling"):
+        # Hugging Face's models cache by shape, unless they are told that they are being traced.
+        with substituted([(torch.compiler, "is_compiling", lambda real: True)]):
+            tracer = (exploration := new()).run()
+    return _explored(rehearsal, runs, inputs, follows_python, asked_at, like) if exploration.needs_rewiring else tracer
 
 
 class _Ended(Exception):
