@@ -1,11 +1,16 @@
 """Python that branches on a tensor's values or on a count, or reads a number from a tensor."""
 
+import json
+import logging
 import math
+import operator
 import random
+import statistics
 import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -256,6 +261,11 @@ REFUSED = {
     (lambda x: rows(x).long() if len(rows(x)) else x[:0]): ("int64[?, 4] and float32[0, 4]", "rows(x).long()"),
     (lambda x: x * int(x.max().item() * 10)): ("Python reads", "* 10"),
     (lambda x: x * {"1": 5}.get(str(x.argmax().item()), 1)): ("Python reads", "str("),
+    (lambda x: x * {"99": 5}.get(f"{x.argmax()}", 1)): ("text of a tensor", "argmax"),
+    (lambda x: -x if str(x.argmax()) == "tensor(99)" else x): ("text of a tensor", "str("),
+    (lambda x: -x if "nan" in repr(x) else x): ("text of a tensor", "repr("),
+    (lambda x: -x if format(x.max(), ".0f") == "99" else x): ("text of a tensor", "format("),
+    (lambda x: -x if rows(x)[:1, 0] else x): ("truth of a tensor", "rows(x)"),
     (lambda x: x[: int(x.argmax())]): ("Python reads", "argmax"),
     (lambda x: x * random.random() if x.max() > 50 else x): ("random number", "random.random()"),
     (lambda x: rows(x) * random.random() if len(rows(x - 50)) else x[:0]): ("random number", "random.random()"),
@@ -374,11 +384,61 @@ class WarmingUp(nn.Module):
         (lambda x: x[0].tolist(), lambda row: max(row) > 50),
         (rows, lambda found: not len(found)),
         (lambda x: rows(x).shape[0], lambda count: count - 1 < 0),
+        (lambda x: len(rows(x)), lambda count: 0.5 * count > 20),
+        (lambda x: rows(x).shape[0], lambda count: operator.lt(20.5, count)),
+        (lambda x: x.argmax().item(), lambda place: np.float32(0.5) * place > 20),
+        (lambda x: x, lambda x: x.cpu().numpy().max() > 50),
+        (lambda x: x, lambda x: (x.cpu().numpy() > 50).nonzero()[0].shape[0]),
+        (lambda x: x, lambda x: np.any(np.isnan(x.cpu().numpy()))),
     ],
 )
 def test_a_branch_that_only_later_calls_reach_is_found(read, test):
     assert "self.calls" in refusal(WarmingUp(read, test, only_logs=False), X)
     assert_matches_eager(WarmingUp(read, test, only_logs=True), X)
+
+
+@pytest.mark.parametrize("test", [lambda x: np.asarray(x.cpu()).max() > 50, lambda x: "nan" in f"got {x}"])
+def test_a_later_test_that_cannot_be_followed_is_refused(test):
+    assert "self.calls" in refusal(WarmingUp(lambda x: x, test, only_logs=False), X)
+
+
+class Recording(nn.Module):
+    calls = 0
+
+    def __init__(self, folder):
+        super().__init__()
+        self.path = str(folder / "frame.npy")
+
+    def forward(self, x):
+        self.calls += 1
+        count = len(rows(x))
+        if self.calls % 30 == 0:
+            np.save(self.path, x.cpu().numpy())
+            np.save(self.path, x.cpu())
+            logging.info("mean %.2f of %s", x.cpu().numpy().mean(), x)
+            print(json.dumps({"rows": count}), 0.5 * count, torch.arange(count) * count, [0] * count)
+            print(statistics.mean([count, count]))
+            frame = x.cpu().numpy()
+            if frame.max() > 50:
+                np.save(self.path, frame)
+            self.latest = x.cpu().numpy()
+        return x * 2
+
+
+def test_a_copy_that_later_calls_only_log_or_save_converts(tmp_path):
+    assert_matches_eager(Recording(tmp_path), X)
+
+
+def test_the_text_of_a_constant_or_in_a_message_converts():
+    def shown(x):
+        line = f"top {x.max():.2f} of {x!r}"
+        print(line, x, [x])
+        logging.warning("got %s", x)
+        if x.max() > 50:
+            raise ValueError(f"too great: {x}")
+        return x * {"3": 5}[f"{torch.tensor(3)}"]
+
+    assert_matches_eager(shown, X)
 
 
 @pytest.mark.parametrize("shape", [lambda x: x.shape, lambda x: (-1, 4, 4)])

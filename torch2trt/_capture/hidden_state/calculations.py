@@ -63,7 +63,8 @@ def _calculation(real: Callable[..., Any]) -> Callable[..., Any]:
 
 def _text(real: Callable[..., Any]) -> Callable[..., Any]:
     def write(tree: Any, *args: Any, **kwargs: Any) -> Any:
-        return real(map_leaves(Unknown, Unknown._shown, tree), *args, **kwargs)
+        shown = map_leaves(Unknown, Unknown._shown, tree)
+        return real(map_leaves(Read, lambda number: number.plain, shown), *args, **kwargs)
 
     return write
 

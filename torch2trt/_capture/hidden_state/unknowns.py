@@ -20,6 +20,7 @@ import torch
 
 from ..._base.trees import leaves, map_leaves
 from ..isolation.chance import Outside
+from ..isolation.messages import is_only_saved
 from ..isolation.model_code import is_model_code, model_stack, running
 from ..isolation.time_limits import source_of
 from .lineage import Influence, Lineage, Reaches
@@ -34,6 +35,10 @@ _BITWISE = ("lshift", "rshift", "and", "or", "xor")
 
 class Lost(Reaches):
     """An unknown became a plain value, or went to code that takes only those."""
+
+
+class Copied(str):
+    """The source of a tensor's values in NumPy, where a mask may make a shape unknown too."""
 
 
 @dataclass
@@ -135,7 +140,8 @@ class Unknown:
         if name.startswith("_"):
             raise AttributeError(name)
         value = getattr(self._value, name)
-        return value if name in ("shape", "dtype", "ndim") else Unknown(value, self._source, self._course)
+        is_fixed = name in ("dtype", "ndim") or (name == "shape" and not isinstance(self._source, Copied))
+        return value if is_fixed else Unknown(value, self._source, self._course)
 
     def __bool__(self) -> bool:
         return bool(self._value) != self._course.flips(self._source, sys._getframe(1))
@@ -242,7 +248,7 @@ def _conversion(function: Callable[..., Any], may_be_key: bool) -> Any:
         if running(frame).opname == "BINARY_MODULO" or running(frame).argrepr == "%":
             return function(self._shown())  # as in "%d" % n
         plain = function(self._value, *args, **kwargs)
-        if not (may_be_key and _is_key_to_keep(frame)):
+        if not (may_be_key and _is_key_to_keep(frame)) and not (function is numpy.array and is_only_saved(frame)):
             self._course.lose(self._source)
         return plain
 

@@ -7,12 +7,17 @@ import re
 import sys
 from types import CodeType, FrameType
 
-from .model_code import instructions, is_model_code, model_stack, running
+from .model_code import instructions, is_model_code, model_lines, model_stack, module_of, running
 
 _SHOWS_TEXT = re.compile(
     r"p?print|echo|write\w*|debug|info|error|critical|exception|set_(description|postfix)\w*|add_text"
     r"|record_function|range_push|(\w*_)?(print|log|warn|warning|assert|check|require|ensure|expect)(_\w*)?"
 )
+_SAVES = re.compile(
+    r"p?print|debug|info|warn(ing)?|error|log(_\w*)?|(im)?(save|write)\w*|imshow|tofile|dump"
+    r"|add_(image|scalar|histogram)s?"
+)
+_PASSES_TEXT_ON = ("__repr__", "__format__", "__torch_function__", "handle_torch_function")
 _ENDS_A_STATEMENT = ("POP_TOP", "BEFORE_WITH", "SETUP_WITH")
 _TO_THE_CALLER = ("RETURN_VALUE", "YIELD_VALUE")
 _LEAVES_NO_RESULT = ("POP_", "STORE_", "DELETE_", "JUMP_", "END_", "RAISE_", *_ENDS_A_STATEMENT, *_TO_THE_CALLER)
@@ -21,20 +26,34 @@ _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE")
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
-def goes_only_into_a_message(frame: FrameType) -> bool:
+def goes_only_into_a_message(frame: FrameType, callees: re.Pattern[str] = _SHOWS_TEXT) -> bool:
     """Whether what this frame is computing ends in a `raise`, or in a statement that prints, logs or asserts.
 
     Whatever is computed from it is followed too. Any use that is not understood counts against it.
     """
     for one in model_stack(frame):
         if is_model_code(one.f_globals):
-            ends = _ends(one.f_code, instructions(one.f_code).index(running(one)))
+            ends = _ends(one.f_code, instructions(one.f_code).index(running(one)), callees)
             if ends != {"returned"}:
                 return not ends
     return False
 
 
-def _ends(code: CodeType, start: int) -> set[str]:
+def is_only_saved(frame: FrameType) -> bool:
+    """The same for an array, which may go to a file too. A function that checks one may act on what it finds."""
+    return goes_only_into_a_message(frame, _SAVES)
+
+
+def uses_a_tensors_text(frame: FrameType) -> bool:
+    """Whether the model asks for it for more than a message. torch's own code asks only for its errors."""
+    others = (one for one in model_stack(frame) if not module_of(one).startswith("torch2trt."))
+    asker = next((one for one in others if one.f_code.co_name not in _PASSES_TEXT_ON), None)
+    if asker is None or module_of(asker).partition(".")[0] == "torch":
+        return False
+    return bool(model_lines(frame)) and not goes_only_into_a_message(frame)
+
+
+def _ends(code: CodeType, start: int, callees: re.Pattern[str]) -> set[str]:
     """What becomes of an instruction's result, apart from messages: it is "returned", or otherwise "used"."""
     steps, ends = instructions(code), set()
     places = {step.offset: place for place, step in enumerate(steps)}
@@ -51,7 +70,7 @@ def _ends(code: CodeType, start: int) -> set[str]:
                 pending += _loads(steps, step.argval)
             elif name in _TO_THE_CALLER:
                 ends.add("returned")
-            elif name != "RAISE_VARARGS" and not (name in _ENDS_A_STATEMENT and _shows_text(steps, place - 1)):
+            elif name != "RAISE_VARARGS" and not (name in _ENDS_A_STATEMENT and _calls(steps, place - 1, callees)):
                 ends.add("used")
         elif name == "SWAP":
             pending.append((place + 1, {0: step.argval - 1, step.argval - 1: 0}.get(above, above)))
@@ -85,7 +104,7 @@ def _loads(steps: list[dis.Instruction], variable: str) -> list[tuple[int, int]]
     return found
 
 
-def _shows_text(steps: list[dis.Instruction], call: int) -> bool:
+def _calls(steps: list[dis.Instruction], call: int, callees: re.Pattern[str]) -> bool:
     """Whether this calls a function with such a name, as `logger.info(...)` does and `info.append(...)` does not."""
     if not steps[call].opname.startswith("CALL"):
         return False
@@ -99,7 +118,7 @@ def _shows_text(steps: list[dis.Instruction], call: int) -> bool:
         if is_first or (step.opname in ("LOAD_ATTR", "LOAD_METHOD") and depth <= bottom):
             callee = str(step.argval)
         depth += _effect(step) - (step.opname == "JUMP_FORWARD")
-    return bool(_SHOWS_TEXT.fullmatch(callee))
+    return bool(callees.fullmatch(callee))
 
 
 def _starts_with_null(step: dis.Instruction) -> bool:

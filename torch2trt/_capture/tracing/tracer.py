@@ -7,6 +7,7 @@ import copy
 import itertools
 import math
 import re
+import sys
 import traceback
 from typing import Any, Callable, Collection, Iterator, Sequence
 
@@ -26,6 +27,7 @@ from ..._ir.sizes import Dim, Lengths, Size, axis_name, evaluate
 from ..._ir.structure import NotRepresentable, Structure
 from ..._ir.user_converters import Registration
 from ..isolation.holders import Holder
+from ..isolation.messages import uses_a_tensors_text
 from ..isolation.model_code import STATE_ADVICE, Stopped, is_deliberate, model_lines
 from ..isolation.sandbox import Visit
 from ..isolation.scratch import files_spared
@@ -54,6 +56,10 @@ _PRODUCTS = ("linear", "matmul", "__matmul__", "__rmatmul__")
 _VALUE_READS = ("tolist", "item", "__bool__", "__int__", "__float__", "__index__", "__contains__")
 _DATA_READS = ("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage")
 _LEAVES_TORCH = "A tensor's data leaves PyTorch here, and capture cannot follow it."
+_TEXT = "The text of a tensor is used here for more than a message, and an engine has no text."
+_TEXT_ADVICE = "Compare the tensor itself, or index with it. Its text may only be printed, logged or raised."
+_COUNTED_TRUTH = "Python takes the truth of a tensor here, and its number of rows depends on a tensor's values."
+_COUNTED_TRUTH_ADVICE = "Write .any() or .all() to test its values, or len(...) to test whether it has rows."
 _MOST_QUESTIONS = 200
 _ENDLESS = f"One call branches on values more than {_MOST_QUESTIONS} times. A loop that values end has no bound."
 _ENDLESS_ADVICE = "Loop a fixed number of times, or convert the loop's body and loop in Python."
@@ -233,6 +239,8 @@ class Tracer(TorchFunctionMode):
         if name == "__set__" and isinstance(args[1], FakeTensor):
             self.recorder.stop("This replaces a tensor's .data, which capture cannot follow.", "Assign the tensor.")
         if name in ("__repr__", "__format__"):
+            if uses_a_tensors_text(sys._getframe()):
+                return self.recorder.read_values(function, args, kwargs, _TEXT, _TEXT_ADVICE)
             return f"<traced tensor of {args[0].dtype}>"  # a print in forward must not stop the trace
         if name == "__getitem__":
             args = with_computed_scalars_applied(args[0], args[1], self._is_computed)
@@ -249,13 +257,21 @@ class Tracer(TorchFunctionMode):
         """A truth is left to the recorder, which also sees those that torch's own functions read."""
         self.reads_values, x = True, args[0]
         if self._follows_python and name in ("__bool__", "__contains__"):
-            return function(x.bool()) if name == "__bool__" else function(*args)
+            return self._truth(function, x) if name == "__bool__" else function(*args)
         if self._follows_python and name in ("item", "tolist") and self.recorder.real_value(x) is None:
             x = x.reshape(()) if name == "item" else x
             if not x.is_complex() and not leaves(torch.SymInt, x.shape) and x.numel() <= MOST_LISTED:
                 self.path.number_lines.add(self._locator.here())
                 return listed(x)
         return self.recorder.read_values(function, args, kwargs)
+
+    def _truth(self, function: Any, x: torch.Tensor) -> Any:
+        try:
+            return function(x.bool())
+        except RuntimeError:
+            if any(self.symbols.is_counted(self.symbols.size(length)) for length in x.shape):
+                self.recorder.stop(_COUNTED_TRUTH, _COUNTED_TRUTH_ADVICE)
+            raise
 
     def _shape(self, port: Input) -> tuple[Dim, ...]:
         for axis, name in port.dynamic_axes.items():
