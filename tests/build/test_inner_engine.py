@@ -1,6 +1,7 @@
 """On TensorRT 8, what follows a detector's half-precision layers is an engine of its own."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -64,7 +65,7 @@ def stand_in_for_the_plugin(monkeypatch):
         results = evaluator({name: part.view(like.shape).to(dtype) for (name, dtype), part, like in parts})
         return torch.cat([*(y.flatten().float() for y in results.values()), x[: sum(sizes)]])
 
-    monkeypatch.setattr(inner_engine, "InnerEngine", lambda net, *_: net)
+    monkeypatch.setattr(inner_engine, "InnerEngine", lambda net, *_: SimpleNamespace(network=net.network, digest=""))
     monkeypatch.setattr(inner_engine, "_add_plugin", add_plugin)
     monkeypatch.setattr(inner_engine.library, "load", lambda names: True)
     monkeypatch.setattr(inner_engine, "possible_split", lambda request, graph, env: front_and_tail(graph))
@@ -112,3 +113,13 @@ def test_a_tail_that_cannot_stand_alone_is_not_split_off(is_half, options, monke
     model = on_device(nn.Sequential(nn.Conv2d(2, 2, 1), nn.Softmax(1)).to(dtype))
     torch2trt.check(model, [on_device(floats(1, 2, 4, 4).to(dtype))], fp16_mode=True, **options)
     assert splits == [None]
+
+
+def test_without_the_library_half_precision_is_tried_only_once(tails, monkeypatch):
+    (model, images), tried, built = whole_numbers(), [], building.built
+    monkeypatch.setattr(inner_engine, "has_plugin", lambda: False)
+    monkeypatch.setattr(inner_engine, "possible_split", lambda request, graph, env: front_and_tail(graph))
+    monkeypatch.setattr(building, "built", lambda made, said: tried.append(made.is_rounded) or built(made, said))
+    with pytest.warns(UserWarning, match="tries again without fp16_mode"):
+        convert(model, images[0], on_device(torch.tensor([0, 63])), fp16_mode=True)
+    assert (tried, tails) == ([True, False], [])

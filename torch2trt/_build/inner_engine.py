@@ -41,8 +41,11 @@ def possible_split(request: Request, graph: Graph, env: Environment) -> tuple[Gr
 
 def is_taken(request: Request, tail: Graph) -> bool:
     """With NMS the engine needs the library anyway. Any other must first have failed without."""
-    if not (request.options.has_inner_engine or any(node.op is SUPPRESS for node in tail.nodes)):
-        return False
+    return (request.options.has_inner_engine or any(node.op is SUPPRESS for node in tail.nodes)) and has_plugin()
+
+
+def has_plugin() -> bool:
+    """The library is built now, if need be."""
     try:
         return bool(library.load([library.INNER_ENGINE]))
     except library.Unavailable:
@@ -67,7 +70,7 @@ def add_tail(outer: Lowering, tail: Graph, request: Request, builder: Any, messa
         inner.mark(result, str(number))
     built = InnerEngine(_plan(inner, request, builder, messages, digest), inner.net.network, inner.net.arrays)
 
-    net.label = "float32 tail"
+    net.label = f"float32 tail {built.digest[:8]}"  # the outer engine is cached by its layers' names
     given = _add_plugin(net, built, list(map(outer.tensor_of, tail.inputs)), results)
     for value, y, result in zip(tail.outputs, made, given):
         outer.bind(value, net.reshape(net.cast(result, y.dtype), y.shape))

@@ -7,7 +7,7 @@ from typing import Callable, NamedTuple
 
 from .. import _trt
 from .._base.errors import BuildError, ConversionError, Location, WrongEngine
-from .._build import faults
+from .._build import faults, inner_engine
 from .._build.definition import Definition
 from .._build.int8.route import may_change_to_qdq
 from .._build.request import Request
@@ -25,7 +25,7 @@ class Fallback(NamedTuple):
 def _with_an_inner_engine(made: Definition, error: ConversionError) -> Request | None:
     blamed = {step.origin for step in faults.named_steps(str(error), made.network, made.steps)}
     is_of_use = made.possible_tail and made.request.options.has_inner_engine is None and blamed <= made.possible_tail
-    return made.request.changed(has_inner_engine=True) if is_of_use else None
+    return made.request.changed(has_inner_engine=True) if is_of_use and inner_engine.has_plugin() else None
 
 
 def _without_half(made: Definition, error: ConversionError) -> Request | None:

@@ -21,13 +21,13 @@ class InnerEngine:
         trt, data = _trt.library(), np.frombuffer(plan, np.int8)
         fields = trt.PluginFieldCollection([trt.PluginField(_FIELD, data, trt.PluginFieldType.INT8)])
         self.plugin = creator(INNER_ENGINE).create_plugin(INNER_ENGINE, fields)  # None if the engine does not load
-        self.network, self.borrowed, self._digest = network, borrowed, hashlib.sha256(plan).digest()
+        self.network, self.borrowed, self.digest = network, borrowed, hashlib.sha256(plan).hexdigest()
         _living.add(self)
 
     @staticmethod
     def of(plugin: Any) -> InnerEngine:
-        digest = hashlib.sha256(plugin.serialize()).digest()
-        return next(each for each in _living if each._digest == digest)
+        digest = hashlib.sha256(plugin.serialize()).hexdigest()
+        return next(each for each in _living if each.digest == digest)
 
 
 _living: weakref.WeakSet[InnerEngine] = weakref.WeakSet()
