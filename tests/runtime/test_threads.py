@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import time
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,9 +15,12 @@ from torch2trt._runtime import graphs, threads
 
 
 @pytest.fixture
-def sleeper():
+def sleeper(monkeypatch):
+    """The only other thread, whatever earlier tests have left running."""
     is_over = threading.Event()
     thread = threading.Thread(target=is_over.wait)
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread(), thread])
+    monkeypatch.setattr(interrupts, "_jobs", {})
     thread.start()
     yield thread
     is_over.set()
@@ -34,6 +38,13 @@ def is_ever_safe():
 
 def test_a_sleeping_thread_is_no_obstacle(sleeper):
     assert is_ever_safe()
+
+
+def test_nor_is_one_that_has_ended():
+    thread = threading.Thread()
+    thread.start()
+    thread.join()
+    assert any(time.sleep(0.001) or threads._is_asleep(thread) for _ in range(1000))
 
 
 def test_a_running_thread_is(sleeper, monkeypatch):

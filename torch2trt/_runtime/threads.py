@@ -7,6 +7,7 @@ Those of compiled code cannot be, so a capture starts only while every other thr
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -79,6 +80,6 @@ def _are_out_of_the_way(threads: list[threading.Thread]) -> bool:
 def _is_asleep(thread: threading.Thread) -> bool:
     try:
         status = Path(f"/proc/self/task/{thread.native_id}/stat").read_bytes()
-    except OSError:  # not Linux, or the thread has just ended
-        return False
+    except OSError:  # on Linux it has ended, though Python lists for ever one that it did not start
+        return os.path.isdir("/proc/self/task")
     return status.rpartition(b")")[2].split()[0] == b"S"
