@@ -47,6 +47,7 @@ nav:
       - reference/operators.md
       - reference/torch-functions.md
       - reference/limits.md
+      - reference/branches.md
       - reference/comparison.md
       - reference/plugins.md
       - reference/formats.md
