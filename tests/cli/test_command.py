@@ -92,15 +92,9 @@ def project(tmp_path_factory):
 
 
 @pytest.fixture
-def command(project, capfd):
-    def run(line, code=0):
-        capfd.readouterr()
-        returned = main(line.split())
-        out, err = capfd.readouterr()
-        assert returned == code and "Traceback" not in err, out + err
-        return json.loads(out) if "--json" in line else out + err
-
-    return run
+def command(project, command):
+    """The same, with the models of `project` at hand."""
+    return command
 
 
 @pytest.fixture

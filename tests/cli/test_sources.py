@@ -1,6 +1,5 @@
 """The command on the files that people have: models, samples and calibration data."""
 
-import json
 import sys
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import nn
 
 from support import floats
 from torch2trt import _trt
-from torch2trt._cli import convert, main, models, settings
+from torch2trt._cli import convert, models, settings
 from torch2trt._cli.outcome import Exit
 from torch2trt._cli.parser import parse
 
@@ -38,18 +37,6 @@ def images(tmp_path):
     for name in ("labels.txt", "._2.png"):
         (tmp_path / "images" / name).write_text("not an image")
     return library
-
-
-@pytest.fixture
-def command(capfd):
-    def run(line, code=0):
-        capfd.readouterr()
-        returned = main(line.split())
-        out, err = capfd.readouterr()
-        assert returned == code and "Traceback" not in err, out + err
-        return json.loads(out) if "--json" in line else out + err
-
-    return run
 
 
 def computes_like(line, model, x=X):

@@ -21,7 +21,7 @@ _IS_BYTECODE_KNOWN = sys.version_info < (3, 15)
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
 _PUSH_NOTHING = ("POP_", "NOP", "EXTENDED_ARG", "PRECALL")
 _MARK = "rewired by torch2trt"  # the last constant of each copy
-_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
 @contextlib.contextmanager
@@ -67,7 +67,7 @@ class _Rewirer:
             stand_in = self._stand_in(real, steps, place)
             start = step.offset - 2 * (steps[place - 1].opname == "EXTENDED_ARG")
             room = steps[place + 1].offset - start
-            load = _constant_load(len(constants), with_null=_effect(step) == 2)
+            load = _constant_load(len(constants), with_null=stack_effect(step) == 2)
             if stand_in and len(load) <= room:
                 raw[start : start + room] = load + bytes([dis.opmap["NOP"], 0]) * ((room - len(load)) // 2)
                 constants.append(stand_in)
@@ -87,22 +87,22 @@ class _Rewirer:
 
 def _is_called(steps: Sequence[dis.Instruction], place: int) -> bool:
     """Whether the first instruction that reaches down the stack to what this one loads is a call of it."""
-    depth = loaded = _effect(steps[place])
+    depth = loaded = stack_effect(steps[place])
     resume = 0
     for step in steps[place + 1 :]:
         if step.offset < resume:
             continue
         if depth == loaded and step.opname in ("DUP_TOP", "COPY", "UNPACK_SEQUENCE"):
             return False
-        jumps = step.opcode in _JUMPS and step.argval > step.offset  # either way ends at the same depth
+        jumps = step.opcode in JUMPS and step.argval > step.offset  # either way ends at the same depth
         resume = step.argval if jumps else 0
-        depth += _effect(step, jumps)
+        depth += stack_effect(step, jumps)
         if depth < loaded or (depth == loaded and not step.opname.startswith(_PUSH_NOTHING)):
             return depth == 1 and step.opname.startswith("CALL") and "INTRINSIC" not in step.opname
     return False
 
 
-def _effect(step: dis.Instruction, jumps: bool = False) -> int:
+def stack_effect(step: dis.Instruction, jumps: bool = False) -> int:
     return dis.stack_effect(step.opcode, step.arg, jump=jumps)
 
 

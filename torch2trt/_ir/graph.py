@@ -93,6 +93,12 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
 
+    @staticmethod
+    def of(nodes: list[Node], outputs: list[Value]) -> Graph:
+        """Its inputs are the computed values that it uses and does not make."""
+        made, used = {y for node in nodes for y in node.outputs}, Graph([], nodes, outputs).used_values()
+        return Graph([x for x in dict.fromkeys(used) if x.constant is None and x not in made], nodes, outputs)
+
     def used_values(self) -> list[Value]:
         """Each value once for every use."""
         return [*(value for node in self.nodes for value in node.inputs), *self.outputs]
@@ -117,9 +123,7 @@ class Graph:
 
     def split(self, place: int) -> tuple[Graph, Graph]:
         """The nodes before a place, and the rest, which take their outputs as inputs."""
-        later = Graph([], self.nodes[place:], self.outputs)
-        made = {value for node in later.nodes for value in node.outputs}
-        later.inputs = [x for x in dict.fromkeys(later.used_values()) if x.constant is None and x not in made]
+        later = Graph.of(self.nodes[place:], self.outputs)
         return Graph(self.inputs, self.nodes[:place], later.inputs), later
 
     def replaced(self, replace: Callable[[Node], tuple[Sequence[Node], Sequence[Value]]]) -> Graph:

@@ -11,6 +11,8 @@ from .._base.trees import leaves
 from .sizes import Size
 
 SYMBOLIC: Any = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# The ops through which Python reads a tensor's values.
+VALUE_READS = torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default, torch.ops.aten.allclose.default
 
 
 def name_of(op: Any) -> str:

@@ -30,8 +30,7 @@ def front_and_tail(graph: Graph) -> tuple[Graph, Graph] | None:
     is_early = set(early).__contains__
     nodes = [_in_float32(node) for node in graph.nodes if not is_early(node)]
     made = {y for node in nodes for y in node.outputs}
-    tail = Graph([], nodes, [y for y in dict.fromkeys(graph.outputs) if y in made])
-    tail.inputs = [x for x in dict.fromkeys(tail.used_values()) if x.constant is None and x not in made]
+    tail = Graph.of(nodes, [y for y in dict.fromkeys(graph.outputs) if y in made])
     if not (early and tail.inputs and _can_stand_alone(tail)):
         return None
     return Graph(graph.inputs, early, [*tail.inputs, *(y for y in graph.outputs if y not in made)]), tail

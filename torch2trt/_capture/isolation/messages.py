@@ -7,6 +7,7 @@ import re
 import sys
 from types import CodeType, FrameType
 
+from ..rewiring import JUMPS, stack_effect
 from .model_code import instructions, is_model_code, model_lines, model_stack, module_of, running
 
 _SHOWS_TEXT = re.compile(
@@ -23,7 +24,6 @@ _TO_THE_CALLER = ("RETURN_VALUE", "YIELD_VALUE")
 _LEAVES_NO_RESULT = ("POP_", "STORE_", "DELETE_", "JUMP_", "END_", "RAISE_", *_ENDS_A_STATEMENT, *_TO_THE_CALLER)
 _REARRANGES = {"ROT_TWO": 2, "ROT_THREE": 3, "ROT_FOUR": 4, "DUP_TOP": 1, "DUP_TOP_TWO": 2, "FOR_ITER": 1}
 _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE")
-_JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
 def goes_only_into_a_message(frame: FrameType, callees: re.Pattern[str] = _SHOWS_TEXT) -> bool:
@@ -79,19 +79,15 @@ def _ends(code: CodeType, start: int, callees: re.Pattern[str]) -> set[str]:
         elif name == "LIST_APPEND" and not above:
             pending.append((place + 1, step.argval - 1))
         elif not name.startswith(("RETURN_", "RAISE_", "RERAISE")):
-            if step.opcode in _JUMPS:
-                pending.append((places[step.argval], max(above + _effect(step, True), 0)))
+            if step.opcode in JUMPS:
+                pending.append((places[step.argval], max(above + stack_effect(step, True), 0)))
             if not name.startswith(_ALWAYS_JUMPS):
-                pending.append((place + 1, max(above + _effect(step), 0)))
+                pending.append((place + 1, max(above + stack_effect(step), 0)))
     return ends
 
 
-def _effect(step: dis.Instruction, jumps: bool = False) -> int:
-    return dis.stack_effect(step.opcode, step.arg, jump=jumps)
-
-
 def _taken(step: dis.Instruction) -> int:
-    return max(-_effect(step), step.opname.startswith((*_ENDS_A_STATEMENT, *_TO_THE_CALLER, "STORE_")))
+    return max(-stack_effect(step), step.opname.startswith((*_ENDS_A_STATEMENT, *_TO_THE_CALLER, "STORE_")))
 
 
 def _loads(steps: list[dis.Instruction], variable: str) -> list[tuple[int, int]]:
@@ -111,16 +107,16 @@ def _calls(steps: list[dis.Instruction], call: int, callees: re.Pattern[str]) ->
     depth, place = 0, call + 1
     while depth < 1 and place:  # back to where the expression starts
         place -= 1
-        depth += _effect(steps[place]) - (steps[place].opname == "JUMP_FORWARD")  # only one arm of a choice runs
+        depth += stack_effect(steps[place]) - (steps[place].opname == "JUMP_FORWARD")  # only one arm of a choice runs
     callee, depth, bottom = "", 0, 1 + _starts_with_null(steps[place])
     for step in steps[place:call]:
         is_first = not callee and step.opname.startswith("LOAD_")
         if is_first or (step.opname in ("LOAD_ATTR", "LOAD_METHOD") and depth <= bottom):
             callee = str(step.argval)
-        depth += _effect(step) - (step.opname == "JUMP_FORWARD")
+        depth += stack_effect(step) - (step.opname == "JUMP_FORWARD")
     return bool(callees.fullmatch(callee))
 
 
 def _starts_with_null(step: dis.Instruction) -> bool:
     """Python 3.11 and 3.12 put one below what is called."""
-    return sys.version_info < (3, 13) and (step.opname == "PUSH_NULL" or _effect(step) == 2)
+    return sys.version_info < (3, 13) and (step.opname == "PUSH_NULL" or stack_effect(step) == 2)

@@ -14,13 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..._base.errors import Location
 from ..._base.trees import map_leaves
 from ..._ir.graph import Node
+from ..._ir.schemas import VALUE_READS
 from ..isolation.indices import check_indices
 from ..isolation.scratch import files_spared
 from ..numbers import listed
 
 aten = torch.ops.aten
 T = TypeVar("T")
-TRUTH_READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
 _PUTS = (aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
 
 
@@ -74,7 +74,7 @@ class _Answers(TorchDispatchMode):
             args = args[0], map_leaves(torch.Tensor, self._index, args[1]), *args[2:]
         check_indices(op, args, kwargs)
         result = op(*args, **kwargs)
-        truths = self.truths[self._locate()] if op in TRUTH_READS and isinstance(result, bool) else None
+        truths = self.truths[self._locate()] if op in VALUE_READS and isinstance(result, bool) else None
         return truths.popleft() if truths else result
 
     def _index(self, index: torch.Tensor) -> torch.Tensor:

@@ -22,7 +22,7 @@ from ..._ir.custom_calls import CustomCall
 from ..._ir.graph import Graph, Node, Value, call_op
 from ..._ir.ops import CUSTOM
 from ..._ir.safeguards import is_users
-from ..._ir.schemas import SYMBOLIC, acceptable, written_tensors
+from ..._ir.schemas import SYMBOLIC, VALUE_READS, acceptable, written_tensors
 from ..._ir.sizes import Size, evaluate
 from .. import tf32
 from ..patching import patched
@@ -33,7 +33,6 @@ from .slices import clamped_slice
 from .symbols import Symbols
 
 aten = torch.ops.aten
-_VALUE_READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _STOPPED = "\nCapture stopped here, so later lines were not checked."
 _BRANCH = "Python reads a tensor's value here, and needs it as a plain number."
@@ -148,7 +147,7 @@ class Recorder(TorchDispatchMode):
             return self._dispatch(op, args, kwargs)
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if op in _VALUE_READS:
+        if op in VALUE_READS:
             return self.read_values(op, args, kwargs)
         if op is aten.is_same_size.default:
             with self._symbols.as_the_models():
