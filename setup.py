@@ -63,7 +63,7 @@ setup(
     package_dir={"torch2trt": "torch2trt", "torch2trt.converters": "converters", "torch2trt.plugins": "plugins"},
     package_data={
         "torch2trt": ["py.typed"],
-        "torch2trt._runtime": ["screen.ptx"],
+        "torch2trt._runtime": ["*.ptx"],
         "torch2trt._trt.plugins": [LIBRARY.name] if WITH_PLUGINS else [],
         "torch2trt.plugins": [
             "CMakeLists.txt",

@@ -1,10 +1,11 @@
-"""ResNet-50 in half precision: split by `torch.compile`, and with two shape profiles, each beside a plain engine.
+"""ResNet-50 split by `torch.compile`, and ResNet-18 with two shape profiles, each beside a plain half-precision engine.
 
 Name `compile` or `profiles` to run only that one.
 """
 
 import copy
 import sys
+import time
 from statistics import median
 
 import torch
@@ -12,9 +13,10 @@ import torchvision
 from torch import nn
 
 import torch2trt
-from timing import with_a_synchronise
+from timing import in_a_row, with_a_synchronise
 
-OPTIONS = {"fp16_mode": True, "plugins": False}
+# With no sums widened, both sides can have the same kernels, and later builds reuse the first one's timings.
+OPTIONS = {"fp16_mode": True, "plugins": False, "widen_sums": False}
 
 
 class Unsupported(nn.Module):
@@ -28,38 +30,51 @@ def images(batch):
     return torch.randn(batch, 3, 224, 224, device="cuda")
 
 
+def built(what, function, *arguments, **keywords):
+    start = time.perf_counter()
+    result = function(*arguments, **keywords)
+    print(f"Built {what} in {time.perf_counter() - start:.0f} s.", file=sys.stderr, flush=True)
+    return result
+
+
 def row(name, function, plain, x):
     torch.testing.assert_close(function(x), plain(x), rtol=0, atol=0.02 * float(plain(x).abs().max()))
-    ours, alone = (median(with_a_synchronise(each, x)) for each in (function, plain))
-    print(f"| {name} | {ours:.0f} | {alone:.0f} | {alone / ours:.0%} |", flush=True)
+    pairs = [[median(clock(each, x)) for each in (function, plain)] for clock in (with_a_synchronise, in_a_row)]
+    cells = [f"{ours:.0f} | {alone:.0f} | {alone / ours:.0%}" for ours, alone in pairs]
+    print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
-def compiled(model):
-    x, interrupted = images(8), copy.deepcopy(model)
+def compiled():
+    model, x = torchvision.models.resnet50().cuda().eval(), images(8)
+    interrupted = copy.deepcopy(model)
     interrupted.layer2.append(Unsupported())
-    whole = torch2trt.torch2trt(model, [x], **OPTIONS)
+    whole = built("the whole engine", torch2trt.torch2trt, model, [x], **OPTIONS)
     for compares in (True, False):
         torch._dynamo.reset()
         split = torch.compile(interrupted, backend="torch2trt", options={**OPTIONS, "compare_weights": compares})
-        split(x)
+        built("both parts", split, x)
+        row(f"ResNet-50 at batch 8 by torch.compile, compare_weights={compares}", split, whole, x)
         parts = torch2trt.compile_report().graphs[-1]
         assert [part.runs_in for part in parts] == ["engine", "pytorch", "engine"], torch2trt.compile_report()
-        row(f"torch.compile at batch 8, compare_weights={compares}", split, whole, x)
+        assert not any(part.calls_in_pytorch for part in parts), torch2trt.compile_report()
 
 
-def profiles(model):
-    samples = [images(1), images(32)]
-    both = torch2trt.torch2trt(model, samples[:1], shape_profiles=[[x.shape] for x in samples], **OPTIONS)
+def profiles():
+    model, samples = torchvision.models.resnet18().cuda().eval(), [images(1), images(32)]
+    shapes = [[x.shape] for x in samples]
+    both = built("two profiles", torch2trt.torch2trt, model, samples[:1], shape_profiles=shapes, **OPTIONS)
     for x in samples:
-        row(f"Two profiles, at batch {len(x)}", both, torch2trt.torch2trt(model, [x], **OPTIONS), x)
+        alone = built(f"batch {len(x)} alone", torch2trt.torch2trt, model, [x], **OPTIONS)
+        row(f"ResNet-18 with two profiles, at batch {len(x)}", both, alone, x)
 
 
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a GPU.")
     print(f"{torch.cuda.get_device_name()}, TensorRT {torch2trt.trt.__version__}, torch {torch.__version__}\n")
-    print("| ResNet-50 | Microseconds | A plain engine's | Share of its speed |\n|---|---|---|---|")
+    clocks = [f"{clock}, µs | A plain engine's | Share of its speed" for clock in ("With a synchronise", "In a row")]
+    print(f"| | {' | '.join(clocks)} |\n{'|---' * 7}|", flush=True)
     benchmarks = {"compile": compiled, "profiles": profiles}
     with torch.no_grad():
         for name in sys.argv[1:] or benchmarks:
-            benchmarks[name](torchvision.models.resnet50().cuda().eval())
+            benchmarks[name]()

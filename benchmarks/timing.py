@@ -1,4 +1,4 @@
-"""The two clocks. Each gives a list of microseconds for one call."""
+"""The clocks. Each gives a list of microseconds for one call."""
 
 import time
 
@@ -36,3 +36,13 @@ def with_a_synchronise(function, *inputs):
         torch.cuda.synchronize()
         times.append((time.perf_counter() - start) * 1e6)
     return times[WARM_UP:]
+
+
+def in_a_row(function, *inputs):
+    """The host works on each call while the GPU runs the last."""
+
+    def calls():
+        for _ in range(CALLS_PER_GRAPH):
+            function(*inputs)
+
+    return [total / CALLS_PER_GRAPH for total in with_a_synchronise(calls)]

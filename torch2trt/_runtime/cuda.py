@@ -22,6 +22,14 @@ def call(name: str, *arguments: Any) -> None:
         raise RuntimeError(f"{name} failed with CUDA error {status}")
 
 
+def kernel(source: str, name: str) -> c_void_p:
+    """The driver compiles the PTX. The result belongs to the current device."""
+    module, function = c_void_p(), c_void_p()
+    call("cuModuleLoadData", byref(module), source.encode())
+    call("cuModuleGetFunction", byref(function), module, name.encode())
+    return function
+
+
 class OwnStream:
     """torch's streams come from a small pool, so one of those may also be some other thread's."""
 

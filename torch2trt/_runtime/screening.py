@@ -10,7 +10,7 @@ import ctypes
 import functools
 import itertools
 import time
-from ctypes import byref, c_float, c_uint32, c_uint64, c_void_p
+from ctypes import c_float, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
@@ -116,8 +116,4 @@ def source(dtype: torch.dtype) -> str:
 
 @functools.lru_cache(maxsize=None)
 def _kernel(dtype: torch.dtype, device: int) -> c_void_p:
-    """A module belongs to the current device."""
-    module, kernel = c_void_p(), c_void_p()
-    cuda.call("cuModuleLoadData", byref(module), source(dtype).encode())
-    cuda.call("cuModuleGetFunction", byref(kernel), module, b"screen")
-    return kernel
+    return cuda.kernel(source(dtype), "screen")

@@ -106,6 +106,11 @@ class Graph:
         return values
 
 
+def picker(names: Sequence[str]) -> Callable[[Values], Sequence[Any]]:
+    """Looks up hundreds of weights in one call."""
+    return operator.itemgetter(*names) if len(names) > 1 else lambda values: [values[name] for name in names]
+
+
 def filled(tree: Any, values: Values) -> Any:
     return map_leaves(Ref, lambda ref: values[ref.name], tree)
 

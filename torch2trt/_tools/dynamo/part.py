@@ -15,7 +15,7 @@ from ..._base.errors import ConversionError, warn_caller
 from ..._base.trees import leaves, replace_leaves
 from ..._numerics import REFUSALS
 from .engines import Conversion, PartEngine, Source
-from .graph import Graph, Op, Ref, Schedule, Values
+from .graph import Graph, Op, Ref, Schedule, Values, picker
 from .settings import Settings
 from .trial import NEEDS_GRADIENTS, Seen, needs_gradients
 from .weights import Weights
@@ -48,6 +48,7 @@ class Part:
         self._graph, self._settings = graph, settings
         self._constants: list[str] = []
         self._parameters: list[str] = []
+        self._pick_parameters = picker(())
         self._instances: dict[tuple[int, ...], _Instance] = {}
         self._rebuilds = 0
         self._failures: dict[str, str] = {}  # why there is no engine for these shapes and numbers
@@ -61,6 +62,7 @@ class Part:
         """Its first engine. Raises `ConversionError`."""
         tensors = [name for name in self.reads if isinstance(values[name], torch.Tensor)]
         self._parameters = [name for name in tensors if isinstance(values[name], torch.nn.Parameter)]
+        self._pick_parameters = picker(self._parameters)
         self._constants = [name for name in tensors if name in self._graph.weights]
         self._add_engine(values)
 
@@ -82,17 +84,16 @@ class Part:
         instance = self._instances.get(self._key(values))
         engine = instance and next((each for each in instance.engines if each.takes(values)), None)
         if instance:
-            weights = [values[name] for name in instance.weights.names]
             try:
-                holds = instance.weights.hold_during(weights, lambda: self._launch(engine, values) if engine else None)
+                holds = instance.weights.hold_during(values, lambda: self._launch(engine, values) if engine else None)
             except REFUSALS as refusal:
-                if not instance.weights.changed(weights):
+                if not instance.weights.changed(values):
                     return str(refusal)
                 holds = False
             if holds and engine:
                 return ""
             if not holds:
-                self._forget(values, instance.weights.changed(weights))
+                self._forget(values, instance.weights.changed(values))
         return self._rebuild_and_run(values, is_rebuild=instance is not None)
 
     def _rebuild_and_run(self, values: Values, is_rebuild: bool) -> str:
@@ -115,7 +116,7 @@ class Part:
         return ""
 
     def _key(self, values: Values) -> tuple[int, ...]:
-        return tuple([id(values[name]) for name in self._parameters])
+        return tuple(map(id, self._pick_parameters(values)))
 
     def _forget(self, values: Values, changed: set[str]) -> None:
         """Buffers that change while the parameters stay are state, such as a cache. They are inputs from now on."""
