@@ -32,6 +32,7 @@ nav:
       - guide/state.md
       - guide/torch-compile.md
       - guide/half-and-int8.md
+      - guide/new-weights.md
       - guide/wrong-result.md
       - guide/jetson.md
       - guide/cpp-and-triton.md

@@ -1,6 +1,6 @@
-"""ResNet-50 split by `torch.compile`, and ResNet-18 with two shape profiles, each beside a plain half-precision engine.
+"""ResNet-50 split by `torch.compile`, and ResNet-18 with two profiles or refitted, each beside a plain half engine.
 
-Name `compile` or `profiles` to run only that one.
+Name `compile`, `profiles` or `refit` to run only that one.
 """
 
 import copy
@@ -33,7 +33,7 @@ def images(batch):
 def built(what, function, *arguments, **keywords):
     start = time.perf_counter()
     result = function(*arguments, **keywords)
-    print(f"Built {what} in {time.perf_counter() - start:.0f} s.", file=sys.stderr, flush=True)
+    print(f"Built {what} in {time.perf_counter() - start:.1f} s.", file=sys.stderr, flush=True)
     return result
 
 
@@ -68,13 +68,24 @@ def profiles():
         row(f"ResNet-18 with two profiles, at batch {len(x)}", both, alone, x)
 
 
+def refit():
+    first, second = (torchvision.models.resnet18().cuda().eval() for _ in range(2))
+    x, options = images(1), {**OPTIONS, "build_cache": False}
+    converted = built("a refittable engine", torch2trt.torch2trt, first, [x], refittable=True, **options)
+    start = time.perf_counter()
+    torch2trt.refit(second, converted, [x])
+    print(f"Refitted it in {time.perf_counter() - start:.1f} s.", file=sys.stderr, flush=True)
+    plain = built("a plain engine", torch2trt.torch2trt, second, [x], **OPTIONS)
+    row("ResNet-18 refitted, at batch 1", converted, plain, x)
+
+
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a GPU.")
     print(f"{torch.cuda.get_device_name()}, TensorRT {torch2trt.trt.__version__}, torch {torch.__version__}\n")
     clocks = [f"{clock}, µs | A plain engine's | Share of its speed" for clock in ("With a synchronise", "In a row")]
     print(f"| | {' | '.join(clocks)} |\n{'|---' * 7}|", flush=True)
-    benchmarks = {"compile": compiled, "profiles": profiles}
+    benchmarks = {"compile": compiled, "profiles": profiles, "refit": refit}
     with torch.no_grad():
         for name in sys.argv[1:] or benchmarks:
             benchmarks[name]()

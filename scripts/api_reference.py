@@ -19,7 +19,7 @@ from torch2trt._tools.verify.report import Report
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "reference" / "api.md"
 FUNCTIONS = (
-    *("torch2trt", "check", "verify", "diagnose", "reference", "compile_report"),
+    *("torch2trt", "check", "verify", "diagnose", "reference", "refit", "compile_report"),
     *("aten_converter", "tensorrt_converter"),
 )
 ERRORS = "ConversionError", "UnsupportedOpError", "BuildError"

@@ -16,6 +16,7 @@ from ._tools.check import check as check
 from ._tools.diagnose import diagnose as diagnose
 from ._tools.dynamo.report import compile_report as compile_report
 from ._tools.reference import reference as reference
+from ._tools.refit import refit as refit
 from ._tools.verify import verify as verify
 from .torch2trt import __getattr__ as _needing_tensorrt
 from .torch2trt import torch2trt as torch2trt
@@ -27,7 +28,7 @@ if not (_Path(__file__).parent / "converters").is_dir():
 __version__ = "1.1.0"
 if not _typing.TYPE_CHECKING:  # a type checker cannot read a computed list, and follows the imports instead
     __all__ = ["BuildError", "ConversionError", "UnsupportedOpError", "aten_converter"]
-    __all__ += ["check", "compile_report", "diagnose", "reference", "verify"]
+    __all__ += ["check", "compile_report", "diagnose", "reference", "refit", "verify"]
     __all__ += [*_importlib.import_module(".torch2trt", __name__).__all__, "math", "nn"]
 
 

@@ -71,6 +71,7 @@ def torch2trt(
     optimization_level: int | None = None,
     for_profiling: bool = False,
     shape_profiles: Sequence[Any] | None = None,
+    refittable: bool = False,
     **kwargs: Any,
 ) -> TRTModule:
     """Converts `module`, as called by `module(*inputs)`, to a module that runs a TensorRT engine.
@@ -132,6 +133,8 @@ def torch2trt(
         shape_profiles: Several shapes or ranges, each with kernels of its own, in place of `min_shapes` and its kin.
             Each is shapes nested like `inputs`, or a dict of `min_shapes`, `max_shapes` and optionally `opt_shapes`,
             by default the greatest. A call takes the first that fits.
+        refittable: Lets `torch2trt.refit` give the engine other weights without a build. It may run more slowly. Not
+            with INT8, a DLA, `use_onnx` or `shape_profiles`.
         **kwargs: Shown to custom converters as `ctx.torch2trt_kwargs`.
 
     Returns:

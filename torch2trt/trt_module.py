@@ -321,6 +321,11 @@ def engine_of(module: TRTModule) -> Engine:
     return module._engine
 
 
+def replace_engine(module: TRTModule, engine: Engine) -> None:
+    """With one that has the same tensors. The state starts from this one's."""
+    module._adopt(engine)
+
+
 def running_signature(module: TRTModule) -> Signature:
     """Sets the module up as its first call does. An engine that was built elsewhere has no signature until then."""
     return module._prepared().signature

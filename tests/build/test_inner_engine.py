@@ -106,6 +106,24 @@ def test_the_tail_is_exact_and_keeps_its_checks(tails, tmp_path):
             call(images[0], rows + 1)
 
 
+def test_a_refit_leaves_the_tail_alone_so_one_with_parameters_is_not_split_off(tails):
+    (model, images), rows = whole_numbers(), on_device(torch.tensor([0, 63]))
+    with pytest.warns(UserWarning, match="tries again without fp16_mode"):
+        convert(model, images[0], rows, fp16_mode=True, refittable=True, plugins=True if HAS_GPU else None)
+    assert not tails
+
+    model.second = nn.Identity()
+    converted = convert(model, images[0], rows, fp16_mode=True, refittable=True, plugins=True if HAS_GPU else None)
+    model.head.weight.data.neg_()
+    torch2trt.refit(model, converted, [images[0], rows])
+    assert "precision: half" in repr(converted) and converted.routes[-1].route == "plugin"
+    assert_same(runner(converted)(images[1], rows), model(images[1], rows), 0)
+    if HAS_GPU:  # the stand-in hides the tail's constants
+        model.places += 1
+        with pytest.raises(torch2trt.ConversionError, match="other layers"):
+            torch2trt.refit(model, converted, [images[0], rows])
+
+
 @pytest.mark.parametrize("is_half, options", [(True, {}), (False, {"max_batch_size": 2})], ids=["half", "dynamic"])
 def test_a_tail_that_cannot_stand_alone_is_not_split_off(is_half, options, monkeypatch):
     splits, dtype = [], torch.float16 if is_half else torch.float32

@@ -30,7 +30,7 @@ def words(text):
 
 # Released versions promise these, so a name may be added but never taken away.
 IN_THE_PACKAGE = words("""
-    torch2trt check verify diagnose reference compile_report aten_converter tensorrt_converter TRTModule
+    torch2trt check verify diagnose reference refit compile_report aten_converter tensorrt_converter TRTModule
     ConversionError UnsupportedOpError BuildError __version__
     Dataset ListDataset TensorBatchDataset DatasetCalibrator DEFAULT_CALIBRATION_ALGORITHM Flattener Flatten Unflatten
     CONVERTERS ConversionContext get_conversion_context get_arg set_layer_precision
@@ -66,7 +66,7 @@ RESULTS = {
     "The result of `compile_report`": words("graphs"),
     "A part of a compiled graph": words("runs_in operations where reason engines calls_in_pytorch"),
 }
-FOR_THE_PACKAGE_ITSELF = {"engine_of", "module_of", "running_signature", "run_beside_the_state"}  # not in `__all__`
+FOR_THE_PACKAGE_ITSELF = words("engine_of module_of replace_engine running_signature run_beside_the_state")
 
 
 def public(names):

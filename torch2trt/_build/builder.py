@@ -32,6 +32,8 @@ def configure(builder: Any, inputs: Sequence[Input], options: Options, target: s
         _trt.set_optimization_level(config, options.optimization_level)
     if options.for_profiling:
         config.profiling_verbosity = _trt.library().ProfilingVerbosity.DETAILED
+    if options.refittable and not target:  # quirks.REFITS_ONLY_ON_A_GPU
+        config.set_flag(_trt.library().BuilderFlag.REFIT)
     if options.avg_timing_iterations is not None:
         config.avg_timing_iterations = options.avg_timing_iterations
     if any(port.dynamic_axes for port in inputs):

@@ -22,13 +22,16 @@ class Build(NamedTuple):
 
 
 def built(made: Definition, messages: list[str]) -> Build:
-    """The engine is loaded on the samples' GPU, but one for a target only if it is ever called."""
+    return Build(made.request, engine_for(made, _plan(made.request, made, messages)))
+
+
+def engine_for(made: Definition, plan: Any) -> Engine:
+    """It is loaded on the samples' GPU, but one for a target only if it is ever called."""
     request, target = made.request, made.request.target
-    plan = _plan(request, made, messages)
     platform = Platform(_trt.version(), target) if target else Platform.of(request.device)
     engine = Engine(plan, made.signature, platform, target, tuple(made.routes), made.network, made.borrowed)
     engine.initial_state = {slot.name: slot.sample(torch.device("cpu")) for slot in request.captured.state}
-    return Build(request, engine if target else engine.load(request.device))
+    return engine if target else engine.load(request.device)
 
 
 def can_be_built(made: Definition, messages: list[str]) -> bool:

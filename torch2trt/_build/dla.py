@@ -36,6 +36,8 @@ class Placement:
                 raise TypeError(f"A device type must be trt.DeviceType.GPU or trt.DeviceType.DLA, not {device_type!r}.")
         if not is_asked_for(options):
             return None
+        if options.refittable:
+            raise ValueError("refittable=True cannot be had with a DLA, which has no refit. Leave one of them out.")
         if is_dla(default) and any(port.dynamic_axes for port in ports):
             raise ValueError("A DLA takes only fixed shapes. Leave out min_shapes, max_shapes and max_batch_size.")
         names = submodule_names(model)

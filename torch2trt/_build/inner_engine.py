@@ -41,6 +41,8 @@ def possible_split(request: Request, graph: Graph, env: Environment) -> tuple[Gr
 
 def is_taken(request: Request, tail: Graph) -> bool:
     """With NMS the engine needs the library anyway. Any other must first have failed without."""
+    if request.options.refittable and any(x.is_learned for x in tail.constants()):
+        return False  # a refitter does not reach into a plugin
     return (request.options.has_inner_engine or any(node.op is SUPPRESS for node in tail.nodes)) and has_plugin()
 
 
@@ -108,7 +110,7 @@ def _passable(net: Net, x: Tensor) -> Tensor:
 
 
 def _plan(inner: Lowering, request: Request, builder: Any, messages: list[str], digest: str | None) -> Any:
-    network, config = inner.net.network, configure(builder, (), request.options)
+    network, config = inner.net.network, configure(builder, (), replace(request.options, refittable=False))
     if tf32.is_available(None, request.device):
         tf32.switch_on_if_harmless(config, network, inner.steps, tf32.Allowed.in_eager(request.captured.graph))
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-from typing import Any, Iterator
+from pathlib import Path
+from typing import Any, Callable, Iterator, Sequence
 
 from .. import _trt
 from .._base import files
 from .._base.capacity import is_out_of_memory
 from .._base.errors import ConversionError, FailsInEager, WrongEngine, warn_caller
 from .._ir.pixels import Scaling
-from .._ir.signature import LENGTHS_OUTPUT
+from .._ir.signature import LENGTHS_OUTPUT, Input
 from .._runtime import Names
 from .._runtime.export import deepstream
 from .._trt.plugins import library
@@ -23,19 +24,28 @@ from .outcome import Exit, Failure, Outcome, failing_on
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    path, kind = output.chosen(options.output, is_folder=options.triton is not None or options.deepstream)
-    output.check(path, kind, options.triton)
+    path, kind = output.prepared(options)
+    if options.refittable and kind != "checkpoint":
+        raise Failure("Only a checkpoint can be refitted. Write name.pth, from which refit writes any other --output.")
     arguments = settings.before_the_model(options)
-    serving = _serving(options, arguments)
+    if len(options.profile or ()) > 1 and (options.triton is not None or options.deepstream):
+        raise Failure("Triton and DeepStream get one range of shapes. Give it with --shape, in place of --profile.")
+    exporting = serving(options, lambda: samples.ports_of(arguments))
     need_builder(options.target)
     model = models.load(options)
     module = converted(model, **arguments, **settings.for_devices(options, model))
+    return written(module, path, kind, exporting, options)
+
+
+def written(
+    module: TRTModule, path: Path, kind: str, exporting: dict[str, Any], options: argparse.Namespace
+) -> Outcome:
     engine, data = engine_of(module), bytes(module.engine.serialize())
     facts = inspect.facts_of(saved.Saved(path, kind, None, data, engine, Names.of(engine.signature)))
     output.check(path, kind, options.triton)  # a file may have come during the build
     if kind == "export":
         with failing_on(ValueError, code=Exit.REFUSED):
-            facts["path"] = str(module.export(path, **serving))
+            facts["path"] = str(module.export(path, **exporting))
     elif kind == "checkpoint":
         module.save(path)
     else:
@@ -46,22 +56,21 @@ def run(options: argparse.Namespace) -> Outcome:
         if facts["checks"] or facts["conditions"] or facts["limits"] or is_padded:
             warn_caller("This engine's caller has checks to make. An export, -o folder/, lists them.")
     del facts["format_version"]
+    facts["refittable"] &= kind == "checkpoint"
     is_compared = options.verify and not engine.target
     ending = "It was compared with eager on this GPU." if is_compared else "The engine was built, but not run."
     return Outcome(f"{inspect.text_of(facts)}\n\n{ending}", {**facts, "compared_with_eager": is_compared})
 
 
-def _serving(options: argparse.Namespace, arguments: dict[str, Any]) -> dict[str, Any]:
+def serving(options: argparse.Namespace, ports: Callable[[], Sequence[Input]]) -> dict[str, Any]:
     """The arguments of `export`."""
     if options.triton is None and not options.triton_checks:
         raise Failure("--no-triton-checks has no effect without --triton.")
-    if len(options.profile or ()) > 1 and (options.triton is not None or options.deepstream):
-        raise Failure("Triton and DeepStream get one range of shapes. Give it with --shape, in place of --profile.")
     if not options.deepstream:
         return {"triton": options.triton, "triton_checks": options.triton_checks}
     scaling = scaling_of(options, "--deepstream")
     with failing_on(TypeError, ValueError):
-        deepstream.check_inputs(samples.ports_of(arguments), Scaling.of(scaling))
+        deepstream.check_inputs(ports(), Scaling.of(scaling))
     return {"deepstream": scaling}
 
 

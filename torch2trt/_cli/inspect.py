@@ -43,6 +43,7 @@ def facts_of(file: saved.Saved) -> dict[str, Any]:
         "engine_bytes": len(file.data),
         "built_with": engine.built_with and str(engine.built_with),
         "precision": signature and signature.precision,
+        "refittable": bool(engine.recipe),
         **{side: entry[side] or [{"name": name} for name in names[side] or ()] or None for side in names},
         "conditions": entry["conditions"],
         "checks": entry["checks"],
@@ -63,6 +64,7 @@ def text_of(facts: dict[str, Any]) -> str:
             f"{one_line(limit['input'])}: {Limit(limit['magnitude'], tuple(limit['takes']))}"
             for limit in facts["limits"] or ()
         ],
+        "Refittable": ["yes"] * facts["refittable"],
         "Plugins": facts["plugins"],
         "Conditions": [condition["message"] for condition in facts["conditions"] or ()],
         "Routes": [str(Route(**route)) for route in facts["routes"]],

@@ -1,7 +1,8 @@
-"""Where `convert` writes."""
+"""Where `convert` and `refit` write."""
 
 from __future__ import annotations
 
+import argparse
 import os
 from pathlib import Path
 
@@ -14,8 +15,14 @@ from .outcome import Failure, failing_on
 _WOULD_BE_LOST = "which this would replace. Delete it, or choose another --output."
 
 
-def chosen(text: str, is_folder: bool = False) -> tuple[Path, str]:
-    """The path, and what it is to hold: an "export", an "engine" or a "checkpoint"."""
+def prepared(options: argparse.Namespace) -> tuple[Path, str]:
+    """The path, once it is checked, and what it is to hold: an "export", an "engine" or a "checkpoint"."""
+    path, kind = _chosen(options.output, is_folder=options.triton is not None or options.deepstream)
+    check(path, kind, options.triton)
+    return path, kind
+
+
+def _chosen(text: str, is_folder: bool) -> tuple[Path, str]:
     if not text.strip():  # as from an unset variable
         raise Failure("--output is empty.")
     path = Path(text).expanduser()

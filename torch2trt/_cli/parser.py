@@ -23,6 +23,7 @@ _MODEL = (
 )
 _DATA = "a .npy, a .npz, a file from torch.save, an image, or a folder of them"
 _FILE = "a checkpoint, a plain engine or the folder of an export"
+_OUTPUT = "model.pth, model.engine, or folder/ for an export"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,10 +46,18 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
     convert = command("convert", "convert a model and save the engine")
     convert.add_argument("model", help=_MODEL)
-    convert.add_argument("-o", "--output", required=True, help="model.pth, model.engine, or folder/ for an export")
+    convert.add_argument("-o", "--output", required=True, help=_OUTPUT)
     _add_model_and_inputs(convert)
     _add_conversion(convert)
     _add_serving(convert)
+
+    refit = command("refit", "give a refittable engine the weights of a model, without a build")
+    refit.add_argument("file", type=_path, help="a checkpoint from convert --refittable")
+    refit.add_argument("model", help=_MODEL)
+    refit.add_argument("-o", "--output", required=True, help=_OUTPUT)
+    refit.add_argument("--no-verify", action="store_false", dest="verify", help="skip the comparison with eager")
+    _add_model_and_inputs(refit)
+    _add_serving(refit)
 
     check = command("check", "say whether a model converts, and with --dla what a DLA would take. It needs no GPU")
     check.add_argument("model", help=_MODEL)
@@ -112,6 +121,7 @@ def _add_conversion(parser: argparse.ArgumentParser) -> None:
     purpose = "5 searches longest. From TensorRT 8.6"
     add("--optimization-level", type=int, choices=range(6), metavar="0..5", help=purpose)
     add("--for-profiling", action="store_true", help="keep the layers' details, at some cost to each launch")
+    add("--refittable", action="store_true", help="let the refit command give the checkpoint other weights")
     add("--target", metavar="GPU", help="with TensorRT-RTX, the GPU to build for, such as sm_89")
     add("--no-verify", action="store_false", dest="verify", help="skip the comparison with eager")
     add("--no-build-cache", action="store_false", dest="build_cache", help="neither reuse nor keep timings and engines")

@@ -150,6 +150,14 @@ def for_engine(options: argparse.Namespace, signature: Signature, file: Path | N
     return inputs
 
 
+def for_refit(options: argparse.Namespace, signature: Signature) -> Any:
+    """As for a conversion: the first rows of a stack, and by default random values."""
+    if (inputs := asked_for(options, signature)) is None:
+        return structure_of(signature).unflatten(random(signature.inputs))
+    with failing_on(TypeError, ValueError):
+        return structure_of(signature).unflatten([*map(_first_rows, signature.tensors_of(inputs), signature.inputs)])
+
+
 class Folder(Dataset):
     """A call for each file in the folder of --inputs."""
 

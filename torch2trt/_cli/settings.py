@@ -16,7 +16,7 @@ from .outcome import Exit, Failure
 _PASSED_ON = (
     *("keep_float32", "widen_sums", "resize", "plugins", "target", "verify", "workspace_limit", "optimization_level"),
     *("for_profiling", "input_names", "output_names", "max_batch_size", "int8_route", "gpu_fallback", "onnx_opset"),
-    *("avg_timing_iterations", "build_cache"),
+    *("avg_timing_iterations", "build_cache", "refittable"),
 )
 _RENAMED = {"fp16": "fp16_mode", "int8": "int8_mode", "onnx": "use_onnx", "calibration_cache": "int8_calib_cache"}
 _ALGORITHMS = {"entropy": "ENTROPY_CALIBRATION_2", "minmax": "MINMAX_CALIBRATION"}

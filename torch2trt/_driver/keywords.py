@@ -20,6 +20,7 @@ from .._ir.options import KEYWORDS, Options
 _FLAGS = {
     **dict.fromkeys(["fp16_mode", "int8_mode", "use_onnx", "strict_type_constraints", "for_profiling"], False),
     **dict.fromkeys(["plugins", "widen_sums"], None),
+    "refittable": False,
     **dict.fromkeys(["keep_network", "gpu_fallback", "build_cache", "verify"], ...),
 }
 _NUMBERS = {
@@ -32,6 +33,11 @@ _NUMBERS = {
     "dla_core": (0, 2**31 - 1),
 }
 _CHOICES = {"resize": ("auto", "exact-layers", "plugin"), "int8_route": ("auto", "calibrator", "qdq")}
+_NOT_REFITTABLE = {
+    "int8_mode": "other weights need other ranges",
+    "use_onnx": "a refit needs the network that the converters make",
+    "shape_profiles": "TensorRT 8.5 refits only an engine with one profile",
+}
 _SEVERITIES = range(5)  # of trt.Logger
 
 
@@ -117,3 +123,6 @@ def _check_combinations(options: Options) -> None:
     if options.widen_sums and (options.int8_mode or options.use_onnx):
         other = "int8_mode" if options.int8_mode else "use_onnx"
         raise ValueError(f"widen_sums=True cannot be had with {other}. Leave one of them out.")
+    for name, reason in _NOT_REFITTABLE.items() if options.refittable else ():
+        if getattr(options, name):
+            raise ValueError(f"refittable=True cannot be had with {name}: {reason}. Leave one of them out.")

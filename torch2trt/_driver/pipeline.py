@@ -22,6 +22,7 @@ from .attempts import Attempts
 from .narrowing import narrowed
 from .opening import opened
 from .precautions import with_precautions
+from .recipe import Recipe
 from .verification import verifier
 
 _ADVICE = (
@@ -42,12 +43,18 @@ def convert(model: Any, inputs: Any, options: Options) -> Engine:
             first, *others = attempts.failed
             tried = [f"It is no better with {_changes(first, other)}." for other in others]
             raise WrongEngine("\n".join([attempts.mismatch, *tried, _ADVICE])) from None
-        engine = (_in_the_place_of_a_wrong_one(build, attempts) if attempts.mismatch else build).engine
-        assert engine.signature
-        engine.signature = replace(engine.signature, mixes_rows=why_rows_may_mix(request.captured, request.ports))
+        build = _in_the_place_of_a_wrong_one(build, attempts) if attempts.mismatch else build
+        build.engine.recipe = vars(Recipe.of(build)) if options.refittable else None
+        engine = finished(build.engine, request)
     if not options.plugins and options.resize != "plugin" and any(each.route == "plugin" for each in engine.routes):
         _tell_of_the_library()
-    return engine if options.keep_network else replace(engine, network=None, borrowed=None)
+    return engine
+
+
+def finished(engine: Engine, request: Request) -> Engine:
+    assert engine.signature
+    engine.signature = replace(engine.signature, mixes_rows=why_rows_may_mix(request.captured, request.ports))
+    return engine if request.options.keep_network else replace(engine, network=None, borrowed=None)
 
 
 def rehearse_conversion(model: Any, inputs: Any, options: Options) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from .._base.errors import Location
 from .._build.half_sums_probe import adds_in_half
 from .._build.request import Request
 from .._numerics import has_tf32, is_product, products_to_widen
@@ -13,7 +14,8 @@ from .._safety import safeguards_for
 
 
 def with_precautions(request: Request) -> Request:
-    return _with_sums_chosen(with_safeguards(request))
+    request = replace(with_safeguards(request), to_widen=())
+    return replace(request, to_widen=further_sums(request))
 
 
 def with_safeguards(request: Request) -> Request:
@@ -21,14 +23,17 @@ def with_safeguards(request: Request) -> Request:
     return replace(request, safeguards=safeguards)
 
 
-def _with_sums_chosen(request: Request) -> Request:
-    """Without TF32, as on Xavier, a widened product would leave the tensor cores. So there it must be asked for."""
+def further_sums(request: Request) -> list[Location]:
+    """The products to widen, beside those that the request has.
+
+    Without TF32, as on Xavier, a widened product would leave the tensor cores. So there it must be asked for.
+    """
     captured, options, widens = request.captured, request.options, request.options.widen_sums
     if widens is None:
         is_ours_to_type = not (request.calibration or request.placement or options.use_onnx)
         has_products = any(map(is_product, captured.graph.nodes)) and not captured.problems
         widens = options.fp16_mode and is_ours_to_type and has_products and has_tf32(request.device) and adds_in_half()
     if not widens or captured.problems:
-        return replace(request, to_widen=())
+        return []
     captured = replace(captured, graph=folded(decomposed(captured.graph, captured.symbols, only_ours=True)))
-    return replace(request, to_widen=products_to_widen(captured, options.fp16_mode, request.kept))
+    return products_to_widen(captured, options.fp16_mode, request.kept, request.to_widen)

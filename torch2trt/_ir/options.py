@@ -47,6 +47,7 @@ class Options:
     optimization_level: int | None = None
     for_profiling: bool = False
     shape_profiles: Any = None
+    refittable: bool = False
 
     others: Mapping[str, Any] = field(default_factory=dict)  # the module, the inputs and unknown keywords
     unbuilt_resizes: frozenset[Location] = frozenset()  # these must avoid the layer, after a failed build

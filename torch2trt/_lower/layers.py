@@ -69,6 +69,7 @@ class Layers:
         self.pins_precisions = uses_half and not _trt.is_strongly_typed()
         self.unpinned: tuple[str, ...] = ()  # the types of layer whose precision is now left to the builder
         self.has_plain_views = False  # with no care for `quirks.MISLAYS_DYNAMIC_VIEWS`, as 1.0.0 had from TensorRT 10
+        self.shares_weights = True  # those that are equal
         self.has_bfloat16 = False  # TensorRT and the GPU both
         self.multiplies_in_bfloat16 = False  # for now, products take their float32 operands as that
         self._messages = messages
@@ -90,7 +91,7 @@ class Layers:
         if value is None or not value.numel():
             return self.trt.Weights(_trt.to_trt_dtype(dtype))
         array = torch.empty(value.shape, dtype=dtype, device="cpu").copy_(value.detach()).view(-1).numpy()
-        if array.size >= _LEAST_SHARED:  # as for a layer that is called in a loop
+        if array.size >= _LEAST_SHARED and self.shares_weights:  # as for a layer that is called in a loop
             alike = self.once((dtype, array.size, array[:: array.size // 64].tobytes()), lambda: array)
             array = alike if alike is array or np.array_equal(alike.view(np.uint8), array.view(np.uint8)) else array
         self.arrays.append(array)

@@ -36,6 +36,7 @@ class Net(Layers):
         super().__init__(network, uses_half, messages, ranges)
         self.uses_half, self.env = uses_half, env or Environment()
         self.has_plain_views = self.env.options.has_first_layers and _trt.has_strong_typing()
+        self.shares_weights = not self.env.options.refittable  # the next ones may differ
         self.routes: list[Route] = []
         self.index_faults: list[Tensor] = []  # each call fails unless all are 0
         self.fault_reasons: list[str] = []  # one for each; empty for an index that is out of range

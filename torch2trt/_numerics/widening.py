@@ -22,10 +22,15 @@ _TOLERATED, _GOAL = 1.6, 1.35
 _MOST_GROUPS = 64  # each costs a run from there on, so that the time grows only in step with the graph
 
 
-def products_to_widen(captured: Capture, fp16_mode: bool, kept: Collection[str]) -> list[Location]:
+def products_to_widen(
+    captured: Capture, fp16_mode: bool, kept: Collection[str], widened: Collection[Location] = ()
+) -> list[Location]:
     """Their locations, in a graph whose constants are folded. `kept` are submodules that `fp16_mode` leaves alone."""
+    origins = {location.origin for location in widened}
 
     def is_in_half(node: Node) -> bool:
+        if node.origin in origins:
+            return False
         return node.outputs[0].dtype == torch.float16 or (fp16_mode and node.location.submodule not in kept)
 
     if captured.problems or any(node.is_random for node in captured.graph.nodes):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import io
 import json
@@ -20,13 +21,13 @@ from .engine import RECOVERY, ZIP_MAGIC, Engine, Names, Platform
 from .state import bytes_of
 
 FORMAT_VERSION = 6
-_PLAIN_VERSION = 5  # with no state and one shape profile. Earlier releases read it
+_PLAIN_VERSION = 5  # with no state, no recipe and one shape profile. Earlier releases read it
 _OLDEST_VERSION = 4
 _NVIDIAS_VERSION = 0  # its checkpoints have none
 _DESCRIBING_KEYS = (*Names._fields, "signature", "built_with", "target", "routes")
 REQUIRED_KEYS = ("engine", "input_names", "output_names")
 _STATE_KEYS = ("state", "initial_state")
-KEYS = ("engine", *_DESCRIBING_KEYS, *_STATE_KEYS, "format_version", "engine_size", "checksum")
+KEYS = ("engine", *_DESCRIBING_KEYS, *_STATE_KEYS, "recipe", "format_version", "engine_size", "checksum")
 _ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 _OTHER_SUFFIXES = (
     *(".onnx", ".ort", ".safetensors", ".pt2", ".torchscript", ".tflite", ".pb", ".uff", ".wts", ".gguf", ".h5"),
@@ -42,13 +43,15 @@ def entries_of(engine: Engine, names: Names, state: Mapping[str, torch.Tensor]) 
         "engine": data,
         # NVIDIA's loader takes a missing flattener, but not None.
         **{key: value for key, value in names._asdict().items() if value is not None or key in REQUIRED_KEYS},
-        "format_version": FORMAT_VERSION if state or has_profiles else _PLAIN_VERSION,
+        "format_version": FORMAT_VERSION if state or has_profiles or engine.recipe else _PLAIN_VERSION,
         "signature": engine.signature and engine.signature.to_dict(),
         "built_with": str(engine.built_with or ""),
         "target": engine.target,
         "routes": [route._asdict() for route in engine.routes],
         "engine_size": len(data),
     }
+    if engine.recipe:
+        saved["recipe"] = copy.deepcopy(engine.recipe)
     if state:
         saved.update(state=state, initial_state={name: x.clone() for name, x in engine.initial_state.items()})
     return {**saved, "checksum": _checksum(saved)}
@@ -81,6 +84,7 @@ def read(saved: Mapping[str, Any], subject: str) -> tuple[Engine, Names]:
             saved.get("target"),
             tuple(Route(**route) for route in saved.get("routes", ())),
             initial_state={name: x.to("cpu", copy=True) for name, x in saved.get("initial_state", {}).items()},
+            recipe=copy.deepcopy(saved.get("recipe")),
         )
         nestings = (saved.get(key) for key in ("input_flattener", "output_flattener"))
         flatteners = ({"schema": x["schema"], "size": x["size"]} if x else None for x in nestings)
@@ -134,6 +138,8 @@ def _check_intact(saved: Mapping[str, Any], subject: str) -> None:
 def _checksum(saved: Mapping[str, Any]) -> str:
     digest = hashlib.sha256(saved["engine"])
     digest.update(json.dumps([saved.get(key) for key in _DESCRIBING_KEYS], skipkeys=True, default=str).encode())
+    if "recipe" in saved:
+        digest.update(json.dumps(saved["recipe"]).encode())
     for name, x in (entry for key in _STATE_KEYS for entry in saved.get(key, {}).items()):
         digest.update(f"{name} {x.dtype} {list(x.shape)}".encode() + bytes_of(x))
     return digest.hexdigest()

@@ -18,7 +18,7 @@ def describe(engine: Engine, names: Names) -> str:
     purpose = f", for {engine.built_with}" if engine.built_with else ""
     summary = f"{_size_text(engine.size)}{purpose}{', not for a Jetson' if engine.target else ''}"
     ports = _of_signature(signature) if signature else _of_engine(engine, names)
-    return "\n".join([*ports, f"precision: {precision}", f"engine: {summary}"])
+    return "\n".join([*ports, f"precision: {precision}", f"engine: {summary}", *["refittable"] * bool(engine.recipe)])
 
 
 def _of_signature(signature: Signature) -> list[str]:

@@ -69,6 +69,7 @@ class Engine:
     borrowed: object = None  # what the network points into
     device: torch.device | None = None  # once it is loaded
     initial_state: Mapping[str, torch.Tensor] = field(default_factory=dict)  # on the CPU, and never written
+    recipe: Mapping[str, Any] | None = None  # if it is refittable. Only the driver reads it
     _size: int | None = None
 
     def __post_init__(self) -> None:

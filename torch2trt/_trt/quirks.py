@@ -149,6 +149,11 @@ LACKS_DLA = Quirk(
     "Asking for a DLA is an error.",
     Versions("10.8 to 11.3", lambda: (10, 8) <= tuple(map(int, _trt.library().__version__.split(".")[:2])) < (11, 4)),
 )
+REFITS_ONLY_ON_A_GPU = Quirk(
+    "With no GPU, RTX fails to build any refittable engine, and loads none.",
+    "An engine for a target is built without the flag. A refit makes all its checks, and then builds it again.",
+    _FROM_TEN,
+)
 WAITS_ON_THE_DEFAULT_STREAM = Quirk(
     "10.3's headers say that an enqueue on CUDA's default stream also synchronises.",
     "The engine runs on a stream of its own, joined by events.",
