@@ -1,5 +1,7 @@
 """The command on the files that people have: models, samples and calibration data."""
 
+import json
+import pickle
 import sys
 
 import numpy as np
@@ -12,6 +14,7 @@ from torch2trt import _trt
 from torch2trt._cli import convert, models, settings
 from torch2trt._cli.outcome import Exit
 from torch2trt._cli.parser import parse
+from torch2trt._cli.wording import with_options
 
 pytestmark = pytest.mark.filterwarnings("ignore:This engine is for TensorRT-RTX", "ignore:.*torch.jit.*deprecated")
 X = floats(1, 3, 4, 6)
@@ -67,6 +70,30 @@ def test_a_pickled_model_needs_to_be_trusted(model, command):
     assert computes_like("whole.pt --allow-pickle", model)
 
 
+def test_so_does_one_from_pickle_itself(model, command, tmp_path):
+    (tmp_path / "plain.pkl").write_bytes(pickle.dumps(model))
+    torch.save(model, "old.pt", _use_new_zipfile_serialization=False)
+    for name in ("plain.pkl", "old.pt"):
+        assert "pass --allow-pickle" in command(f"check {name} --shape 1x3x4x6", Exit.USAGE)
+        assert computes_like(f"{name} --allow-pickle", model)
+
+
+@pytest.mark.parametrize(
+    "contents, words",
+    [
+        (b"", "is empty"),
+        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (b"\n<!DOCTYPE html>", "a web page"),
+        (b"1.0,2.0\n{", "is not from torch.save"),
+    ],
+)
+def test_a_file_that_is_no_pickle_is_not_to_be_trusted_as_one(contents, words, command, tmp_path):
+    (tmp_path / "file.pt").write_bytes(contents)
+    for line in ("file.pt --shape 1x3", "script.pt --inputs file.pt", "script.pt --shape 1x3 --weights file.pt"):
+        (message,) = command(f"check {line}", Exit.USAGE).splitlines()
+        assert words in message and "pickle" not in message
+
+
 def test_a_trainers_checkpoint_of_halved_models(model, command):
     other = nn.Sequential(nn.Conv2d(3, 4, 1), *model[1:]).half()
     torch.save({"epoch": -1, "model": model.half(), "ema": None}, "best.pt")
@@ -77,7 +104,7 @@ def test_a_trainers_checkpoint_of_halved_models(model, command):
             assert computes_like(f"{line} --allow-pickle", model.float())
 
 
-def test_a_hugging_face_folder_keeps_its_head_and_a_name_is_not_downloaded(command):
+def test_a_hugging_face_folder_keeps_its_head_and_a_name_is_not_downloaded(command, tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], num_labels=5)
     saved = transformers.ResNetForImageClassification(config).eval()
@@ -87,6 +114,10 @@ def test_a_hugging_face_folder_keeps_its_head_and_a_name_is_not_downloaded(comma
     assert "pass --pretrained" in command("check nobody/nothing --shape 1x3", Exit.USAGE)
     saved.save_pretrained("headless", state_dict={k: v for k, v in saved.state_dict().items() if "classifier" not in k})
     assert "would be random: classifier" in command("check headless --shape 1x3", Exit.USAGE)
+    assert "Give its folder" in command("check saved/config.json --shape 1x3", Exit.USAGE)
+    path = tmp_path / "saved" / "config.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), "architectures": ["OwnClassifier"]}))
+    assert "would leave out classifier" in command("check saved --shape 1x3", Exit.USAGE)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +159,20 @@ def test_an_image_is_scaled_as_stated(images):
         torch.testing.assert_close(found, (PLANES.flip(1) / 255 - mean) / 0.5)
     assert sample("--inputs images --scale 1 --shape 2x1x8x9").shape == (2, 1, 8, 9)
     assert torch.equal(sample("--inputs images --scale 1 --shape 1x4x6x3:uint8")[0], torch.from_numpy(PIXELS))
+
+
+@pytest.mark.parametrize("scaling", ["--scale 255", "--scale 1/255 --mean 123.7,116.3,103.5"])
+def test_a_scaling_in_other_units_gets_a_warning(scaling, images):
+    with pytest.warns(UserWarning, match="multiplied by --scale"):
+        sample(f"--inputs images/2.png {scaling}")
+
+
+def test_linked_folders_are_entered_once(images, tmp_path):
+    (tmp_path / "subset").mkdir()
+    images.fromarray(PIXELS).save("subset/download.jfif", "JPEG")
+    (tmp_path / "subset" / "all").symlink_to(tmp_path / "images")
+    (tmp_path / "images" / "back").symlink_to(tmp_path / "subset")
+    assert len(arguments("--shape 1x3x4x6 --int8 --calibration subset --scale 1")["int8_calib_dataset"]) == 4
 
 
 def test_a_photograph_is_turned_upright(images):
@@ -181,6 +226,12 @@ def test_profiles_give_each_inputs_range_by_its_keyword(command):
     assert "the same inputs" in command("check script.pt --profile 1x3 --profile 1x3 2x2", Exit.USAGE)
 
 
+def test_messages_name_the_commands_options(command):
+    assert "Pass --fp16 or --int8." in command("check script.pt --shape 1x3x4x6 --dla")
+    assert "--input-names has 2" in command("check script.pt --shape 1x3x4x6 --input-names a,b", Exit.USAGE)
+    assert with_options("See a/fp16_mode.py:\n  f(x, fp16_mode )") == "See a/fp16_mode.py:\n  f(x, fp16_mode )"
+
+
 def test_check_gives_the_reasons_and_what_a_dla_would_take(command):
     torch.save(nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU(), nn.MaxPool2d(9), nn.Tanh(), nn.ReLU()), "net.pt")
     line = "check net.pt --allow-pickle --shape 1x3x9x9 --fp16 --dla --on-gpu 4"
@@ -197,6 +248,10 @@ def test_check_gives_the_reasons_and_what_a_dla_would_take(command):
         ("y11.pt --shape 1x3", "y11.pt does not exist"),
         ("images/ --shape 1x3", "no config.json"),
         ("weights.pt --shape 1x3", "give this file as --weights"),
+        ("x.npy --shape 1x3", "is for --inputs"),
+        ("https://huggingface.co/owner/name --shape 1x3", "is an address"),
+        ("script.pt --shape 1:8x3", "is not a shape"),
+        ("script.pt --inputs images --scale 1 --std 0", "--std must be above 0"),
         ("cut.pt --shape 1x3", "damaged or truncated"),
         ("script.pt --shape 1x3 --model-arg a=1", "takes no --model-arg"),
         ("script.pt --inputs images", "--scale 1/255"),

@@ -138,6 +138,30 @@ def test_indices_that_cannot_be_made_up_stay_in_pytorch():
     assert places() == ["engine", "pytorch"] and "cannot be checked" in reasons()
 
 
+def test_the_fused_paths_of_torchs_attention_convert():
+    layer, attention = (
+        nn.TransformerEncoderLayer(4, 2, 4, batch_first=True),
+        nn.MultiheadAttention(4, 2, batch_first=True),
+    )
+    layer.to(DEVICE).eval(), attention.to(DEVICE).eval()
+
+    def model(x):
+        y = layer(x)
+        return attention(y, y, y, need_weights=False)[0], attention(x, x, x)[1]
+
+    assert_same(compiled(model)(x := values(2, 3, 4)), model(x), 1e-4)
+    assert set(places()) == {"engine"}
+
+
+def test_a_tensor_of_literals_does_not_split_an_engine():
+    def model(x):
+        return x.sin() * torch.tensor([1.0, 2.0, 3.0], device=x.device).add_(1)
+
+    with torch.inference_mode():
+        assert_alike(compiled(model), model, values(2, 3))
+    assert places() == ["engine"]
+
+
 def load(model):
     model.load_state_dict({name: x + 1 for name, x in model.state_dict().items()})
 

@@ -68,7 +68,9 @@ def _why_not(layer: Any) -> str:
         shape = tuple(x.shape)
         if x.dtype.name not in ("FLOAT", "HALF", "INT8"):
             return f"it has no {x.dtype.name.lower()}"
-        if len(shape) < 4 or not _within(shape[-3:], 1, _MOST_LENGTH) or math.prod(shape[:-3]) > _MOST_BATCH:
+        if len(shape) < 4:
+            return f"it takes only images, with 4 or more axes, not {list(shape)}"
+        if not _within(shape[-3:], 1, _MOST_LENGTH) or math.prod(shape[:-3]) > _MOST_BATCH:
             return f"it takes images of up to {_MOST_LENGTH} along an axis, not {list(shape)}"
     _trt.downcast(layer)
     return next((f"it takes only {limit}" for limit, holds in _LIMITS[kind](layer).items() if not holds), "")

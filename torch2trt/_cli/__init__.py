@@ -15,6 +15,7 @@ from typing import Any, Iterator, NoReturn, Sequence
 from .._base.capacity import is_out_of_memory
 from .outcome import Exit, Failure, Outcome, printable
 from .parser import parse
+from .wording import with_options
 
 
 def run() -> NoReturn:
@@ -51,7 +52,7 @@ def _outcome(words: Sequence[str]) -> Outcome:
     except SystemExit:  # --help and --version
         return Outcome("", {})
     except Failure as failure:
-        code, text = failure.code, str(failure)
+        code, text = failure.code, with_options(str(failure))
     except OSError as error:
         code, text = Exit.USAGE, str(error)
     except KeyboardInterrupt:
@@ -88,9 +89,9 @@ def _warnings_shown() -> Iterator[list[str]]:
     shown: list[str] = []
 
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
-        if str(message) not in shown:
-            shown.append(str(message))
-            print(f"WARNING: {printable(str(message))}", file=sys.stderr, flush=True)
+        if (text := with_options(str(message))) not in shown:
+            shown.append(text)
+            print(f"WARNING: {printable(text)}", file=sys.stderr, flush=True)
 
     with warnings.catch_warnings():
         warnings.showwarning = show

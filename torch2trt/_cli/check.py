@@ -7,6 +7,7 @@ import argparse
 from .._tools.check import rehearsed
 from . import convert, models, settings
 from .outcome import Exit, Failure, Outcome
+from .wording import with_options
 
 
 def run(options: argparse.Namespace) -> Outcome:
@@ -19,5 +20,5 @@ def run(options: argparse.Namespace) -> Outcome:
     except Failure as failure:
         if failure.code != Exit.REFUSED:
             raise
-        text, code = str(failure), failure.code
+        text, code = with_options(str(failure)), failure.code
     return Outcome(text, {"converts": code == Exit.OK, "text": text}, code)

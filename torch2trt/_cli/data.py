@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -21,7 +22,8 @@ from .._ir.structure import Structure
 from . import machine, weights
 from .outcome import Failure, failing_on
 
-_IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+_IMAGES: tuple[str, ...] = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+_IMAGES += (".jfif", ".jpe", ".avif", ".heic")  # if Pillow cannot read one, that is said
 _ARRAYS = (".npy", ".npz")
 _SUFFIXES = (*_IMAGES, *_ARRAYS, ".pt", ".pth", ".safetensors")
 _STATE_IT = (
@@ -38,6 +40,14 @@ def scaling_of(options: argparse.Namespace, user: str) -> dict[str, Any]:
     if options.scale is None:
         raise Failure(f"{user} needs its scaling. {_STATE_IT}")
     lists = {name: [x for word in words for x in word] for name in ("mean", "std") if (words := getattr(options, name))}
+    mean, std = lists.get("mean", [0.0]), lists.get("std", [1.0])
+    if not np.isfinite([options.scale, *mean, *std]).all() or min([options.scale, *std]) <= 0:
+        raise Failure("--scale and --std must be above 0, and they and --mean must be finite.")
+    if options.scale > 1 or max(mean, default=0) > 255 * options.scale:
+        warn_caller(
+            f"Pixels are multiplied by --scale, and so reach {255 * options.scale:g} before --mean is taken off. "
+            "For 0 to 1, give --scale 1/255. For a mean in grey levels, give --scale 1."
+        )
     return {"scale": options.scale, **lists, "bgr": bool(options.bgr)}
 
 
@@ -46,20 +56,29 @@ def check_scaling_is_used(options: argparse.Namespace) -> None:
     paths = filter(None, [options.inputs, getattr(options, "calibration", None)])
     has_images = any(is_image(file) for path in paths for file in files_in(path))
     if given and not (has_images or getattr(options, "deepstream", False)):
-        raise Failure(f"--{given[0]} is for images, and none is given. Arrays and tensors are taken as they are.")
+        raise Failure(f"--{given[0]} is for images, and no file is named as one. Arrays are taken as they are.")
 
 
 def files_in(path: Path) -> list[Path]:
     """With those of its subfolders, in the order that people number them. Labels and hidden files are passed over."""
     if not path.is_dir():
         return [path]
-    shown = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
-    found = [file for file in shown if file.suffix.lower() in _SUFFIXES and not file.is_dir()]
+    found = [file for file in _shown_in(path, set()) if file.suffix.lower() in _SUFFIXES]
     if not found:
         raise Failure(f"{path} has no images, and no .npy, .npz or .pt files.")
     if len({is_image(file) for file in found}) > 1:
         raise Failure(f"{path} has both images and arrays. Give a folder that has only the model's inputs.")
     return sorted(found, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+
+
+def _shown_in(folder: Path, entered: set[str]) -> Iterator[Path]:
+    """A subset of a data set is often links to its folders. Each is entered once."""
+    entered.add(os.path.realpath(folder))
+    for entry in sorted(entry for entry in folder.iterdir() if not entry.name.startswith(".")):
+        if not entry.is_dir():
+            yield entry
+        elif os.path.realpath(entry) not in entered:
+            yield from _shown_in(entry, entered)
 
 
 def read(path: Path, options: argparse.Namespace, ports: Sequence[Input]) -> tuple[Structure, list[torch.Tensor]]:
@@ -69,7 +88,8 @@ def read(path: Path, options: argparse.Namespace, ports: Sequence[Input]) -> tup
     if is_image(path):
         saved = _image(path, options, ports)
     else:
-        saved = _arrays(path, ports) if is_numpys else weights.read(path, options.allow_pickle)
+        others = ", nor named as an image. Save numbers with np.save"
+        saved = _arrays(path, ports) if is_numpys else weights.read(path, options.allow_pickle, others)
     with failing_on(TypeError, ValueError, prefix=f"{path} must hold a tensor, or a list or dict of arguments. "):
         structure, tensors = read_samples([saved] if isinstance(saved, torch.Tensor) else saved)
     return structure, [x.detach() for x in tensors]
@@ -100,8 +120,10 @@ def _tensor(array: Any, path: Path, takes_float64: bool) -> torch.Tensor:
     if dtype == np.float64 and not takes_float64:
         warn_caller("Arrays of float64, which is NumPy's default, are read as float32 unless --shape says :float64.")
         dtype = np.dtype(np.float32)
-    with failing_on(TypeError, prefix=f"{path} holds {array.dtype}: "):
+    try:
         return torch.from_numpy(array.astype(dtype, order="C"))
+    except TypeError as error:
+        raise Failure(f"{path} holds an array of {array.dtype}, which is no dtype of torch's.") from error
 
 
 def _image(path: Path, options: argparse.Namespace, ports: Sequence[Input]) -> torch.Tensor:

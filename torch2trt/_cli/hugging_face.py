@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ def read(name: str, arguments: dict[str, Any], downloads: bool) -> torch.nn.Modu
     """As the class that saved it, so that it keeps its head."""
     transformers = machine.imported("transformers", f"Reading {name}")
     source = {"local_files_only": not downloads, "trust_remote_code": False}
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(name, **source)
         # A cache of keys and values is no tensor, and an engine cannot return it.
@@ -36,5 +39,10 @@ def read(name: str, arguments: dict[str, Any], downloads: bool) -> torch.nn.Modu
         ) from error
     if missing := sorted(found["missing_keys"]):
         raise Failure(f"{name} lacks weights of its {type(model).__name__}, which would be random: {listed(missing)}.")
+    if kind is transformers.AutoModel and (unused := sorted(found["unexpected_keys"])):
+        raise Failure(
+            f"{name} names no class of transformers, and a {type(model).__name__} would leave out {listed(unused)}. "
+            "Give file.py:name of a function that loads it, or timm/name for a model of timm."
+        )
     widened: torch.nn.Module = model if arguments.keys() & {"dtype", "torch_dtype"} else model.float()
     return widened

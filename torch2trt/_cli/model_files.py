@@ -26,6 +26,8 @@ def read(path: Path, options: argparse.Namespace) -> torch.nn.Module:
         raise Failure(f"{path} is an ONNX model. Give the PyTorch model that it came from, or use trtexec --onnx.")
     if path.suffix == ".py":
         raise Failure(f"Say which class, factory or model in {path} is meant, as in {path}:Net.")
+    if path.suffix in (".json", ".safetensors", ".bin") and path.with_name("config.json").is_file():
+        raise Failure(f"{path} is one file of a Hugging Face model. Give its folder, {path.parent}{os.sep}.")
     members = _members(path)
     try:
         if "constants.pkl" in members:
@@ -40,7 +42,7 @@ def read(path: Path, options: argparse.Namespace) -> torch.nn.Module:
         advice = "" if options.allow_pickle or "constants.pkl" in members else " If you trust it, try --allow-pickle."
         raise Failure(f"torch {torch.__version__} cannot load {path}: {reason}{advice}") from error
     key = None if options.weights else options.weights_key
-    return _module_in(weights.read(path, options.allow_pickle), key, path)
+    return _module_in(weights.read(path, options.allow_pickle, ", nor TorchScript or a .pt2"), key, path)
 
 
 def _members(path: Path) -> set[str]:

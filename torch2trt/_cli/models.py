@@ -77,6 +77,8 @@ def _saved(name: str, options: argparse.Namespace) -> torch.nn.Module | None:
         return model_files.read(path, options)
     if os.path.isfile(path / "config.json"):
         return hugging_face.read(str(path), dict(options.model_arg), downloads=False)
+    if re.match("https?://", name):
+        raise Failure(f"{name} is an address. Give a model of Hugging Face as owner/name, or download the file.")
     is_like_a_file = name.lower().endswith(model_files.SUFFIXES)
     if name.startswith(hugging_face.PREFIX):
         name = name[len(hugging_face.PREFIX) :]
@@ -188,10 +190,11 @@ def _in_a_zoo(zoos: Sequence[str], name: str, pretrained: bool) -> Callable[...,
             return functools.partial(builder, weights="DEFAULT") if pretrained else builder
         known += names
     advice = "Name a model of your own as package.module:name or file.py:name, or one of Hugging Face as hf:name."
+    advice = f"For the file of that name, write ./{name}." if os.path.isfile(name) else advice
     if not known:
-        raise Failure("\n".join([*absent, advice]), Exit.UNAVAILABLE)
+        raise Failure(" ".join([*absent, advice]), Exit.UNAVAILABLE)
     raise Failure(
-        "\n".join([f"There is no model {name} in {' or '.join(zoos)}.{did_you_mean(name, known)}", *absent, advice])
+        " ".join([f"There is no model {name} in {' or '.join(zoos)}.{did_you_mean(name, known)}", *absent, advice])
     )
 
 

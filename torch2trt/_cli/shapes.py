@@ -17,6 +17,7 @@ _DTYPES = {
     **{dtype_name(dtype): dtype for dtype in DTYPES},
     **dict.fromkeys(["float", "fp32"], torch.float32),
     **dict.fromkeys(["half", "fp16"], torch.float16),
+    "double": torch.float64,
     "long": torch.int64,
     "int": torch.int32,
 }
@@ -28,7 +29,7 @@ _PIECE = re.compile(rf"(?:\w+=)?(?:torch\.Size|{_DTYPE}(?=\[))?(?:[\d\s()\[\].;]
 _SHAPE = re.compile(
     r"(?:(?P<name>[A-Za-z_]\w*)=)?"
     rf"(?:(?:torch\.Size|(?P<before>{_DTYPE}))?[(\[]+(?P<enclosed>[^()\[\]]*)[)\]]+|(?P<bare>[^()\[\]:]+))"
-    r"(?::(?P<after>.+))?"
+    r"(?::(?P<after>[A-Za-z].*))?"
 )
 
 
@@ -72,7 +73,7 @@ def _parted_by_commas(text: str) -> list[str]:
 
 
 def _input(text: str) -> Input:
-    if named := re.fullmatch(r"'?([A-Za-z_][\w.]*)'?:(\d.*)", text):  # as trtexec takes it
+    if named := re.fullmatch(r"'?([A-Za-z_][\w.]*)'?:([\d(\[].*)", text):  # as trtexec takes it
         raise Failure(
             f"{text!r} is ambiguous. If {named[1]} is the model's keyword, write {named[1]}={named[2]}. "
             f"If it is the engine's name for the tensor, write {named[2]} and --input-names {named[1]}."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import pickle
 import re
 import shlex
 from pathlib import Path
@@ -19,15 +20,33 @@ from .weight_sets import KEYS_SHOWN, State, as_named_in, listed
 
 _ARGUMENT_KEYS = ("hyper_parameters", "hparams", "model_args", "model_kwargs")
 _OTHER_ARGUMENTS = "If the model was made with other arguments, give them as in --model-arg num_classes=21."
+_ZIP_START, _PICKLE_START, _TAR_MARK = b"PK", b"\x80", b"ustar"
+_TORCH_MARK = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")  # which begins its format from before 1.6
+_OTHER_FILES = {
+    rb"\Z": "is empty",
+    rb"version https://git-lfs": "is only a pointer of Git LFS. Fetch the file with git lfs pull",
+    rb"(?i)\s*<(!doctype|html)": "is a web page. Download the file itself",
+    rb"\x93NUMPY": "is an array of NumPy, which is for --inputs",
+    rb"\x1f\x8b": "is compressed by gzip. Unpack it",
+}
 
 
-def read(path: Path, allow_pickle: bool) -> Any:
-    """A safetensors file, or one from `torch.save`."""
+def read(path: Path, allow_pickle: bool, others: str = "") -> Any:
+    """A safetensors file, one from `torch.save`, or a plain pickle. `others` says what else the caller takes."""
     with open(path, "rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
+        start = file.read(512)
+        is_safetensors = start[8:9] == b"{" and start[7] == 0  # after the header's length
+        if not (is_safetensors or start.startswith((_ZIP_START, _PICKLE_START)) or _TAR_MARK in start):
+            known = (what for pattern, what in _OTHER_FILES.items() if re.match(pattern, start))
+            raise Failure(f"{path} {next(known, f'is not from torch.save or safetensors{others}')}.")
+        is_plain = not is_safetensors and start.startswith(_PICKLE_START) and _TORCH_MARK not in start
+        if is_plain and not allow_pickle:
+            raise Failure(f"{path} is a pickle, and reading that can run code. If you trust it, pass --allow-pickle.")
         reader = machine.imported("safetensors.torch", f"Reading {path}") if is_safetensors else None
         check_intact(file, path)
         try:
+            if is_plain:
+                return pickle.load(file)
             return reader.load_file(path) if reader else torch.load(file, "cpu", weights_only=not allow_pickle)
         except Exception as error:  # a damaged file can raise any kind
             if is_out_of_memory(error):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
@@ -14,6 +14,7 @@ from ..._capture.inputs import fresh_values
 from ..._capture.isolation.indices import IndexGuard
 from ..._capture.locations import Locator, call_model, run_at
 from ..._capture.rehearsal.runs import isolated
+from ..._capture.saved_programs.fused_attention import UNFUSED
 from ..._driver.pipeline import convert, rehearse_conversion
 from ..._ir.options import Options
 from ..._ir.signature import Signature
@@ -108,7 +109,8 @@ class CompiledPart(torch.nn.Module):
 
     def __init__(self, source: Source, arguments: Arguments) -> None:
         super().__init__()
-        self.schedule = Schedule(list(map(_Located, source.ops)), source.results)
+        ops = [replace(op, function=UNFUSED.get(op.title, op.function)) for op in source.ops]
+        self.schedule = Schedule(list(map(_Located, ops)), source.results)
         self.known, self.results = {**source.constants, **arguments.fixed}, source.results
         self.tensors, self.lengths = arguments.tensors, arguments.lengths
 

@@ -63,7 +63,8 @@ class _Watch(TorchDispatchMode):
             raise _Stop("It writes in place to an input, a buffer or an earlier part's result.")
         self.has_written |= bool(written)
         result = op(*acceptable(op, args), **kwargs)
-        self.made |= _addresses(result) - _addresses((args, kwargs))
+        is_fresh = op is torch.ops.aten.lift_fresh.default  # torch.tensor() has filled it where no mode sees
+        self.made |= _addresses(result) - _addresses(self.operands if is_fresh else (args, kwargs))
         return result
 
 
