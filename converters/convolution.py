@@ -58,7 +58,7 @@ def _by_the_layer(
     if len(windows) == 1:  # the layer has two or three spatial axes
         x, kernel, windows = net.reshape(x, [*x.shape, 1]), kernel.unsqueeze(-1), [*windows, Window(1)]
     if extras is None:
-        y = net.convolve(x, kernel, bias, windows, groups)
+        y = net.convolve(x, kernel, bias, windows, groups, net.node.weight_steps)
     else:
         crops = []
         for axis, (window, extra) in enumerate(zip(windows, [*extras, 0]), 2):
@@ -66,7 +66,7 @@ def _by_the_layer(
             zeros = max(math.ceil((extra - window.padding) / window.stride), 0)
             x = padded_along(net, x, axis, 0, zeros)
             crops.append(window.padding - extra + zeros * window.stride)
-        y = net.deconvolve(x, kernel, bias, windows, groups, crops)
+        y = net.deconvolve(x, kernel, bias, windows, groups, crops, net.node.weight_steps)
     return y if y.ndim == len(net.result_shape) else net.reshape(y, net.result_shape)
 
 

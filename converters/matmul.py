@@ -39,7 +39,7 @@ def plain_product(net: Net, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor
     """Only a convolution is given a bias."""
     if _needs_convolution(net, b):
         return _as_convolution(net, a, b, bias.constant if bias else None)
-    return net.matmul(a, b)
+    return net.matmul(a, b, net.node.weight_steps)
 
 
 def _needs_convolution(net: Net, b: Tensor) -> bool:
@@ -52,4 +52,5 @@ def _as_convolution(net: Net, a: Tensor, b: Tensor, bias: torch.Tensor | None) -
     depth, columns = b.constant.shape[-2:]
     rows = net.reshape(a, [math.prod(a.shape[:-1]), depth, 1, 1])
     weight = b.constant.reshape(depth, columns).t()[:, :, None, None]
-    return net.reshape(net.convolve(rows, weight, bias, [Window(1)] * 2, groups=1), [*a.shape[:-1], columns])
+    y = net.convolve(rows, weight, bias, [Window(1)] * 2, groups=1, steps=net.node.weight_steps)
+    return net.reshape(y, [*a.shape[:-1], columns])

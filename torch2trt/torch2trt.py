@@ -95,7 +95,8 @@ def torch2trt(
         int8_calib_dataset: The inputs on which INT8's ranges are measured, by default `inputs`. It is anything with
             a length and items by number, such as a list or one stacked tensor. An item is a call's arguments or a
             bare tensor, with or without the batch axis.
-        int8_calib_algorithm: A `trt.CalibrationAlgoType`. The default is `ENTROPY_CALIBRATION_2`.
+        int8_calib_algorithm: A `trt.CalibrationAlgoType`. The default is `ENTROPY_CALIBRATION_2`. With Q/DQ layers,
+            `MINMAX_CALIBRATION` clips no value, and the others all take the least squared error.
         use_onnx: Goes through PyTorch's ONNX exporter, and uses no converter.
         default_device_type: `trt.DeviceType.DLA` places every layer on a Jetson's DLA. It needs fixed shapes.
         dla_core: Which DLA to use.
@@ -123,8 +124,8 @@ def torch2trt(
         widen_sums: TensorRT's half kernels also add in half. This runs in float32 or TF32 those products that would
             make the error much more than eager half's. It is the default under `fp16_mode` on a GPU with TF32,
             unless a test shows that this TensorRT adds in float32 there.
-        int8_route: `"calibrator"` is TensorRT's own, and `"qdq"` is Q/DQ layers, from TensorRT 10. `"auto"` takes
-            the calibrator where there is one, and Q/DQ if that cannot build the model.
+        int8_route: `"qdq"` is Q/DQ layers, and `"calibrator"` is TensorRT's own, before version 11. `"auto"` takes
+            Q/DQ, unless a DLA, `use_onnx`, a calibrator's cache or a failed build needs the calibrator.
         workspace_limit: The most scratch memory that a layer may use, in bytes. By default TensorRT may take all of
             the GPU's memory.
         optimization_level: From 0, the quickest build, to 5, the longest search for kernels. From TensorRT 8.6.

@@ -1,4 +1,4 @@
-"""INT8: by the calibrator on a GPU with TensorRT 8, and by Q/DQ layers on TensorRT-RTX."""
+"""INT8: its data, its caches and the calibrator."""
 
 import contextlib
 import json
@@ -13,19 +13,20 @@ from torch import nn
 import torch2trt
 from support import Net, as_module, assert_same, convert, floats, layer_types, needs_half, on_device, runner
 from support.calibrator import convolved, recorded_tables
+from support.qdq import steps
 from support.released import FOLDER, int8
 from torch2trt import _trt
 from torch2trt._build import definition
-from torch2trt._build.int8 import calibrator
+from torch2trt._build.int8 import calibrator, sensitivity
 from torch2trt._build.int8.batches import Batches
 from torch2trt._build.int8.cache import CalibrationCache
 from torch2trt._build.int8.calibrating import calibrating
-from torch2trt._build.int8.choice import quantizable
 from torch2trt._capture import capture
 from torch2trt._driver import precautions
 from torch2trt._ir.signature import Input
 from torch2trt._ir.structure import Structure
 from torch2trt._rewrite import simplified
+from torch2trt._rewrite.int8.choice import quantizable
 from torch2trt.dataset import ListDataset
 
 IMAGES = floats(6, 4, 8, 8)
@@ -53,19 +54,22 @@ def errors(converted, model, x):
 
 
 @pytest.mark.parametrize("fp16_mode", [False, pytest.param(True, marks=needs_half)])
-def test_is_close_to_eager(model, fp16_mode):
+@pytest.mark.parametrize("route", ["auto", pytest.param("calibrator", marks=pytest.mark.gpu)])
+def test_is_close_to_eager(model, fp16_mode, route, monkeypatch):
+    monkeypatch.setattr(sensitivity, "_TOLERATED", 1)
+    if route == "calibrator" and not _trt.has_calibrator():
+        pytest.skip("needs TensorRT's calibrator")
     seen = torch.cat([IMAGES, IMAGES.flip(2)])  # a value beyond the calibrated range would be clipped
     options = {"int8_mode": True, "int8_calib_dataset": seen, "fp16_mode": fp16_mode, "max_batch_size": 6}
     if _trt.has_calibrator():  # its default clips within the data too
         options["int8_calib_algorithm"] = torch2trt.trt.CalibrationAlgoType.MINMAX_CALIBRATION
-    converted = convert(model, torch.ones(1, 4, 8, 8), **options)
+    converted = convert(model, torch.ones(1, 4, 8, 8), int8_route=route, **options)
     assert max(errors(converted, model, IMAGES.flip(2))) < 0.03
-    if not _trt.has_calibrator():
+    if route == "auto":
         assert layer_types(converted).count("QUANTIZE") == 8  # each product's activations and weights
         assert min(errors(converted, model, IMAGES)) > 0.002
 
 
-@pytest.mark.rtx
 def test_q_and_dq_round_and_saturate():
     model, data = nn.Conv2d(1, 1, 1, bias=False), torch.full((1, 1, 1, 4), 2.0)
     nn.init.ones_(model.weight)
@@ -90,8 +94,7 @@ def test_the_cache_stands_for_the_data_and_is_for_one_model(tmp_path):
 @pytest.mark.rtx
 def test_ranges_that_the_release_saved_stand_for_the_data(tmp_path):
     path = shutil.copy(FOLDER / "ranges.json", tmp_path)
-    got = runner(int8.convert(path))(int8.IMAGE)
-    assert_same(got, runner(int8.convert(None, int8_calib_dataset=int8.IMAGE))(int8.IMAGE), 0)
+    assert steps(int8.convert(path)) == steps(int8.convert(None, int8_calib_dataset=int8.IMAGE)) != []
 
 
 @pytest.mark.rtx
@@ -99,8 +102,9 @@ def test_ranges_that_the_release_saved_stand_for_the_data(tmp_path):
 def test_ranges_that_the_release_saved_for_branches_on_sizes_are_taken(tmp_path):
     old, new = shutil.copy(FOLDER / "ranges_of_a_crop.json", tmp_path), tmp_path / "new.json"
     int8.convert_crop(new, int8_calib_dataset=int8.IMAGE)
-    as_released, followed = runner(int8.convert_crop(old)), runner(int8.convert_crop(new))
-    assert_same(as_released(int8.IMAGE), followed(int8.IMAGE), 0)
+    engines = int8.convert_crop(old), int8.convert_crop(new)
+    as_released, followed = map(runner, engines)
+    assert steps(engines[0]) == steps(engines[1]) != []
     assert followed(int8.IMAGE[..., :6]).shape == (1, 2, 6, 6)
     with pytest.raises(ValueError, match="valid only where"):
         as_released(int8.IMAGE[..., :6])
@@ -109,8 +113,8 @@ def test_ranges_that_the_release_saved_for_branches_on_sizes_are_taken(tmp_path)
 @pytest.mark.rtx
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="older torch traces the script otherwise than the file has it")
 def test_ranges_that_the_release_saved_for_a_scripted_function_are_taken(tmp_path):
-    as_released = runner(int8.convert_script(shutil.copy(FOLDER / "ranges_of_a_script.json", tmp_path)))
-    torch.testing.assert_close(as_released(int8.IMAGE), runner(int8.convert_script(None))(int8.IMAGE))
+    as_released = int8.convert_script(shutil.copy(FOLDER / "ranges_of_a_script.json", tmp_path))
+    assert steps(as_released) == steps(int8.convert_script(None)) != []
 
 
 @pytest.mark.rtx
@@ -125,8 +129,8 @@ def test_ranges_that_the_release_saved_for_ops_that_are_now_captured_otherwise_a
 @pytest.mark.rtx
 @pytest.mark.skipif(not torch.__version__.startswith("2.5"), reason="the file is from torch 2.5")
 def test_ranges_that_the_release_saved_for_a_head_of_too_many_rows_are_taken(tmp_path):
-    run = runner(int8.convert_head(shutil.copy(FOLDER / "head.json", tmp_path)))
-    torch.testing.assert_close(run(int8.IMAGE), runner(int8.convert_head(None))(int8.IMAGE))
+    as_released = int8.convert_head(shutil.copy(FOLDER / "head.json", tmp_path))
+    assert steps(as_released) == steps(int8.convert_head(None)) != []
 
 
 @pytest.mark.rtx
@@ -152,7 +156,7 @@ def test_a_table_for_a_network_with_no_safeguards_fits_the_one_with_them(tmp_pat
     tables = recorded_tables(monkeypatch)
     body = nn.Sequential(nn.Conv2d(4, 4, 1), nn.ReLU(), nn.Conv2d(4, 4, 1))
     model, x = as_module(Net(lambda x, body: body(x.sqrt()), body=body)), IMAGES.abs()
-    options = {"int8_mode": True, "int8_calib_cache": tmp_path / "table.json"}
+    options = {"int8_mode": True, "int8_calib_cache": tmp_path / "table.json", "int8_route": "calibrator"}
     with monkeypatch.context() as released:
         released.setattr(precautions, "with_safeguards", lambda request: request)
         convert(model, x, **options)
@@ -176,7 +180,7 @@ def test_a_size_times_a_float_is_written_as_in_the_digests_that_the_release_save
     ("text", "reason"),
     [
         ("TRT-8503-EntropyCalibration2\n", "not a calibration cache"),
-        (json.dumps({"format_version": 2, "owner": "a", "calibration": 0}), "Upgrade torch2trt"),
+        (json.dumps({"format_version": 3, "owner": "a", "calibration": 0}), "Upgrade torch2trt"),
     ],
 )
 def test_another_file_is_not_taken_for_a_cache(tmp_path, text, reason):

@@ -1,16 +1,16 @@
 """A build that fails is tried by another route, or names the line."""
 
+import contextlib
 import re
 
 import pytest
-import torch
 import torch.nn.functional as F
 from torch import nn
 
 import torch2trt
 from support import Net, assert_matches_eager, assert_points_at, convert, floats, layer_types, refusal
 from torch2trt import _trt
-from torch2trt._build import building, faults
+from torch2trt._build import building, definition, faults
 from torch2trt._driver import attempts
 
 X = floats(1, 2, 4, 4)
@@ -134,39 +134,51 @@ def test_the_line_of_a_true_failure(monkeypatch):
     assert_points_at(message, "F.interpolate(pooled")
 
 
-class TestInt8OnTensorRT10:
-    """TensorRT-RTX stands in, with a calibrator whose builds all fail."""
+class TestInt8WhereThereIsACalibrator:
+    """TensorRT-RTX stands in."""
 
     pytestmark = pytest.mark.rtx
 
     @pytest.fixture(autouse=True)
-    def calibrations(self, monkeypatch):
+    def tables(self, monkeypatch):
+        def calibrating(builder, config, batches, algorithm, cache):
+            tables.append(cache.read())
+            cache.write("table")
+            return contextlib.nullcontext()
+
+        tables = []
+        monkeypatch.setattr(_trt, "has_calibrator", lambda: True)
+        monkeypatch.setattr(definition, "calibrating", calibrating)
+        return tables
+
+    @pytest.fixture
+    def without_qdq(self, monkeypatch):
         def plan(request, made, messages):
-            if request.calibrates:
-                tried.append(request)
-                raise torch2trt.BuildError("Assertion item.second != nullptr failed")
+            if not request.calibrates:
+                raise torch2trt.BuildError("no kernel")
             return true_plan(request, made, messages)
 
-        tried, true_plan = [], building._plan
-        monkeypatch.setattr(_trt, "has_calibrator", lambda: True)
+        true_plan = building._plan
         monkeypatch.setattr(building, "_plan", plan)
-        return tried
 
-    def test_qdq_can_be_asked_for(self, calibrations):
-        assert "QUANTIZE" in layer_types(convert(nn.Conv2d(2, 2, 1), X, int8_mode=True, int8_route="qdq"))
-        assert not calibrations
+    def test_qdq_is_the_default(self, tables):
+        assert "QUANTIZE" in layer_types(convert(nn.Conv2d(2, 2, 1), X, int8_mode=True))
+        assert not tables
 
-    def test_qdq_follows_a_failed_calibration_and_its_cache_leads_there_again(self, calibrations, tmp_path):
-        model, options = nn.Conv2d(2, 2, 1), {"int8_mode": True, "int8_calib_cache": tmp_path / "ranges.json"}
-        with pytest.warns(UserWarning, match="tries again without TensorRT's calibrator"):
-            first = convert(model, X, **options)
-        again = convert(model, torch.ones_like(X), **options)
-        assert len(calibrations) == 1
-        torch.testing.assert_close(torch2trt.reference(first)(X), model(X), rtol=0, atol=0.05)
-        assert torch.equal(torch2trt.reference(first)(X), torch2trt.reference(again)(X))
+    def test_a_calibrators_cache_leads_to_the_calibrator(self, tables, tmp_path):
+        model, options = nn.Conv2d(2, 2, 1), {"int8_mode": True, "int8_calib_cache": tmp_path / "table.json"}
+        convert(model, X, int8_route="calibrator", **options)
+        assert "QUANTIZE" not in layer_types(convert(model, X, **options))
+        assert tables == [None, "table"]
 
-    def test_a_calibrator_that_was_asked_for_is_not_left(self):
-        assert "item.second" in refusal(nn.Conv2d(2, 2, 1), X, int8_mode=True, int8_route="calibrator")
+    def test_the_calibrator_follows_a_failed_build(self, tables, without_qdq):
+        with pytest.warns(UserWarning, match="tries again without Q/DQ layers"):
+            convert(nn.Conv2d(2, 2, 1), X, int8_mode=True)
+        assert tables == [None]
+
+    def test_it_does_not_where_qdq_was_asked_for_or_a_cache_stands_for_the_data(self, without_qdq, tmp_path):
+        for options in ({"int8_route": "qdq"}, {"int8_calib_cache": tmp_path / "ranges.json"}):
+            assert "no kernel" in refusal(nn.Conv2d(2, 2, 1), X, int8_mode=True, **options)
 
 
 def test_qdq_is_not_for_an_onnx_model():

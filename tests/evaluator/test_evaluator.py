@@ -297,7 +297,8 @@ def test_the_table_of_cases_uses_every_converter(monkeypatch):
         op for op in converters if op not in named and not op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
     ]
     used.add(resize_argmax.interpolate_argmax)  # it needs the plugins, so heads.py has its cases
-    used.add(quantization.quantized)  # test_int8.py
+    used.add(quantization.quantized)  # test_qdq.py
+    used.update([quantization.fake_quantize, quantization.observe])  # test_fake_quantization.py
     used.add(indexing.embedding_bag)  # it only refuses, in test_embedding_bags.py
     used.add(comparison.asserted)  # test_hidden_state.py
     used.add(counted.survivors)  # it needs torchvision, so test_counts.py has

@@ -195,7 +195,7 @@ class TestWithAStandIn:
         monkeypatch.setattr(library, "check_obtainable", lambda: None)
         with monkeypatch.context() as released:
             released.setattr(plugin_nms, "_suits_the_plugin", lambda node: False)
-            convert(model, images, plugins=True, **options)
+            convert(model, images, plugins=True, int8_route="calibrator", **options)
         converted = convert(model, images, plugins=True, **options)
         assert [route.route for route in converted.routes] == ["plugin"]
         assert [tables[1].get(name) for name in convolved(converted.network)] == ["0", "1"]

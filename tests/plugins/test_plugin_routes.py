@@ -282,7 +282,7 @@ def test_a_calibration_outlives_a_change_of_route(jetson, as_on_a_gpu, with_stan
     """Version 1.0.0 used the plugins at any size if they had been built, and otherwise at none."""
     model = Model(lambda x, conv: (x.argmax(1), conv(x)), conv=torch.nn.Conv2d(2, 2, 1))
     tables, options = recorded_tables(monkeypatch), {"int8_mode": True, "int8_calib_cache": jetson.folder / "table"}
-    added, _ = with_stand_ins(model, floats(*shape), plugins=then, **options)
+    added, _ = with_stand_ins(model, floats(*shape), plugins=then, int8_route="calibrator", **options)
     assert len(added) == then
     _, converted = with_stand_ins(model, floats(*shape), **options)
     assert [route.route for route in converted.routes] == ["plugin"] * (not then)

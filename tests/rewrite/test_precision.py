@@ -261,7 +261,7 @@ def test_keep_float32_holds_against_int8():
         keep_float32=["model.body"],
     )
     assert_same(runner(converted)(x)[0], model.body(x).detach(), 1e-5)
-    assert _trt.has_calibrator() or "QUANTIZE" in layer_types(converted)
+    assert "QUANTIZE" in layer_types(converted)
 
 
 @pytest.mark.rtx

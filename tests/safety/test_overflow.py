@@ -319,7 +319,7 @@ def test_a_calibration_that_was_saved_without_safeguards_serves_an_engine_with_t
     options = {"int8_mode": True, "int8_calib_cache": tmp_path / "calibration.json"}
     with monkeypatch.context() as released:
         released.setattr(precautions, "with_safeguards", lambda request: request)
-        want = convert(model, x, **options)(x)
+        want = convert(model, x, int8_route="calibrator", **options)(x)
     saved = options["int8_calib_cache"].read_bytes()
     converted = convert(model, x, **options)
     torch.testing.assert_close(converted(x), want, atol=0.05, rtol=0)

@@ -14,6 +14,7 @@ from .._base.errors import BuildError, ConversionError, report
 from .._capture import Capture
 from .._ir.environment import Environment
 from .._ir.limits import Limit
+from .._ir.quantization import QUANTIZED, Ranges
 from .._ir.registry import has_users_ops
 from .._ir.routes import Route
 from .._ir.safeguards import Safeguards
@@ -24,16 +25,17 @@ from .._lower.net import Net
 from .._lower.unconvertible import check
 from .._rewrite import rewrite
 from .._rewrite.fold import folded
+from .._rewrite.int8.choice import quantizable, trunk
 from .._trt import weak_typing
 from .._trt.plugins.settings import KINDS
 from . import engine_cache, inner_engine, onnx, tf32
 from .builder import configure
+from .int8.batches import Batches
 from .int8.cache import CalibrationCache
 from .int8.calibrating import calibrating
 from .int8.carrying_over import counterparts, renamed
-from .int8.choice import quantizable
 from .int8.first_graph import first_graph, lists_ranges_alike
-from .int8.ranges import with_ranges
+from .int8.ranges import calibrated_ranges
 from .interface import signature_for
 from .request import Request
 
@@ -63,6 +65,8 @@ class Definition:
 
 def define(request: Request, messages: list[str], builds: bool = True) -> Definition:
     """Unless it `builds`, nothing is asked of a GPU."""
+    if request.calibration and not (request.calibrates or request.ranges or request.options.use_onnx):
+        request = replace(request, ranges=_ranges(request, request.calibration))
     made = _uncalibrated(request, messages, builds)
     if not (request.calibration and request.calibrates):
         return made
@@ -133,10 +137,10 @@ def _uncalibrated(request: Request, messages: list[str], builds: bool) -> Defini
 
 
 def _lowered(request: Request, captured: Capture, builder: Any, env: Environment, messages: list[str]) -> Definition:
-    marked = _with_ranges(request, captured) if request.calibration and not request.calibrates else captured
+    ranges = request.ranges if request.calibration and not request.calibrates else None
     # With a calibrator, the builder chooses the precision of all that may be quantised.
     in_half = request.options.fp16_mode and not request.calibrates
-    rewritten = rewrite(marked, env, in_half, request.kept, request.to_widen)
+    rewritten = rewrite(captured, env, in_half, request.kept, request.to_widen, ranges)
     graph, trims, safeguards = rewritten.graph, rewritten.trims, request.safeguards
     is_beyond_a_digest = env.custom_calls or has_users_ops(graph) or request.calibration or request.placement
     # Now, since lowering empties the graph, to free each weight that it has copied.
@@ -147,6 +151,9 @@ def _lowered(request: Request, captured: Capture, builder: Any, env: Environment
     net.has_bfloat16 = _trt.is_strongly_typed() and tf32.is_available(request.target, request.device)  # from Ampere
     guarded = {*safeguards.non_finite, *safeguards.beyond_half}
     quantised = {node for node in quantizable(graph) if node.origin not in guarded} if request.calibrates else set()
+    if any(node.op is QUANTIZED for node in graph.nodes) and not _trt.is_strongly_typed():
+        weak_typing.allow_int8(env.builder_config)
+        quantised = trunk(graph)
     lowering = Lowering(net, left_to_the_builder=quantised)
     split = inner_engine.possible_split(request, graph, env)
     front, tail = split if split and inner_engine.is_taken(request, split[1]) else (graph, None)
@@ -236,17 +243,14 @@ def _by_name(request: Request, limits: dict[int, Limit]) -> dict[str, Limit]:
     return {request.ports[number].name: limit for number, limit in limits.items()}
 
 
-def _with_ranges(request: Request, captured: Capture) -> Capture:
-    if captured.problems or request.calibration is None:
-        return captured
+def _ranges(request: Request, batches: Batches) -> Ranges:
+    if (captured := request.captured).problems:
+        return Ranges()
     clips = getattr(request.options.int8_calib_algorithm, "name", None) != "MINMAX_CALIBRATION"
     cache = _calibration_cache(request, partial(engine_cache.graph_digest, captured.graph))
     if cache.is_anothers() and lists_ranges_alike(first := first_graph(captured), captured):
         cache = _calibration_cache(request, partial(engine_cache.graph_digest, first))
-    graph = with_ranges(
-        folded(captured.graph), captured, request.ports, request.calibration, cache, clips, request.kept
-    )
-    return replace(captured, graph=graph)
+    return calibrated_ranges(replace(captured, graph=folded(captured.graph)), batches, cache, clips)
 
 
 def _calibration_cache(request: Request, owner: Callable[[], str]) -> CalibrationCache:

@@ -11,6 +11,7 @@ from .. import _trt
 from .._base.errors import Location
 from .._capture import Capture
 from .._ir.options import Options
+from .._ir.quantization import Ranges
 from .._ir.safeguards import Safeguards
 from .._ir.signature import Input
 from .._ir.structure import Structure
@@ -36,6 +37,7 @@ class Request:
     to_widen: Sequence[Location] = ()  # of the products that must add in float32
     safeguards: Safeguards = field(default_factory=Safeguards)  # against NaN, infinities and overflow
     on_lowered: Callable[[Lowering], None] | None = None  # also where some node was refused
+    ranges: Ranges | None = None  # for Q/DQ layers, once they have been measured
 
     @property
     def model_name(self) -> str:
@@ -50,7 +52,7 @@ class Request:
     @property
     def calibrates(self) -> bool:
         """With TensorRT's own calibrator."""
-        return self.calibration is not None and _trt.has_calibrator() and self.options.int8_route != "qdq"
+        return self.calibration is not None and self.options.int8_route == "calibrator"
 
     @property
     def lowers_precision(self) -> bool:

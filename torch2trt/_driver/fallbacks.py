@@ -9,7 +9,7 @@ from .. import _trt
 from .._base.errors import BuildError, ConversionError, Location, WrongEngine
 from .._build import faults, inner_engine
 from .._build.definition import Definition
-from .._build.int8.route import may_change_to_qdq
+from .._build.int8.route import may_change_to_the_calibrator
 from .._build.request import Request
 from .._numerics import is_product
 from .._trt.weak_typing import UnsafeInHalf
@@ -51,10 +51,10 @@ def _without_plugins(made: Definition, error: ConversionError) -> Request | None
     return made.request.changed(plugins=False) if is_free else None
 
 
-def _without_the_calibrator(made: Definition, error: ConversionError) -> Request | None:
+def _with_the_calibrator(made: Definition, error: ConversionError) -> Request | None:
     request = made.request
-    is_free = request.calibrates and may_change_to_qdq(request.options, bool(request.placement))
-    return request.changed(int8_route="qdq") if is_free else None
+    is_free = request.calibration and may_change_to_the_calibrator(request.options)
+    return request.changed(int8_route="calibrator", int8_calib_cache=None) if is_free else None
 
 
 def _avoiding_all_resizes(made: Definition, error: ConversionError) -> Request | None:
@@ -94,7 +94,7 @@ FALLBACKS = (
     Fallback(BuildError, _avoiding_blamed_resizes),
     Fallback(BuildError, _without_half_in_loops, "fp16_mode"),
     Fallback(BuildError, _without_plugins, "its plugins"),
-    Fallback(BuildError, _without_the_calibrator, "TensorRT's calibrator"),
+    Fallback(BuildError, _with_the_calibrator, "Q/DQ layers"),
     Fallback(BuildError, _avoiding_all_resizes),
     Fallback(WrongEngine, _by_exact_routes),
     Fallback(WrongEngine, _in_float32),

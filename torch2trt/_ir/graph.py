@@ -45,6 +45,7 @@ class Node:
     is_exact: bool = False  # float64 or complex in eager, so it needs all of float32
     is_widened: bool = False  # in float32 only so that a product adds in that
     may_be_tf32: bool = False  # a product for which half's mantissa is enough
+    weight_steps: torch.Tensor | None = None  # of an INT8 product: one for each output channel
 
     @property
     def origin(self) -> int:

@@ -25,14 +25,28 @@ def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str
 
 
 def acceptable(op: Any, args: Sequence[Any]) -> Sequence[Any]:
-    """torch 2.1 hands a mode `x ^ 1` as an overload that takes no number."""
+    """What a mode should call the op with."""
+    if _observes_nothing(op, args):
+        with _disable_current_modes():
+            return (*args[:3], *(x.clone() for x in args[3:7]), *args[7:])
+    # torch 2.1 hands a mode `x ^ 1` as an overload that takes no number.
     if not (op.name().startswith("aten::bitwise_") and op.name().endswith(".Tensor")):
         return args
     with _disable_current_modes():
         return tuple(torch.tensor(x, device="cpu") if isinstance(x, int) else x for x in args)
 
 
+def _observes_nothing(op: Any, args: Sequence[Any]) -> bool:
+    """With its observer off, fused fake quantisation writes only a scale that it never reads. Copies take that."""
+    if op.name() not in ("aten::fused_moving_avg_obs_fake_quant", "aten::_fused_moving_avg_obs_fq_helper"):
+        return False
+    with _disable_current_modes():
+        return type(args[1]) is torch.Tensor and not args[1].any()
+
+
 def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    if _observes_nothing(op, args):
+        return []
     given = by_name(op, args, kwargs)
     names = [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
     if given.get("training"):  # batch norm's schemas do not admit to updating their statistics

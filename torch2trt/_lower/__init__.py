@@ -27,6 +27,7 @@ from .net import Net
 
 _POINTWISE = ("ELEMENTWISE", "ACTIVATION")
 _WINDOWED = ("CONVOLUTION", "DECONVOLUTION", "POOLING", "ACTIVATION", "CONCATENATION")
+_AROUND_QDQ = (*_POINTWISE, *_WINDOWED, "QUANTIZE", "DEQUANTIZE", "CONSTANT", "SHUFFLE", "SLICE", "IDENTITY")
 
 
 class Misshapen(Refused):
@@ -59,7 +60,7 @@ class Lowering:
     """After a node is refused it goes on with stand-ins, so that one error can list every problem."""
 
     net: Net
-    left_to_the_builder: set[Node] = field(default_factory=set)  # a calibrator may quantise these
+    left_to_the_builder: set[Node] = field(default_factory=set)  # a calibrator may quantise these, or Q/DQ layers do
     steps: list[Step] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     overflow_sites: list[str] = field(default_factory=list)
@@ -173,7 +174,8 @@ class Lowering:
         if node in self.left_to_the_builder:
             net.node = node = replace(node, precision=torch.float32)
             # In any other op, arithmetic may be on coordinates.
-            net.unpinned = _POINTWISE if torch.Tag.pointwise in node.op.tags else _WINDOWED
+            for_a_calibrator = _POINTWISE if torch.Tag.pointwise in node.op.tags else _WINDOWED
+            net.unpinned = for_a_calibrator if net.env.options.int8_route == "calibrator" else _AROUND_QDQ
         # Attention's scores are left in float32, as in eager.
         is_native = net.has_bfloat16 and node.op is not ATTENTION and not is_users(node)
         net.multiplies_in_bfloat16 = is_native and node.outputs[0].dtype == torch.bfloat16

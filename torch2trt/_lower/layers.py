@@ -31,7 +31,6 @@ class Tensor:
     constant: torch.Tensor | None = None
     limit: float = math.inf  # for integers, a bound on the magnitude where one is known
     within: Dim | None = None  # for indices, a length along which each of them is known to be valid
-    is_quantized: bool = False  # it has come through Q/DQ layers
 
     @property
     def ndim(self) -> int:
@@ -149,7 +148,7 @@ class Layers:
 
     def moved(self, layer: Any, x: Tensor, shape: Sequence[Any]) -> Tensor:
         """Finishes a layer whose output holds only values of `x`."""
-        return replace(self.result(layer, x.dtype, x.limit, shape), within=x.within, is_quantized=x.is_quantized)
+        return replace(self.result(layer, x.dtype, x.limit, shape), within=x.within)
 
     def identity(self, x: Tensor) -> Tensor:
         return self.moved(self.network.add_identity(self.handle(x)), x, x.shape)

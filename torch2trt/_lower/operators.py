@@ -12,8 +12,6 @@ from .._ir.sizes import Dim
 from .layers import Layers, Tensor
 from .shaping import dynamic_shape, extremes, reshape, with_item, with_rank
 
-LARGEST_STEP = 127  # of INT8
-
 
 class Window(NamedTuple):
     """How a convolution or a pooling slides along one axis."""
@@ -60,22 +58,30 @@ def softmax(layers: Layers, x: Tensor, axis: int) -> Tensor:
     return layers.result(layer, x.dtype, shape=x.shape)
 
 
-def matmul(layers: Layers, a: Tensor, b: Tensor) -> Tensor:
+def matmul(layers: Layers, a: Tensor, b: Tensor, steps: torch.Tensor | None = None) -> Tensor:
+    """With `steps`, here as in a convolution, the weights are INT8, and each output channel has one of those."""
     plain = layers.trt.MatrixOperation.NONE
-    if a.is_quantized and b.constant is not None:
-        b = _quantized_weights(layers, b.constant, a.dtype, b.ndim - 1)
-    if layers.multiplies_in_bfloat16 and a.dtype == torch.float32 and not a.is_quantized:
-        return _retyped(layers, matmul(layers, *(_retyped(layers, x, torch.bfloat16) for x in (a, b))), a.dtype)
+    if steps is not None:
+        b = quantized(layers, b, steps, b.ndim - 1)
+    elif layers.multiplies_in_bfloat16 and a.dtype == torch.float32:
+        a, b = (_retyped(layers, x, torch.bfloat16) for x in (a, b))
+        return _retyped(layers, matmul(layers, a, b), torch.float32)
     layer = layers.network.add_matrix_multiply(layers.handle(a), plain, layers.handle(b), plain)
     is_plain = a.shape[:-2] == b.shape[:-2]
     return layers.result(layer, a.dtype, shape=[*a.shape[:-1], b.shape[-1]] if is_plain else None)
 
 
 def convolve(
-    layers: Layers, x: Tensor, weight: torch.Tensor, bias: torch.Tensor | None, windows: Sequence[Window], groups: int
+    layers: Layers,
+    x: Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    windows: Sequence[Window],
+    groups: int,
+    steps: torch.Tensor | None = None,
 ) -> Tensor:
     size, dilation, padding, stride = zip(*windows)
-    dtype, computed = x.dtype, [_quantized_weights(layers, weight, x.dtype, 0)] if x.is_quantized else []
+    dtype, computed = x.dtype, _quantized_weights(layers, weight, steps, x.dtype, 0)
     if layers.multiplies_in_bfloat16 and not computed:  # NumPy has no such weights, so the builder casts constants
         operands = [x, *(layers.constant(each.float()) for each in (weight, bias) if each is not None)]
         x, *computed = (_retyped(layers, operand, torch.bfloat16) for operand in operands)
@@ -100,13 +106,14 @@ def deconvolve(
     windows: Sequence[Window],
     groups: int,
     crops: Sequence[int],
+    steps: torch.Tensor | None = None,
 ) -> Tensor:
     """The windows' padding is taken off the start of the result, and `crops` off its end."""
     size, dilation, padding, stride = zip(*windows)
-    kernel = _quantized_weights(layers, weight, x.dtype, 1) if x.is_quantized and groups == 1 else None
-    weights = layers.weights(None if kernel else weight, x.dtype), layers.weights(bias, x.dtype)
+    computed = _quantized_weights(layers, weight, steps, x.dtype, 1)
+    weights = layers.weights(None if computed else weight, x.dtype), layers.weights(bias, x.dtype)
     layer = layers.network.add_deconvolution_nd(layers.handle(x), weight.shape[1] * groups, size, *weights)
-    if kernel:
+    for kernel in computed:
         layer.set_input(1, kernel.handle)
     layer.stride_nd, layer.dilation_nd, layer.num_groups = stride, dilation, groups
     layer.pre_padding, layer.post_padding = padding, tuple(crops)
@@ -162,18 +169,19 @@ def topk(layers: Layers, x: Tensor, k: int, axis: int, largest: bool) -> tuple[T
     return values, replace(values, dtype=torch.int32, handle=layer.get_output(1), limit=limit)
 
 
-def quantized(layers: Layers, x: Tensor, limits: torch.Tensor, axis: int = 0) -> Tensor:
-    """Q/DQ layers. `limits` are the magnitudes of INT8's ends: one, or one for each place along `axis`."""
-    scales = layers.constant((limits.float() / LARGEST_STEP).clamp(min=torch.finfo(x.dtype).tiny).to(x.dtype))
+def quantized(layers: Layers, x: Tensor, steps: torch.Tensor, axis: int = 0) -> Tensor:
+    """Q/DQ layers, with one step, or one for each place along `axis`."""
+    scales = layers.constant(steps.clamp(min=torch.finfo(x.dtype).tiny).to(x.dtype))
     handle = layers.handle(x)
     for add, dtype in ((layers.network.add_quantize, torch.int8), (layers.network.add_dequantize, x.dtype)):
-        layer = add(handle, layers.handle(scales), _trt.to_trt_dtype(dtype))
+        layer = add(handle, layers.handle(scales), *[_trt.to_trt_dtype(dtype)] * _trt.has_strong_typing())
         layer.axis = axis
         layers.finish(layer)
         handle = layer.get_output(0)
-    return replace(layers.with_shape(layers.wrap(handle, x.dtype), x.shape), is_quantized=True)
+    return layers.with_shape(Tensor(x.dtype, (), handle), x.shape)
 
 
-def _quantized_weights(layers: Layers, weight: torch.Tensor, dtype: torch.dtype, axis: int) -> Tensor:
-    limits = weight.detach().abs().movedim(axis, 0).flatten(1).amax(1)
-    return quantized(layers, layers.constant(weight.to(dtype)), limits, axis)
+def _quantized_weights(
+    layers: Layers, weight: torch.Tensor, steps: torch.Tensor | None, dtype: torch.dtype, axis: int
+) -> list[Tensor]:
+    return [] if steps is None else [quantized(layers, layers.constant(weight.to(dtype)), steps, axis)]

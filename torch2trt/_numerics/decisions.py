@@ -57,6 +57,7 @@ def is_choice(op: Any, given: dict[str, Any], y: torch.Tensor) -> bool:
         return may_reorder_ties(op, given)
     samples_nearest = name_of(op).startswith("grid_sampler") and given.get("interpolation_mode") == 1
     jumps = name_of(op) in _JUMPS or bool(given.get("rounding_mode")) or given.get("sorted") is False
+    jumps = jumps or "fake_quantize" in name_of(op) or "obs_fq" in name_of(op)
     return not is_inexact(y) or jumps or samples_nearest
 
 

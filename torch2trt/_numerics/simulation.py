@@ -20,6 +20,7 @@ from .products import Sums, is_product, steps_of_a_score, without_bias
 from .rounding import error_of_a_half_sum, rounded_to_half, seeded
 
 Change = Callable[[Node, Any, torch.Tensor], torch.Tensor]
+_MOST_GROUPS = 64  # each costs a run from there on, so that the time grows only in step with the graph
 
 
 def simulations(captured: Capture) -> list[Simulation]:
@@ -34,6 +35,11 @@ def simulations(captured: Capture) -> list[Simulation]:
 def varied_runs(captured: Capture) -> list[Run]:
     """Without the sample's, if that is constant. Such a sample ties everywhere."""
     return captured.runs[0 if is_varied(captured.runs[0].inputs) else 1 :]
+
+
+def in_groups(nodes: Sequence[Node]) -> list[tuple[Node, ...]]:
+    size = math.ceil(len(nodes) / _MOST_GROUPS) or 1
+    return [tuple(nodes[start : start + size]) for start in range(0, len(nodes), size)]
 
 
 def _is_image(x: torch.Tensor) -> bool:
@@ -82,14 +88,21 @@ class Simulation:
             noise = relative_errors(y, max(self.sums[node].steps - 1, 0)).mul_(without_bias(node, args, y))
             return noise.nan_to_num_(0.0, 0.0, 0.0).add_(y)
 
-        return self._error(self.results(products, noisy))
+        return self.error_of(products, noisy)
 
-    def errors_of_half_sums(self, groups: Iterable[Sequence[Node]]) -> Iterator[float]:
-        """Of each group alone, given in the graph's order. What comes before a group is exact, so it is run once."""
+    def error_of(self, nodes: Collection[Node], change: Change) -> float:
+        return self._error(self.results(nodes, change))
+
+    def errors_of_half_sums(self, groups: Sequence[Sequence[Node]]) -> Iterator[float]:
+        """Of each group alone."""
+        return (rest.error_of_half_sums(group) for group, rest in zip(groups, self.from_each(groups)))
+
+    def from_each(self, groups: Iterable[Sequence[Node]]) -> Iterator[Simulation]:
+        """The groups are in the graph's order. What comes before one is exact, so it is run once."""
         rest = self
         for group in groups:
             rest = rest._from(group[0])
-            yield rest.error_of_half_sums(group)
+            yield rest
 
     def _from(self, first: Node) -> Simulation:
         place = self._graph.nodes.index(first)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from typing import Collection, Sequence
 
 import torch
@@ -13,13 +12,12 @@ from .._capture import Capture
 from .._ir.graph import Node
 from .full_float32 import full_float32
 from .products import is_product
-from .simulation import Simulation, simulations
+from .simulation import Simulation, in_groups, simulations
 
 # RMS errors, as multiples of eager half's. The bound of 2 is on the largest error, which varies more. What is left in
 # half has been chosen for looking harmless, so a model that is widened at all gets more margin.
 # Labels get no more room: the share that changes grows in step with the RMS error of their scores.
 _TOLERATED, _GOAL = 1.6, 1.35
-_MOST_GROUPS = 64  # each costs a run from there on, so that the time grows only in step with the graph
 
 
 def products_to_widen(
@@ -54,8 +52,7 @@ def _cheapest(trials: Sequence[Simulation], products: list[Node]) -> list[Node]:
             allowances[trial] = (_GOAL**2 - 1) * eagers
     if not allowances:
         return []
-    size = math.ceil(len(products) / _MOST_GROUPS)
-    groups = [tuple(products[start : start + size]) for start in range(0, len(products), size)]
+    groups = in_groups(products)
     by_trial = [[error / own for error in trial.errors_of_half_sums(groups)] for trial, own in allowances.items()]
     shares = dict(zip(groups, zip(*by_trial)))
     spent = [0.0] * len(allowances)

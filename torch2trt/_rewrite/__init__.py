@@ -10,10 +10,14 @@ from .._base.errors import Location, Problem
 from .._capture import Capture
 from .._ir.environment import Environment
 from .._ir.graph import Graph, Node, Value
+from .._ir.quantization import Ranges
 from .._ir.registry import find_rewrite
 from .complex_pairs import as_pairs
 from .decompose import decomposed
 from .fold import folded
+from .int8.fake import with_own_steps
+from .int8.marks import with_marks
+from .int8.weights import with_int8_weights
 from .padded import Trims, padded
 from .precision import needing_all_of_float32, with_precisions
 from .users_ops import around_users_ops
@@ -29,6 +33,7 @@ class Rewriting:
     in_half: bool = False
     kept: Collection[str] = ()  # the submodules that stay in float32
     to_widen: Collection[Location] = ()  # the products that must add in float32
+    ranges: Ranges = field(default_factory=Ranges)  # for Q/DQ layers
     kept_values: Collection[Value] = ()
     exact: Collection[int] = ()  # the origins of what is float64 or complex in eager
     trims: Trims = ()
@@ -37,6 +42,10 @@ class Rewriting:
     def is_kept(self, node: Node) -> bool:
         """A fused node has the location of one of its parts, and the results of the last."""
         return node.location.submodule in self.kept or any(y in self.kept_values for y in node.outputs)
+
+    def is_beyond_int8(self, node: Node) -> bool:
+        guarded = self.exact, self.env.safeguards.non_finite, self.env.safeguards.beyond_half
+        return self.is_kept(node) or any(node.origin in origins for origins in guarded)
 
 
 Pass = Callable[[Rewriting], Rewriting]
@@ -77,6 +86,18 @@ def _choose_precisions(r: Rewriting) -> Rewriting:
     return replace(r, graph=with_precisions(r.graph, r.in_half, r.is_kept, r.to_widen, beyond_half, r.exact))
 
 
+def _mark_for_int8(r: Rewriting) -> Rewriting:
+    return replace(r, graph=with_marks(r.graph, r.ranges, r.is_beyond_int8))
+
+
+def _mark_fake_quantization(r: Rewriting) -> Rewriting:
+    return replace(r, graph=around_users_ops(with_own_steps, r.graph, r.env))
+
+
+def _round_weights(r: Rewriting) -> Rewriting:
+    return replace(r, graph=with_int8_weights(r.graph, r.ranges, r.is_beyond_int8))
+
+
 class For(enum.Flag):
     """Which of the three functions below runs a pass."""
 
@@ -93,19 +114,27 @@ PASSES: list[tuple[Pass, For]] = [
     (_fold_constants, For.ALL),
     (_of_converters("give_nms_to_the_plugin"), For.ENGINE),
     (_pad_counts, For.ENGINE | For.CHECK),
+    (_mark_fake_quantization, For.ENGINE),
     (_note_kept_values, For.ENGINE | For.TORCH),
     (_of_converters("fold_batch_norms"), For.ENGINE | For.TORCH),
+    (_mark_for_int8, For.ENGINE | For.TORCH),
     (_of_converters("spare_resizes"), For.ENGINE),  # it may bring a resize up to an argmax
     (_of_converters("fuse_resize_with_argmax"), For.ENGINE),
     (_of_converters("undilate_depthwise_convolutions"), For.ENGINE),
     (_choose_precisions, For.ENGINE | For.TORCH),
+    (_round_weights, For.ENGINE),
 ]
 
 
 def rewrite(
-    captured: Capture, env: Environment, in_half: bool, kept: Collection[str] = (), to_widen: Collection[Location] = ()
+    captured: Capture,
+    env: Environment,
+    in_half: bool,
+    kept: Collection[str] = (),
+    to_widen: Collection[Location] = (),
+    ranges: Ranges | None = None,
 ) -> Rewriting:
-    return _run(For.ENGINE, Rewriting(captured.graph, captured, env, in_half, kept, to_widen))
+    return _run(For.ENGINE, Rewriting(captured.graph, captured, env, in_half, kept, to_widen, ranges or Ranges()))
 
 
 def simplified(captured: Capture) -> Rewriting:
@@ -113,9 +142,10 @@ def simplified(captured: Capture) -> Rewriting:
     return _run(For.CHECK, Rewriting(captured.graph, captured))
 
 
-def as_computed(captured: Capture, in_half: bool, kept: Collection[str]) -> Graph:
+def as_computed(captured: Capture, in_half: bool, kept: Collection[str], ranges: Ranges | None = None) -> Graph:
     """A graph that PyTorch can run, whose values are those that the engine computes, in the same precisions."""
-    return _run(For.TORCH, Rewriting(captured.graph, captured, in_half=in_half, kept=kept)).graph
+    start = Rewriting(captured.graph, captured, in_half=in_half, kept=kept, ranges=ranges or Ranges())
+    return _run(For.TORCH, start).graph
 
 
 def _run(purpose: For, rewriting: Rewriting) -> Rewriting:

@@ -109,11 +109,6 @@ def has_calibrator() -> bool:
     return hasattr(library(), "IInt8Calibrator")
 
 
-def can_quantize_explicitly() -> bool:
-    """Our Q/DQ layers are for strongly typed networks."""
-    return has_strong_typing()
-
-
 def has_strong_typing() -> bool:
     return hasattr(library().NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
 

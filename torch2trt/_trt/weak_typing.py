@@ -51,6 +51,11 @@ def pin_own_plugin(layer: Any, is_half: bool) -> None:
         layer.set_output_type(0, trt.float16)
 
 
+def allow_int8(config: Any) -> None:
+    """Where a network has Q/DQ layers, the builder quantises nothing else."""
+    config.set_flag(_trt.library().BuilderFlag.INT8)
+
+
 def hold_parsed(config: Any, network: Any, allows_half: bool, calibrates: bool) -> None:
     """The builder picks a parsed network's precisions, but may not quantise layers that may hold coordinates."""
     if allows_half:
@@ -132,7 +137,8 @@ def may_compile_float32(network: Any) -> bool:
         kind = _trt.layer_type(layer)
         if kind in _LOOP_BOUNDARIES:  # only its input tells the type: quirks.MISREPORTS_HALF_IN_LOOPS
             passed_on.add(layer.get_output(0).name)
-        tensors = [] if kind in _NEVER_COMPILED else _tensors(layer)
+        # Q/DQ layers start no region, and where they join one, the layers beside them have their floats.
+        tensors = [] if kind in (*_NEVER_COMPILED, "QUANTIZE", "DEQUANTIZE") else _tensors(layer)
         for tensor in tensors:
             neighbours[tensor.name] += tensors
             if kind == "MATRIX_MULTIPLY" or tensor.dtype not in (trt.float32, trt.float16):

@@ -1,1 +1,1 @@
-"""INT8: by TensorRT's calibrator where it has one, and otherwise by Q/DQ layers whose ranges are measured here."""
+"""Calibration for INT8: of the ranges for Q/DQ layers, or by TensorRT's calibrator where only that serves."""

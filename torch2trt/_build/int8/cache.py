@@ -10,13 +10,13 @@ from typing import Any, Callable
 
 from ..._base import files
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2  # only of ranges. A table is still in version 1
 
 
-def holds_ranges(path: str | os.PathLike[str] | None) -> bool:
-    """Whether the file is for Q/DQ layers. A calibrator's table is text. `read` says what is wrong with a bad file."""
+def holds_a_table(path: str | os.PathLike[str] | None) -> bool:
+    """Whether the file is a calibrator's, whose table is text. `read` says what is wrong with a bad file."""
     try:
-        return path is not None and isinstance(json.loads(Path(path).read_bytes())["calibration"], list)
+        return path is not None and isinstance(json.loads(Path(path).read_bytes())["calibration"], str)
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
@@ -63,6 +63,7 @@ class CalibrationCache:
 
     def write(self, calibration: Any) -> None:
         if self.path is not None:
-            saved = {"format_version": _FORMAT_VERSION, "owner": self.owner, "calibration": calibration}
+            version = 1 if isinstance(calibration, str) else _FORMAT_VERSION
+            saved = {"format_version": version, "owner": self.owner, "calibration": calibration}
             saved["follows_python"] = not predates_following(self.path)
             files.write(Path(self.path), json.dumps(saved).encode())

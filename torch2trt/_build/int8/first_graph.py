@@ -13,7 +13,7 @@ from ..._capture.tracing import Symbols
 from ..._ir.graph import Graph, Node, Value
 from ..._ir.ops import ASSERTED
 from ..._ir.sizes import Size, evaluate
-from .choice import weighted_operand
+from ..._rewrite.int8.choice import weighted_operand
 
 
 def first_graph(captured: Capture) -> Graph:

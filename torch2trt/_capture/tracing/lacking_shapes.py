@@ -1,4 +1,4 @@
-"""Fake results for the ops whose shapes JetPack 5's torch and torchvision cannot work out."""
+"""Fake results for the ops whose shapes JetPack 5's torch and torchvision cannot work out, or no torch can."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from typing import Any, Callable
 
 import torch
 from torch import Tensor
+
+from ..._ir.quantization import FAKE_QUANTIZATIONS
 
 
 def _deformed(x: Tensor, weight: Tensor, offsets: Tensor, *others: Any) -> Tensor:
@@ -27,7 +29,16 @@ def _ranked(x: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
     return x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
 
 
+def _alike(x: Tensor, *others: Any) -> Tensor:
+    return torch.empty_like(x)
+
+
+def _with_a_mask(x: Tensor, *others: Any) -> Any:
+    return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
+
+
 FAKE_RESULTS: dict[str, Callable[..., Any]] = {
+    **{op.name(): _with_a_mask if len(op._schema.returns) > 1 else _alike for op in FAKE_QUANTIZATIONS},
     "aten::kthvalue": _ranked,
     "torchvision::deform_conv2d": _deformed,
     "torchvision::roi_pool": _pooled,

@@ -21,6 +21,7 @@ from ..._base.trees import leaves, replace_leaves
 from ..._ir.custom_calls import CustomCall, SeenCall
 from ..._ir.graph import Graph, Value
 from ..._ir.ops import CUSTOM
+from ..._ir.quantization import OBSERVER_ADVICE
 from ..._ir.schemas import SYMBOLIC
 from ..._ir.signature import Input
 from ..._ir.sizes import Dim, Lengths, Size, axis_name, evaluate
@@ -320,7 +321,11 @@ class Tracer(TorchFunctionMode):
                 self.recorder.problems.append(Problem(what, location or Location(), STATE_ADVICE))
 
     def untraceable(self, error: BaseException) -> Problem:
-        if any(frame.f_code is copy.deepcopy.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if any(frame.f_globals.get("__name__") == "torch.ao.quantization.observer" for frame in frames):
+            what = "This observer is on, so each call changes its scale."
+            return Problem(what, self._locator.of_error(error), OBSERVER_ADVICE)
+        if any(frame.f_code is copy.deepcopy.__code__ for frame in frames):
             what = "This makes a deep copy during the call, which cannot be traced."
             return Problem(what, self._locator.of_error(error), _advice_for_a_copy(self._rehearsal.sandbox.model))
         summary = (str(error).strip().splitlines() or [""])[0]

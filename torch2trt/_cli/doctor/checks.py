@@ -86,7 +86,7 @@ def sample_with(value: float, fp16_mode: bool) -> tuple[bool, str]:
 
 
 def by_name() -> dict[str, Trial]:
-    has_route = {"calibrator": _trt.has_calibrator(), "qdq": _trt.can_quantize_explicitly()}
+    has_route = {"calibrator": _trt.has_calibrator(), "qdq": True}
     return {
         "half precision": half_precision,
         "half sums": half_sums,

@@ -11,12 +11,12 @@ import torch
 from ... import _trt
 from ..._base.errors import BuildError
 from ..._build.building import Build
-from ..._build.int8.ranges import QUANTIZED
 from ..._build.request import Request
 from ..._capture import Run
 from ..._driver.attempts import Attempts
 from ..._driver.verification import calibration_run
 from ..._ir.graph import Node, Value
+from ..._ir.quantization import QUANTIZED
 from ..._lower import Lowering, Step
 from ..._numerics import REFUSALS
 from ..._numerics.simulation import varied_runs

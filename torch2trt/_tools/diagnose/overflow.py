@@ -6,8 +6,8 @@ from typing import Collection, Mapping, Sequence
 
 import torch
 
-from ..._build.int8.ranges import QUANTIZED
 from ..._ir.graph import Graph, Value
+from ..._ir.quantization import QUANTIZED
 from ..._ir.registry import Precision, find_converter
 from ..._lower import Step
 from ..._numerics import Finding

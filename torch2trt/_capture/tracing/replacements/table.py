@@ -21,7 +21,7 @@ from ...._ir.ops import (
 )
 from ...._ir.schemas import SYMBOLIC
 from ..symbols import Symbols
-from . import attention, bags, fourier, norms
+from . import attention, bags, fourier, norms, observers
 from .indexing import get_item, set_item, take_along_dim
 from .recurrent import Sequences
 
@@ -137,6 +137,7 @@ def replacements(symbols: Symbols) -> dict[Any, Callable[..., Any]]:
         attention.scaled_dot_product_attention: attention.attention,
         attention.multi_head_attention_forward: attention.multi_head_attention,
         bags.embedding_bag: bags.traced_bags,
+        observers.fused: observers.traced,
         _grid_sample: grid_sample,
         **dict.fromkeys((torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d), grid_sampler),
         **dict.fromkeys((_affine_grid, torch.affine_grid_generator), affine_grid),

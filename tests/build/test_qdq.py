@@ -1,0 +1,114 @@
+"""Where Q/DQ layers go, how weights are rounded for them, and what is left in floats."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from support import Net, as_module, assert_same, convert, floats, layer_types, needs_half, on_device, runner
+from support.qdq import in_int8, sources, steps
+from torch2trt import _trt
+from torch2trt._build import definition
+from torch2trt._build.int8 import sensitivity
+from torch2trt._lower import layers
+from torch2trt._rewrite.int8 import weights
+
+IMAGES = floats(8, 16, 8, 8)
+
+
+def error(converted, model, x):
+    with torch.no_grad():
+        got, want = runner(converted)(on_device(x)), model(on_device(x))
+    return float((got - want).norm() / want.norm())
+
+
+def residual(x, stem, norm, a, b, shortcut, c, head):
+    x = F.max_pool2d(norm(stem(x)).relu(), 2)
+    x = (a(x) + x).relu()
+    x = (b(x) + shortcut(x)).relu()
+    x = torch.cat([c(x).relu(), F.max_pool2d(x, 3, 1, 1)], 1)
+    return head(F.adaptive_avg_pool2d(x, 1).flatten(1))
+
+
+@pytest.fixture
+def resnet(monkeypatch):
+    monkeypatch.setattr(sensitivity, "_TOLERATED", 1)
+    torch.manual_seed(0)
+    convolutions = {name: nn.Conv2d(16, 16, 3, padding=1) for name in ("stem", "a", "b", "shortcut", "c")}
+    return as_module(Net(residual, **convolutions, norm=nn.BatchNorm2d(16), head=nn.Linear(32, 8)))
+
+
+@pytest.mark.parametrize("fp16_mode", [False, pytest.param(True, marks=needs_half)])
+def test_sums_and_pools_read_int8_at_the_scale_of_the_products(resnet, fp16_mode):
+    options = {"int8_mode": True, "int8_calib_dataset": IMAGES, "fp16_mode": fp16_mode, "max_batch_size": 8}
+    converted = convert(resnet, IMAGES[:1], **options)
+    assert all(in_int8(converted))
+    assert [sorted(kinds) for kinds in sources(converted, "ELEMENTWISE")[:2]] == [["CONVOLUTION", "DEQUANTIZE"]] * 2
+    assert sources(converted, "POOLING") == [["ACTIVATION"], ["DEQUANTIZE"]]
+    assert sum(len(scales) == 1 for scales in steps(converted)) == 6  # five operands, and one shortcut
+    assert error(converted, resnet, IMAGES) < 0.03
+
+
+def test_a_sum_after_the_last_product_stays_exact():
+    model = as_module(Net(lambda x, a, b: b(y := a(x)) + y + x, a=nn.Conv2d(16, 16, 1), b=nn.Conv2d(16, 16, 1)))
+    nn.init.zeros_(model.b.weight)
+    converted = convert(model, IMAGES, int8_mode=True)
+    assert not any("DEQUANTIZE" in kinds for kinds in sources(converted, "ELEMENTWISE"))
+    assert error(converted, model, IMAGES) < 0.01
+
+
+@pytest.mark.rtx
+def test_a_weakly_typed_builder_finds_no_pin_or_cast_among_the_int8_layers(resnet, monkeypatch):
+    def finish(self, layer, pin=None):
+        pinned.extend([_trt.layer_type(layer)] * (_trt.layer_type(layer) not in self.unpinned))
+        true_finish(self, layer)
+
+    pinned, flags, true_finish = [], [], layers.Layers.finish
+    monkeypatch.setattr(layers.Layers, "finish", finish)
+    monkeypatch.setattr(definition, "_trt", type("Weak", (), {**vars(_trt), "is_strongly_typed": lambda: False}))
+    monkeypatch.setattr(definition.weak_typing, "allow_int8", flags.append)
+    resnet.head = nn.Sequential(nn.Unflatten(1, (32, 1, 1)), nn.Conv2d(32, 8, 1), nn.Softmax(1))
+    converted = convert(resnet, IMAGES, int8_mode=True, fp16_mode=True)
+    assert len(flags) == 1
+    assert pinned == ["REDUCE", "SOFTMAX"]
+    assert "CAST" not in layer_types(converted)
+
+
+def test_the_activations_that_cause_most_of_the_error_stay_in_floats(tmp_path):
+    """One channel of the third operand is large and matters little, so INT8 would lose all the others."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Conv2d(16, 16, 1, bias=False) for _ in range(5)))
+    model[1].weight.data[0] *= 300
+    model[2].weight.data[:, 0] /= 300
+    model, options = as_module(model), {"int8_mode": True, "int8_calib_cache": tmp_path / "ranges.json"}
+    converted = convert(model, IMAGES[:1], int8_calib_dataset=IMAGES, **options)
+    assert in_int8(converted) == [True, True, False, True, True]
+    assert error(converted, model, IMAGES[:1]) < 0.04
+    from_the_file = convert(model, torch.ones_like(IMAGES[:1]), **options)
+    assert_same(*(runner(each)(on_device(IMAGES[:1])) for each in (from_the_file, converted)), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: nn.Conv2d(16, 8, 1, bias=False), lambda: nn.Conv2d(16, 8, 1, groups=2), lambda: nn.Linear(8, 8)],
+    ids=["plain", "grouped", "linear"],
+)
+def test_the_bias_makes_up_for_the_weights_rounding(make, tmp_path):
+    """Each channel of the data is nearly constant, and on a level."""
+    torch.manual_seed(0)
+    model, path = as_module(make()), tmp_path / "ranges.json"
+    x = (torch.arange(120.0, 128) / 127).repeat(2)
+    x = (x[:8] if isinstance(model, nn.Linear) else x[:, None, None]).expand(1, 16, 8, 8).contiguous()
+    corrected = error(convert(model, x, int8_mode=True, int8_calib_cache=path), model, x)
+    saved = json.loads(path.read_text())
+    path.write_text(json.dumps({**saved, "format_version": 1, "calibration": saved["calibration"]["limits"]}))
+    assert corrected < error(convert(model, x, int8_mode=True, int8_calib_cache=path), model, x) / 20
+
+
+def test_the_errors_of_a_window_cancel():
+    levels = torch.rand(50, 7, 3, 3, generator=torch.Generator().manual_seed(0)) * 250 - 125
+    errors = weights._rounded_by_window(levels) - levels
+    assert errors.sum((2, 3)).abs().max() <= 0.5001
+    assert errors.square().mean() < 1.2 / 12  # little more than plain rounding's

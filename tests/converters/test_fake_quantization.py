@@ -1,0 +1,95 @@
+"""Models that round their own values to levels, as after quantisation-aware training."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.ao import quantization
+
+from support import Net, as_module, assert_matches_eager, convert, floats, layer_types, on_device, refusal
+from support.qdq import in_int8, steps
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*reduce_range")
+X = floats(2, 16, 4, 4)
+SCALES, ZEROS = torch.linspace(0.01, 0.1, 16), torch.arange(16, dtype=torch.int32)
+
+
+def settled(model):
+    """With its scales measured, and its observers off."""
+    model = as_module(model)
+    with torch.no_grad():
+        model(on_device(X))
+    return model.apply(quantization.disable_observer)
+
+
+def rounded(x, step=0.02, zero=0, low=-128, high=127):
+    return torch.fake_quantize_per_tensor_affine(x, step, zero, low, high)
+
+
+def test_levels_that_int8_has_become_qdq_layers():
+    def forward(x):
+        settings = (0, -128, 127), (128, 0, 255), (0, 0, 127), (60, 0, 127), (0, -127, 127), (3, 0, 15)
+        return [rounded(x, 0.01 + number / 1000, *each) for number, each in enumerate(settings)]
+
+    converted = assert_matches_eager(forward, X, tolerance=1e-6)
+    assert layer_types(converted).count("QUANTIZE") == 6
+
+
+def test_other_levels_are_computed_by_plain_layers():
+    def forward(x, step, scales, zeros):
+        return [
+            rounded(x, 0.005, 0, 0, 255),
+            rounded(x, 1e-4, 7, -32768, 32767),
+            rounded(x, step, zeros[3], 0, 127),
+            rounded(x.half(), 0.25),
+            torch.fake_quantize_per_channel_affine(x, scales, zeros, 1, 0, 63),
+            torch.fake_quantize_per_channel_affine(x, scales, zeros + 0.3, 1, 0, 63),
+            torch._fake_quantize_learnable_per_channel_affine(x, scales, zeros * 5.4, 1, 0, 63),
+            torch._fake_quantize_learnable_per_tensor_affine(x, scales[:1], scales[1:2] + 9.7, 0, 255),
+        ]
+
+    if torch.__version__ < "2.2" and not torch.cuda.is_available():
+        pytest.skip("this torch rounds no half values on the CPU")
+    model = Net(forward, scales=SCALES, zeros=ZEROS)
+    converted = assert_matches_eager(model, X, torch.tensor(0.03), tolerance=1e-6, max_shapes=[(3, 16, 4, 4), ()])
+    assert "QUANTIZE" not in layer_types(converted)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_product_is_int8_with_the_models_own_scales(per_channel):
+    def forward(x, weight, norm, round_weight):
+        return norm(F.conv2d(F.max_pool2d(rounded(x), 2), round_weight(weight))).relu()
+
+    make = quantization.default_per_channel_weight_fake_quant if per_channel else quantization.default_weight_fake_quant
+    norm = nn.BatchNorm2d(16)
+    norm.running_var.copy_(SCALES)
+    model = settled(Net(forward, weight=nn.Parameter(floats(16, 16, 1, 1)), norm=norm, round_weight=make()))
+    converted = assert_matches_eager(model, X, tolerance=1e-5)
+    assert in_int8(converted) == [True]
+    assert steps(converted)[0] == pytest.approx([0.02])
+
+
+def test_weights_that_the_model_leaves_alone_are_rounded_only_by_int8_mode():
+    model = Net(lambda x, conv: conv(rounded(x)), conv=nn.Conv2d(16, 16, 1))
+    assert in_int8(assert_matches_eager(model, X, tolerance=1e-3 if torch.cuda.is_available() else 1e-5)) == [False]
+    converted = convert(model, X, int8_mode=True)
+    assert in_int8(converted) == [True]
+    assert steps(converted)[:-1] == [pytest.approx([0.02])]
+
+
+@pytest.mark.parametrize("version", [0, 1], ids=["plain", "fused"])
+def test_a_model_that_torch_prepared_for_training(version):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(16, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 16, 1), nn.Flatten(), nn.Linear(256, 4)
+    model = nn.Sequential(quantization.QuantStub(), *layers)
+    model.qconfig = quantization.get_default_qat_qconfig("fbgemm", version)
+    model = settled(quantization.prepare_qat(model))
+    before = {name: x.clone() for name, x in model.state_dict().items()}
+    converted = assert_matches_eager(model, X, tolerance=1e-5)
+    assert in_int8(converted) == [True, True]
+    assert all(torch.equal(x, before[name]) for name, x in model.state_dict().items())
+
+
+@pytest.mark.parametrize("make", [quantization.FakeQuantize, quantization.FusedMovingAvgObsFakeQuantize])
+def test_an_observer_that_is_on_is_refused(make):
+    assert "disable_observer" in refusal(settled(make()).apply(quantization.enable_observer), X)
