@@ -1,4 +1,4 @@
-"""A ResNet block whose 3x3 convolution is deformable, as in a detector's third stage, beside eager in each precision."""
+"""A ResNet block with a deformable 3x3 convolution, as in a detector, beside eager in each precision."""
 
 import copy
 from statistics import median
