@@ -157,7 +157,7 @@ def test_the_number_of_runs_is_bounded(monkeypatch):
         products.append(sum(map(simulation.is_product, graph.nodes)))
         return run_graph(graph, *others)
 
-    monkeypatch.setattr(widening, "_MOST_GROUPS", 3)
+    monkeypatch.setattr(simulation, "_MOST_GROUPS", 3)
     monkeypatch.setattr(simulation, "run_graph", counting)
     assert widened(nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(9))), torch.randn(4, 1024))
     assert products == [9, 9, 9, 0, 9, 3, 6, 3, 3]  # three whole runs; then up to each group, and on from there
