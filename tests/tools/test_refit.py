@@ -198,6 +198,15 @@ def test_limits_are_measured_again_and_overflow_is_refused():
 
 
 @needs_half
+def test_a_layer_scale_may_grow_into_the_range_of_half():
+    scale = nn.Parameter(torch.full((4,), 1e-6))
+    model = as_module(Net(lambda x, linear, scale: x + linear(x) * scale, linear=nn.Linear(4, 4), scale=scale))
+    converted, new = convert(model, floats(2, 4), refittable=True, fp16_mode=True, widen_sums=False), tuned(model)
+    refit(new, converted, floats(2, 4))
+    assert_agrees(converted, new, floats(2, 4), tolerance=1e-2)
+
+
+@needs_half
 def test_the_first_conversions_choices_are_kept_and_a_poorer_one_warns(monkeypatch):
     def choose(places):
         def products_to_widen(captured, fp16_mode, kept, widened):

@@ -8,8 +8,10 @@ from .._base.errors import Location
 from .._build.half_sums_probe import adds_in_half
 from .._build.request import Request
 from .._numerics import has_tf32, is_product, products_to_widen
+from .._rewrite import as_computed
 from .._rewrite.decompose import decomposed
 from .._rewrite.fold import folded
+from .._rewrite.precision import with_weights_beyond_half
 from .._safety import safeguards_for
 
 
@@ -20,6 +22,10 @@ def with_precautions(request: Request) -> Request:
 
 def with_safeguards(request: Request) -> Request:
     safeguards = safeguards_for(request.captured, request.options, request.kept, request.calibration)
+    if request.options.refittable and request.options.fp16_mode and not request.captured.problems:
+        # A refit keeps these in float32, also once a weight such as a layer scale has grown to fit.
+        unfit = with_weights_beyond_half(as_computed(request.captured, True, request.kept))
+        safeguards = replace(safeguards, beyond_half=safeguards.beyond_half | unfit)
     return replace(request, safeguards=safeguards)
 
 

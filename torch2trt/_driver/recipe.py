@@ -9,7 +9,6 @@ from .._build.building import Build
 from .._build.outline import outline
 from .._build.request import Request
 from .._capture import Capture, tf32
-from .._ir.safeguards import Safeguards
 
 _KEYWORDS = (
     *("fp16_mode", "widen_sums", "resize", "plugins", "keep_network", "build_cache", "for_profiling"),
@@ -77,8 +76,8 @@ class Recipe:
         new, origins = request.safeguards, [node.origin for node in request.captured.graph.nodes]
         # An exact form would displace a check that is needed now.
         exact = {origins[place]: text for place, text in self.non_finite.items() if origins[place] not in new.checked}
-        both = Safeguards(
-            new.limits,
+        both = replace(
+            new,
             non_finite={**exact, **new.non_finite},
             checked={**{origins[place]: limit for place, limit in self.checked.items()}, **new.checked},
             **{name: getattr(new, name) | {origins[place] for place in self.nodes[name]} for name in _SETS},

@@ -75,7 +75,8 @@ def refitted(engine: Engine, model: Any, inputs: Any, options: Options) -> Engin
         if further := further_sums(request):
             warn_caller(
                 f"With these weights, a conversion would add {len(further)} more product(s) in float32, the first in "
-                f"{further[0]}. This engine's error may be more than twice that of eager in half precision."
+                f"{further[0]}. This engine's error may be more than twice that of eager in half precision. Convert "
+                "the model again if that matters."
             )
         # The engine's layers keep their first names, whatever this model calls its submodules.
         layers = [[old.name, layer.form, layer.weights] for old, layer in zip(held, wanted)]

@@ -60,6 +60,12 @@ def needing_all_of_float32(graph: Graph) -> frozenset[int]:
     return frozenset(node.origin for node in graph.nodes if node.op is FFT or _computes_with(node, *dtypes))
 
 
+def with_weights_beyond_half(graph: Graph) -> frozenset[int]:
+    """The origins of the nodes with float32 weights that are too large or too small for half precision."""
+    weights = ((node, x) for node in graph.nodes for x in node.inputs if x.is_learned and x.constant is not None)
+    return frozenset(node.origin for node, x in weights if x.dtype == torch.float32 and not _constant_fits_half(x))
+
+
 def _computes_with(node: Node, *dtypes: torch.dtype) -> bool:
     return any(x.dtype in dtypes and x.constant is None for x in (*node.inputs, *node.outputs))
 
