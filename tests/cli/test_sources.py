@@ -226,6 +226,19 @@ def test_profiles_give_each_inputs_range_by_its_keyword(command):
     assert "the same inputs" in command("check script.pt --profile 1x3 --profile 1x3 2x2", Exit.USAGE)
 
 
+@pytest.mark.backend
+def test_an_engine_is_shown_and_verified_with_all_its_profiles(command):
+    command("convert script.pt --profile 1x3x4x6 --profile 7..8x3x4x6 --no-plugins -o both.pth")
+    assert "float32[1, 3, 4, 6] or float32[7..8, 3, 4, 6]" in command("inspect both.pth")
+    shown = command("verify both.pth script.pt")
+    assert {batch for batch in range(1, 9) if f" {batch}x3x4x6" in shown} == {1, 7, 8}
+
+
+def test_the_model_is_not_replaced_by_its_engine(command):
+    (message,) = command("convert script.pt --shape 1x3x4x6 -o script.pt", Exit.USAGE).splitlines()
+    assert "would replace" in message
+
+
 def test_messages_name_the_commands_options(command):
     assert "Pass --fp16 or --int8." in command("check script.pt --shape 1x3x4x6 --dla")
     assert "--input-names has 2" in command("check script.pt --shape 1x3x4x6 --input-names a,b", Exit.USAGE)
@@ -251,7 +264,10 @@ def test_check_gives_the_reasons_and_what_a_dla_would_take(command):
         ("x.npy --shape 1x3", "is for --inputs"),
         ("https://huggingface.co/owner/name --shape 1x3", "is an address"),
         ("script.pt --shape 1:8x3", "is not a shape"),
+        ("script.pt --inputs x.npy --shape 1x4x6x3", "x.npy holds float32[1, 3, 4, 6], and the shape given"),
+        ("script.pt --inputs x.npy --shape 1x3x4x6:half", "the shape given is float16"),
         ("script.pt --inputs images --scale 1 --std 0", "--std must be above 0"),
+        ("script.pt --inputs absent.npy", "absent.npy does not exist"),
         ("cut.pt --shape 1x3", "damaged or truncated"),
         ("script.pt --shape 1x3 --model-arg a=1", "takes no --model-arg"),
         ("script.pt --inputs images", "--scale 1/255"),

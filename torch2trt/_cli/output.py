@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import warnings
 from pathlib import Path
 
 from .._base import files
@@ -61,7 +62,9 @@ def _check_is_ours(path: Path) -> None:
     if not path.stat().st_size:  # as from mktemp
         return
     try:
-        others = saved.read(path).other_keys
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch's, about a file that is only being looked at
+            others = saved.read(path).other_keys
     except Failure as failure:  # it may be the model's weights
         raise Failure(f"{path} holds something other than an intact engine, {_WOULD_BE_LOST}") from failure
     if others:

@@ -31,7 +31,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, epilog=_EXIT_CODES, **settings)
 
     def error(self, message: str) -> NoReturn:
-        raise Failure(f"{message}\nSee {self.prog} --help.")
+        raise Failure(f"{message}. See {self.prog} --help.")
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:

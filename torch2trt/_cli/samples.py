@@ -11,6 +11,7 @@ from typing import Any, Sequence
 import torch
 
 from .._base.capacity import OverCapacity, is_out_of_memory
+from .._base.errors import tensor_text
 from .._driver.arguments import check_input_count, input_names, read_samples
 from .._driver.shapes import check_size, describe_inputs
 from .._ir.options import Options
@@ -79,7 +80,12 @@ def _in_one_range(options: argparse.Namespace, ports: Sequence[Input]) -> dict[s
             structure = Structure.from_schema({ports[0].name: 0})
         if any(port.name for port in ports):
             ports = _in_order(ports, input_names(None, structure, len(tensors)), f"The tensors in {first}")
-        return with_ranges(structure, _batched(list(map(_first_rows, tensors, ports)), ports, first), ports)
+        fitted = _batched(list(map(_first_rows, tensors, ports)), ports, first)
+        for held, x, port in zip(tensors, fitted, ports):
+            # A shape that names no dtype has float32, and takes the file's.
+            if port.dtype not in (torch.float32, x.dtype) or not _is_sample_for(x, port, options):
+                raise Failure(f"{first} holds {tensor_text(held.dtype, held.shape)}, and the shape given is {port}.")
+        return with_ranges(structure, fitted, ports)
     if not ports:
         raise Failure("Give the shape of each input, as in --shape 1x3x224x224, or a file of them with --inputs.")
     names = [port.name for port in ports]
@@ -88,6 +94,11 @@ def _in_one_range(options: argparse.Namespace, ports: Sequence[Input]) -> dict[s
     places = range(len(ports))
     schema = dict(zip(names, places)) if any(names) else list(places)
     return with_ranges(Structure.from_schema(schema), random(ports), ports)
+
+
+def _is_sample_for(x: torch.Tensor, port: Input, options: argparse.Namespace) -> bool:
+    """Among several profiles, it may be any one's, and the conversion looks for that."""
+    return port.accepts(x.shape) or len(getattr(options, "profile", None) or ()) > 1
 
 
 def _up_to(port: Input, batch: int | None) -> Input:
@@ -103,6 +114,15 @@ def _first_rows(x: torch.Tensor, port: Input) -> torch.Tensor:
 
 def with_ranges(structure: Structure, tensors: Sequence[torch.Tensor], ports: Sequence[Input]) -> dict[str, Any]:
     return {"inputs": structure.unflatten(tensors), **_ranges(structure, ports)}
+
+
+def as_recorded(signature: Signature, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+    """`inputs`, and the shapes that a saved engine takes."""
+    structure, ports = structure_of(signature), signature.inputs
+    if signature.profile_count == 1:
+        return with_ranges(structure, tensors, ports)
+    profiles = [[port.in_profile(number) for port in ports] for number in range(signature.profile_count)]
+    return {"inputs": structure.unflatten(tensors), "shape_profiles": [_ranges(structure, each) for each in profiles]}
 
 
 def _ranges(structure: Structure, ports: Sequence[Input]) -> dict[str, Any]:

@@ -73,8 +73,9 @@ def _afresh(file: saved.Saved, options: argparse.Namespace) -> tuple[Any, TRTMod
     else:
         inputs = samples.for_engine(options, signature)
         # The model may not accept random values.
-        tensors = signature.tensors_of(inputs) if options.inputs else samples.random(signature.inputs)
-        arguments = samples.with_ranges(samples.structure_of(signature), tensors, signature.inputs)
+        usual = [port.in_profile(0) for port in signature.inputs]
+        tensors = signature.tensors_of(inputs) if options.inputs else samples.random(usual)
+        arguments = samples.as_recorded(signature, tensors)
         arguments.update(input_names=[port.name for port in signature.inputs], fp16_mode=signature.precision == "half")
     model = models.load(options)
     module = convert.converted(model, **arguments)

@@ -50,7 +50,8 @@ def form_of(tensor: manifest.Entry) -> str:
     """Its dtype and shape, as far as they are known."""
     dtype, shape = tensor.get("torch_dtype") or tensor.get("engine_dtype") or "", tensor.get("shape")
     if "min_shape" in tensor:
-        return range_text(dtype, tensor["min_shape"], tensor["max_shape"])
+        ranges = tensor.get("profiles", [tensor])
+        return " or ".join(range_text(dtype, each["min_shape"], each["max_shape"]) for each in ranges)
     return dtype if shape is None else tensor_text(dtype, ["?" if length < 0 else length for length in shape])
 
 
