@@ -46,6 +46,7 @@ compiled = torch.compile(lambda x: x.relu().lgamma(), backend="torch2trt", optio
 torch.testing.assert_close(compiled(x), x.relu().lgamma())
 print([part.runs_in for part in sys.modules["torch2trt"].compile_report().graphs[0]])
 """
+GUIDES = "torch-compile", "dynamic-shapes", "new-weights", "serving"
 COMPILE = """
 import pathlib, runpy, sys, pytest
 from torch2trt._trt.plugins import library
@@ -66,6 +67,10 @@ def run(*command, cwd, succeeds=True):
 def write(path, text=""):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
+
+
+def is_source(path):
+    return path.is_file() and path.suffix != ".pyc"
 
 
 class Environment:
@@ -96,7 +101,7 @@ class Environment:
         return Path(origin).parent if origin else None
 
     def files(self):
-        return {str(path.relative_to(self.packages)) for path in self.imported().rglob("*") if path.is_file()}
+        return {str(path.relative_to(self.packages)) for path in self.imported().rglob("*") if is_source(path)}
 
 
 @pytest.fixture
@@ -172,9 +177,31 @@ def test_an_installed_package_converts_and_loads(source, environment, package_fi
     if source == "wheel":
         command = environment.folder / "bin" / "torch2trt"
         assert "float32[1, 3, 4, 4]" in run(command, "inspect", "model.pth", cwd=environment.folder).stdout
+        line = "convert", "model.pth", "--shape", "1x3", "-o", "again.pth"
+        (message,) = run(command, *line, cwd=environment.folder, succeeds=False).stderr.splitlines()
+        assert "holds an engine already" in message and not (environment.folder / "again.pth").exists()
         assert environment.python("-c", BY_NAME).stdout.strip() == "['engine', 'pytorch']"
         compiled = environment.python("-c", COMPILE, ROOT / "tests" / "support" / "toolchain.py").stdout
         assert compiled == f"1 {environment.packages / 'torch2trt' / 'plugins' / '_builds.py'}\n"
+
+
+def test_the_guides_run_from_the_wheel(environment, wheel, checkout):
+    environment.install(wheel)
+    for name in ("docs", "tests", "examples"):
+        shutil.copytree(checkout / name, environment.folder / name)
+    for name in ("README.md", "pyproject.toml"):
+        shutil.copy(checkout / name, environment.folder)
+    assert environment.imported() == environment.packages / "torch2trt"
+    chosen = f"commands_of_their_guide or (samples_run and ({' or '.join(GUIDES)}))"
+    printed = environment.python("-m", "pytest", "tests/project/test_docs.py", "-k", chosen).stdout
+    assert f" {len(GUIDES) + 1} passed" in printed, printed
+
+
+def test_the_wheel_registers_the_backend(wheel):
+    """Its own tests would also find the checkout's entry point, among the borrowed packages."""
+    with zipfile.ZipFile(wheel) as archive:
+        (name,) = (name for name in archive.namelist() if name.endswith("/entry_points.txt"))
+        assert "[torch_dynamo_backends]\ntorch2trt = torch2trt._tools.dynamo:backend" in archive.read(name).decode()
 
 
 def test_the_wheel_holds_the_converters_subpackages(wheel):

@@ -34,7 +34,7 @@ GUIDE = sorted(DOCS.glob("guide/*.md"))
 COMMAND_GUIDE = DOCS / "guide" / "command-line.md"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 OTHERS = [ROOT / "CHANGELOG.md", ROOT / "notebooks" / "README.md", *sorted(ROOT.glob("notebooks/*.ipynb"))]
-OPTIONAL = "torchvision", "timm", "matplotlib", "safetensors", "onnx", "skimage", "PIL"
+OPTIONAL = "torchvision", "timm", "matplotlib", "safetensors", "onnx", "skimage", "PIL", "transformers"
 DETECTOR = "detection.fasterrcnn_mobilenet_v3_large_320_fpn"
 SAMPLE = re.compile(r"(?ms)^ *```(?:python3?|py|pycon)\n(.*?)^ *```(?:\n\n```text\n(.*?)^```)?")
 QUOTE = re.compile(r"# ((?:converters|torch2trt)/\S+\.py)\n")  # the first line of the product's own code
@@ -139,10 +139,10 @@ def test_a_guide_opens_with_a_conversion(page):
 @pytest.mark.backend
 @pytest.mark.filterwarnings("ignore:This engine is for")
 def test_the_commands_of_their_guide_succeed(tmp_path, monkeypatch):
-    pytest.importorskip("PIL")
+    pytest.importorskip("PIL"), pytest.importorskip("transformers")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    run(samples_of(COMMAND_GUIDE)[0][0], tmp_path / "files.py", {})
+    run("".join(code for code, _ in samples_of(COMMAND_GUIDE)), tmp_path / "files.py", {})
     commands = re.findall(r"(?m)^torch2trt (.*)", COMMAND_GUIDE.read_text("utf-8"))
     assert commands and [line for line in commands if main(line.split())] == []
     assert (tmp_path / "models" / "pets" / "1" / "model.plan").is_file()
