@@ -1,23 +1,28 @@
 import dataclasses
+import gc
 import signal
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
 import torch2trt.converters  # noqa: F401 (some tests call a stage directly)
-from support import backends
+from support import backends, floor
 from torch2trt import _trt
 from torch2trt._base import cache
 from torch2trt._build import engine_cache
 from torch2trt._ir import registry, user_converters
 from torch2trt._trt.plugins import library
 
+TESTS = Path(__file__).parent
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="fail, rather than skip, where there is no GPU")
     parser.addoption("--need-plugins", action="store_true", help="fail, rather than skip, without the plugin library")
     parser.addoption("--all-samples", action="store_true", help="run all of PyTorch's OpInfo samples, not a slice")
+    parser.addoption("--floor", action="store_true", help="run only what tells of an old Python or torch")
 
 
 def pytest_configure(config):
@@ -25,8 +30,19 @@ def pytest_configure(config):
     if config.getoption("--gpu") and not torch.cuda.is_available():
         raise pytest.UsageError("--gpu was given, but PyTorch finds no GPU")
     torch.backends.cudnn.allow_tf32 = False  # eager is the oracle, so it must compute in full float32
+    gc.set_threshold(20_000)  # at the default, collections take a twentieth of the tests' time
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("--floor") and collection_path in map(TESTS.joinpath, floor.LEFT_OUT)) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--floor"):
+        items[:], others = floor.sampled(items, TESTS)
+        config.hook.pytest_deselected(items=others)
 
 
 def pytest_collectstart():

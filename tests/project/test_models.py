@@ -17,7 +17,7 @@ timm = pytest.importorskip("timm")
 segmenters = pytest.importorskip("segmenters")
 
 SEGMENTERS = ["deeplabv3_resnet50", "mobilenet_v2_aspp", "hrnet_w18"]
-HEIGHT, WIDTH = (256, 384) if HAS_GPU else (96, 128)
+HEIGHT, WIDTH = (256, 384) if HAS_GPU else (64, 96)
 
 
 @pytest.fixture(autouse=True)
