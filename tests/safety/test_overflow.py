@@ -19,34 +19,13 @@ from support import (
     refusal,
     runner,
 )
+from support.ranges import assert_near_eager, convolution_types, stack
 from torch2trt import _trt, trt
 from torch2trt._driver import precautions
-from torch2trt._safety import trials
+from torch2trt._safety import ops
 from torch2trt.trt_module import engine_of
 
 SHAPE = 1, 3, 16, 16
-
-
-def stack(*gains):
-    """Convolutions and ReLUs, each of which about multiplies its input's magnitude by its gain."""
-    layers = []
-    for gain in gains:
-        layers += [nn.Conv2d(3, 3, 3, padding=1), nn.ReLU()]
-        nn.init.normal_(layers[-2].weight, std=gain * (2 / 27) ** 0.5)
-    return as_module(nn.Sequential(*layers[:-1]))
-
-
-def assert_near_eager(converted, model, *inputs):
-    with torch.no_grad():
-        got, want = runner(converted)(*inputs).float(), model(*inputs).float()
-    assert want.isfinite().all()
-    assert (got - want).abs().max() <= 0.01 * want.abs().max()
-
-
-def convolution_types(converted):
-    layers = map(converted.network.get_layer, range(converted.network.num_layers))
-    convolutions = [layer for layer in layers if _trt.layer_type(layer) == "CONVOLUTION"]
-    return [layer.get_input(0).dtype if _trt.is_strongly_typed() else layer.precision for layer in convolutions]
 
 
 def test_only_the_layers_that_overflow_on_the_sample_leave_half_precision():
@@ -82,7 +61,10 @@ MODELS = {
     "convolutions": lambda: stack(3, 3, 3),
     "squares": lambda: Net(lambda x, a, b: b(a(x) * a(x)), a=stack(1), b=stack(1)),
     "a norm between": lambda: nn.Sequential(stack(4), nn.GroupNorm(1, 3), stack(4)),
-    "attention": lambda: Net(lambda x, a: F.scaled_dot_product_attention(a(x), a(x), x.tanh()), a=stack(1)),
+    # All keys have one value, since near-ties among scores of thousands fall either way in eager half too.
+    "attention": lambda: Net(
+        lambda x, a: F.scaled_dot_product_attention(a(x), a(x), x[:, :, :1].tanh().expand_as(x)), a=stack(1)
+    ),
     "pooling": lambda: Net(
         lambda x, a: F.avg_pool2d(a(x), 8) + F.adaptive_avg_pool2d(a(x), 1), a=stack(1).append(nn.ReLU())
     ),
@@ -256,7 +238,7 @@ def test_a_trial_that_runs_out_of_memory_is_not_taken_for_a_harmless_one(monkeyp
     def exhausted(*_):
         torch.empty(2**60, dtype=torch.uint8)
 
-    monkeypatch.setattr(trials, "_peak_score", exhausted)
+    monkeypatch.setattr(ops, "largest_score", exhausted)
     model = Net(lambda x: F.scaled_dot_product_attention(x, x, x))
     assert "not enough memory" in refusal(model, floats(1, 2, 8, 8), fp16_mode=True)
 

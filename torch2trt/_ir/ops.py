@@ -19,6 +19,7 @@ _LIBRARY = torch.library.Library("torch2trt", "DEF")
 # torch's own, also while a function that has a user's converter is replaced.
 _interpolate, _attention = F.interpolate, F.scaled_dot_product_attention
 _batch_norm, _instance_norm = F.batch_norm, F.instance_norm
+KERNELS: dict[Any, Callable[..., Any] | None] = {}  # in PyTorch. Unlike the ops themselves, these have gradients
 
 
 def define(schema: str, real: Callable[..., Any] | None, meta: Callable[..., Any] | None) -> Any:
@@ -26,7 +27,9 @@ def define(schema: str, real: Callable[..., Any] | None, meta: Callable[..., Any
     for key, kernel in {"CompositeExplicitAutograd": real, "Meta": meta}.items():
         if kernel:
             _LIBRARY.impl(name, kernel, key)
-    return getattr(torch.ops.torch2trt, name).default
+    op = getattr(torch.ops.torch2trt, name).default
+    KERNELS[op] = real
+    return op
 
 
 def _real_interpolate(

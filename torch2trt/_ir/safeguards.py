@@ -21,6 +21,7 @@ class Safeguards:
     checked_masks: frozenset[int] = frozenset()  # attentions that fail for a row with nothing to attend to
     beyond_half: frozenset[int] = frozenset()  # nodes that compute in float32 for the sake of range
     near_poles: frozenset[int] = frozenset()  # nodes whose smallest results a logarithm or a division magnifies
+    scales: dict[int, float] = field(default_factory=dict)  # powers of two that keep products' results within half
 
     @property
     def changes_layers(self) -> bool:

@@ -20,6 +20,7 @@ from .int8.marks import with_marks
 from .int8.weights import with_int8_weights
 from .padded import Trims, padded
 from .precision import needing_all_of_float32, with_precisions
+from .scaling import scaled
 from .users_ops import around_users_ops
 
 
@@ -81,6 +82,14 @@ def _of_converters(name: str) -> Pass:
     return lambda r: replace(r, graph=around_users_ops(find_rewrite(name), r.graph, r.env))
 
 
+def _scale(r: Rewriting) -> Rewriting:
+    if not (r.in_half and r.env.safeguards.scales):
+        return r
+    graph = scaled(r.graph, r.env.safeguards.scales)
+    restoring = {node.origin for node in graph.nodes} - {node.origin for node in r.graph.nodes}
+    return replace(r, graph=graph, exact={*r.exact, *restoring})
+
+
 def _choose_precisions(r: Rewriting) -> Rewriting:
     beyond_half = r.env.safeguards.beyond_half
     return replace(r, graph=with_precisions(r.graph, r.in_half, r.is_kept, r.to_widen, beyond_half, r.exact))
@@ -118,6 +127,7 @@ PASSES: list[tuple[Pass, For]] = [
     (_note_kept_values, For.ENGINE | For.TORCH),
     (_of_converters("fold_batch_norms"), For.ENGINE | For.TORCH),
     (_mark_for_int8, For.ENGINE | For.TORCH),
+    (_scale, For.ENGINE),
     (_of_converters("spare_resizes"), For.ENGINE),  # it may bring a resize up to an argmax
     (_of_converters("fuse_resize_with_argmax"), For.ENGINE),
     (_of_converters("undilate_depthwise_convolutions"), For.ENGINE),

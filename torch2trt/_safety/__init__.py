@@ -41,10 +41,15 @@ def safeguards_for(
         return Safeguards()  # lowering refuses it
     runs = [replace(run, inputs=list(map(as_real, run.inputs))) for run in captured.runs]
     captured = replace(captured, runs=runs)
-    search = Search(graph, captured, may_leave_half=not options.use_onnx)
+    search = Search(graph, captured, options)
     for node, fault in search.faults_without_safeguards() if options.use_onnx else ():
         raise ConversionError(f"In an ONNX network, {node} {fault}. It is {node.location.with_source()}\n{_ADVICE}")
     found = search.safeguards()
+    for node in search.at_risk[:1]:
+        warn_caller(
+            f"In an ONNX network, {node} may overflow in half precision for an input that is optimised against the "
+            f"weights. It is {node.location.with_source()}\nConvert without use_onnx to have that cured."
+        )
     found = replace(found, limits=with_float64_limits(graph, captured, found.limits))
     exact = (found.non_finite.get(node.origin) for node in graph.nodes if is_product(node))
     if not is_varied(captured.runs[0].inputs) and (source := next(filter(None, exact), None)):

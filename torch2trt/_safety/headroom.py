@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
-from typing import Callable, Dict, Iterable, Sequence
+from typing import Callable, Container, Dict, Iterable, Sequence
 
 import torch
 
 from .._ir.graph import Graph, Node, Value
 from .._numerics import is_product
 from . import ops
+from .tape import Place
 from .trials import Outcome, Source
 
 Magnitudes = Dict[Source, float]
 
-# Trials do not find the very worst input, and a kernel's partial sums may exceed its result.
+# Fixed patterns do not find the very worst input, and a kernel's partial sums may exceed its result.
 MARGIN = 4
 _IN_HALF = torch.finfo(torch.float16).max / MARGIN
 # Float32 has range to spare, so its margin also covers an input whose signs follow the weights'.
 _IN_FLOAT32 = torch.finfo(torch.float32).max / 2.0**30
+_A_MASK = 0.9 * torch.finfo(torch.float16).max  # it may hold the lowest number, whatever the inputs
 _SQUARED = 2.0**50  # float32 holds the sum of 2**27 such squares
 _AIM, _NEAR_ENOUGH, _PLENTY, _MOST_STEPS = 0.9, 0.7, 1e15, 8
 
@@ -31,6 +33,18 @@ class Headroom:
         self.overflowing: dict[Node, None] = {}  # those that would have had to leave it
         self.in_half = {node for node in graph.nodes if _is_held_to_half(node)}
         self._exempt: set[Value] = set()
+        # These overflow as in eager, but a later layer may lose that.
+        self._as_in_eager = {node for node in graph.nodes if node.outputs[0].dtype == torch.float16} - self.in_half
+
+    @property
+    def watched(self) -> list[Node]:
+        """The nodes whose values must not overflow half precision for any input, in the graph's order."""
+        return [node for node in self._nodes if node in self.in_half or node in self._as_in_eager]
+
+    def release(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            self.in_half.discard(node)
+            self._as_in_eager.discard(node)
 
     def make_room(self, outcomes: Sequence[Outcome], also: Iterable[Node]) -> list[Node]:
         """Takes out of half precision, and returns, the nodes that it cannot hold at the magnitudes that must work."""
@@ -44,19 +58,25 @@ class Headroom:
         for node in self._nodes:  # a mask may hold float32's lowest number, whatever the inputs
             if node not in self.in_half and any(self._load(node, outcome) > 1 for outcome in outcomes):
                 self._exempt.update(_floats(node))
+        for outcome in outcomes:
+            full = outcome.overflowed.union(x for x, peak in outcome.peaks.items() if peak > _A_MASK)
+            self._as_in_eager = {node for node in self._as_in_eager if node.outputs[0] not in full}
         return list(crowded)
 
     def load(self, outcome: Outcome) -> float:
         """Above 1 if something is too near overflow."""
         return math.inf if outcome.overflowed else max((self._load(node, outcome) for node in self._nodes), default=0)
 
+    def places(self, node: Node, bounded: Container[Source]) -> list[Place]:
+        """What must fit in the node's room. The operands of a `bounded` product have a limit of their own."""
+        floats = node.outputs if node in bounded or node in self._as_in_eager else _floats(node)
+        return [node, *(x for x in floats if x not in self._exempt)]
+
     def _load(self, node: Node, outcome: Outcome) -> float:
-        # A checked product's operands have a limit of their own.
-        floats = node.outputs if node in outcome.operands else _floats(node)
         if node in self.in_half and outcome.overflowed.intersection(node.outputs):
             return math.inf
-        peaks = [outcome.peaks.get(x, 0.0) for x in floats if x not in self._exempt]
-        return max([*peaks, outcome.operands.get(node, 0.0), outcome.scores.get(node, 0.0)]) / self._room(node)
+        peaks = map(outcome.peak_at, self.places(node, outcome.operands))
+        return max([*peaks, outcome.operands.get(node, 0.0)]) / self._room(node)
 
     def _room(self, node: Node) -> float:
         if node in self.in_half:

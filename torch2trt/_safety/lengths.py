@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
+
 from .._capture import Capture, Run
 from .._capture.inputs import fresh_values
 from .._ir.graph import Graph, Node, Value
 from .._ir.sizes import Lengths, Size, evaluate
 from . import ops
 from .trials import Trials
+
+_WIDE_VIEW = 224
 
 
 def other_runs(captured: Capture) -> list[Run]:
@@ -21,12 +26,7 @@ def trials_at_the_greatest(graph: Graph, captured: Capture) -> Trials | None:
 
     The model may end before its range does, as at the last row of a table of positions. Calls beyond that raise.
     """
-
-    def tried(lengths: Lengths) -> Trials | None:
-        shapes = [[evaluate(length, lengths) for length in x.shape] for x in graph.inputs]
-        run = Run("max_shapes", fresh_values(captured.runs[0].inputs, shapes), lengths)
-        return Trials.if_possible(graph, run, captured.custom_calls)
-
+    tried = partial(_tried, graph, captured)
     greatest = {axis: captured.symbols.ranges.bounds[axis][1] for axis in _axes_of(graph.inputs)}
     longer = {axis for axis, length in greatest.items() if length > captured.runs[0].lengths[axis]}
     if not any(longer & _grows_with(node) for node in graph.nodes):
@@ -43,6 +43,22 @@ def trials_at_the_greatest(graph: Graph, captured: Capture) -> Trials | None:
                 rejected = length
             length = (reached[axis] + rejected) // 2
     return found
+
+
+def trials_with_a_wide_view(graph: Graph, captured: Capture, trials: Trials) -> Trials:
+    """These, or some on larger images. A deep layer's worst input fills all that it sees."""
+    sides = {axis for x in graph.inputs if len(x.shape) > 2 for axis in _axes_of([replace(x, shape=x.shape[2:])])}
+    most = {axis: min(captured.symbols.ranges.bounds[axis][1], _WIDE_VIEW) for axis in sides}
+    longer = {axis: length for axis, length in most.items() if length > trials.lengths[axis]}
+    if not longer or all(node.op_name != "convolution" for node in graph.nodes):
+        return trials
+    return _tried(graph, captured, {**trials.lengths, **longer}) or trials
+
+
+def _tried(graph: Graph, captured: Capture, lengths: Lengths) -> Trials | None:
+    shapes = [[evaluate(length, lengths) for length in x.shape] for x in graph.inputs]
+    run = Run("max_shapes", fresh_values(captured.runs[0].inputs, shapes), lengths)
+    return Trials.if_possible(graph, run, captured.custom_calls)
 
 
 def smallest_lengths(captured: Capture) -> Lengths:

@@ -42,6 +42,7 @@ _LOSING_NAN = _names(
     "argmin topk sort median kthvalue cummax cummin"
 )
 _PLACES = ("index", "indices", "offsets", "labels", "mask")
+_QUERIES_AT_ONCE = 256
 
 
 def is_pointwise(node: Node) -> bool:
@@ -81,6 +82,13 @@ def data_of(node: Node) -> list[Value]:
 
 def computed_floats(node: Node) -> list[Value]:
     return [x for x in data_of(node) if x.constant is None and x.dtype.is_floating_point]
+
+
+def largest_score(query: torch.Tensor, key: torch.Tensor, scale: float | None) -> torch.Tensor:
+    """The largest finite magnitude inside an attention."""
+    parts = (rows.float() @ key.float().mT for rows in query.split(_QUERIES_AT_ONCE, -2))
+    peaks = (part.nan_to_num_(0.0, 0.0, 0.0).abs_().amax() for part in parts if part.numel())
+    return max(peaks, default=query.new_zeros(())) * abs(max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
 
 
 def pole_operand(node: Node) -> Value | None:

@@ -14,6 +14,7 @@ from .._capture import Capture
 from .._capture.inputs import HARSH
 from .._ir.graph import Graph, Node, Value
 from .._ir.limits import NON_FINITE, Limit
+from .._ir.options import Options
 from .._ir.safeguards import Safeguards, factors_of
 from . import lengths, ops, roles
 from .exposure import Exposure
@@ -22,6 +23,7 @@ from .headroom import MARGIN, Headroom, Magnitudes, largest_bearable
 from .trials import Outcome, Source, Trials
 from .underflow import underflowing
 from .users_ops import may_make_non_finite
+from .worst_case import WorstCase
 
 # An engine must take this multiple of its sample's values, and at least those of normalised photographs.
 _BEYOND_THE_SAMPLE, _ORDINARY = 1.5, 6.0
@@ -32,8 +34,10 @@ _RUNGS = [MARGIN**power for power in range(1, 9)]
 
 
 class Search:
-    def __init__(self, graph: Graph, captured: Capture, may_leave_half: bool) -> None:
-        self._graph, self._headroom = graph, Headroom(graph, may_leave_half)
+    def __init__(self, graph: Graph, captured: Capture, options: Options) -> None:
+        self._graph, self._captured, self._options = graph, captured, options
+        self._headroom = Headroom(graph, may_leave_half=not options.use_onnx)
+        self.at_risk: list[Node] = []  # those that an optimised input overflows, where that cannot be cured
         doubted = {node for node in graph.nodes if may_make_non_finite(node, captured.custom_calls)}
         self._has_half = bool(self._headroom.in_half)
         # Float32 has so much room that it matters little which inputs are the harshest.
@@ -48,6 +52,7 @@ class Search:
         count = min(len(captured.state), len(captured.written_inputs))  # a part of a model writes none
         self._next_state = dict(zip(graph.inputs[::-1][:count], graph.outputs[::-1]))
         taken.update((x, taken[x] | views[0][y].non_finite) for x, y in self._next_state.items())
+        self._images: list[Source] = [x for x in graph.inputs if len(x.shape) > 2]
         self._near_poles = roles.near_poles(graph)
         self._underflowing = underflowing(graph, captured)
         self._beyond_half = list(self._underflowing)
@@ -59,7 +64,7 @@ class Search:
             self._exposure = replace(self._exposure, overflowing=self._exposure.overflowing | found)
 
     def safeguards(self) -> Safeguards:
-        magnitudes = self._largest()
+        magnitudes, scales = self._against_the_weights(self._largest())
         self._take_what_is_cleaned(magnitudes)
         exposure = self._exposure
         sources = [(node, exposure.source_for(node)) for node in self._graph.nodes]
@@ -72,6 +77,7 @@ class Search:
             frozenset(node.origin for node in exposure.checked_masks),
             frozenset(node.origin for node in self._beyond_half),
             frozenset(node.origin for node in self._near_poles),
+            scales=scales,
         )
 
     def faults_without_safeguards(self) -> Iterator[tuple[Node, str]]:
@@ -80,6 +86,29 @@ class Search:
         yield from ((node, f"may lose NaN or infinities from {source}") for node, source in lost)
         yield from ((node, "may overflow in half precision") for node in self._headroom.overflowing)
         yield from ((node, "has values too small for half precision") for node in self._underflowing)
+
+    def _against_the_weights(self, most: Magnitudes) -> tuple[Magnitudes, dict[int, float]]:
+        """Returns lower magnitudes, and scales."""
+        if not self._has_half or self._options.int8_mode:  # INT8 saturates, and its calibration is for one network
+            return most, {}
+        worst = WorstCase(self._graph, self._captured, self._headroom, self._trials[-1], self._options)
+        bearable = 1.0
+        while True:
+            photographs = {x: _BYTE for x in self._images if most.get(x, 0) >= _BYTE > self._least[x]}
+            least = self._least_beside(most)
+            magnitudes, loads = worst.limits(most, {**least, **photographs}, least, self._exposure)
+            full = {place for place, load in loads.items() if load > bearable}
+            crowded = [node for node in self._headroom.watched if full.intersection(self._headroom.places(node, least))]
+            if not crowded or self._options.use_onnx:
+                self.at_risk = crowded
+                return magnitudes, worst.scales
+            self._beyond_half += self._headroom.in_half.intersection(crowded)
+            self._headroom.release(crowded)
+            bearable /= 2  # so that the rounds end soon, however many layers can be driven that far
+            if in_eager := {node.outputs[0] for node in crowded if node.outputs[0].dtype == torch.float16}:
+                self._exposure = replace(self._exposure, overflowing=self._exposure.overflowing | in_eager)
+                self._least = {**self._required(), **self._least}
+                most = {**self._least, **most}
 
     def _take_what_is_cleaned(self, magnitudes: Magnitudes) -> None:
         """A model that begins by replacing NaN or infinities takes them, whatever its sample."""
@@ -131,16 +160,17 @@ class Search:
         for group in groups:
             alone = self._largest_alone(group)
             found.update((source, alone[source]) for source in group)
-        # An integer that bears anything is an index or a mask, and must not be given a limit for the others' sake.
-        least = {s: found[s] if _is_a_free_integer(s, found[s]) else size for s, size in self._least.items()}
+        least = self._least_beside(found)
         if groups and len(groups) + len(self._patterns) > 2:
             found = largest_bearable(least, found, self._least_load, partial(self._load, self._patterns))
         # Photographs of 0 to 255 are far milder than the trials, so for their sake most of the margin is spent.
-        images: list[Source] = [
-            x for x in self._graph.inputs if len(x.shape) > 2 and _BYTE / MARGIN < found.get(x, 0) < _BYTE
-        ]
+        images = [x for x in self._images if _BYTE / MARGIN < found.get(x, 0) < _BYTE]
         raised = {**found, **dict.fromkeys(images, _BYTE)}
         return raised if images and self._load(self._patterns, raised) < MARGIN * _SPENT else found
+
+    def _least_beside(self, found: Magnitudes) -> Magnitudes:
+        """An integer that bears anything is an index or a mask, and must not be given a limit for the others' sake."""
+        return {s: found[s] if _is_a_free_integer(s, found[s]) else size for s, size in self._least.items()}
 
     def _largest_alone(self, group: Sequence[Source]) -> Magnitudes:
         load = partial(self._load, [self._harshest])

@@ -9,7 +9,7 @@ from typing import Any, Mapping, Sequence, Union
 
 import torch
 
-from .._base.trees import leaves, replace_leaves
+from .._base.trees import leaves, map_leaves, replace_leaves
 from .._capture import Run, run_graph
 from .._capture.inputs import drawn
 from .._capture.isolation.indices import IndexGuard
@@ -23,9 +23,9 @@ from .._numerics.eager import unless_eager_rejects
 from . import ops
 from .exposure import Exposure
 from .extents import Extent
+from .tape import Drawn, Place, Tape
 
 Source = Union[Value, Node]  # an input, or a product whose operands are checked
-_QUERIES_AT_ONCE = 256
 
 
 @dataclass
@@ -34,6 +34,9 @@ class Outcome:
     scores: dict[Node, float] = field(default_factory=dict)  # the peak of those inside each attention or recurrence
     operands: dict[Node, float] = field(default_factory=dict)  # the magnitudes that checked products were given
     overflowed: set[Value] = field(default_factory=set)
+
+    def peak_at(self, place: Place) -> float:
+        return self.peaks.get(place, 0.0) if isinstance(place, Value) else self.scores.get(place, 0.0)
 
 
 class Trials:
@@ -44,6 +47,7 @@ class Trials:
 
     def __init__(self, graph: Graph, run: Run, custom_calls: Sequence[CustomCall]) -> None:
         self._graph, self._run, self._custom_calls = graph, run, custom_calls
+        self.lengths, self.device = run.lengths, run.inputs[0].device
         self._tables = _tables_read(graph)
         self._steering = {node: set(node.inputs if ops.is_opaque(node) else ops.steering(node)) for node in graph.nodes}
         named = [x for node in graph.nodes if ops.is_opaque(node) for x in leaves(Value, node.kwargs)]
@@ -69,13 +73,27 @@ class Trials:
         return results
 
     def run(
-        self, pattern: str, magnitudes: Mapping[Source, float], exposure: Exposure, planted: Mapping[Value, float]
+        self,
+        pattern: str,
+        magnitudes: Mapping[Source, float],
+        exposure: Exposure,
+        planted: Mapping[Value, float],
+        tape: Tape | None = None,
     ) -> Outcome:
-        """NaN and infinities do not get past the checked products. A `planted` number fills half of its input."""
+        """NaN and infinities do not get past the checked products. A `planted` number fills half of its input.
+
+        A tape's values take the pattern's place. Half is then computed in float32, to show how far it overflows.
+        """
         all_rows: dict[Node, int] = {}
         outcome = Outcome()
         gains: dict[Node | None, float] = {}  # by which an unknown op's results grow, as its operands would have
-        generator = torch.Generator(self._run.inputs[0].device).manual_seed(0)
+        generator = torch.Generator(self.device).manual_seed(0)
+
+        def harsh(key: Drawn, like: torch.Tensor, magnitude: float) -> torch.Tensor:
+            if tape is None:
+                return drawn(pattern, like, generator, magnitude)
+            unit = tape.units.setdefault(key, drawn(pattern, like.float(), generator))
+            return ((unit.clamp(min=0) if like.dtype == torch.uint8 else unit) * magnitude).to(like.dtype)
 
         def operand(node: Node, x: Value, tensor: torch.Tensor) -> torch.Tensor:
             if node.count_made:
@@ -89,15 +107,15 @@ class Trials:
                 return tensor
             tensor = tensor.nan_to_num(0.0, 0.0, 0.0)
             if node in magnitudes:
-                tensor = drawn(pattern, tensor, generator, magnitudes[node])
+                tensor = harsh((node, x), tensor, magnitudes[node])
                 outcome.operands[node] = magnitudes[node]
             return tensor
 
         def before(node: Node, args: Any) -> Any:
-            if not (node.count_made or self._steering[node] or node in exposure.checked):
-                return args
-            pairs = zip(leaves(Value, node.args), leaves(torch.Tensor, args))
-            return replace_leaves(torch.Tensor, [operand(node, x, tensor) for x, tensor in pairs], args)
+            if node.count_made or self._steering[node] or node in exposure.checked:
+                pairs = zip(leaves(Value, node.args), leaves(torch.Tensor, args))
+                args = replace_leaves(torch.Tensor, [operand(node, x, tensor) for x, tensor in pairs], args)
+            return _in_float32(node, args) if tape and not ops.is_opaque(node) else args
 
         def measured(node: Node | None, y: Value, tensor: torch.Tensor) -> torch.Tensor:
             if not tensor.is_floating_point():
@@ -112,7 +130,7 @@ class Trials:
 
         def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
             if node.op is ATTENTION:
-                outcome.scores[node] = _peak_score(args[0], args[1], args[5])
+                outcome.scores[node] = float(ops.largest_score(args[0], args[1], args[5]))
             if node.op is RECURRENCE:
                 outcome.scores[node] = _peak_gate(args[0], [args[1][0], results[0]], args[-1])
             if node.count_made and node.op_name != "nonzero":
@@ -120,15 +138,20 @@ class Trials:
             if node.op is CHOSEN and args[1].shape == args[2].shape and args[1].is_floating_point():
                 results = [torch.where(args[1].abs() >= args[2].abs(), args[1], args[2])]  # either may be taken
             if node in self._tables:  # any of its rows may be the next to be looked up
-                results = [drawn(pattern, results[0], generator, self._tables[node])]
-            return [measured(node, y, tensor) for y, tensor in zip(node.outputs, results)]
+                results = [harsh(node.outputs[0], results[0], self._tables[node])]
+            if tape and node.op_name == "_to_copy" and results[0].dtype == torch.float16:
+                results = [args[0].float()]
+            results = [measured(node, y, tensor) for y, tensor in zip(node.outputs, results)]
+            if tape:
+                tape.record(node, args, results)
+            return results
 
         def given(x: Value, sample: torch.Tensor) -> torch.Tensor:
             if x in self._unvaried and not x.dtype.is_floating_point:
                 return sample
             if x.dtype == torch.bool:
                 return drawn(pattern, sample.float(), generator) > 0
-            tensor = drawn(pattern, sample, generator, magnitudes[x]) if x in magnitudes else sample
+            tensor = harsh(x, sample, magnitudes[x]) if x in magnitudes else sample
             return tensor.masked_fill(drawn("signs", sample, generator) > 0, planted[x]) if x in planted else tensor
 
         inputs = [measured(None, x, given(x, sample)) for x, sample in zip(self._graph.inputs, self._run.inputs)]
@@ -152,6 +175,13 @@ def _tables_read(graph: Graph) -> dict[Node, float]:
     return tables
 
 
+def _in_float32(node: Node, args: Any) -> Any:
+    if all(x.dtype != torch.float16 for x in node.inputs):
+        return args
+    args = map_leaves(torch.Tensor, lambda x: x.float() if x.dtype == torch.float16 else x, args)
+    return (*args[:2], False) if node.op_name in ("_softmax", "_log_softmax") else args  # not from half to float
+
+
 def _tiled(x: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     if x.shape == shape or not x.numel():
         return x if x.shape == shape else x.new_zeros(shape)
@@ -161,8 +191,3 @@ def _tiled(x: torch.Tensor, shape: torch.Size) -> torch.Tensor:
 def _peak_gate(terms: torch.Tensor, states: Sequence[torch.Tensor], weight: torch.Tensor) -> float:
     """The squashed results do not show it. No trial steers the states, so their terms count as of one sign."""
     return peak(terms) + max(peak(hidden.float().abs() @ weight.float().abs()) for hidden in states)
-
-
-def _peak_score(query: torch.Tensor, key: torch.Tensor, scale: float | None) -> float:
-    largest = max(peak(rows.float() @ key.float().mT) for rows in query.split(_QUERIES_AT_ONCE, -2))
-    return largest * abs(max(query.shape[-1], 1) ** -0.5 if scale is None else scale)

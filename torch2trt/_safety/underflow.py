@@ -25,12 +25,14 @@ _HALF = Rounding("half")
 _NEARLY_TINY = 16 * _HALF.smallest  # most of a tensor's values are well below its largest
 
 
-def underflowing(graph: Graph, captured: Capture) -> list[Node]:
+def underflowing(graph: Graph, captured: Capture, unscaled: Graph | None = None) -> list[Node]:
+    """If the graph is a scaled one, its new weights may underflow too, and any harm counts against every node."""
     in_half = {node for node in graph.nodes if node.precision == torch.float16}
     # An op that we do not know may not survive values far from the sample's.
     is_scalable = any(x.dtype.is_floating_point for x in graph.inputs) and not any(map(ops.is_opaque, graph.nodes))
     scales = _SCALES if is_scalable else _SCALES[:1]
-    run, weights = varied_runs(captured)[0], {id(x.constant) for x in graph.constants()}
+    scales = scales[:2] if unscaled else scales  # harm at the others would have shown in the unscaled graph
+    run, weights = varied_runs(captured)[0], {id(x.constant) for x in (unscaled or graph).constants()}
     found: list[Node] = []
     held: dict[Value, torch.Tensor] = {}
     usual: dict[Value, float] = {}  # an error is harmless beside a result's usual values, but not beside a score's
@@ -46,7 +48,7 @@ def underflowing(graph: Graph, captured: Capture) -> list[Node]:
         return not torch.allclose(got.float(), want.float(), rtol=0, atol=allowed, equal_nan=True)
 
     def note_if_tiny(node: Node, args: Any, y: torch.Tensor) -> torch.Tensor:
-        if any(0 < peak(x) < _NEARLY_TINY for x in leaves(torch.Tensor, (args, y))):
+        if unscaled or any(0 < peak(x) < _NEARLY_TINY for x in leaves(torch.Tensor, (args, y))):
             found.append(node)
         return y
 

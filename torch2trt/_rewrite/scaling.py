@@ -1,0 +1,97 @@
+"""Makes values smaller by a power of two, which the weights on both sides of them absorb. That changes no digit."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Mapping
+
+import torch
+
+from .._base.errors import Location
+from .._base.trees import leaves, map_leaves
+from .._ir.graph import Graph, Node, Value
+from .._ir.safeguards import is_users
+
+aten: Any = torch.ops.aten
+# The places of the operand, the weight and the bias.
+_WEIGHTED = {aten.convolution.default: (0, 1, 2), aten.addmm.default: (1, 2, 0), aten.mm.default: (0, 1)}
+_NAMES = (
+    "relu leaky_relu neg abs clone detach alias expand view _unsafe_view permute t transpose squeeze unsqueeze slice "
+    "select split split_with_sizes unbind cat stack flip roll repeat pixel_shuffle pixel_unshuffle reflection_pad1d "
+    "reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d max_pool2d_with_indices "
+    "max_pool3d_with_indices adaptive_max_pool adaptive_avg_pool avg_pool2d avg_pool3d interpolate mean sum amax amin "
+    "argmax argmin mul div"
+)
+_OF_THE_FIRST, _OF_BOTH = frozenset(_NAMES.split()), ("add", "sub", "maximum", "minimum")
+
+
+def absorbs_scales(node: Node) -> bool:
+    """A product with constant weights takes any scale, and gives any other."""
+    if node.op not in _WEIGHTED or not _is_plain(node):
+        return False
+    return [x for x in node.inputs if x.constant is None] == [node.args[_WEIGHTED[node.op][0]]]
+
+
+def scaling_places(node: Node) -> tuple[int, ...]:
+    """The arguments that give its results their own scale, if all are scaled alike. None for most ops."""
+    name, args = node.op_name, node.args
+    places: tuple[int, ...] = ()
+    if name == "mul" and isinstance(args[0], Value) and args[0].constant is not None:
+        places = (1,)
+    elif name in _OF_THE_FIRST or (name == "constant_pad_nd" and not any(args[2:])):
+        places = (0,)
+    elif name in _OF_BOTH and len(leaves(Value, args[:2])) == 2:
+        places = (0, 1)
+    elif name == "batch_norm":
+        places = (0, 1, 4)  # with the mean and the bias
+    others = leaves(Value, [[arg for place, arg in enumerate(args) if place not in places], node.kwargs])
+    is_linear = all(x.constant is not None for x in others) and not node.kwargs.get("rounding_mode")
+    is_computed = any(x.constant is None for x in node.inputs)  # a constant may be expanded to a dynamic shape
+    return places if places and is_linear and is_computed and _is_plain(node) else ()
+
+
+def _is_plain(node: Node) -> bool:
+    gives = {node.outputs[0].dtype} - ({torch.int64} if node.op_name.startswith("arg") else set())
+    is_float32 = gives.union(x.dtype for x in node.inputs) == {torch.float32}
+    return is_float32 and node.op.namespace in ("aten", "torch2trt") and not is_users(node)
+
+
+def scaled(graph: Graph, scales: Mapping[int, float]) -> Graph:
+    """`scales` are for the results of products, by their origins.
+
+    A value is multiplied back for whatever cannot take it scaled, so any graph keeps its results. Each such
+    multiplication has an origin of its own, and must be in float32.
+    """
+    scale_of: dict[Value, float] = {}
+    restored: dict[Value, Value] = {}
+    nodes: list[Node] = []
+
+    def whole(x: Value) -> Value:
+        if scale_of.get(x, 1) != 1 and x not in restored:
+            restored[x], at = replace(x), graph.location_of(x)
+            location = Location(at.file, at.line, at.submodule)
+            nodes.append(Node(aten.mul.Tensor, (x, 1 / scale_of[x]), {}, [restored[x]], location))
+        return restored.get(x, x)
+
+    for node in graph.nodes:
+        given = {scale_of.get(x, 1) for x in node.inputs if x.constant is None}
+        if absorbs_scales(node):
+            scale = scales.get(node.origin, 1)
+            factors = dict(zip(_WEIGHTED[node.op][1:], (scale / given.pop(), scale)))
+        elif len(given) == 1 and (places := scaling_places(node)):
+            scale = given.pop()
+            factors = dict.fromkeys(places, scale)
+        else:
+            args, kwargs = map_leaves(Value, whole, (node.args, node.kwargs))
+            nodes.append(replace(node, args=args, kwargs=kwargs))
+            continue
+        nodes.append(replace(node, args=tuple(_times(arg, factors.get(n, 1)) for n, arg in enumerate(node.args))))
+        scale_of.update((y, scale) for y in node.outputs if y.dtype.is_floating_point)
+    return Graph(graph.inputs, nodes, list(map(whole, graph.outputs)))
+
+
+def _times(argument: Any, factor: float) -> Any:
+    def times(x: Value) -> Value:
+        return x if x.constant is None or factor == 1 else Value.of(x.constant.detach() * factor, x.is_learned)
+
+    return map_leaves(Value, times, argument)
