@@ -11,9 +11,14 @@ from support import Net, as_module, assert_same, convert, floats, layer_types, n
 from support.qdq import in_int8, sources, steps
 from torch2trt import _trt
 from torch2trt._build import definition
-from torch2trt._build.int8 import sensitivity
+from torch2trt._build.int8 import ranges, sensitivity
+from torch2trt._capture import capture, run_graph
+from torch2trt._ir.quantization import Range, Ranges
+from torch2trt._ir.signature import Input
+from torch2trt._ir.structure import Structure
 from torch2trt._lower import layers
-from torch2trt._rewrite.int8 import weights
+from torch2trt._rewrite import as_computed
+from torch2trt._rewrite.int8 import balance, weights
 
 IMAGES = floats(8, 16, 8, 8)
 
@@ -103,8 +108,50 @@ def test_the_bias_makes_up_for_the_weights_rounding(make, tmp_path):
     x = (x[:8] if isinstance(model, nn.Linear) else x[:, None, None]).expand(1, 16, 8, 8).contiguous()
     corrected = error(convert(model, x, int8_mode=True, int8_calib_cache=path), model, x)
     saved = json.loads(path.read_text())
-    path.write_text(json.dumps({**saved, "format_version": 1, "calibration": saved["calibration"]["limits"]}))
+    limits = [each["limit"] for each in saved["calibration"]["operands"]]
+    path.write_text(json.dumps({**saved, "format_version": 1, "calibration": limits}))
     assert corrected < error(convert(model, x, int8_mode=True, int8_calib_cache=path), model, x) / 20
+
+
+def balanced_and_not(model, x, monkeypatch):
+    monkeypatch.setattr(ranges, "_LEAST_FOR_A_PEAK", 1)
+    monkeypatch.setattr(sensitivity, "_TOLERATED", 1)
+    yield convert(model, x, int8_mode=True)
+    monkeypatch.setattr(balance, "_MOST_GAIN", 1)
+    yield convert(model, x, int8_mode=True)
+
+
+def test_faint_channels_get_more_of_the_levels(monkeypatch):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(16, 16, 1, bias=False), nn.ReLU(), nn.Conv2d(16, 16, 1, bias=False))
+    model[0].weight.data[0] *= 30
+    model[2].weight.data[:, 0] /= 30
+    model = as_module(model)
+    better, worse = (error(each, model, IMAGES) for each in balanced_and_not(model, IMAGES, monkeypatch))
+    assert better < worse / 2.5
+
+
+@pytest.mark.parametrize(
+    ("between", "is_balanced"),
+    [
+        (lambda x, conv: F.max_pool2d(F.leaky_relu(conv(x) + x), 2), True),
+        (lambda x, conv: F.adaptive_avg_pool2d(conv(x), 1).flatten(1)[..., None, None], False),
+        (lambda x, conv: conv(x).mean((2, 3), keepdim=True), True),
+        (lambda x, conv: conv(x).mean(1)[..., None], False),
+        (lambda x, conv: conv(F.relu6(x)) + 1, False),
+        (lambda x, conv: conv(x.transpose(1, 2)).sigmoid(), False),
+    ],
+)
+def test_balancing_changes_no_result(between, is_balanced):
+    """Of the graph, in which no mark rounds."""
+    torch.manual_seed(0)
+    convolutions = {name: nn.Conv2d(4, 4, 1, groups=groups) for name, groups in (("a", 1), ("b", 4), ("c", 2))}
+    model, x = Net(lambda x, a, b, c: c(between(a(x), b)), **convolutions), floats(2, 4, 4, 4)
+    captured = capture(model, *Structure.of([x], ""), [Input("x", x.dtype, *[x.shape] * 3)])
+    uneven = {node.origin: Range(1, [], [1, 0.5, 0.1, 0]) for node in captured.graph.nodes if "conv" in node.op_name}
+    graph = as_computed(captured, False, (), Ranges(uneven))
+    assert_same(run_graph(graph, [x], {}, ())[0], model(x).detach(), 1e-6)
+    assert torch.equal(graph.nodes[-1].args[1].constant, model.c.weight) != is_balanced
 
 
 def test_the_errors_of_a_window_cancel():

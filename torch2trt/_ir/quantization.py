@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import torch
@@ -24,14 +23,14 @@ class Range(NamedTuple):
 
     limit: float  # the magnitude that gets the highest level
     means: Sequence[float] = ()  # of each channel
+    peaks: Sequence[float] = ()  # each channel's largest magnitude
 
 
-@dataclass(frozen=True)
-class Ranges:
+class Ranges(NamedTuple):
     """By the origin of the node that reads the tensor. A product with none stays in floats."""
 
-    of_products: Mapping[int, Range] = field(default_factory=dict)
-    of_shortcuts: Mapping[int, Range] = field(default_factory=dict)  # the earlier of two convolutions that are added
+    of_products: Mapping[int, Range] = {}
+    of_shortcuts: Mapping[int, Range] = {}  # the earlier of two convolutions that are added
 
 
 class FakeQuantization(NamedTuple):

@@ -15,6 +15,7 @@ from .._ir.registry import find_rewrite
 from .complex_pairs import as_pairs
 from .decompose import decomposed
 from .fold import folded
+from .int8.balance import balanced
 from .int8.fake import with_own_steps
 from .int8.marks import with_marks
 from .int8.weights import with_int8_weights
@@ -96,7 +97,8 @@ def _choose_precisions(r: Rewriting) -> Rewriting:
 
 
 def _mark_for_int8(r: Rewriting) -> Rewriting:
-    return replace(r, graph=with_marks(r.graph, r.ranges, r.is_beyond_int8))
+    graph, ranges = balanced(r.graph, r.ranges, r.is_beyond_int8)
+    return replace(r, graph=with_marks(graph, ranges, r.is_beyond_int8), ranges=ranges)
 
 
 def _mark_fake_quantization(r: Rewriting) -> Rewriting:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any, Sequence
 
 import torch
@@ -19,6 +18,8 @@ from .sensitivity import sensitive_products
 
 _BINS_PER_OCTAVE = 16
 _BINS = 128 * _BINS_PER_OCTAVE  # around 1
+_HARM_OF_CLIPPING = 8  # beside rounding's: its errors have one sign, and hit the strongest features
+_LEAST_FOR_A_PEAK = 5000  # values of a channel. In fewer, the feature that it stands for may not have come up
 
 
 def calibrated_ranges(captured: Capture, batches: Batches, cache: CalibrationCache, clips: bool) -> Ranges:
@@ -30,25 +31,17 @@ def calibrated_ranges(captured: Capture, batches: Batches, cache: CalibrationCac
     operands, shortcuts = (list(dict.fromkeys(readers.values())) for readers in (products, sums))
 
     def ranges_in(saved: dict[str, Any]) -> Ranges:
+        known = {**dict(zip(shortcuts, saved["shortcuts"])), **dict(zip(operands, saved["operands"]))}
         in_floats = {operands[place] for place in saved["sensitive"]}
-        of_operands = dict(zip(operands, map(Range, saved["limits"], saved["means"])))
-        of_shortcuts = dict(zip(shortcuts, map(Range, saved["shortcuts"])))
-        return Ranges(
-            {
-                node.origin: of_operands[x]
-                for node, x in products.items()
-                if of_operands[x].limit and x not in in_floats
-            },
-            {node.origin: of_shortcuts[x] for node, x in sums.items() if x in of_shortcuts and of_shortcuts[x].limit},
-        )
+        found = {x: Range(**each) for x, each in known.items() if each["limit"] and x not in in_floats}
+        return Ranges(*({node.origin: found[x] for node, x in by.items() if x in found} for by in (products, sums)))
 
     saved = cache.read()
     if isinstance(saved, list):  # version 1.0.0 saved the limits alone
-        saved = {"limits": saved, "means": [()] * len(saved), "shortcuts": [], "sensitive": []}
+        saved = {"operands": [{"limit": limit} for limit in saved], "shortcuts": [], "sensitive": []}
     elif saved is None:
-        found = _measured(captured, [*operands, *shortcuts], batches, clips)
-        saved = {"limits": [found[x].limit for x in operands], "means": [found[x].means for x in operands]}
-        saved.update(shortcuts=[found[x].limit for x in shortcuts], sensitive=[])
+        found = {x: each._asdict() for x, each in _measured(captured, [*operands, *shortcuts], batches, clips).items()}
+        saved = {"operands": [found[x] for x in operands], "shortcuts": [found[x] for x in shortcuts], "sensitive": []}
         origins = sensitive_products(captured, ranges_in(saved), batches)
         saved["sensitive"] = sorted({operands.index(x) for node, x in products.items() if node.origin in origins})
         cache.write(saved)
@@ -72,29 +65,40 @@ def _readers(captured: Capture) -> tuple[dict[Node, Value], dict[Node, Value]]:
 
 
 def _measured(captured: Capture, values: Sequence[Value], batches: Batches, clips: bool) -> dict[Value, Range]:
-    histograms = {x: torch.zeros(_BINS, dtype=torch.float64, device="cpu") for x in values}
-    totals: dict[Value, torch.Tensor] = {}
-    counts: Counter[Value] = Counter()
+    tallies = {x: _Tally(has_channels=len(x.shape) > 1 and isinstance(x.shape[1], int)) for x in values}
 
     def count(made: Sequence[Value], tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         for value, x in zip(made, tensors):
-            if value in histograms:
-                histograms[value] += _histogram(x)
-                if x.ndim > 1 and x.numel() and isinstance(value.shape[1], int):
-                    own = x.sum([0, *range(2, x.ndim)], dtype=torch.float32).nan_to_num(0.0, 0.0, 0.0)
-                    totals[value] = totals.get(value, 0) + own
-                    counts[value] += x.numel() // len(own)
+            if value in tallies:
+                tallies[value].add(x)
         return tensors
 
+    graph = captured.graph
     for batch in batches:
-        count(captured.graph.inputs, batch)
+        count(graph.inputs, batch)
         lengths = axis_lengths(batches.ports, [x.shape for x in batch])
-        run_graph(
-            captured.graph, batch, lengths, captured.custom_calls, lambda node, _, made: count(node.outputs, made)
-        )
-    # Three digits are enough to correct a bias, and keep the file short.
-    means = {x: [float(f"{mean:.3g}") for mean in (total / counts[x]).tolist()] for x, total in totals.items()}
-    return {x: Range(_limit(histogram, clips), means.get(x, [])) for x, histogram in histograms.items()}
+        run_graph(graph, batch, lengths, captured.custom_calls, lambda node, _, made: count(node.outputs, made))
+    return {x: tally.range(clips) for x, tally in tallies.items()}
+
+
+class _Tally:
+    def __init__(self, has_channels: bool) -> None:
+        self._histogram = torch.zeros(_BINS, dtype=torch.float64, device="cpu")
+        self._has_channels, self._count = has_channels, 0
+        self._totals = self._peaks = torch.zeros((), device="cpu")
+
+    def add(self, x: torch.Tensor) -> None:
+        self._histogram += _histogram(x)
+        if self._has_channels and x.numel():
+            x, others = x.float().nan_to_num(0.0, 0.0, 0.0), [0, *range(2, x.ndim)]
+            self._totals, self._peaks = self._totals + x.sum(others), self._peaks.maximum(x.abs().amax(others))
+            self._count += x.numel() // x.shape[1]
+
+    def range(self, clips: bool) -> Range:
+        """Three digits are enough for a channel's figures, and keep the file short."""
+        figures = [self._totals / self._count] if self._count else []
+        figures += [self._peaks] if self._count >= _LEAST_FOR_A_PEAK else []
+        return Range(_limit(self._histogram, clips), *([float(f"{n:.3g}") for n in x.tolist()] for x in figures))
 
 
 def _histogram(x: torch.Tensor) -> torch.Tensor:
@@ -111,5 +115,5 @@ def _limit(counts: torch.Tensor, clips: bool) -> float:
     sizes = 2.0 ** ((places.double() - _BINS // 2) / _BINS_PER_OCTAVE)
     limits = sizes[:, None]
     rounding = torch.minimum(sizes**2, (limits / HIGHEST) ** 2 / 12)
-    errors = torch.where(sizes > limits, (sizes - limits) ** 2, rounding) @ counts[places]
+    errors = torch.where(sizes > limits, _HARM_OF_CLIPPING * (sizes - limits) ** 2, rounding) @ counts[places]
     return float(sizes[errors.argmin() if clips else -1])
