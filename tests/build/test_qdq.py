@@ -56,6 +56,11 @@ def test_sums_and_pools_read_int8_at_the_scale_of_the_products(resnet, fp16_mode
     assert error(converted, resnet, IMAGES) < 0.03
 
 
+def test_a_narrow_convolution_is_int8_only_beside_another_product():
+    model = Net(lambda x, a, b, c: (a(x), c(b(x))), **{name: nn.Conv2d(3, 3, 1) for name in "abc"})
+    assert in_int8(convert(model, IMAGES[:, :3], int8_mode=True)) == [False, True, True]
+
+
 def test_a_sum_after_the_last_product_stays_exact():
     model = as_module(Net(lambda x, a, b: b(y := a(x)) + y + x, a=nn.Conv2d(16, 16, 1), b=nn.Conv2d(16, 16, 1)))
     nn.init.zeros_(model.b.weight)

@@ -162,7 +162,7 @@ class TestInt8WhereThereIsACalibrator:
         monkeypatch.setattr(building, "_plan", plan)
 
     def test_qdq_is_the_default(self, tables):
-        assert "QUANTIZE" in layer_types(convert(nn.Conv2d(2, 2, 1), X, int8_mode=True))
+        assert "QUANTIZE" in layer_types(convert(nn.Conv2d(2, 8, 1), X, int8_mode=True))
         assert not tables
 
     def test_a_calibrators_cache_leads_to_the_calibrator(self, tables, tmp_path):

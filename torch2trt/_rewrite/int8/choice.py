@@ -11,6 +11,7 @@ from ..._ir.registry import Precision, find_converter
 from ..._ir.safeguards import is_users
 
 aten = torch.ops.aten
+_FEWEST_CHANNELS = 8
 _MOVES = ("cat", "clone", "_unsafe_view", "relu", "max_pool2d_with_indices", "max_pool3d_with_indices")
 _FUSED = ("add", "mul", "hardtanh", "leaky_relu", "sigmoid", "silu", "hardsigmoid", "hardswish")
 
@@ -35,6 +36,17 @@ def output_axis(node: Node) -> int | None:
         return 1
     dilation, is_transposed, _, groups = node.args[5:]
     return 0 if not is_transposed else 1 if groups == 1 and set(dilation) == {1} else None
+
+
+def is_slower_in_int8(node: Node, graph: Graph) -> bool:
+    """A narrow convolution leaves most of an INT8 kernel idle. With no product on either side, it helps no other."""
+    if node.op is not aten.convolution.default or any(
+        not isinstance(x.shape[1], int) or x.shape[1] >= _FEWEST_CHANNELS for x in (node.args[0], node.outputs[0])
+    ):
+        return False
+    earlier = graph.pruned(node.args[:1]).nodes
+    before_products = graph.pruned([x for x in map(weighted_operand, graph.nodes) if x]).nodes
+    return not any(map(weighted_operand, earlier)) and node not in before_products
 
 
 def is_residual_sum(node: Node) -> bool:
