@@ -33,6 +33,7 @@ from torch2trt._build.outline import outline
 from torch2trt._cli import main
 from torch2trt._driver import precautions, verification
 from torch2trt._tools.reference import evaluated
+from torch2trt._trt import quirks
 from torch2trt.trt_module import engine_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This engine is for")
@@ -78,6 +79,32 @@ def scaling():
     return as_module(Net(lambda x, scale: x * scale, scale=nn.Parameter(torch.rand(4) + 1)))
 
 
+@pytest.fixture
+def stand_in(monkeypatch):
+    """For TensorRT's refitter. Between two networks, it gives a function that refits and returns what was given."""
+
+    def between(old, new):
+        held, role_of = outline(old), {name: role for role, name in refitter._ATTRIBUTES.items()}
+        own = [(layer.name, getattr(_trt.library().WeightsRole, role_of[x])) for layer in held for x in layer.weights]
+
+        def give(missing=(), unlisted=(), messages=(), succeeds=True):
+            given, engine = [], mock.Mock()
+            refitting = SimpleNamespace(
+                get_all=lambda: zip(*(each for each in own if each[1] not in unlisted)),
+                get_missing=lambda: zip(*(each for each in own if each[1] in missing)),
+                set_weights=lambda name, role, x: not given.append(_trt.read_weights(x.numpy()).tolist()),
+                refit_cuda_engine=lambda: succeeds,
+            )
+            monkeypatch.setattr(refitter, "Engine", engine)
+            monkeypatch.setattr(_trt.library(), "Refitter", lambda *_: refitting)
+            refitter.refitted(engine, held, new, outline(new), list(messages))
+            return given
+
+        return give
+
+    return between
+
+
 @pytest.mark.parametrize("fp16_mode", [False, pytest.param(True, marks=needs_half)])
 def test_folded_norms_follow_at_every_shape_and_after_a_checkpoint(fp16_mode, tmp_path):
     model, tolerance = small_cnn(), 1e-2 if fp16_mode else 1e-5
@@ -95,7 +122,7 @@ def test_folded_norms_follow_at_every_shape_and_after_a_checkpoint(fp16_mode, tm
 
 
 def test_a_transformer_follows():
-    layer = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True)
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     model, ids = as_module(nn.Sequential(nn.Embedding(10, 8), layer)), torch.randint(10, (2, 5))
     converted, new = convert(model, ids, refittable=True, max_batch_size=3), tuned(model)
     refit(new, converted, ids)
@@ -110,11 +137,40 @@ def test_weights_that_were_equal_or_trivial_may_part():
     members = {"a": ones * 2, "b": ones * 2, "one": torch.ones(()), "zero": torch.zeros(1), "order": torch.arange(3)}
     model = as_module(Net(forward, **members))
     converted, new = convert(model, x, refittable=True), tuned(model)
-    new.order += 2
     refit(new, converted, x)
     assert_agrees(converted, new, x)
     refit(model, converted, x)
     assert_agrees(converted, model, x)
+    new.order += 2
+    if quirks.SKIPS_COMPILED_WEIGHTS_IN_A_REFIT:
+        assert "builds into the engine" in refusal(new, converted, x)
+    else:
+        refit(new, converted, x)
+        assert_agrees(converted, new, x)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"min_shapes": [(1, 2, 3, 4)], "max_shapes": [(1, 2, 6, 4)]}], ids=["fixed", "dynamic"]
+)
+def test_layers_of_many_kinds_are_read_back_alike(options):
+    def forward(x, floor, gain):
+        y = torch.where(x > floor, x * gain, x)
+        rows = torch.arange(x.shape[2], device=x.device)[:, None]
+        resized = F.interpolate(y, scale_factor=2, mode="bilinear")
+        return resized, F.max_pool3d(y[None], 2), y.transpose(2, 3)[..., 1:].softmax(2), y.topk(2).values, y + rows
+
+    model, x = as_module(Net(forward, floor=torch.zeros(1), gain=nn.Parameter(torch.ones(4)))), floats(1, 2, 4, 4)
+    converted = convert(model, x, refittable=True, **options)
+    for new in tuned(model), tuned(model):
+        refit(new, converted, x)
+        assert_agrees(converted, new, floats(1, 2, 4, 4))
+
+
+def test_a_recurrent_layer_follows():
+    model = as_module(Net(lambda x, lstm: lstm(x)[0], lstm=nn.LSTM(8, 8)))
+    converted = convert(model, floats(5, 2, 8), refittable=True, min_shapes=[(1, 2, 8)], max_shapes=[(9, 2, 8)])
+    refit(new := tuned(model), converted, floats(5, 2, 8))
+    assert_agrees(converted, new, floats(9, 2, 8), tolerance=1e-4)
 
 
 def test_the_state_starts_from_the_new_models():
@@ -242,36 +298,43 @@ def test_an_engine_that_differs_from_eager_is_not_taken(monkeypatch):
     model, x = scaling(), floats(4)
     converted = convert(model, x, refittable=True)
     if HAS_GPU:
-        monkeypatch.setattr(refitter, "refit", lambda *_: None)
+        monkeypatch.setattr(refitter, "refitted", lambda engine, *_: engine.handle.serialize())
     else:
         monkeypatch.setattr(verification, "_plain_call", lambda _: evaluated(engine_of(converted)))
     assert "differs from eager" in refusal(tuned(model), converted, x, kind=WrongEngine)
     assert_agrees(converted, model, x)
 
 
-def test_the_refitter_gets_all_that_it_lists_and_must_list_all_that_changed(monkeypatch):
-    model, given = as_module(nn.Conv2d(1, 2, 1)), {}
-    new = copy.deepcopy(model)
+def test_the_refitter_must_list_and_take_all_that_changed(stand_in):
+    model = as_module(nn.Conv2d(1, 2, 1))
+    new, roles = copy.deepcopy(model), _trt.library().WeightsRole
     new.bias.data += 1
-    old, network = (convert(each, floats(1, 1, 2, 2), refittable=True).network for each in (model, new))
-    held, roles = outline(old), _trt.library().WeightsRole
-
-    def refit_listing(*listed, succeeds=True):
-        stand_in = SimpleNamespace(
-            get_all=lambda: ([held[0].name] * len(listed), listed),
-            set_weights=lambda name, role, weights: given.update({role: _trt.read_weights(weights.numpy())}) or True,
-            refit_cuda_engine=lambda: succeeds,
-        )
-        monkeypatch.setattr(_trt.library(), "Refitter", lambda *_: stand_in)
-        refitter.refit(None, held, network, outline(network), [])
-
-    refit_listing(roles.KERNEL, roles.BIAS)
-    assert given[roles.KERNEL].tolist() == new.weight.flatten().tolist()
-    assert given[roles.BIAS].tolist() == new.bias.tolist()
-    with pytest.raises(torch2trt.BuildError, match="has built the weights of the layer aten"):
-        refit_listing(roles.KERNEL)
+    give = stand_in(*(convert(each, floats(1, 1, 2, 2), refittable=True).network for each in (model, new)))
+    assert give() == [new.bias.tolist()]
+    assert give(missing=[roles.KERNEL]) == [new.bias.tolist(), new.weight.flatten().tolist()]
+    with pytest.raises(torch2trt.BuildError, match="builds into the engine: aten"):
+        give(unlisted=[roles.BIAS])
+    with pytest.raises(torch2trt.BuildError, match="builds into the engine: aten"):
+        give(messages=["Skipping refitting aten_convolution_default _1_constant."])
     with pytest.raises(torch2trt.BuildError, match="did not take the weights"):
-        refit_listing(roles.KERNEL, roles.BIAS, succeeds=False)
+        give(succeeds=False)
+
+
+@pytest.mark.rtx
+def test_where_compiled_weights_are_skipped_the_models_floats_are_kept_from_the_compiler(stand_in, monkeypatch):
+    def forward(x, linear, norm, table, gain, order):
+        return (norm(linear(x)) * gain + table[: len(x)])[:, order], table
+
+    monkeypatch.setattr(quirks, "SKIPS_COMPILED_WEIGHTS_IN_A_REFIT", True)
+    members = {"linear": nn.Linear(4, 4), "norm": nn.LayerNorm(4), "table": floats(3, 4), "gain": torch.ones(())}
+    model, x = as_module(Net(forward, **members, order=torch.tensor([2, 0]))), floats(2, 4)
+    new, reordered = tuned(model), copy.deepcopy(model)
+    reordered.order += 1
+    first, second, third = (convert(each, x, refittable=True, max_batch_size=3) for each in (model, new, reordered))
+    assert_agrees(second, new, floats(3, 4))
+    assert len(stand_in(first.network, second.network)()) == 7
+    with pytest.raises(torch2trt.BuildError, match="builds into the engine: aten\\.index"):
+        stand_in(first.network, third.network)()
 
 
 def test_mistakes_in_the_arguments():

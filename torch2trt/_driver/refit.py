@@ -66,8 +66,7 @@ def refitted(engine: Engine, model: Any, inputs: Any, options: Options) -> Engin
             if engine.target:  # quirks.REFITS_ONLY_ON_A_GPU
                 new = building.built(made, messages).engine
             else:
-                new = building.engine_for(made, engine.handle.serialize())
-                refitter.refit(new.handle, held, made.network, wanted, messages)
+                new = _loaded(made, refitter.refitted(engine, held, made.network, wanted, messages))
             verifier(request)(Build(request, new))
         except (BuildError, WrongEngine) as error:
             error.args = (f"{request.model_name} cannot be refitted. {error}\n{_CONVERT_AGAIN}",)
@@ -82,6 +81,13 @@ def refitted(engine: Engine, model: Any, inputs: Any, options: Options) -> Engin
         layers = [[old.name, layer.form, layer.weights] for old, layer in zip(held, wanted)]
         new.recipe = vars(replace(recipe, layers=layers))
         return finished(new, request)
+
+
+def _loaded(made: Definition, plan: Any) -> Engine:
+    try:
+        return building.engine_for(made, plan)
+    except RuntimeError as error:
+        raise BuildError(f"The refitted engine does not load: {error}") from error
 
 
 def _check_operations(recipe: Recipe, request: Request) -> None:

@@ -144,6 +144,7 @@ class Lowering:
     def mark_outputs(self, graph: Graph, names: Sequence[str]) -> None:
         for value, name in zip(graph.outputs, names):
             self.net.label = name
+            self._shield([value])
             try:
                 self.mark(self.tensor_of(value), name, value.dtype)
             except Refused as refusal:
@@ -188,7 +189,7 @@ class Lowering:
         except Refused as refusal:
             return refusal
         finally:
-            net.unpinned = ()
+            net.unpinned, net.least_shielded = (), math.inf
         for sites, checks in ((self.overflow_sites, net.magnitudes), (self.index_sites, net.index_faults)):
             sites += [node.location.with_source()] * (len(checks) - len(sites))
         return None
@@ -208,6 +209,7 @@ class Lowering:
 
         if converter.precision is Precision.HALF or is_users(node):
             self._guard(node)
+        self._shield(node.inputs)
         args, kwargs = map_leaves(Value, operand, (node.args, node.kwargs))
         results = converter.function(self.net, *with_promoted_operands(self.net, node, args), **kwargs)
         return [results] if isinstance(results, Tensor) else list(results)
@@ -220,12 +222,18 @@ class Lowering:
         if limit is None or net.env.non_finite_source(node):
             return
         what = "NaN or an infinity" if math.isinf(limit) else f"NaN, an infinity or a value beyond {limit:.3g}"
+        net.least_shielded = 1 if net.shields_weights and math.isfinite(limit) else math.inf  # it follows the weights
         for x in map(self._tensors.__getitem__, factors_of(node)):
             net.fail_where(
                 net.is_beyond(x, limit),
                 f"This input makes {what}, which the engine is not built for. Convert the model on such a sample. "
                 "The value arrives",
             )
+
+    def _shield(self, operands: Sequence[Value]) -> None:
+        """For what is made of the model's constants among them. A converter's own numbers are spared where possible."""
+        counts = [x.constant.numel() for x in operands if x.constant is not None and x.dtype.is_floating_point]
+        self.net.least_shielded = (1 if 1 in counts else 2) if counts and self.net.shields_weights else math.inf
 
     def _operand(self, value: Value, dtype: torch.dtype | None) -> Tensor:
         key = value, carrier(dtype or value.dtype)

@@ -14,7 +14,7 @@ from .._ir.environment import Environment
 from .._ir.graph import Node, Value
 from .._ir.routes import Route
 from .._ir.sizes import AxisRanges, Dim, Shape, Size
-from .._trt import weak_typing
+from .._trt import quirks, weak_typing
 from .._trt.plugins import library
 from .._trt.plugins.settings import Settings
 from . import arithmetic, loops, operators, reductions, shaping, views
@@ -37,6 +37,7 @@ class Net(Layers):
         self.uses_half, self.env = uses_half, env or Environment()
         self.has_plain_views = self.env.options.has_first_layers and _trt.has_strong_typing()
         self.shares_weights = not self.env.options.refittable  # the next ones may differ
+        self.shields_weights = self.env.options.refittable and bool(quirks.SKIPS_COMPILED_WEIGHTS_IN_A_REFIT)
         self.routes: list[Route] = []
         self.index_faults: list[Tensor] = []  # each call fails unless all are 0
         self.fault_reasons: list[str] = []  # one for each; empty for an index that is out of range

@@ -86,6 +86,13 @@ SIGMOID_UNDERFLOWS_EARLY = Quirk(
     "8.5 gives 0 for the sigmoid of anything below -17.",
     "Before a logarithm or a division, the sigmoid is spelled out.",
 )
+SKIPS_COMPILED_WEIGHTS_IN_A_REFIT = Quirk(
+    "8.5's refitter lists constants that the graph compiler has folded, reports success and leaves them as they were. "
+    "It also left a gather's indices wrong with no warning, and that engine did not load once it was saved.",
+    "In a refittable engine, linear layers are convolutions, and other weights pass through a pooling layer. No "
+    "other constant may change. The engine is saved and loaded before it is compared.",
+    _EIGHT,
+)
 TOPK_NEEDS_FINITE_KEYS = Quirk(
     "8.5's ITopKLayer skips NaN, and gives the index -1 for a row of -inf. No version documents NaN or ties.",
     "The layer is given finite keys that rank as the scores do, and argmax is made of comparisons.",
