@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -24,7 +25,8 @@ def fake_quantize(net: Net, *args: Any) -> list[Tensor | None]:
     if isinstance(is_enabled, Tensor) and (is_enabled.constant is None or not is_enabled.constant.all()):
         raise Refused("it may be switched off")
     if net.meets_non_finite():
-        raise Refused("it meets NaN or an infinity, whose level differs by device", "Call nan_to_num before it.")
+        reason = "torch's kernels disagree on the level of NaN or an infinity. Call nan_to_num first. One is rounded"
+        net.fail_where(net.is_beyond(x, math.inf), reason)
     shifts_first = isinstance(zero, Tensor) and zero.dtype.is_floating_point and not is_learnable
 
     def aligned(value: Any) -> Tensor:

@@ -6,8 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.ao import quantization
 
-from support import Net, as_module, assert_matches_eager, convert, floats, layer_types, on_device, refusal
+from support import Net, as_module, assert_matches_eager, convert, floats, layer_types, on_device, refusal, runner
 from support.qdq import in_int8, steps
+from torch2trt import BuildError, _trt
+from torch2trt._build import building
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*reduce_range")
 X = floats(2, 16, 4, 4)
@@ -80,14 +82,41 @@ def test_weights_that_the_model_leaves_alone_are_rounded_only_by_int8_mode():
 @pytest.mark.parametrize("version", [0, 1], ids=["plain", "fused"])
 def test_a_model_that_torch_prepared_for_training(version):
     torch.manual_seed(0)
-    layers = nn.Conv2d(16, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 16, 1), nn.Flatten(), nn.Linear(256, 4)
-    model = nn.Sequential(quantization.QuantStub(), *layers)
+    layers = nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 1), nn.Flatten()
+    layers[1].weight.data = torch.linspace(-2, 2, 16)
+    model = nn.Sequential(quantization.QuantStub(), *layers, nn.Linear(256, 4))
+    model = quantization.fuse_modules_qat(model, ["1", "2", "3"])
     model.qconfig = quantization.get_default_qat_qconfig("fbgemm", version)
     model = settled(quantization.prepare_qat(model))
     before = {name: x.clone() for name, x in model.state_dict().items()}
     converted = assert_matches_eager(model, X, tolerance=1e-5)
     assert in_int8(converted) == [True, True]
+    assert layer_types(converted).count("ELEMENTWISE") == 1  # the linear layer's bias, and nothing of the norm
     assert all(torch.equal(x, before[name]) for name, x in model.state_dict().items())
+
+
+def test_a_call_that_would_round_nan_fails():
+    run = runner(assert_matches_eager(lambda x: rounded(x.sqrt()), X.abs(), tolerance=1e-6))
+    with pytest.raises(ValueError, match="Call nan_to_num first"):
+        run(on_device(-X.abs()))
+
+
+def test_plain_layers_follow_a_failed_build(monkeypatch):
+    def plan(request, made, messages):
+        if _trt.count_layers(made.network, "QUANTIZE"):
+            raise BuildError("no kernel")
+        return true_plan(request, made, messages)
+
+    true_plan = building._plan
+    monkeypatch.setattr(building, "_plan", plan)
+    with pytest.warns(UserWarning, match="tries again without INT8 for its fake quantisation"):
+        assert_matches_eager(rounded, X, tolerance=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_traced_model():
+    model = torch.jit.trace(settled(quantization.FusedMovingAvgObsFakeQuantize(quant_max=127)), on_device(X))
+    assert "QUANTIZE" in layer_types(assert_matches_eager(model, X, tolerance=1e-6))
 
 
 @pytest.mark.parametrize("make", [quantization.FakeQuantize, quantization.FusedMovingAvgObsFakeQuantize])

@@ -12,6 +12,7 @@ from .._build.definition import Definition
 from .._build.int8.route import may_change_to_the_calibrator
 from .._build.request import Request
 from .._numerics import is_product
+from .._rewrite.int8.fake import has_fake_quantization
 from .._trt.weak_typing import UnsafeInHalf
 from .precautions import with_safeguards
 
@@ -49,6 +50,16 @@ def _without_plugins(made: Definition, error: ConversionError) -> Request | None
     options = made.request.options
     is_free = made.has_plugins and not options.plugins and options.resize != "plugin"
     return made.request.changed(plugins=False) if is_free else None
+
+
+def _without_half_beside_qdq(made: Definition, error: ConversionError) -> Request | None:
+    return _without_half(made, error) if made.pins_half and _trt.count_layers(made.network, "QUANTIZE") else None
+
+
+def _rounding_in_floats(made: Definition, error: ConversionError) -> Request | None:
+    request = made.request
+    is_of_use = has_fake_quantization(request.captured.graph) and _trt.count_layers(made.network, "QUANTIZE")
+    return request.changed(rounds_in_floats=True) if is_of_use and not request.options.rounds_in_floats else None
 
 
 def _with_the_calibrator(made: Definition, error: ConversionError) -> Request | None:
@@ -94,9 +105,12 @@ FALLBACKS = (
     Fallback(BuildError, _avoiding_blamed_resizes),
     Fallback(BuildError, _without_half_in_loops, "fp16_mode"),
     Fallback(BuildError, _without_plugins, "its plugins"),
+    Fallback(BuildError, _without_half_beside_qdq, "fp16_mode"),
+    Fallback(BuildError, _rounding_in_floats, "INT8 for its fake quantisation"),
     Fallback(BuildError, _with_the_calibrator, "Q/DQ layers"),
     Fallback(BuildError, _avoiding_all_resizes),
     Fallback(WrongEngine, _by_exact_routes),
+    Fallback(WrongEngine, _rounding_in_floats),
     Fallback(WrongEngine, _in_float32),
     Fallback(WrongEngine, _with_all_sums_widened),
 )

@@ -104,6 +104,8 @@ def _changes(before: Request, after: Request) -> str:
     """As the user would ask for them, to save the search next time."""
     old, new = before.options.keywords(), after.options.keywords()
     changes = [f"{name}={value!r}" for name, value in new.items() if value is not old[name]]
+    if after.options.rounds_in_floats != before.options.rounds_in_floats:
+        changes.append("its fake quantisation in floats")
     if after.kept != before.kept:
         # keep_float32 takes a submodule with its children, so it has no name for the model's own lines.
         kept = sorted(after.kept)

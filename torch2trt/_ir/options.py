@@ -53,6 +53,7 @@ class Options:
     unbuilt_resizes: frozenset[Location] = frozenset()  # these must avoid the layer, after a failed build
     has_first_layers: bool = False  # those of version 1.0.0, to know its calibrations. Never built
     has_inner_engine: bool | None = None  # set after a failed build
+    rounds_in_floats: bool = False  # fake quantisation gets no Q/DQ layers, after those have failed
 
     def keywords(self) -> dict[str, Any]:
         """As the caller would give them."""

@@ -16,7 +16,7 @@ from .complex_pairs import as_pairs
 from .decompose import decomposed
 from .fold import folded
 from .int8.balance import balanced
-from .int8.fake import with_own_steps
+from .int8.fake import with_norms_beside_convolutions, with_own_steps
 from .int8.marks import with_marks
 from .int8.weights import with_int8_weights
 from .padded import Trims, padded
@@ -101,6 +101,10 @@ def _mark_for_int8(r: Rewriting) -> Rewriting:
     return replace(r, graph=with_marks(graph, ranges, r.is_beyond_int8), ranges=ranges)
 
 
+def _join_trained_norms(r: Rewriting) -> Rewriting:
+    return replace(r, graph=around_users_ops(with_norms_beside_convolutions, r.graph, r.env))
+
+
 def _mark_fake_quantization(r: Rewriting) -> Rewriting:
     return replace(r, graph=around_users_ops(with_own_steps, r.graph, r.env))
 
@@ -125,6 +129,7 @@ PASSES: list[tuple[Pass, For]] = [
     (_fold_constants, For.ALL),
     (_of_converters("give_nms_to_the_plugin"), For.ENGINE),
     (_pad_counts, For.ENGINE | For.CHECK),
+    (_join_trained_norms, For.ENGINE | For.TORCH),
     (_mark_fake_quantization, For.ENGINE),
     (_note_kept_values, For.ENGINE | For.TORCH),
     (_of_converters("fold_batch_norms"), For.ENGINE | For.TORCH),

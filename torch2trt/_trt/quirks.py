@@ -112,6 +112,11 @@ CANNOT_CAST_EMPTY_BYTES = Quirk(
     "8.5 cannot build the cast of an empty uint8 tensor.",
     "The tensor enters or leaves the engine as float32, and TRTModule casts it.",
 )
+CANNOT_OBEY_PINS_BESIDE_QDQ = Quirk(
+    "With OBEY_PRECISION_CONSTRAINTS, 8.5 finds no format for a convolution after Q/DQ layers, even with no pin on it.",
+    "Such a network has PREFER_PRECISION_CONSTRAINTS.",
+    _WEAKLY_TYPED,
+)
 CANNOT_PIN_LINEAR_LAYERS = Quirk(
     "8.5 turns a product with a constant into a convolution and reshapes, which it then cannot build pinned.",
     "In half precision, such a product is lowered as a convolution.",

@@ -76,7 +76,8 @@ def allowing_half(config: Any, network: Any, model_name: str) -> Iterator[None]:
             "float32, to let the other layers use half precision."
         )
     config.set_flag(trt.BuilderFlag.FP16)
-    config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    has_qdq = _trt.count_layers(network, "QUANTIZE")  # quirks.CANNOT_OBEY_PINS_BESIDE_QDQ
+    config.set_flag(getattr(trt.BuilderFlag, f"{'PREFER' if has_qdq else 'OBEY'}_PRECISION_CONSTRAINTS"))
     only_in_half: list[str] = []
     placed = dla.layers_on_it(config, network) if needs_selector else []
     on_a_dla = {number for layer in placed for number in layer_names.numbers_in(layer.name)}

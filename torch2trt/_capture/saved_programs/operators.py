@@ -92,6 +92,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     },
     **UNFUSED,
     "stft": _stft,
+    "fused_moving_avg_obs_fake_quant": torch.fused_moving_avg_obs_fake_quant,
     "_convolution": lambda *args: torch.convolution(*args[:9]),  # the rest are cuDNN's settings at the time
     "batch_norm": _batch_norm,
     "mkldnn_rnn_layer": _lstm_direction,

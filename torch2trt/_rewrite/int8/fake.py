@@ -9,15 +9,21 @@ import torch
 
 from ..._ir.environment import Environment
 from ..._ir.graph import Graph, Node, Value
+from ..._ir.ops import BATCH_NORM
 from ..._ir.quantization import FAKE_QUANTIZATIONS, HIGHEST, LOWEST, QUANTIZED
 from .choice import keeps_levels, output_axis, weighted_operand
 
 aten = torch.ops.aten
 
 
+def has_fake_quantization(graph: Graph) -> bool:
+    return any(node.op in FAKE_QUANTIZATIONS for node in graph.nodes)
+
+
 def with_own_steps(graph: Graph, env: Environment) -> Graph:
-    """New weights would bring new steps, which TensorRT builds into its kernels. So a refittable engine gets none."""
-    if env.options.refittable or not any(node.op in FAKE_QUANTIZATIONS for node in graph.nodes):
+    """TensorRT builds the steps into its kernels, where no refit reaches. And one Q layer would stop its calibrator."""
+    is_ruled_out = env.options.refittable or env.options.int8_route == "calibrator" or env.options.rounds_in_floats
+    if is_ruled_out or not has_fake_quantization(graph):
         return graph
     used = set(graph.used_values())
     steps: dict[Value, float] = {}  # of the values that are a level times a step
@@ -44,6 +50,36 @@ def with_own_steps(graph: Graph, env: Environment) -> Graph:
         return [node], node.outputs
 
     return graph.replaced(rewritten)
+
+
+def with_norms_beside_convolutions(graph: Graph, env: Environment) -> Graph:
+    """`torch.ao` rounds weights with their norm folded in, and divides that out again before the norm itself."""
+    if not has_fake_quantization(graph):
+        return graph
+    makers = {node.outputs[0]: node for node in graph.nodes}
+
+    def by_channel(x: Value, op: Any) -> tuple[Value, torch.Tensor] | None:
+        if (maker := makers.get(x)) is None or maker.op is not op or maker.kwargs or len(maker.inputs) < 2:
+            return None
+        source, other = maker.inputs
+        is_by_channel = other.shape == (1, x.shape[1], *[1] * (len(x.shape) - 2)) and source.shape == x.shape
+        return (source, other.constant.detach().flatten()) if is_by_channel and other.constant is not None else None
+
+    def merged(node: Node) -> tuple[list[Node], list[Value]]:
+        if node.op is not BATCH_NORM or not all(x is not None and x.constant is not None for x in node.args[1:4]):
+            return [node], node.outputs
+        x, mean, variance, weight, *others = node.args
+        x, bias = by_channel(x, aten.add.Tensor) or (x, 0)
+        if not (divided := by_channel(x, aten.div.Tensor)) or not divided[1].all():
+            return [node], node.outputs
+        x, divisor = divided
+        mean, weight = (
+            Value.of((mean.constant.detach() - bias) * divisor, False),
+            Value.of(weight.constant.detach() / divisor, True),
+        )
+        return [replace(node, args=(x, mean, variance, weight, *others))], node.outputs
+
+    return graph.replaced(merged)
 
 
 def _levels(node: Node) -> tuple[float, int, int] | None:
