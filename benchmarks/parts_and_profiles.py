@@ -1,9 +1,9 @@
 """ResNet-50 split by `torch.compile`, and ResNet-18 with two profiles or refitted, each beside a plain half engine.
 
-Name `compile`, `profiles` or `refit` to run only that one.
+Name some of `compile`, `uncompared` (with `compare_weights=False`), `profiles` and `refit` to run only those.
 """
 
-import copy
+import functools
 import sys
 import time
 from statistics import median
@@ -44,19 +44,23 @@ def row(name, function, plain, x):
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
-def compiled():
+@functools.lru_cache(maxsize=None)
+def resnet50():
     model, x = torchvision.models.resnet50().cuda().eval(), images(8)
-    interrupted = copy.deepcopy(model)
-    interrupted.layer2.append(Unsupported())
     whole = built("the whole engine", torch2trt.torch2trt, model, [x], **OPTIONS)
-    for compares in (True, False):
-        torch._dynamo.reset()
-        split = torch.compile(interrupted, backend="torch2trt", options={**OPTIONS, "compare_weights": compares})
-        built("both parts", split, x)
-        row(f"ResNet-50 at batch 8 by torch.compile, compare_weights={compares}", split, whole, x)
-        parts = torch2trt.compile_report().graphs[-1]
-        assert [part.runs_in for part in parts] == ["engine", "pytorch", "engine"], torch2trt.compile_report()
-        assert not any(part.calls_in_pytorch for part in parts), torch2trt.compile_report()
+    model.layer2.append(Unsupported())
+    return model, whole, x
+
+
+def compiled(compares=True):
+    interrupted, whole, x = resnet50()
+    torch._dynamo.reset()
+    split = torch.compile(interrupted, backend="torch2trt", options={**OPTIONS, "compare_weights": compares})
+    built("both parts", split, x)
+    row(f"ResNet-50 at batch 8 by torch.compile, compare_weights={compares}", split, whole, x)
+    parts = torch2trt.compile_report().graphs[-1]
+    assert [part.runs_in for part in parts] == ["engine", "pytorch", "engine"], torch2trt.compile_report()
+    assert not any(part.calls_in_pytorch for part in parts), torch2trt.compile_report()
 
 
 def profiles():
@@ -85,7 +89,7 @@ if __name__ == "__main__":
     print(f"{torch.cuda.get_device_name()}, TensorRT {torch2trt.trt.__version__}, torch {torch.__version__}\n")
     clocks = [f"{clock}, µs | A plain engine's | Share of its speed" for clock in ("With a synchronise", "In a row")]
     print(f"| | {' | '.join(clocks)} |\n{'|---' * 7}|", flush=True)
-    benchmarks = {"compile": compiled, "profiles": profiles, "refit": refit}
+    benchmarks = {"compile": compiled, "uncompared": lambda: compiled(False), "profiles": profiles, "refit": refit}
     with torch.no_grad():
         for name in sys.argv[1:] or benchmarks:
             benchmarks[name]()
