@@ -1,5 +1,6 @@
 """Python's own functions and slices, on dynamic sizes and on counts."""
 
+import collections
 import contextlib
 import math
 import operator
@@ -51,6 +52,14 @@ def test_a_slice_to_another_inputs_length_clamps():
     shapes = {"min_shapes": [(2,), (4,)], "max_shapes": [(9,), (7,)]}
     also = [[floats(a), floats(b)] for a in (2, 5, 9) for b in (4, 7)]
     assert_matches_eager(lambda a, b: a[: b.shape[0]] + b[: a.shape[0]], floats(5), floats(5), also=also, **shapes)
+
+
+def test_code_that_is_compiled_on_each_call_does_not_restart_the_trace_for_ever():
+    def forward(x):
+        sizes = collections.namedtuple("Sizes", "kept")(min(x.shape[1], 5))
+        return x[:, : sizes.kept] * eval("2")
+
+    assert_matches_eager(forward, floats(2, 6), **FROM_3_TO_9)
 
 
 def rows(x):

@@ -140,14 +140,14 @@ class _Exploration:
 
     def _path(self, flips: Flips) -> tuple[Outcome, list[Fork]]:
         if flips not in self._paths:
-            known_code = len(self._rehearsal.sandbox.code)
+            known_code = self._rehearsal.sandbox.count_functions()
             tracer = Tracer(self._rehearsal, self._runs, self._symbols, flips, self._follows_python)
             self._tracers.append(tracer)
             with errors_noted(self._rehearsal) as errors:
                 tracer.trace(self._inputs, self._rewires)
             if self._follows_python and self._symbols.ranges.bounds and not tracer.recorder.problems:
                 tracer.recorder.problems += not_in_eager(errors, self._rehearsal, self._runs[0])
-            has_new_code = len(self._rehearsal.sandbox.code) > known_code
+            has_new_code = self._rehearsal.sandbox.count_functions() > known_code
             self.needs_rewiring = self._follows_python and (
                 has_new_code if self._rewires else bool(errors) or self._may_freeze(tracer)
             )

@@ -54,6 +54,10 @@ class Sandbox:
     def code_run(self) -> list[CodeType]:
         return [code for code, _ in self.code.values()]
 
+    def count_functions(self) -> int:
+        """Code that is compiled anew on each call, as for a `namedtuple` or by `eval`, counts once."""
+        return len({(code, code.co_filename.partition("<")[0]) for code in self.code_run()})
+
     def snapshot(self) -> Snapshot:
         return Snapshot(self.model, self.code.values())
 
