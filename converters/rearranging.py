@@ -7,6 +7,8 @@ from typing import Sequence
 
 import torch
 
+from torch2trt._trt import quirks
+
 from ._vocabulary import Dim, Net, Refused, Tensor, aten, axis_of, converter, fixed, taken, with_item
 from .layout import slice_scatter
 
@@ -22,9 +24,10 @@ def flip(net: Net, x: Tensor, dims: Sequence[int]) -> Tensor:
 def roll(net: Net, x: Tensor, shifts: Sequence[Dim], dims: Sequence[int] = ()) -> Tensor:
     if not dims or not x.ndim:
         return net.reshape(roll(net, net.reshape(x, [math.prod(x.shape)]), shifts, [0]), x.shape)
+    may_join = len(dims) <= 2 or net.env.options.has_first_layers or not quirks.ABORTS_ON_NESTED_JOINS
     for shift, dim in zip(shifts, dims):
         axis, length = axis_of(x, dim), x.shape[dim]
-        if isinstance(shift, int) and isinstance(length, int):
+        if may_join and isinstance(shift, int) and isinstance(length, int):
             spans = (-shift % length, shift % length), (0, length - shift % length)
             x = net.concat([net.narrow(x, axis, start, count) for start, count in spans if count], axis)
         else:

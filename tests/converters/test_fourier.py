@@ -32,6 +32,19 @@ def test_every_kind_of_transform():
         assert_matches_eager(every_kind, floats(2, 6, 7), tolerance=TOLERANCE)
 
 
+def test_spectra_and_stacked_tensors_are_rolled():
+    def model(x):
+        z = torch.complex(x, x.flip(-1) / 2)
+        return (
+            fft.fftshift(z),
+            fft.ifftshift(z, (1, 2)),
+            z.roll(3),
+            torch.stack([fft.fftshift(x), fft.ifftshift(x)], -1),
+        )
+
+    assert_matches_eager(model, floats(2, 6, 7), tolerance=0)
+
+
 def test_transforms_along_dynamic_axes():
     def model(x):
         return *every_kind(x), fft.fftfreq(x.shape[-1], 0.5, device=x.device), fft.rfftfreq(x.shape[1], device=x.device)

@@ -70,8 +70,8 @@ MISLAYS_DYNAMIC_VIEWS = Quirk(
     "An identity layer follows the concatenation, and the slice becomes a gather.",
 )
 MISREPORTS_HALF_IN_LOOPS = Quirk(
-    "On 8.5, a loop that was lowered wholly in half was reported to hold float32 tensors, with its output types set.",
-    "What enters or leaves a loop is cast where its type is reported otherwise, and counts as of its source's type.",
+    "8.5 reports what enters or leaves a half loop as float32, and so too the loop's constants and products.",
+    "What enters or leaves is cast, and counts as of its source's type. One with no cast to float32 is all pinned.",
     _WEAKLY_TYPED,
 )
 MISSHAPES_PADDED_TENSORS = Quirk(
@@ -99,6 +99,10 @@ TOPK_NEEDS_FINITE_KEYS = Quirk(
 )
 
 # Builds that fail or never end.
+ABORTS_ON_NESTED_JOINS = Quirk(
+    "8.5's builder ends the process on a join of two tensors that slices and joins have rolled along three axes.",
+    "A roll along more than two axes, or of a complex tensor, is made of gathers.",
+)
 ABORTS_ON_PROJECTIONS_IN_LOOPS = Quirk(
     "With dynamic shapes, 8.5's builder aborted the process for an LSTM with projections, and built the same without.",
     "The projection is folded into the state's weights, so that the loop is a plain LSTM's.",

@@ -22,7 +22,7 @@ Rule = Callable[..., Any]
 # These move, make or add up values, so they treat each part by itself.
 _PART_BY_PART = frozenset(
     "view _unsafe_view permute t transpose squeeze unsqueeze expand slice select split split_with_sizes unbind flip "  # noqa: SIM905
-    "roll repeat unfold diagonal diagonal_copy as_strided gather index _unsafe_index index_select embedding take clone "
+    "repeat unfold diagonal diagonal_copy as_strided gather index _unsafe_index index_select embedding take clone "
     "alias detach _to_copy copy cat stack tril triu where masked_fill masked_scatter slice_scatter select_scatter "
     "diagonal_scatter index_put _unsafe_index_put index_add index_copy index_fill scatter scatter_add constant_pad_nd "
     "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d im2col "
@@ -136,6 +136,17 @@ def _ffts_to_real(z: Pair, dims: Sequence[int], normalization: int, length: Any)
     return _fft(_ffts(z, dims[:-1], normalization, False), "irfft", length, dims[-1], _NORMS[2 - normalization])
 
 
+def _roll(z: Pair, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Pair:
+    """By gathers, since the parts are joined afterwards: quirks.ABORTS_ON_NESTED_JOINS."""
+
+    def rolled(part: torch.Tensor) -> torch.Tensor:
+        for shift, dim in zip(shifts, dims):
+            part = part.index_select(dim, torch.arange(part.shape[dim], device=part.device).roll(shift))
+        return part
+
+    return z.each(rolled if dims and z.real.ndim else lambda part: part.roll(list(shifts)))
+
+
 def _vector_norm(z: Pair, *args: Any, dtype: Any = None) -> Any:
     return aten.linalg_vector_norm(z.abs(), *args, dtype=dtype and PARTS[dtype])
 
@@ -169,6 +180,7 @@ _OTHERS: dict[str, Rule] = {
     "view_as_complex": lambda x: Pair(*x.unbind(-1)),
     "view_as_real": lambda z: torch.stack([z.real, z.imag], -1),
     **dict.fromkeys(["_conj", "_conj_physical", "conj_physical"], Pair.conj),
+    "roll": _roll,
     "abs": Pair.abs,
     "angle": Pair.angle,
     "eq": _are_equal,
