@@ -7,6 +7,7 @@ from typing import Any, Callable, List, Sequence
 import torch
 
 from .._ir.sizes import Shape
+from .._trt import weak_typing
 from .arithmetic import cast, gt, reduce_layer, sub, unary
 from .layers import Layers, Tensor, storage_dtype
 
@@ -36,7 +37,7 @@ def scan(layers: Layers, sequences: Sequence[Tensor], starts: Sequence[Tensor], 
     """
     length, outputs = sequences[0].shape[0], layers.trt.LoopOutput
     count = layers.handle(cast(layers, length, torch.int32))
-    loop = layers.network.add_loop()
+    loop, first = layers.network.add_loop(), layers.network.num_layers
     layers.finish(loop.add_trip_limit(count, layers.trt.TripLimit.COUNT), pin=lambda _: None)
     items = [_boundary(layers, loop.add_iterator(layers.handle(x)), x.dtype, x.shape[1:]) for x in sequences]
     recurrences = [loop.add_recurrence(layers.handle(x)) for x in starts]
@@ -44,6 +45,8 @@ def scan(layers: Layers, sequences: Sequence[Tensor], starts: Sequence[Tensor], 
     following = step(items, states)
     for layer, x in zip(recurrences, following):
         layer.set_input(1, layers.handle(x))
+    if layers.pins_precisions and all(x.dtype == torch.float16 for x in (*sequences, *starts)):
+        weak_typing.pin_loop_in_half(list(map(layers.network.get_layer, range(first, layers.network.num_layers))))
     history = loop.add_loop_output(layers.handle(following[0]), outputs.CONCATENATE, 0)
     history.set_input(1, count)
     lasts = [loop.add_loop_output(layer.get_output(0), outputs.LAST_VALUE) for layer in recurrences]

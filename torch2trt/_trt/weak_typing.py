@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from typing import Any, Collection, Iterator
+from typing import Any, Collection, Iterator, Sequence
 
 from .. import _trt
 from .._base import interrupts
@@ -42,6 +42,19 @@ def pin(layer: Any) -> None:
     for index in range(layer.num_outputs):
         if layer.get_output(index).dtype in floats:
             layer.set_output_type(index, precision)
+
+
+def pin_loop_in_half(layers: Sequence[Any]) -> None:
+    """For `quirks.MISREPORTS_HALF_IN_LOOPS`, which misleads `pin`. Only a cast can bring float32 into a half loop."""
+    trt = _trt.library()
+    casts = [layer for layer in layers if _trt.layer_type(layer) in ("IDENTITY", "CAST")]
+    if any(layer.output_type_is_set(0) and layer.get_output_type(0) == trt.float32 for layer in casts):
+        return
+    for layer in layers:
+        if layer.precision_is_set and layer.precision == trt.float32 and layer not in casts:
+            layer.precision = trt.float16
+            if layer.output_type_is_set(0):
+                layer.set_output_type(0, trt.float16)
 
 
 def pin_own_plugin(layer: Any, is_half: bool) -> None:
@@ -134,9 +147,11 @@ def may_compile_float32(network: Any) -> bool:
     trt = _trt.library()
     neighbours: dict[str, list[Any]] = defaultdict(list)
     pending, passed_on = [], set()
+    has_pinned_loops = not _trt.is_strongly_typed() and _trt.count_layers(network, "LOOP_OUTPUT")
     for layer in _trt.layers_of(network):
         kind = _trt.layer_type(layer)
-        if kind in _LOOP_BOUNDARIES:  # only its input tells the type: quirks.MISREPORTS_HALF_IN_LOOPS
+        # Its reported type says nothing: quirks.MISREPORTS_HALF_IN_LOOPS
+        if kind in _LOOP_BOUNDARIES or (has_pinned_loops and _is_pinned_to_give_half(layer)):
             passed_on.add(layer.get_output(0).name)
         # Q/DQ layers start no region, and where they join one, the layers beside them have their floats.
         tensors = [] if kind in (*_NEVER_COMPILED, "QUANTIZE", "DEQUANTIZE") else _tensors(layer)
@@ -150,6 +165,12 @@ def may_compile_float32(network: Any) -> bool:
             return True
         pending += neighbours.pop(tensor.name, ())
     return False
+
+
+def _is_pinned_to_give_half(layer: Any) -> bool:
+    return bool(
+        layer.num_outputs and layer.output_type_is_set(0) and layer.get_output_type(0) == _trt.library().float16
+    )
 
 
 def _inputs(layer: Any) -> list[Any]:
