@@ -49,6 +49,16 @@ def test_non_max_suppression_after_a_call_at_one_of_the_dynamic_shapes(yolo):
     assert 0 in counts and len(counts) > 2
 
 
+@pytest.mark.gpu
+def test_a_dynamic_model_in_half_after_a_call(yolo):
+    model = Net(lambda x, yolo: yolo(x)[0], yolo=yolo).to(DEVICE)
+    with torch.no_grad():
+        model(noise := images(1, 3, 64, 64)[1])
+        converted = convert(model, noise, min_shapes=[(1, 3, 32, 32)], max_shapes=[(1, 3, 96, 96)], fp16_mode=True)
+        for x in (*images(1, 3, 64, 64), *images(1, 3, 32, 96)):
+            assert_same(runner(converted)(x), model(x), 2e-2)
+
+
 def with_nms(yolo):
     from ultralytics.engine.exporter import NMSModel
 
