@@ -32,6 +32,7 @@ def sums_of(memory):
 
 def changed(sums):
     sums.mark()
+    sums.start()
     return sums.changed()
 
 

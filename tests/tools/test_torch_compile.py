@@ -191,6 +191,18 @@ def test_changed_weights_are_noticed(conversions):
         assert len(conversions) == number
 
 
+def test_so_are_those_of_a_later_part(conversions):
+    model, x = Interrupted().eval(), values(4, 3)
+    fast = compiled(model)
+    fast(x)
+    for change in CHANGES.values():
+        change(model.second)
+        for is_rebuilt in True, False:
+            conversions.clear()
+            assert_same(tuple(fast(x)), tuple(model(x)), 1e-5)
+            assert bool(conversions) == is_rebuilt
+
+
 def test_whatever_is_replaced_in_a_model_is_noticed():
     class Holding(Scaled):
         def forward(self, x):

@@ -22,13 +22,16 @@ class HostChecksums:
     def __init__(self, memory: Sequence[torch.Tensor]) -> None:
         """`memory` are flat tensors of bytes."""
         self._memory = memory
-        self._first = self._sums()
+        self._first = self._latest = self._sums()
 
     def mark(self) -> None:
         """No write is ever under way here."""
 
+    def start(self) -> None:
+        self._latest = self._sums()
+
     def changed(self) -> set[int]:
-        return {number for number, now in enumerate(self._sums()) if now != self._first[number]}
+        return {number for number, now in enumerate(self._latest) if now != self._first[number]}
 
     def _sums(self) -> list[bytes]:
         return [hashlib.sha256(x.numpy().data).digest() for x in self._memory]
@@ -50,22 +53,26 @@ class DeviceChecksums:
         self._values = c_uint64(self._table.data_ptr()), c_uint64(self._sums.ctypes.data)
         self._parameters = (c_void_p * 2)(*map(ctypes.addressof, self._values))
         self.mark()
-        self._first = self._summed().copy()
+        self.start()
+        self._stream.synchronize()
+        self._first = self._sums.tobytes()
 
     def mark(self) -> None:
-        """`changed` waits for what the current stream holds now, and runs beside what is enqueued later."""
+        """The kernel will wait for what the current stream holds now, and run beside what is enqueued later."""
         self._marked.record(torch.cuda.current_stream(self._device))
 
-    def changed(self) -> set[int]:
-        return set(self._owners[self._summed() != self._first].tolist())
-
-    def _summed(self) -> np.ndarray:
+    def start(self) -> None:
+        """`changed` must follow, before the tensors or this object are freed."""
         with torch.cuda.device(self._device):
             self._stream.wait_event(self._marked)
             shape = len(self._sums), 1, 1, _THREADS, 1, 1
             cuda.call("cuLaunchKernel", self._kernel, *shape, 0, self._own.handle, self._parameters, None)
-            self._stream.synchronize()
-        return self._sums
+
+    def changed(self) -> set[int]:
+        self._stream.synchronize()
+        if self._sums.tobytes() == self._first:
+            return set()
+        return set(self._owners[self._sums != np.frombuffer(self._first, np.int64)].tolist())
 
 
 def rows_for(address: int, size: int) -> Iterator[tuple[int, int, int]]:

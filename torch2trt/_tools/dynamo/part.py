@@ -7,6 +7,7 @@ import re
 import threading
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Collection, Sequence
 
 import torch
@@ -34,8 +35,10 @@ class _Instance:
 
 
 class Part:
-    def __init__(self, seen: Sequence[Seen], needed: Collection[str], graph: Graph, settings: Settings) -> None:
-        """`needed` are the values that are read after it."""
+    def __init__(
+        self, seen: Sequence[Seen], needed: Collection[str], graph: Graph, settings: Settings, is_first: bool
+    ) -> None:
+        """`needed` are the values that are read after it. `is_first` is among its graph's parts."""
         self.ops = [each.op for each in seen]
         made = {op.name for op in self.ops}
         self.reads = list(dict.fromkeys(name for op in self.ops for name in op.reads if name not in made))
@@ -45,7 +48,7 @@ class Part:
         self._first_reasons: dict[str, str] = {}  # of those that differ only in their numbers
         self._in_pytorch = Schedule(self.ops, {*self.makes, *self.reads})
         self._views = Schedule(views, {*self.makes, *self.reads})
-        self._graph, self._settings = graph, settings
+        self._graph, self._settings, self._is_first = graph, settings, is_first
         self._constants: list[str] = []
         self._parameters: list[str] = []
         self._pick_parameters = picker(())
@@ -84,8 +87,9 @@ class Part:
         instance = self._instances.get(self._key(values))
         engine = instance and next((each for each in instance.engines if each.takes(values)), None)
         if instance:
+            launch = partial(self._launch, engine, values) if engine else lambda: None
             try:
-                holds = instance.weights.hold_during(values, lambda: self._launch(engine, values) if engine else None)
+                holds = instance.weights.hold_during(values, launch, is_gpu_waiting=self._is_first)
             except REFUSALS as refusal:
                 if not instance.weights.changed(values):
                     return str(refusal)

@@ -57,7 +57,8 @@ class Program:
             step: Step
             if seen:
                 spent = {name for _, names in pending[: len(seen)] for name in names}
-                step = Part(seen, {each.op.name for each in seen} - spent, graph, self._settings)
+                is_first = not any(isinstance(each, Part) for each in steps)
+                step = Part(seen, {each.op.name for each in seen} - spent, graph, self._settings, is_first)
                 if refused := _refusals(step, values):
                     pending = [
                         (replace(op, obstacle=refused.get(op.name, op.obstacle)), names) for op, names in pending
@@ -71,7 +72,7 @@ class Program:
             steps.append(step)
             del pending[: len(seen) or 1]
         _warn_if_all_is_in_pytorch(steps)
-        return Schedule(steps, self._returned)
+        return Schedule(steps, {*self._returned, *graph.inputs, *graph.held})  # to drop those would free nothing
 
     def placements(self) -> Iterator[list[report.Placement]]:
         for plan in list(self._plans.values()):

@@ -38,13 +38,26 @@ class Weights:
         marks = list(map(torch.Tensor.data_ptr, tensors))
         return marks + [0 if x.is_inference() else x._version for x in tensors] if self._counts_writes else marks
 
-    def hold_during(self, values: Values, launch: Callable[[], None]) -> bool:
-        """Whether they are unchanged. That is found out while the GPU runs what `launch` enqueues."""
+    def hold_during(self, values: Values, launch: Callable[[], None], is_gpu_waiting: bool) -> bool:
+        """Whether they are unchanged. Their values are read while the GPU runs what `launch` enqueues.
+
+        A GPU that waits gets that work first. A busy one gets it last, since `launch` waits for its earlier work.
+        """
         sums = None if self._is_on_gpu and torch._C._cuda_isCurrentStreamCapturing() else self._sums  # it cannot wait
         if sums:
             sums.mark()
-        launch()
-        return self._marks_of(self._pick(values)) == self._marks and not (sums and sums.changed())
+        if is_gpu_waiting:
+            launch()
+        if self._marks_of(self._pick(values)) != self._marks:
+            return False
+        if sums:
+            sums.start()
+        try:
+            if not is_gpu_waiting:
+                launch()
+        finally:
+            is_changed = sums and sums.changed()
+        return not is_changed
 
     def changed(self, values: Values) -> set[str]:
         """Which of them, after `hold_during`. The memory of one that has moved may be freed, and is not read."""
@@ -52,7 +65,10 @@ class Weights:
         found = {number for number, x in enumerate(tensors) if place_of(x) != self._places[number]}
         marks = zip(self._marks_of(tensors), self._marks)
         found |= {number % len(tensors) for number, (now, then) in enumerate(marks) if now != then}
-        return {self._names[number] for number in found or (self._sums.changed() if self._sums else ())}
+        if self._sums and not found:
+            self._sums.start()
+            found = self._sums.changed()
+        return {self._names[number] for number in found}
 
 
 def _memory_of(x: torch.Tensor) -> torch.Tensor:
