@@ -429,6 +429,87 @@ def test_a_copy_that_later_calls_only_log_or_save_converts(tmp_path):
     assert_matches_eager(Recording(tmp_path), X)
 
 
+class Late(nn.Module):
+    calls = 0
+
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+
+    def forward(self, x):
+        self.calls += 1
+        count, top = len(x[x > 100]), x.max().item()
+        y = x * top + count
+        if self.calls > 30:
+            return self.step(y, count, top)
+        return y
+
+
+def clipped(y, *_):
+    values = y.cpu().numpy()
+    values[values > 100] = 100
+    return y
+
+
+def doubled(y, *_):
+    values = y.cpu().numpy()
+    values *= 2
+    return y
+
+
+def by_a_log_of_its_own(y, *_):
+    seen = []
+
+    def log(values):
+        seen.append(values.max() > 100)
+
+    log(y.cpu().numpy())
+    return -y if seen[0] else y
+
+
+def by_a_list_that_is_named_for_saving(y, *_):
+    seen = []
+    save = seen.append
+    save(y.cpu().numpy())
+    return -y if seen[0].max() > 100 else y
+
+
+def by_a_local_import(y, count, top):
+    import math as own
+
+    return -y if own.fabs(top) > 100 else y
+
+
+LATE = {
+    "its own log": by_a_log_of_its_own,
+    "a list named save": by_a_list_that_is_named_for_saving,
+    "range": lambda y, count, top: -y if list(range(count)) else y,
+    "an index": lambda y, count, top: [y, -y][count],
+    "a slice": lambda y, count, top: y[count:],
+    "a loop over rows": lambda y, count, top: -y if list(y[y > 100]) else y,
+    "a set": lambda y, count, top: -y if count in {3, 4} else y,
+    "text": lambda y, count, top: -y if f"{top:.0f}" == "99" else y,
+    "bits": lambda y, count, top: -y if count & 1 else y,
+    "statistics": lambda y, count, top: -y if statistics.mean([count, 1]) > 100 else y,
+    "a ufunc": lambda y, count, top: -y if np.isnan(top) else y,
+    "a norm": lambda y, count, top: -y if np.linalg.norm([count, 1]) > 100 else y,
+    "a local import": by_a_local_import,
+    "a list of values": lambda y, count, top: -y if math.fsum(y.flatten()[:4].tolist()) > 100 else y,
+}
+
+
+@pytest.mark.parametrize("name", LATE)
+def test_what_only_later_calls_do_with_a_count_or_a_copy_is_found(name):
+    assert "self.calls" in refusal(Late(LATE[name]), X)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only on the CPU does NumPy share the memory")
+@pytest.mark.parametrize("write", [clipped, doubled])
+def test_a_later_write_through_numpy_is_refused_where_it_reaches_the_result(write):
+    assert "self.calls" in refusal(Late(write), X)
+    assert_matches_eager(Late(lambda y, *_: (write(y + 1), y)[1]), X)
+
+
 def test_the_text_of_a_constant_or_in_a_message_converts():
     def shown(x):
         line = f"top {x.max():.2f} of {x!r}"

@@ -93,9 +93,16 @@ def test_a_result_that_may_become_none_is_refused_only_where_that_decides():
     for forward in (
         lambda x, scanner: -x if scanner.match() is None else x + 1,
         lambda x, scanner: -x if is_spent(scanner) else x + 1,
+        lambda x, scanner: -x if (lambda token: token is None)(scanner.match()) else x + 1,
+        lambda x, scanner: -x if any(None is token for token in [scanner.match()]) else x + 1,
     ):
         assert "may depend on what self.scanner keeps" in refusal(Net(forward, scanner=scanner), X)
     assert_passes(Net(lambda x, scanner: (is_spent(scanner), x + 1)[1], scanner=scanner))
+
+
+def test_a_truth_that_is_tested_by_identity_is_tried_both_ways():
+    model = Net(lambda x, event: -x if event.is_set() is True else x + 1, event=threading.Event())
+    assert "self.event" in refusal(model, X)
 
 
 @pytest.mark.parametrize("mode", ["w", "r"])

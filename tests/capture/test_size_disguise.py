@@ -182,6 +182,18 @@ def test_an_error_that_eager_catches_too_is_harmless():
     assert_matches_eager(forward, floats(5), also=EVERY_LENGTH, **RANGE)
 
 
+def test_an_error_that_a_library_catches_is_found():
+    source = """
+        def is_rare(n):
+            try:
+                return json.dumps(n) == "7"
+            except TypeError:
+                return False
+    """
+    is_rare = library(source, json=json)["is_rare"]
+    assert "the model catches it" in refusal(lambda x: -x if is_rare(x.shape[0]) else x + 1, floats(5), **RANGE)
+
+
 def test_a_library_may_go_round_its_cache():
     source = """
         cached = functools.lru_cache(lambda n: n * 2)

@@ -143,7 +143,7 @@ class _Exploration:
             known_code = self._rehearsal.sandbox.count_functions()
             tracer = Tracer(self._rehearsal, self._runs, self._symbols, flips, self._follows_python)
             self._tracers.append(tracer)
-            with errors_noted(self._rehearsal) as errors:
+            with errors_noted(self._rehearsal, any(port.dynamic_axes for port in self._inputs)) as errors:
                 tracer.trace(self._inputs, self._rewires)
             if self._follows_python and self._symbols.ranges.bounds and not tracer.recorder.problems:
                 tracer.recorder.problems += not_in_eager(errors, self._rehearsal, self._runs[0])

@@ -10,13 +10,13 @@ import json
 import math
 import statistics
 from collections import deque
-from types import CodeType, ModuleType
+from types import CodeType, GeneratorType, ModuleType
 from typing import Any, Callable, Iterable
 
 import numpy
 import torch
 
-from ..._base.trees import map_leaves
+from ..._base.trees import leaves, map_leaves
 from ..isolation.holders import Global, Holder
 from ..isolation.model_code import instructions
 from .questions import Read
@@ -54,11 +54,33 @@ def _calculation(real: Callable[..., Any]) -> Callable[..., Any]:
     def calculate(*args: Any, **kwargs: Any) -> Any:
         if "out" in kwargs:  # which would be left with plain numbers
             return real(*args, **kwargs)
-        if len(args) == 1 and isinstance(args[0], Read) and not kwargs:
-            return args[0].through(real, args[0])
-        return computed(real, *(list(one) if type(one) is deque else one for one in args), **kwargs)
+        args = tuple(list(one) if type(one) is deque or isinstance(one, GeneratorType) else one for one in args)
+        if numbers := leaves(Read, (args, kwargs)):
+            return numbers[0].through(real, *args, **kwargs)
+        return computed(real, *args, **kwargs)
 
     return calculate
+
+
+def _member(module: ModuleType, name: str) -> Any:
+    """NumPy's other functions would read a number from the inputs without asking."""
+    real = getattr(module, name)
+    if real is numpy.linalg:
+        return _module_like(real, {})
+    if module not in (numpy, numpy.linalg) or not callable(real) or isinstance(real, (type, numpy.ufunc)):
+        return real
+
+    def calculate(*args: Any, **kwargs: Any) -> Any:
+        numbers = leaves(Read, (args, kwargs))
+        return numbers[0].through(real, *args, **kwargs) if numbers else real(*args, **kwargs)
+
+    return calculate
+
+
+def _module_like(module: ModuleType, members: dict[str, Any]) -> ModuleType:
+    stand_in = ModuleType(module.__name__)
+    vars(stand_in).update(members, __getattr__=functools.partial(_member, module))
+    return stand_in
 
 
 def _text(real: Callable[..., Any]) -> Callable[..., Any]:
@@ -105,8 +127,7 @@ def _stand_ins() -> dict[int, Any]:
     found: dict[int, Any] = {}
     for module, members in functions.items():
         found.update({id(getattr(module, name)): member for name, member in members.items()})
-        found[id(module)] = ModuleType(module.__name__)
-        vars(found[id(module)]).update(members, __getattr__=functools.partial(getattr, module))
+        found[id(module)] = _module_like(module, members)
     return found
 
 

@@ -50,7 +50,7 @@ class Lineage(TorchDispatchMode):
         self.steps: dict[int, Location] = {}  # of this call, by their numbers
         self._locate = locate
         self._call = 0
-        self._origins: dict[int, _Origin] = {}  # by address. What was there before the first call has none
+        self._origins: dict[int, _Origin] = {}  # by storage. What was there before the first call has none
         self._imposed: Influence | None = None
 
     def start_call(self, inputs: list[torch.Tensor]) -> None:
@@ -59,7 +59,7 @@ class Lineage(TorchDispatchMode):
             self._set(tensor, _Origin(number, self._call))
 
     def describe(self, tensor: torch.Tensor) -> Any:
-        origin = self._origins.get(address(tensor))
+        origin = self._origins.get(_storage_of(tensor))
         if origin is None:
             return place_of(tensor)
         if origin.number is not None:
@@ -100,14 +100,14 @@ class Lineage(TorchDispatchMode):
         if op.is_view and not is_new:
             result = op(*args, **kwargs)
             # Under inference mode `reshape` and its like arrive whole, and may copy.
-            if set(map(address, leaves(torch.Tensor, result))) <= {address(args[0])}:
+            if set(map(_storage_of, leaves(torch.Tensor, result))) <= {_storage_of(args[0])}:
                 return result
         origin = _Origin(None, 0, self._imposed) if is_new else self._origin_from(op, _read_arguments(op, args, kwargs))
         result = op(*acceptable(op, args), **kwargs)
         if origin.influence and isinstance(result, (bool, int, float, complex)):
             raise Reaches(origin.influence)
-        given = set() if is_new else set(map(address, leaves(torch.Tensor, (args, kwargs))))
-        made = [tensor for tensor in leaves(torch.Tensor, result) if address(tensor) not in given]
+        given = set() if is_new else set(map(_storage_of, leaves(torch.Tensor, (args, kwargs))))
+        made = [tensor for tensor in leaves(torch.Tensor, result) if _storage_of(tensor) not in given]
         for index, tensor in enumerate([*written, *made]):
             self._set(tensor, origin if origin.number is None else replace(origin, number=hash((origin.number, index))))
         if "empty" in op.overloadpacket.__name__.split("_"):
@@ -127,11 +127,17 @@ class Lineage(TorchDispatchMode):
 
     def _origin_of(self, tensor: torch.Tensor) -> _Origin:
         is_real = not isinstance(tensor, FakeTensor)  # an exported program keeps its shapes in fake ones
-        return (is_real and self._origins.get(address(tensor))) or _Origin(None)
+        return (is_real and self._origins.get(_storage_of(tensor))) or _Origin(None)
 
     def _set(self, tensor: torch.Tensor, origin: _Origin) -> None:
-        if address(tensor):
-            self._origins[address(tensor)] = origin
+        if _storage_of(tensor):
+            self._origins[_storage_of(tensor)] = origin
+
+
+def _storage_of(tensor: torch.Tensor) -> int:
+    """A mask that keeps no rows gives a tensor with no address."""
+    is_empty = tensor.layout == torch.strided and not tensor.numel()
+    return address(tensor) or (-tensor.untyped_storage()._cdata if is_empty else 0)
 
 
 def _makes_a_count(op: Any, arguments: dict[str, Any]) -> bool:

@@ -18,7 +18,6 @@ from ..._base.trees import leaves, map_leaves
 from ..._ir.user_converters import ATEN_CONVERTERS
 from ..isolation.chance import Outside
 from ..isolation.holders import Cached, Holder
-from ..isolation.identity_tests import is_tested_for_none
 from ..isolation.opaque import MEMOISED, is_extension_function, is_extension_op, state_of
 from ..isolation.sandbox import Sandbox
 from ..isolation.snapshot import Snapshot
@@ -29,6 +28,10 @@ from .unknowns import Course, Unknown, computed
 
 _VALUE_READS = ("item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__")
 _COMPARISONS = ("equal", "allclose", "is_nonzero", "__contains__")
+
+
+class Absent(Outside):
+    """The source of a None that is tried in the place of what an object tells. A model may fail on that."""
 
 
 class OpaqueUses:
@@ -156,7 +159,10 @@ class _Front(Unknown):
             return value
         if value is None or not asker(frame):
             course.lose(self._source)
-        if is_tested_for_none(frame) and course.flips(self._source, asker(frame) or frame):
+        # No stand-in can answer `is None` or `is True`, or see where that is asked.
+        if type(value) is bool:
+            return value != course.flips(self._source, asker(frame) or frame)
+        if course.flips(Absent(self._source), asker(frame) or frame):
             return None  # as it may be on a later call
         return _unknown(value, self._source, course)
 

@@ -6,26 +6,31 @@ chooses, may have either answer for other inputs. So it is a choice, like one by
 
 from __future__ import annotations
 
+import itertools
+import math
 import operator
 import sys
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any, Callable, ClassVar
 
 import numpy
 import torch
 
 from ..._base.trees import leaves, map_leaves
-from ..isolation.messages import is_only_saved, uses_a_tensors_text
-from ..isolation.model_code import is_model_code, model_lines, model_stack
-from .unknowns import Copied, Course
+from ..isolation.messages import goes_only_into_a_message, uses_a_tensors_text
+from ..isolation.model_code import is_model_code, model_lines, model_stack, module_of
+from .savers import read_only
+from .unknowns import Copied, Course, computed
 
 _TRUTHS = ("__bool__", "__contains__", "is_nonzero", "equal", "allclose")
 _VALUES = ("item", "tolist")
 _SIZES = ("shape", "size", "numel")
 _CASTS = ("__int__", "__float__")
-_COPIES = ("numpy", "__array__")
+_PARTS = ("__iter__", "unbind", "split", "chunk", "tolist", "__len__")  # Python counts them
+_COPIES = ("numpy", "__array__", "__dlpack__")
+_NUMBERS = (int, float, numpy.generic)
 _TEXTS = ("__repr__", "__format__")
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor")
 
 
 class Questions:
@@ -36,24 +41,31 @@ class Questions:
 
     def followed(self, name: str, args: Any, result: Any) -> Any:
         """The result of one of torch's functions, in a form that tells what Python asks of it."""
-        if name not in (*_TRUTHS, *_VALUES, *_SIZES, *_CASTS, *_COPIES, *_TEXTS):
+        if name not in (*_TRUTHS, *_VALUES, *_SIZES, *_PARTS, *_CASTS, *_COPIES, *_TEXTS):
             return result
         lineage, tensors = self._course.lineage, leaves(torch.Tensor, args)
+        if name in _PARTS and any(map(lineage.is_counted, tensors)):
+            self.note_plain_use()
+        if name in _PARTS and name not in _VALUES:
+            return result
         if not any(map(lineage.is_counted if name in _SIZES else lineage.is_from_inputs, tensors)):
             return result
         if name in (*_COPIES, *_TEXTS):
-            return self._outside_torch(name, result)
-        if name in (*_VALUES, *_CASTS):
+            return self._outside_torch(name, tensors[0], result)
+        if name in (*_VALUES, *_CASTS) or (name in _SIZES and not self.are_usual):
             self.need_stand_ins()
         if name in _CASTS:
             return result
+        subject = name, repr(map_leaves(torch.Tensor, lineage.describe, args))
+        if name in _VALUES and not self._is_usual(hash(subject)) and self._course.is_running:
+            return map_leaves((int, float), self._unknown, result)  # compiled code would read a real one unseen
 
         def follow(part: Any, subject: Any) -> Any:
             if isinstance(part, (list, torch.Size)):
                 return type(part)([follow(item, (subject, place)) for place, item in enumerate(part)])
             return self.about(subject, part)
 
-        return follow(result, (name, repr(map_leaves(torch.Tensor, lineage.describe, args))))
+        return follow(result, subject)
 
     def about(self, subject: Any, value: Any) -> Any:
         if type(value) is bool:
@@ -66,20 +78,66 @@ class Questions:
         number.plain, number.subject, number.questions = value, hash(subject), self
         return number
 
+    def calculated(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The result for numbers from the inputs, which is another such."""
+        subject = function.__name__, repr(map_leaves(Read, lambda number: (number.subject,), (args, kwargs)))
+        args, kwargs = map_leaves(Read, lambda number: number.plain, (args, kwargs))
+        result = computed(function, *args, **kwargs)
+        if result is None:  # so it has written somewhere
+            self.note_plain_use()
+        if leaves(numpy.ndarray, result) and self._is_new_use():
+            return map_leaves(numpy.ndarray, self._unknown, result)
+        places = itertools.count()
+        return map_leaves(_NUMBERS, lambda part: self.about((subject, next(places)), _as_pythons(part)), result)
+
+    def given_to_torch(self, arguments: Any) -> Any:
+        """A number that only a later call gives it may be any other, where it happens to change nothing."""
+        if not leaves(Read, arguments):
+            return arguments
+        is_new = self._is_new_use()
+        return map_leaves(Read, lambda number: self._unknown(number.plain) if is_new else number.plain, arguments)
+
+    def note_plain_use(self) -> None:
+        """As in `range(count)`, whose turns cannot be tried."""
+        if self._is_new_use():
+            self._course.lose(self._source())
+
+    def note_call(self, frame: FrameType, compiled: Any) -> None:
+        """`math` reads a float without asking, and has no stand-in in a library, or if a function imports it."""
+        if compiled and compiled.__self__ is math and not module_of(frame).startswith("torch"):
+            named = map(frame.f_globals.get, frame.f_code.co_names if is_model_code(frame.f_globals) else ())
+            gets_one = any(one is math or one is compiled for one in named)  # once this code is known
+            if not gets_one and leaves(_ReadFloat, list(frame.f_locals.values())):
+                self.note_plain_use()
+
+    def text(self, digits: str) -> str:
+        return self._course.text(digits, self._source()) if self._is_new_use() else digits
+
     def need_stand_ins(self) -> None:
         """The real `int`, `float` and `math` give plain numbers, so the search starts again with others."""
         if not self._has_stand_ins:
             self._course.lose(self._source())
 
-    def _outside_torch(self, name: str, copy: Any) -> Any:
+    def _is_new_use(self) -> bool:
+        """Whether the line that runs is more than a message, and is none that the trace has judged."""
+        lines = model_lines(frame := sys._getframe()) if self._course.is_running else ()
+        return bool(lines) and not self._is_usual(hash(("use", lines))) and not goes_only_into_a_message(frame)
+
+    def _unknown(self, value: Any) -> Any:
+        return self._course.unknown(value, self._source())
+
+    def _outside_torch(self, name: str, tensor: torch.Tensor, copy: Any) -> Any:
         """A tensor's text, or its values in NumPy. The trace has judged those of the first call."""
         frame = sys._getframe()
-        is_used = uses_a_tensors_text(frame) if name in _TEXTS else not is_only_saved(frame)
-        if not is_used or self._is_usual(hash(model_lines(frame))):
+        if not self._course.is_running or self._is_usual(hash(model_lines(frame))):
             return copy
+        if not (uses_a_tensors_text(frame) if name in _TEXTS else not self._course.savers.only_get(frame)):
+            return read_only(copy)
         if name != "numpy":  # Python and NumPy take only the real thing from the others
             self._course.lose(self._source())
-        return self._course.unknown(copy, Copied(self._source())) if self._course.is_running else copy
+        source = Copied(self._source())
+        source.tensor = tensor
+        return self._course.unknown(read_only(copy), source)
 
     def _is_usual(self, question: int) -> bool:
         if self.are_usual:
@@ -101,10 +159,22 @@ class Read:
     subject: int  # how it was computed
     questions: Questions
 
-    def through(self, function: Callable[..., Any], *operands: Any) -> Any:
-        subject = function.__name__, *(one.subject if isinstance(one, Read) else repr(one) for one in operands)
-        values = (one.plain if isinstance(one, Read) else one for one in operands)
-        return self.questions.about(subject, function(*values))
+    def through(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.questions.calculated(function, *args, **kwargs)
+
+    def __array_ufunc__(self, function: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        if "out" in kwargs:
+            self.questions.note_plain_use()
+        return self.through(getattr(function, method), *args, **kwargs)
+
+    def __repr__(self) -> str:
+        return self.questions.text(repr(self.plain))
+
+    def __str__(self) -> str:
+        return self.questions.text(str(self.plain))
+
+    def __format__(self, form: str) -> str:
+        return self.questions.text(format(self.plain, form))
 
     def __bool__(self) -> Any:
         return self.through(bool, self)
@@ -113,6 +183,7 @@ class Read:
         return self.through(round, self, digits)
 
     def __hash__(self) -> int:
+        self.questions.note_plain_use()
         return hash(self.plain)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -120,10 +191,12 @@ class Read:
 
     def __int__(self) -> Any:
         self.questions.need_stand_ins()
+        self.questions.note_plain_use()
         return int(self.plain)
 
     def __float__(self) -> Any:
         self.questions.need_stand_ins()
+        self.questions.note_plain_use()
         return float(self.plain)
 
 
@@ -131,7 +204,6 @@ class _ReadInt(numpy.int64, Read):
     """It is no `int`, whose value a float would read without asking, as in `0.5 * count`. torch takes NumPy's too."""
 
     kind = int
-    __array_priority__ = -1.0  # NumPy's scalars leave arithmetic to it, and its arrays do not
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -139,18 +211,29 @@ class _ReadInt(numpy.int64, Read):
 
     @property
     def numerator(self) -> Any:
-        """For `statistics`, whose own loops over it must not be answered both ways."""
+        """For `fractions`, whose own loops over it must not be answered both ways."""
+        return self.__index__()
+
+    def __index__(self) -> Any:
+        self.questions.note_plain_use()
         return self.plain
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__index__(), name)
 
-    def __repr__(self) -> str:
-        return repr(self.plain)
-
 
 class _ReadFloat(Read, float):
     kind = float
+
+    def is_integer(self) -> Any:
+        return self.through(float.is_integer, self)
+
+    def as_integer_ratio(self) -> Any:
+        return self.through(float.as_integer_ratio, self)
+
+
+def _as_pythons(number: Any) -> Any:
+    return number.item() if isinstance(number, numpy.generic) else number
 
 
 def _operator(function: Callable[..., Any], is_reflected: bool = False) -> Any:
@@ -165,10 +248,13 @@ def _operator(function: Callable[..., Any], is_reflected: bool = False) -> Any:
     return method
 
 
-for _name in (*_ARITHMETIC, "lt", "le", "eq", "ne", "gt", "ge", "neg", "abs"):
-    setattr(Read, f"__{_name}__", _operator(getattr(operator, _name)))
+for _name in (*_ARITHMETIC, "lt", "le", "eq", "ne", "gt", "ge", "neg", "pos", "abs", "invert"):
+    setattr(Read, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
+Read.__rdivmod__ = _operator(divmod, is_reflected=True)  # type: ignore[attr-defined]
+for _function in (divmod, math.floor, math.ceil, math.trunc):
+    setattr(Read, f"__{_function.__name__}__", _operator(_function))
 for _name in _ARITHMETIC:
-    setattr(Read, f"__r{_name}__", _operator(getattr(operator, _name), is_reflected=True))
+    setattr(Read, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), is_reflected=True))
 # NumPy crashes on a scalar whose first base is not its own, so the order of the bases cannot give Read precedence.
 for _name, _method in vars(Read).items():
     if isinstance(_method, FunctionType):

@@ -34,7 +34,7 @@ from ..tracing import CaptureStopped
 from .calculations import follow_calculations
 from .changes import GROWN_LENGTH, Changes
 from .lineage import Influence, Lineage, Reaches
-from .opaque_uses import OpaqueUses
+from .opaque_uses import Absent, OpaqueUses
 from .questions import Questions
 from .readings import Readings
 from .telling_values import dissects_text, telling_lengths, telling_spellings
@@ -147,11 +147,12 @@ class _Search:
         before = self._changes.fingerprints(state)
         self._opaque.note(state)
         if not self._compare(trial, state):
+            yield from [trial] * self._course.savers.has_news
             return
         choices, after = self._course.choices, self._sandbox.snapshot()
         self._refuse_queues(after)
         has_new_code = len(self._sandbox.code) > known_code  # so `before` lacks that code's globals
-        is_news = self._changes.note(before, after) | self._opaque.note(after)
+        is_news = self._changes.note(before, after) | self._opaque.note(after) | self._course.savers.has_news
         if is_news or has_new_code or (trial.is_first_call and not trial.blame):
             for flipped in {(), trial.flipped}:
                 yield replace(trial, state=after, flipped=flipped, is_first_call=False)
@@ -194,9 +195,13 @@ class _Search:
         def on_draw(value: Any, source: str) -> Any:
             return value if trial.is_first_call and isinstance(source, Outside) else self._course.unknown(value, source)
 
+        def on_call(frame: FrameType, compiled: Any) -> None:
+            self._course.savers.note_call(frame, compiled)
+            self._questions.note_call(frame, compiled)
+
         self._chance.on_draw = on_draw
         on_read = (lambda name, frame: None) if trial.is_first_call else self._readings.refuse
-        with files_spared(), self._readings.followed(trial.is_first_call), watched(on_read, on_effect):
+        with files_spared(), self._readings.followed(trial.is_first_call), watched(on_read, on_effect, on_call):
             yield
 
     def _compare(self, trial: _Trial, state: Snapshot) -> bool:
@@ -212,7 +217,10 @@ class _Search:
             with running, self._kept_inside(trial), opaque, uses, self._lineage:
                 result = self._call(inputs)
         except (Exception, SystemExit) as error:
-            if isinstance(error, SystemExit) or is_deliberate(error):
+            is_for_a_none = isinstance(error, (TypeError, AttributeError)) and "None" in str(error)
+            is_for_a_none &= any(isinstance(choice[2], Absent) for choice in trial.flipped)
+            is_no_result = isinstance(error, SystemExit) or is_deliberate(error) or is_for_a_none
+            if is_no_result or self._course.savers.note_error(error):
                 return False
             source = self._changes.names() or self._chance.last_source or self._opaque.source()
             raise Lost(trial.blame or Influence(source, self._locator.of_error(error))) from error
@@ -252,4 +260,5 @@ class _Uses(TorchFunctionMode):
         influence = self._lineage.influence_on(args) if name in (*_READS, *_SIZES) else None
         if influence and (name in _READS or influence.source in self._resized):
             raise Reaches(self._lineage.placed(influence))
-        return self._questions.followed(name, args, computed(function, *args, **(kwargs or {})))
+        args, kwargs = self._questions.given_to_torch((args, kwargs or {}))
+        return self._questions.followed(name, args, computed(function, *args, **kwargs))

@@ -20,10 +20,10 @@ import torch
 
 from ..._base.trees import leaves, map_leaves
 from ..isolation.chance import Outside
-from ..isolation.messages import is_only_saved
 from ..isolation.model_code import is_model_code, model_stack, running
 from ..isolation.time_limits import source_of
 from .lineage import Influence, Lineage, Reaches
+from .savers import Savers
 
 Choice = Tuple[int, int, str, int]  # a code object's id, an instruction in it, a source, and how often it came before
 Line = Tuple[CodeType, int]
@@ -40,6 +40,8 @@ class Lost(Reaches):
 class Copied(str):
     """The source of a tensor's values in NumPy, where a mask may make a shape unknown too."""
 
+    tensor: torch.Tensor
+
 
 @dataclass
 class Course:
@@ -51,6 +53,7 @@ class Course:
     spelt: dict[Line, tuple[str, ...]] = field(default_factory=dict)  # what to write for the unknowns on a line
     written: dict[Line, Influence] = field(default_factory=dict)  # the lines that make text of one
     thread: int | None = None  # the one that is making the call. To others an unknown is only its value
+    savers: Savers = field(default_factory=Savers)
     _counts: Counter[Any] = field(default_factory=Counter)
 
     @property
@@ -59,6 +62,7 @@ class Course:
 
     def start(self, flipped: Collection[Choice], spelt: dict[Line, tuple[str, ...]]) -> None:
         self.flipped, self.spelt, self.choices, self.written, self._counts = flipped, spelt, {}, {}, Counter()
+        self.savers.start()
 
     def flips(self, source: str, frame: FrameType) -> bool:
         if not self.is_running:
@@ -116,8 +120,15 @@ def computed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     source, course = source_of(function, operands, found[0]._source), found[0]._course
     influence = course.lineage.placed(Influence(source))
-    with course.lineage.under(influence):
-        result = function(*args, **kwargs)
+    try:
+        with course.lineage.under(influence):
+            result = function(*args, **kwargs)
+    except ValueError as error:
+        if not (views := [one for one in found if isinstance(one._source, Copied)]) or "read-only" not in str(error):
+            raise
+        for view in views:  # the write is left out, since nothing may depend on these values
+            course.lineage.mark(view._source.tensor, influence)  # type: ignore[attr-defined]
+        result = views[0]._value
     tensors = leaves(torch.Tensor, result)
     for tensor in tensors:  # it may be a view
         course.lineage.mark(tensor, influence)
@@ -232,6 +243,11 @@ def _reflected(function: Callable[..., Any]) -> Any:
     return lambda right, left: computed(function, left, right)
 
 
+def _in_place(function: Callable[..., Any]) -> Any:
+    """What else is unknown is left as it is, and gets a new value."""
+    return lambda self, other: computed(function, self, other) if isinstance(self._source, Copied) else NotImplemented
+
+
 def _comparison(function: Callable[..., Any]) -> Any:
     def compare(self: Unknown, other: Any) -> Any:
         answer = computed(function, self, other)
@@ -248,7 +264,8 @@ def _conversion(function: Callable[..., Any], may_be_key: bool) -> Any:
         if running(frame).opname == "BINARY_MODULO" or running(frame).argrepr == "%":
             return function(self._shown())  # as in "%d" % n
         plain = function(self._value, *args, **kwargs)
-        if not (may_be_key and _is_key_to_keep(frame)) and not (function is numpy.array and is_only_saved(frame)):
+        is_saved = function is numpy.array and self._course.is_running and self._course.savers.only_get(frame)
+        if not (may_be_key and _is_key_to_keep(frame)) and not is_saved:
             self._course.lose(self._source)
         return plain
 
@@ -266,6 +283,7 @@ def _define_operators() -> None:
     for name in (*_ARITHMETIC, *_BITWISE):
         function = getattr(operator, f"__{name}__")
         methods[name], methods[f"r{name}"] = _forward(function), _reflected(function)
+        methods[f"i{name}"] = _in_place(getattr(operator, f"__i{name}__"))
     for name in ["lt", "le", "eq", "ne", "gt", "ge"]:
         methods[name] = _comparison(getattr(operator, name))
     for name in ["neg", "pos", "abs", "invert", "getitem", "setitem"]:

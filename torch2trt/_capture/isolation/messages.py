@@ -26,22 +26,26 @@ _REARRANGES = {"ROT_TWO": 2, "ROT_THREE": 3, "ROT_FOUR": 4, "DUP_TOP": 1, "DUP_T
 _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE")
 
 
-def goes_only_into_a_message(frame: FrameType, callees: re.Pattern[str] = _SHOWS_TEXT) -> bool:
+def goes_only_into_a_message(frame: FrameType) -> bool:
     """Whether what this frame is computing ends in a `raise`, or in a statement that prints, logs or asserts.
 
     Whatever is computed from it is followed too. Any use that is not understood counts against it.
     """
+    return _last_holder(frame, _SHOWS_TEXT) is not None
+
+
+def saving_frame(frame: FrameType) -> FrameType | None:
+    """The same for an array, which may go to a file too. It gives the frame that does that."""
+    return _last_holder(frame, _SAVES)
+
+
+def _last_holder(frame: FrameType, callees: re.Pattern[str]) -> FrameType | None:
     for one in model_stack(frame):
         if is_model_code(one.f_globals):
             ends = _ends(one.f_code, instructions(one.f_code).index(running(one)), callees)
             if ends != {"returned"}:
-                return not ends
-    return False
-
-
-def is_only_saved(frame: FrameType) -> bool:
-    """The same for an array, which may go to a file too. A function that checks one may act on what it finds."""
-    return goes_only_into_a_message(frame, _SAVES)
+                return None if ends else one
+    return None
 
 
 def uses_a_tensors_text(frame: FrameType) -> bool:

@@ -47,8 +47,12 @@ _FILLS_AN_OBJECT = re.compile("read|load|recv|ioctl|refresh|merge_from")
 
 
 @contextlib.contextmanager
-def watched(on_read: Handler, on_effect: Handler = lambda name, frame: None) -> Iterator[None]:
+def watched(
+    on_read: Handler, on_effect: Handler = lambda name, frame: None, on_call: Callable[..., None] | None = None
+) -> Iterator[None]:
     def watch(frame: FrameType, event: str, function: Any) -> None:
+        if on_call and event in ("call", "c_call"):
+            on_call(frame, function)
         if event == "c_call":
             name, is_open = function.__name__, function is _OPEN
             if not (is_open or name in _SYSTEM_EFFECTS or _may_matter(name)) or frame.f_globals is vars(scratch):

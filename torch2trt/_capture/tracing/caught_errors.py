@@ -17,9 +17,9 @@ _ADVICE = "A dynamic size is not a Python int while it is traced. Compute this w
 
 
 @contextlib.contextmanager
-def errors_noted(rehearsal: Rehearsal) -> Iterator[dict[Location, Exception]]:
-    """Those that reach a function of the user's that may catch them. A library's way round a size is trusted."""
-    codes = (code for code in rehearsal.sandbox.code_run() if not is_installed(code.co_filename))
+def errors_noted(rehearsal: Rehearsal, in_libraries: bool) -> Iterator[dict[Location, Exception]]:
+    """Those that reach a function that may catch them, of the user's or of a library that the model calls."""
+    codes = (code for code, _ in rehearsal.sandbox.python_run() if in_libraries or not is_installed(code.co_filename))
     watched = {(code.co_filename, code.co_firstlineno) for code in codes if _may_catch(code)}  # as are their copies
     errors: dict[Location, Exception] = {}
 
@@ -39,7 +39,7 @@ def errors_noted(rehearsal: Rehearsal) -> Iterator[dict[Location, Exception]]:
 
         return on_event if (frame.f_code.co_filename, frame.f_code.co_firstlineno) in watched else on_line
 
-    debugger = sys.gettrace()
+    vars(on_call)["debugger"] = debugger = sys.gettrace()
     sys.settrace(on_call if watched else debugger)
     try:
         yield errors
@@ -47,12 +47,23 @@ def errors_noted(rehearsal: Rehearsal) -> Iterator[dict[Location, Exception]]:
         sys.settrace(debugger)
 
 
+@contextlib.contextmanager
+def unnoted() -> Iterator[None]:
+    """Inside `errors_noted`, for torch's own work, which watching would make several times slower."""
+    on_call = sys.gettrace()
+    sys.settrace(getattr(on_call, "debugger", on_call))
+    try:
+        yield
+    finally:
+        sys.settrace(on_call)
+
+
 def not_in_eager(errors: dict[Location, Exception], rehearsal: Rehearsal, sample: Run) -> list[Problem]:
     """A problem for each of a trace's errors that eager does not raise on the same line."""
     errors = {line: error for line, error in errors.items() if not is_deliberate(error)}
     if not errors:
         return []
-    with errors_noted(rehearsal) as usual:
+    with errors_noted(rehearsal, in_libraries=True) as usual:
         rehearsal.perform(Run(sample.label, sample.inputs, sample.lengths, is_sample=True))
     what = "This raises only while it is traced, and the model catches it ({}: {})."
     unusual = {line: error for line, error in errors.items() if line not in usual}

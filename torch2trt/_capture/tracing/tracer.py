@@ -39,6 +39,7 @@ from ..numbers import MOST_LISTED, Number, listed, with_numbers
 from ..patching import patched, substituted
 from ..rehearsal.runs import LOOP_ADVICE, MOST_OPS, TOO_MANY_OPS, Run, step_name
 from ..rehearsal.with_state import RehearsalWithState
+from .caught_errors import unnoted
 from .counts import whole_batched_nms
 from .disguise import Disguise
 from .found_state import note_other_tensors, note_slots
@@ -81,6 +82,7 @@ class Tracer(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._rehearsal, self._locator = rehearsal, rehearsal.locator
+        self._pause = contextlib.ExitStack()  # of what watches Python, while torch works
         self.calls: list[CustomCall] = []
         self.steps: list[tuple[str, Location]] = []
         self.symbols, self._follows_python = symbols, follows_python
@@ -201,6 +203,7 @@ class Tracer(TorchFunctionMode):
 
         def on_question() -> None:
             if not self.path.questions:
+                self._pause.close()
                 following.enter_context(self._rehearsal.sandbox.new_code_followed(visit))
                 following.enter_context(watched(self._rehearsal.note_reading, on_effect))
             if len(self.path.questions) >= _MOST_QUESTIONS:
@@ -217,9 +220,8 @@ class Tracer(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.symbols.is_inside_torch:
             return function(*args, **kwargs)
-        with self.symbols.inside_torch(
-            (args, kwargs)
-        ), unwatched() if self.path.questions else contextlib.nullcontext():
+        with self.symbols.inside_torch((args, kwargs)), self._pause:
+            self._pause.enter_context(unwatched() if self.path.questions else unnoted())
             result = self._call(function, *self.path.with_empties((args, kwargs)))
         if (name := step_name(function, result)) is not None:
             self.steps.append((name, self._locator.here()))
