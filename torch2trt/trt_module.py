@@ -20,6 +20,7 @@ from ._ir.signature import Signature
 from ._runtime import Engine, Executor, Names, checkpoint, executor_for
 from ._runtime.description import describe
 from ._runtime.export import export
+from ._runtime.lost_digits import Run, with_digits_checked
 from ._runtime.profiling import Profile, measure
 from ._runtime.state import State, check_fit
 from .flattener import Flattener
@@ -28,7 +29,7 @@ __all__ = ["TRTModule"]
 
 _LENT: MutableMapping[Any, object] = weakref.WeakKeyDictionary()  # what each network that a user has taken points into
 _LOADING = threading.Lock()
-_NOT_COPIED = ("_engine", "_executor", "_carried", "_given_context", "_compiled_call_impl")
+_NOT_COPIED = ("_engine", "_executor", "_run", "_carried", "_given_context", "_compiled_call_impl")
 
 # The pickles of version 1.0.0 name these modules, and have these attributes beside the checkpoint that holds them too.
 sys.modules.update({"torch2trt._routes": routes, "torch2trt._structure": structure, "torch2trt._records": records})
@@ -73,6 +74,7 @@ class TRTModule(torch.nn.Module):
     check_int64: bool = True
     _engine: Engine
     _executor: Executor | None = None
+    _run: Run | None = None  # the executor, with any checks around it
     _carried: State | None = None
     _given_context: Any = None
 
@@ -124,7 +126,7 @@ class TRTModule(torch.nn.Module):
     @context.setter
     def context(self, context: Any) -> None:
         with _LOADING:
-            self._executor, self._given_context = None, context
+            self._executor, self._run, self._given_context = None, None, context
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
         """Enqueues the engine on the current CUDA stream. It takes what the model takes, and returns new tensors.
@@ -137,10 +139,10 @@ class TRTModule(torch.nn.Module):
             RuntimeError: If there is no GPU, or TensorRT fails.
         """
         executor = self._executor or self._prepared()
-        arguments = executor.signature.bind(inputs, named)
+        arguments, run = executor.signature.bind(inputs, named), self._run or executor
         if self._carried is None:
-            return executor(arguments, self.cuda_graphs, self.check_int64)
-        return self._carried.step(executor, arguments, self.cuda_graphs, self.check_int64)
+            return run(arguments, self.cuda_graphs, self.check_int64)
+        return self._carried.step(run, arguments, self.cuda_graphs, self.check_int64)
 
     def get_state(self) -> dict[str, torch.Tensor]:
         """Copies of the tensors that it keeps from call to call, by the model's names for them, if it has any."""
@@ -282,7 +284,7 @@ class TRTModule(torch.nn.Module):
         """Changes nothing if it fails, and a call in another thread sees the old engine or the new one."""
         if engine.handle is not None and _trt.has_gpu():
             engine.load(self._engine.device)
-        running = {"_executor": None, "_given_context": None, "_carried": _carried(engine, state)}
+        running = {"_executor": None, "_run": None, "_given_context": None, "_carried": _carried(engine, state)}
         with _LOADING:
             vars(self).update(_attributes(names) if names else {}, _engine=engine, **running)
 
@@ -291,7 +293,7 @@ class TRTModule(torch.nn.Module):
             executor = self._executor or executor_for(self._engine, self._names(), self._given_context)
             if self._carried and self._engine.device not in (None, self._carried.device):  # it was not loaded until now
                 self._carried = _carried(self._engine, self._carried.read())
-            self._executor = executor
+            self._run, self._executor = with_digits_checked(executor.signature, executor), executor
             return executor
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

@@ -118,6 +118,36 @@ def test_a_later_input_that_float32_cannot_hold_raises():
     assert Signature.from_dict(signature.to_dict()).limits == signature.limits
 
 
+CANCELLING = {
+    "a difference": lambda a, b: a - a[0],
+    "two inputs": lambda a, b: a - b,
+    "an origin": lambda a, b: a - 2.1,
+    "made large again": lambda a, b: (a - a.mean()) / (a.std() + 1e-12) + 5,
+    "a comparison": lambda a, b: a > b,
+}
+
+
+@pytest.mark.parametrize("name", CANCELLING)
+def test_later_values_that_lie_too_close_together_for_float32_raise(name):
+    forward = CANCELLING[name]
+    a, b = on_device(list(torch.randn(2, 32, dtype=torch.float64)))
+    run = runner(convert(forward, a, b))
+    assert_same(run(a / 3, b / 3), forward(a / 3, b / 3), 1e-5)
+    for closeness in (1e-5, 1e-10):
+        with pytest.raises(ValueError, match=r"digits of input_0.* that float32 does not have"):
+            run(2.1 + a * closeness, 2.1 + b * closeness)
+
+
+def test_close_values_pass_where_their_last_digits_do_not_matter():
+    def forward(x):
+        return x.mul_(2).sin()
+
+    x = on_device(torch.randn(32, dtype=torch.float64))
+    run, ours, eagers = runner(convert(forward, x.clone())), 2.1 + x * 1e-10, 2.1 + x * 1e-10
+    assert_same((run(ours), ours), (forward(eagers), eagers), 1e-5)
+    assert not runner(convert(lambda t: t - t[0], x))(torch.full_like(x, 0.1)).any()
+
+
 def test_integers_that_become_float64_have_a_limit_too():
     ticks = on_device(torch.arange(8) * 3)
     run = runner(convert(lambda t: t.double().diff(), ticks))

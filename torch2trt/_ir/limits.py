@@ -15,7 +15,7 @@ _SCALE_ADVICE = (
     "If the input is scaled as the model expects, convert the model on a sample with values as large, and for INT8 "
     "calibrate it on those."
 )
-_FLOAT64_ADVICE = (
+FLOAT64_ADVICE = (
     "TensorRT has no float64, so the engine computes it in float32. Shift or scale the values before the call, "
     "or convert the model on a sample with values like these."
 )
@@ -48,10 +48,10 @@ class Limit:
         if (largest := peak(x)) > self.magnitude:
             raise OverflowError(
                 f"{name} holds a value of magnitude {largest:.6g}, and float32 was found to be enough for this model "
-                f"only up to {self.magnitude:.6g}. {_FLOAT64_ADVICE}"
+                f"only up to {self.magnitude:.6g}. {FLOAT64_ADVICE}"
             )
         if x.dtype == torch.float64 and ((x != 0) & (x.abs() < torch.finfo(torch.float32).tiny)).any():
-            raise ValueError(f"{name} holds a value that is too near 0 for float32. {_FLOAT64_ADVICE}")
+            raise ValueError(f"{name} holds a value that is too near 0 for float32. {FLOAT64_ADVICE}")
 
     def to_list(self) -> list[Any]:
         return [self.magnitude, list(self.takes), *[True] * self.is_for_float64]

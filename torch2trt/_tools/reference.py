@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, Sequence
 
 from .._runtime import Engine
+from .._runtime.lost_digits import with_digits_checked
 from .._runtime.state import State
 from ..trt_module import TRTModule, engine_of
 
@@ -33,7 +34,7 @@ def reference(converted: TRTModule) -> Callable[..., Any]:
             "This module has no network to evaluate. A checkpoint holds only the engine: "
             "convert the model again, with keep_network=True."
         )
-    signature, evaluate = engine.signature, evaluated(engine)
+    signature, evaluate = engine.signature, with_digits_checked(engine.signature, evaluated(engine))
     state = State(converted.get_state(), None)
     return lambda *inputs, **named: state.step(evaluate, signature.bind(inputs, named), converted.check_int64)
 
