@@ -117,13 +117,15 @@ def test_a_constant_of_a_dynamic_shape_cannot_be_scaled():
     assert_near_eager(converted, model, worst(model.a) * 6)
 
 
-def test_a_scale_that_would_lose_small_values_is_not_taken(safeguards):
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float16, marks=needs_half)])
+def test_a_scale_that_would_lose_small_values_is_not_taken(dtype, safeguards):
     model = as_module(nn.Sequential(wide(bias=False), nn.ReLU(), nn.Linear(4, 1, bias=False)))
     model[0].weight.data[1:] *= 2e-5
     model[2].weight.data[:] = torch.tensor([0.0, 1, 1, 1])
-    converted = convert(model, floats(4, WIDTH), **HALF)
+    x = on_device(floats(4, WIDTH).to(dtype))
+    converted = convert(model.to(dtype), x, **HALF)
     assert safeguards[0].beyond_half and not safeguards[0].scales
-    assert_near_eager(converted, model, worst(model[0]) * 6)
+    assert_near_eager(converted, model, x)
 
 
 def test_an_image_keeps_its_room_for_bytes():
@@ -152,8 +154,20 @@ def test_a_small_sample_does_not_hide_what_a_wide_kernel_sees():
 
 
 @needs_half
-def test_a_model_in_half_does_not_hide_what_overflows_in_eager():
+def test_a_model_in_half_is_scaled_too(safeguards):
     model = as_module(nn.Sequential(wide(), nn.ReLU(), narrow(), nn.ReLU())).half()
+    x, hostile = on_device(floats(4, WIDTH).half()), worst(model[0]) * 6
+    converted = convert(model, x)
+    assert safeguards[0].scales and not safeguards[0].changes_layers
+    assert_near_eager(converted, model, x)
+    got, want = runner(converted)(hostile.half()), model.float()(hostile)
+    assert (got - want).abs().max() <= 0.01 * want.abs().max()
+
+
+@needs_half
+@pytest.mark.parametrize("between", [nn.SiLU, lambda: nn.LayerNorm(4)], ids=["a gate", "a norm"])
+def test_a_model_in_half_that_cannot_be_scaled_is_checked(between):
+    model = as_module(nn.Sequential(wide(), between(), narrow(), nn.ReLU())).half()
     x = on_device(floats(4, WIDTH).half())
     converted = convert(model, x)
     assert_near_eager(converted, model, x)

@@ -84,7 +84,7 @@ def _of_converters(name: str) -> Pass:
 
 
 def _scale(r: Rewriting) -> Rewriting:
-    if not (r.in_half and r.env.safeguards.scales):
+    if not r.env.safeguards.scales:
         return r
     graph = scaled(r.graph, r.env.safeguards.scales)
     restoring = {node.origin for node in graph.nodes} - {node.origin for node in r.graph.nodes}

@@ -52,15 +52,15 @@ def scaling_places(node: Node) -> tuple[int, ...]:
 
 def _is_plain(node: Node) -> bool:
     gives = {node.outputs[0].dtype} - ({torch.int64} if node.op_name.startswith("arg") else set())
-    is_float32 = gives.union(x.dtype for x in node.inputs) == {torch.float32}
-    return is_float32 and node.op.namespace in ("aten", "torch2trt") and not is_users(node)
+    has_one_float = gives.union(x.dtype for x in node.inputs) in ({torch.float32}, {torch.float16})
+    return has_one_float and node.op.namespace in ("aten", "torch2trt") and not is_users(node)
 
 
-def scaled(graph: Graph, scales: Mapping[int, float]) -> Graph:
-    """`scales` are for the results of products, by their origins.
+def scaled(graph: Graph, scales: Mapping[int, float], dtype: torch.dtype | None = None) -> Graph:
+    """`scales` are for the results of products, by their origins. New weights keep their dtype, unless one is given.
 
     A value is multiplied back for whatever cannot take it scaled, so any graph keeps its results. Each such
-    multiplication has an origin of its own, and must be in float32.
+    multiplication has an origin of its own, and must not be moved to half precision.
     """
     scale_of: dict[Value, float] = {}
     restored: dict[Value, Value] = {}
@@ -85,13 +85,16 @@ def scaled(graph: Graph, scales: Mapping[int, float]) -> Graph:
             args, kwargs = map_leaves(Value, whole, (node.args, node.kwargs))
             nodes.append(replace(node, args=args, kwargs=kwargs))
             continue
-        nodes.append(replace(node, args=tuple(_times(arg, factors.get(n, 1)) for n, arg in enumerate(node.args))))
+        args = tuple(_times(arg, factors.get(place, 1), dtype) for place, arg in enumerate(node.args))
+        nodes.append(replace(node, args=args))
         scale_of.update((y, scale) for y in node.outputs if y.dtype.is_floating_point)
     return Graph(graph.inputs, nodes, list(map(whole, graph.outputs)))
 
 
-def _times(argument: Any, factor: float) -> Any:
+def _times(argument: Any, factor: float, dtype: torch.dtype | None) -> Any:
     def times(x: Value) -> Value:
-        return x if x.constant is None or factor == 1 else Value.of(x.constant.detach() * factor, x.is_learned)
+        if x.constant is None or factor == 1:
+            return x
+        return Value.of((x.constant.detach().float() * factor).to(dtype or x.dtype), x.is_learned)
 
     return map_leaves(Value, times, argument)

@@ -6,6 +6,8 @@ import math
 from collections import Counter
 from typing import Collection, Dict, Iterator
 
+import torch
+
 from .._ir.graph import Graph, Node, Value
 from .._rewrite.scaling import absorbs_scales, scaling_places
 from .ascent import Loads
@@ -32,7 +34,7 @@ def scalable_groups(
         if scaling_places(node):
             group.update(*(group_of.get(x, ()) for x in operands))
         elif not absorbs_scales(node) or origins[node.origin] > 1:
-            unscalable.update(group, operands if node in in_half else ())
+            unscalable.update(group, (x for x in operands if node in in_half or x.dtype == torch.float16))
             needed_whole.update(operands)
         group_of.update(dict.fromkeys(group, group))
     groups = [group for group in {id(group): group for group in group_of.values()}.values() if not group & unscalable]

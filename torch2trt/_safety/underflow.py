@@ -20,19 +20,22 @@ from .._numerics.eager import unless_eager_rejects
 from .._numerics.simulation import Simulation, varied_runs
 from . import ops
 
-_SCALES = (1, 2.0**-12, 2.0**-24, 2.0**-40)  # the last is as small as the eps of F.normalize
+_SCALES: tuple[float, ...] = (1, 2.0**-12, 2.0**-24, 2.0**-40)  # the last is as small as the eps of F.normalize
 _HALF = Rounding("half")
+_HALF_MAX = torch.finfo(torch.float16).max
 _NEARLY_TINY = 16 * _HALF.smallest  # most of a tensor's values are well below its largest
 
 
 def underflowing(graph: Graph, captured: Capture, unscaled: Graph | None = None) -> list[Node]:
-    """If the graph is a scaled one, its new weights may underflow too, and any harm counts against every node."""
+    """In a scaled graph, the new weights may leave half's range too, and any harm counts against every node."""
     in_half = {node for node in graph.nodes if node.precision == torch.float16}
+    in_half.update(node for node in graph.nodes if unscaled and node.outputs[0].dtype == torch.float16)
     # An op that we do not know may not survive values far from the sample's.
     is_scalable = any(x.dtype.is_floating_point for x in graph.inputs) and not any(map(ops.is_opaque, graph.nodes))
     scales = _SCALES if is_scalable else _SCALES[:1]
     scales = scales[:2] if unscaled else scales  # harm at the others would have shown in the unscaled graph
     run, weights = varied_runs(captured)[0], {id(x.constant) for x in (unscaled or graph).constants()}
+    new_weights = {id(x.constant) for x in graph.constants()} - weights
     found: list[Node] = []
     held: dict[Value, torch.Tensor] = {}
     usual: dict[Value, float] = {}  # an error is harmless beside a result's usual values, but not beside a score's
@@ -41,7 +44,8 @@ def underflowing(graph: Graph, captured: Capture, unscaled: Graph | None = None)
         """Other values stay exact, so that a model which amplifies their rounding is not taken to underflow."""
         if x.dtype != torch.float32 or id(x) in weights:  # a small weight is already kept from half precision
             return x.float() if x.is_floating_point() else x
-        return torch.where(x.abs() < _HALF.smallest, x.half().float(), x)
+        is_lost = x.abs() < _HALF.smallest
+        return torch.where(is_lost | (x.abs() > _HALF_MAX) if id(x) in new_weights else is_lost, x.half().float(), x)
 
     def is_harmed(y: Value, got: torch.Tensor, want: torch.Tensor) -> bool:
         allowed = _HALF.least * max(peak(want), usual.setdefault(y, peak(want)) if y in graph.outputs else 0.0)

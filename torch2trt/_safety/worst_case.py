@@ -72,7 +72,7 @@ class WorstCase:
         for self._scales in smaller_scales(before, groups, loads):
             if must_suffice and top(self._rescaled(loads, before)) > 1:
                 break
-            if not underflowing(scaled(graph, self.scales), self._captured, unscaled=graph):
+            if not underflowing(scaled(graph, self.scales, torch.float32), self._captured, unscaled=graph):
                 return True
         self._scales = before
         return False
