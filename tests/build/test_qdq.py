@@ -1,6 +1,7 @@
 """Where Q/DQ layers go, how weights are rounded for them, and what is left in floats."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 
 from support import Net, as_module, assert_same, convert, floats, layer_types, needs_half, on_device, runner
 from support.qdq import in_int8, sources, steps
-from torch2trt import _trt
+from torch2trt import _trt, trt
 from torch2trt._build import definition
 from torch2trt._build.int8 import ranges, sensitivity
 from torch2trt._capture import capture, run_graph
@@ -19,6 +20,7 @@ from torch2trt._ir.structure import Structure
 from torch2trt._lower import layers
 from torch2trt._rewrite import as_computed
 from torch2trt._rewrite.int8 import balance, weights
+from torch2trt._trt import weak_typing
 
 IMAGES = floats(8, 16, 8, 8)
 
@@ -75,15 +77,22 @@ def test_a_weakly_typed_builder_finds_no_pin_or_cast_among_the_int8_layers(resne
         pinned.extend([_trt.layer_type(layer)] * (_trt.layer_type(layer) not in self.unpinned))
         true_finish(self, layer)
 
-    pinned, flags, true_finish = [], [], layers.Layers.finish
+    pinned, true_finish = [], layers.Layers.finish
     monkeypatch.setattr(layers.Layers, "finish", finish)
     monkeypatch.setattr(definition, "_trt", type("Weak", (), {**vars(_trt), "is_strongly_typed": lambda: False}))
-    monkeypatch.setattr(definition.weak_typing, "allow_int8", flags.append)
     resnet.head = nn.Sequential(nn.Unflatten(1, (32, 1, 1)), nn.Conv2d(32, 8, 1), nn.Softmax(1))
     converted = convert(resnet, IMAGES, int8_mode=True, fp16_mode=True)
-    assert len(flags) == 1
     assert pinned == ["REDUCE", "SOFTMAX"]
     assert "CAST" not in layer_types(converted)
+
+
+def test_a_pin_that_the_builder_broke_is_told_from_its_warning_of_an_int8_convolution(monkeypatch):
+    network = [Mock(precision_is_set=is_set, precision=trt.float32) for is_set in (False, True, True)]
+    for number, layer in enumerate(network, 1):
+        layer.name = f"layer #{number}"
+    monkeypatch.setattr(_trt, "layers_of", list)
+    warnings = [f"No implementation of layer #{number} obeys the requested constraints." for number in (1, 2)]
+    assert weak_typing.disobeyed([*warnings, "layer #3 has small weights"], network) == ["layer #2"]
 
 
 def test_the_activations_that_cause_most_of_the_error_stay_in_floats(tmp_path):

@@ -6,14 +6,32 @@ import torch.nn.functional as F
 from torch import nn
 from torch.ao import quantization
 
-from support import Net, as_module, assert_matches_eager, convert, floats, layer_types, on_device, refusal, runner
+from support import (
+    HAS_GPU,
+    Net,
+    as_module,
+    assert_matches_eager,
+    convert,
+    floats,
+    layer_types,
+    on_device,
+    refusal,
+    runner,
+)
 from support.qdq import in_int8, steps
 from torch2trt import BuildError, _trt
-from torch2trt._build import building
+from torch2trt._build import building, probes
+from torch2trt._build.int8 import assumptions
+from torch2trt._evaluator.table import LAYERS
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*reduce_range")
 X = floats(2, 16, 4, 4)
 SCALES, ZEROS = torch.linspace(0.01, 0.1, 16), torch.arange(16, dtype=torch.int32)
+
+
+def is_kept(assumption):
+    """Where it is not, the results are still eager's."""
+    return not HAS_GPU or probes.verdict_on(assumption, on_gpu=True)
 
 
 def settled(model):
@@ -34,7 +52,7 @@ def test_levels_that_int8_has_become_qdq_layers():
         return [rounded(x, 0.01 + number / 1000, *each) for number, each in enumerate(settings)]
 
     converted = assert_matches_eager(forward, X, tolerance=1e-6)
-    assert layer_types(converted).count("QUANTIZE") == 6
+    assert layer_types(converted).count("QUANTIZE") == 6 * is_kept(assumptions.ROUNDS_AS_TORCH)
 
 
 def test_other_levels_are_computed_by_plain_layers():
@@ -67,8 +85,9 @@ def test_a_product_is_int8_with_the_models_own_scales(per_channel):
     norm.running_var.copy_(SCALES)
     model = settled(Net(forward, weight=nn.Parameter(floats(16, 16, 1, 1)), norm=norm, round_weight=make()))
     converted = assert_matches_eager(model, X, tolerance=1e-5)
-    assert in_int8(converted) == [True]
-    assert steps(converted)[0] == pytest.approx([0.02])
+    if is_kept(assumptions.KEEPS_ALL_LEVELS):
+        assert in_int8(converted) == [True]
+        assert steps(converted)[0] == pytest.approx([0.02])
 
 
 def test_weights_that_the_model_leaves_alone_are_rounded_only_by_int8_mode():
@@ -76,7 +95,7 @@ def test_weights_that_the_model_leaves_alone_are_rounded_only_by_int8_mode():
     assert in_int8(assert_matches_eager(model, X, tolerance=1e-3 if torch.cuda.is_available() else 1e-5)) == [False]
     converted = convert(model, X, int8_mode=True)
     assert in_int8(converted) == [True]
-    assert steps(converted)[:-1] == [pytest.approx([0.02])]
+    assert steps(converted)[:-1] == [pytest.approx([0.02])] or not is_kept(assumptions.ROUNDS_AS_TORCH)
 
 
 @pytest.mark.parametrize("version", [0, 1], ids=["plain", "fused"])
@@ -90,7 +109,7 @@ def test_a_model_that_torch_prepared_for_training(version):
     model = settled(quantization.prepare_qat(model))
     before = {name: x.clone() for name, x in model.state_dict().items()}
     converted = assert_matches_eager(model, X, tolerance=1e-5)
-    assert in_int8(converted) == [True, True]
+    assert in_int8(converted) == [True, True] or not is_kept(assumptions.KEEPS_ALL_LEVELS)
     assert layer_types(converted).count("ELEMENTWISE") == 1  # the linear layer's bias, and nothing of the norm
     assert all(torch.equal(x, before[name]) for name, x in model.state_dict().items())
 
@@ -99,6 +118,27 @@ def test_a_call_that_would_round_nan_fails():
     run = runner(assert_matches_eager(lambda x: rounded(x.sqrt()), X.abs(), tolerance=1e-6))
     with pytest.raises(ValueError, match="Call nan_to_num first"):
         run(on_device(-X.abs()))
+
+
+@pytest.mark.rtx
+@pytest.mark.parametrize(
+    ("fault", "products"),
+    [
+        (lambda levels, is_weight: levels.clamp(min=-127) if is_weight else levels, [False, True]),
+        (lambda levels, is_weight: levels.clamp(min=-127), [False, False]),
+    ],
+    ids=["weights", "all"],
+)
+def test_what_a_tensorrt_rounds_wrongly_stays_in_floats(fault, products, monkeypatch):
+    def forward(x, weight):
+        return [F.conv2d(rounded(x, 0.01), rounded(weight, 0.01, 0, low)) for low in (-128, -127)]
+
+    quantize = LAYERS["QUANTIZE"]
+    monkeypatch.setitem(LAYERS, "QUANTIZE", lambda layer, x, scale: fault(quantize(layer, x, scale), scale.ndim))
+    monkeypatch.setattr(probes, "_verdicts", {})
+    with pytest.warns(UserWarning, match="slower, exact route"):
+        converted = assert_matches_eager(Net(forward, weight=nn.Parameter(floats(8, 16, 1, 1))), X, tolerance=1e-5)
+    assert in_int8(converted) == products
 
 
 def test_plain_layers_follow_a_failed_build(monkeypatch):
@@ -116,7 +156,8 @@ def test_plain_layers_follow_a_failed_build(monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_traced_model():
     model = torch.jit.trace(settled(quantization.FusedMovingAvgObsFakeQuantize(quant_max=127)), on_device(X))
-    assert "QUANTIZE" in layer_types(assert_matches_eager(model, X, tolerance=1e-6))
+    converted = assert_matches_eager(model, X, tolerance=1e-6)
+    assert ("QUANTIZE" in layer_types(converted)) == is_kept(assumptions.ROUNDS_AS_TORCH)
 
 
 @pytest.mark.parametrize("make", [quantization.FakeQuantize, quantization.FusedMovingAvgObsFakeQuantize])

@@ -60,6 +60,7 @@ def build(
 ) -> Any:
     """`borrowed` is what the network points into. After a Ctrl-C, the builder may need it longer than the caller."""
     layer_names.keep_in_metadata(network)
+    weak_typing.allow_int8(config, network)
     job, progress = interrupts.Job(), Progress(model_name)
     device = torch.cuda.current_device() if _trt.has_gpu() else None
 

@@ -26,10 +26,12 @@ from .._lower.unconvertible import check
 from .._rewrite import rewrite
 from .._rewrite.fold import folded
 from .._rewrite.int8.choice import quantizable, trunk
+from .._rewrite.int8.fake import may_have_own_steps
 from .._trt import weak_typing
 from .._trt.plugins.settings import KINDS
 from . import engine_cache, inner_engine, onnx, tf32
 from .builder import configure
+from .int8.assumptions import as_far_as_probes_show
 from .int8.batches import Batches
 from .int8.cache import CalibrationCache
 from .int8.calibrating import calibrating
@@ -130,6 +132,8 @@ def _uncalibrated(request: Request, messages: list[str], builds: bool) -> Defini
         usual = {name: port.opt_shape[axis] for port in request.ports for axis, name in port.dynamic_axes.items()}
         greatest = {name: most for name, (_, most) in captured.symbols.ranges.bounds.items()}
         env = Environment(options, is_for_this_gpu, request.safeguards, captured.custom_calls, config, usual, greatest)
+        if may_have_own_steps(captured.graph, options):
+            env = as_far_as_probes_show(env)
         made = _lowered(request, captured, builder, env, messages)
     uses_tf32 = has_tf32 and tf32.switch_on_if_harmless(config, made.network, made.steps, allowed)
     precision = "int8" if request.calibration else made.signature.precision or ("tf32" if uses_tf32 else "float32")
@@ -152,7 +156,6 @@ def _lowered(request: Request, captured: Capture, builder: Any, env: Environment
     guarded = {*safeguards.non_finite, *safeguards.beyond_half}
     quantised = {node for node in quantizable(graph) if node.origin not in guarded} if request.calibrates else set()
     if any(node.op is QUANTIZED for node in graph.nodes) and not _trt.is_strongly_typed():
-        weak_typing.allow_int8(env.builder_config)
         quantised = trunk(graph)
     lowering = Lowering(net, left_to_the_builder=quantised)
     split = inner_engine.possible_split(request, graph, env)

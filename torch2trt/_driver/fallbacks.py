@@ -12,7 +12,7 @@ from .._build.definition import Definition
 from .._build.int8.route import may_change_to_the_calibrator
 from .._build.request import Request
 from .._numerics import is_product
-from .._rewrite.int8.fake import has_fake_quantization
+from .._rewrite.int8.fake import may_have_own_steps
 from .._trt.weak_typing import UnsafeInHalf
 from .precautions import with_safeguards
 
@@ -58,8 +58,10 @@ def _without_half_beside_qdq(made: Definition, error: ConversionError) -> Reques
 
 def _rounding_in_floats(made: Definition, error: ConversionError) -> Request | None:
     request = made.request
-    is_of_use = has_fake_quantization(request.captured.graph) and _trt.count_layers(made.network, "QUANTIZE")
-    return request.changed(rounds_in_floats=True) if is_of_use and not request.options.rounds_in_floats else None
+    is_of_use = may_have_own_steps(request.captured.graph, request.options) and _trt.count_layers(
+        made.network, "QUANTIZE"
+    )
+    return request.changed(rounds_in_floats=True) if is_of_use else None
 
 
 def _with_the_calibrator(made: Definition, error: ConversionError) -> Request | None:

@@ -110,7 +110,7 @@ def _mark_fake_quantization(r: Rewriting) -> Rewriting:
 
 
 def _round_weights(r: Rewriting) -> Rewriting:
-    return replace(r, graph=with_int8_weights(r.graph, r.ranges, r.is_beyond_int8))
+    return replace(r, graph=with_int8_weights(r.graph, r.ranges, r.is_beyond_int8, r.env.lowest_weight))
 
 
 class For(enum.Flag):

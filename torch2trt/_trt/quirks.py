@@ -60,6 +60,10 @@ LOSES_UNIFORM_INFINITIES = Quirk(
     "8.5's graph compiler turns a uniform infinity into 1e38, even one that it has to compute.",
     "The constant passes through a pooling layer, which the compiler cannot see through.",
 )
+MISCOMPUTES_FAKE_QUANTIZATION = Quirk(
+    "8.5 got a clip, Q/DQ layers and a convolution of two channels with weights of -128 wrong. Which part is unknown.",
+    "Probes try those layers, with and without such weights. Fake quantisation stays in floats as far as they fail.",
+)
 MISCOUNTS_CAST_BOOLS = Quirk(
     "Through a cast, 8.5's graph compiler miscounts x[:, None] < x[None].",
     "Bools become numbers by selection.",
@@ -117,8 +121,9 @@ CANNOT_CAST_EMPTY_BYTES = Quirk(
     "The tensor enters or leaves the engine as float32, and TRTModule casts it.",
 )
 CANNOT_OBEY_PINS_BESIDE_QDQ = Quirk(
-    "With OBEY_PRECISION_CONSTRAINTS, 8.5 finds no format for a convolution after Q/DQ layers, even with no pin on it.",
-    "Such a network has PREFER_PRECISION_CONSTRAINTS.",
+    "8.5 finds that an INT8 convolution with a float result breaks a constraint, though it has no pin. With "
+    "OBEY_PRECISION_CONSTRAINTS the build fails.",
+    "Such a network only prefers its constraints, and is rejected if the builder warns of a layer pinned to float32.",
     _WEAKLY_TYPED,
 )
 CANNOT_PIN_LINEAR_LAYERS = Quirk(

@@ -7,6 +7,7 @@ whatever they are.
 from __future__ import annotations
 
 import contextlib
+import re
 from collections import defaultdict
 from typing import Any, Collection, Iterator, Sequence
 
@@ -64,9 +65,10 @@ def pin_own_plugin(layer: Any, is_half: bool) -> None:
         layer.set_output_type(0, trt.float16)
 
 
-def allow_int8(config: Any) -> None:
+def allow_int8(config: Any, network: Any) -> None:
     """Where a network has Q/DQ layers, the builder quantises nothing else."""
-    config.set_flag(_trt.library().BuilderFlag.INT8)
+    if not _trt.is_strongly_typed() and _trt.count_layers(network, "QUANTIZE"):
+        config.set_flag(_trt.library().BuilderFlag.INT8)
 
 
 def hold_parsed(config: Any, network: Any, allows_half: bool, calibrates: bool) -> None:
@@ -110,13 +112,22 @@ def allowing_half(config: Any, network: Any, model_name: str) -> Iterator[None]:
     if needs_selector:
         config.set_flag(trt.BuilderFlag.REJECT_EMPTY_ALGORITHMS)
         config.algorithm_selector = selector
-    yield
+    with _trt.listening() if has_qdq else contextlib.nullcontext([]) as messages:
+        yield
+    only_in_half += disobeyed(messages, network) if messages else []
     if only_in_half:
         raise UnsafeInHalf(
             f"{_trt.version()} can build these layers of {model_name} only in half precision, which would round "
             f"the float32 values among them:{_trt.quoted(only_in_half)}\n"
             "Only a float32 engine, of a float32 model, avoids that."
         )
+
+
+def disobeyed(messages: list[str], network: Any) -> list[str]:
+    """The layers pinned to float32 of which the builder has warned that it may take another precision."""
+    named = {number for text in messages if re.search("obey|obedient", text) for number in layer_names.numbers_in(text)}
+    layers = [layer for layer in _trt.layers_of(network) if named.intersection(layer_names.numbers_in(layer.name))]
+    return [layer.name for layer in layers if layer.precision_is_set and layer.precision == _trt.library().float32]
 
 
 def is_on_a_dla(context: Any, choices: list[Any], on_a_dla: Collection[str]) -> bool:

@@ -10,20 +10,25 @@ import torch
 from ..._ir.environment import Environment
 from ..._ir.graph import Graph, Node, Value
 from ..._ir.ops import BATCH_NORM
+from ..._ir.options import Options
 from ..._ir.quantization import FAKE_QUANTIZATIONS, HIGHEST, LOWEST, QUANTIZED
 from .choice import keeps_levels, output_axis, weighted_operand
 
 aten = torch.ops.aten
 
 
-def has_fake_quantization(graph: Graph) -> bool:
+def _has_fake_quantization(graph: Graph) -> bool:
     return any(node.op in FAKE_QUANTIZATIONS for node in graph.nodes)
 
 
-def with_own_steps(graph: Graph, env: Environment) -> Graph:
+def may_have_own_steps(graph: Graph, options: Options) -> bool:
     """TensorRT builds the steps into its kernels, where no refit reaches. And one Q layer would stop its calibrator."""
-    is_ruled_out = env.options.refittable or env.options.int8_route == "calibrator" or env.options.rounds_in_floats
-    if is_ruled_out or not has_fake_quantization(graph):
+    is_ruled_out = options.refittable or options.int8_route == "calibrator" or options.rounds_in_floats
+    return not is_ruled_out and _has_fake_quantization(graph)
+
+
+def with_own_steps(graph: Graph, env: Environment) -> Graph:
+    if not may_have_own_steps(graph, env.options):
         return graph
     used = set(graph.used_values())
     steps: dict[Value, float] = {}  # of the values that are a level times a step
@@ -54,7 +59,7 @@ def with_own_steps(graph: Graph, env: Environment) -> Graph:
 
 def with_norms_beside_convolutions(graph: Graph, env: Environment) -> Graph:
     """`torch.ao` rounds weights with their norm folded in, and divides that out again before the norm itself."""
-    if not has_fake_quantization(graph):
+    if not _has_fake_quantization(graph):
         return graph
     makers = {node.outputs[0]: node for node in graph.nodes}
 
