@@ -112,9 +112,9 @@ def allowing_half(config: Any, network: Any, model_name: str) -> Iterator[None]:
     if needs_selector:
         config.set_flag(trt.BuilderFlag.REJECT_EMPTY_ALGORITHMS)
         config.algorithm_selector = selector
-    with _trt.listening() if has_qdq else contextlib.nullcontext([]) as messages:
+    with _trt.listening() as messages:
         yield
-    only_in_half += disobeyed(messages, network) if messages else []
+    only_in_half += disobeyed(messages, network) if has_qdq else []
     if only_in_half:
         raise UnsafeInHalf(
             f"{_trt.version()} can build these layers of {model_name} only in half precision, which would round "
