@@ -12,7 +12,7 @@ from typing import Callable, NamedTuple
 
 import torch
 
-from torch2trt._ir.fourier_ops import FFT_OF_PARTS, TO_REAL
+from torch2trt._ir.fourier_ops import FFT_OF_PARTS, FINITE_PART, TO_REAL
 
 from ._vocabulary import Dim, Net, Precision, Refused, Tensor, axis_of, converter, smaller
 from .matmul import plain_product
@@ -39,7 +39,6 @@ def fft(net: Net, real: Tensor, imag: Tensor | None, kind: str, length: Dim, dim
     x = Parts(real, imag).each(lambda part: net.transpose(net.narrow(part, axis, 0, terms), axis, part.ndim - 1))
     batch = x.real.shape[:-1]
     x = x.each(lambda part: net.reshape(part, [math.prod(batch), terms]))
-    x, spoiled = _without_non_finite(net, x) if net.meets_non_finite() else (x, None)
     if kind in TO_REAL:  # the other terms stand for their mirror images too
         weights = net.where(_is_own_mirror(net, terms, length), 1.0, 2.0)
         x = x.each(lambda part: net.mul(part, weights))
@@ -51,9 +50,15 @@ def fft(net: Net, real: Tensor, imag: Tensor | None, kind: str, length: Dim, dim
     if norm == "ortho" or is_inverse == (norm == "backward"):
         size = net.cast(length, torch.float32)
         y = y.each(lambda part: net.div(part, net.unary("SQRT", size) if norm == "ortho" else size))
-    if spoiled:
-        y = y.each(lambda part: net.where(spoiled, math.nan, part))
     return [net.transpose(net.reshape(part, [*batch, count]), axis, len(batch)) for part in y if part]
+
+
+@converter(FINITE_PART)
+def finite_part(net: Net, part: Tensor, other: Tensor) -> Tensor:
+    if net.meets_non_finite():
+        is_faulty = net.logical("OR", net.is_beyond(part), net.is_beyond(other))
+        net.fail_where(is_faulty, "Complex arithmetic or a Fourier transform meets NaN or an infinity")
+    return part
 
 
 def _least(net: Net, a: Dim, b: Dim) -> Dim:
@@ -63,13 +68,6 @@ def _least(net: Net, a: Dim, b: Dim) -> Dim:
 def _is_own_mirror(net: Net, count: Dim, length: Dim) -> Tensor:
     places = net.positions(count)
     return net.logical("OR", net.eq(places, 0), net.eq(net.add(places, places), length))
-
-
-def _without_non_finite(net: Net, x: Parts) -> tuple[Parts, Tensor]:
-    """A product may lose NaN, so it is given none. Also says which rows had any, or an infinity."""
-    is_beyond = net.logical("OR", net.is_beyond(x.real), net.is_beyond(x.imag)) if x.imag else net.is_beyond(x.real)
-    spoiled = net.gt(net.sum(net.cast(is_beyond, torch.float32), [1], keepdim=True), 0)
-    return x.each(lambda part: net.where(is_beyond, 0.0, part)), spoiled
 
 
 def _conjugate(net: Net, x: Parts) -> Parts:

@@ -132,11 +132,13 @@ def test_a_scripted_model():
     assert_same(runner(converted)(x[:, :19]), model(x[:, :19]), TOLERANCE)
 
 
-def test_nan_spoils_its_own_row_alone():
+def test_nan_on_its_way_into_a_transform_fails_the_call():
     x = on_device(floats(3, 8).abs())
     run = runner(convert(lambda x: fft.rfft(x.sqrt()).abs(), x))
-    x[1, 2] = -1
     assert_same(run(x), fft.rfft(x.sqrt()).abs(), TOLERANCE)
+    x[1, 2] = -1
+    with pytest.raises(ValueError, match=r"transform meets NaN or an infinity in .*test_fourier\.py"):
+        run(x)
 
 
 def test_a_transform_stays_in_float32_under_fp16_mode():

@@ -1,5 +1,6 @@
 """Complex tensors, which an engine holds as pairs of real ones."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -47,6 +48,32 @@ def test_arithmetic():
 
     with checked_conversions():
         assert_matches_eager(model, complexes(3, 4), complexes(3, 4), floats(4))
+
+
+def test_arithmetic_that_leaves_the_finite_numbers_fails_the_call():
+    """Eager gives (nan, inf) for 1j / 0 and (inf, 0) for exp(100), where real arithmetic gives other parts."""
+
+    def model(x):
+        return torch.complex(x[0], x[1]) / torch.complex(x[2], x[2]), torch.complex(x[3], x[1]).exp().imag
+
+    x = on_device(floats(4, 5))
+    run = runner(convert(model, x))
+    assert_same(run(x), model(x), 1e-5)
+    for row, value in (2, 0.0), (3, 100.0):
+        with pytest.raises(ValueError, match="Complex arithmetic"):
+            run(x.index_fill(0, on_device(torch.tensor(row)), value))
+
+
+def test_what_a_mask_leaves_out_may_be_infinite():
+    def model(x):
+        kept = x[x > 0]
+        return (1 / torch.complex(kept, kept)).real
+
+    assert_matches_eager(model, torch.tensor([2.0, 0, 1, 0]), also=[[torch.zeros(4)]])
+
+
+def test_arithmetic_that_stays_finite_has_no_check():
+    assert not engine_of(convert(lambda z: torch.fft.fft(z * z + 1).abs(), complexes(2, 4))).signature.index_sites
 
 
 def test_complex_inputs_and_results_with_dynamic_shapes():

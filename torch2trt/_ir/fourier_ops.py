@@ -35,6 +35,13 @@ def _meta_of_parts(real: torch.Tensor, imag: torch.Tensor | None, kind: str, len
     return tuple(real.new_empty(_shape(real, kind, length, dim)) for _ in range(2))
 
 
+# Gives `part`, and has the call fail if it or the other part of its complex number is NaN or infinite. What eager makes
+# of those depends on its device and formula, and is not what real arithmetic gives.
+FINITE_PART = define(
+    "finite_part(Tensor part, Tensor other) -> Tensor",
+    lambda part, other: part.clone(),
+    lambda part, other: part.new_empty(part.shape),
+)
 _SETTINGS = "str kind, SymInt length, int dim, str norm"
 FFT = define(f"fft(Tensor x, {_SETTINGS}) -> Tensor", _real, _meta)
 FFT_OF_PARTS = define(

@@ -29,7 +29,7 @@ _GATED = re.compile(r"gelu|silu|mish")
 _EXACT = re.compile(
     r"^(clone|copy|cat|stack|flip|roll|repeat|gather|index|index_select|index_put|take|where|masked_fill|masked_select"
     r"|fill|scatter|embedding|a?max|a?min|maximum|minimum|topk|sort|relu|abs|neg|clamp.*|hardtanh|tri[ul]|pixel_.*)$"
-    r"|_pad|max_(un)?pool|^roi_pool|median|kthvalue|cumm(ax|in)|nearest|empty|full"
+    r"|_pad|finite_part|max_(un)?pool|^roi_pool|median|kthvalue|cumm(ax|in)|nearest|empty|full"
 )
 
 

@@ -214,6 +214,7 @@ class Exposure:
         try:
             if name in ops.COPIES:
                 row = self._row(node.args[0])
+                row = row.nan_to_num(0, _CEILING, -_CEILING) if name == "finite_part" else row
             else:
                 args, kwargs = map_leaves((Value, Size), argument, (node.args, node.kwargs))
                 row = torch.where(args[1], args[2], args[0]) if name == "masked_fill" else node.op(*args, **kwargs)

@@ -20,7 +20,7 @@ def _names(text: str) -> frozenset[str]:
 
 # Older torch does not tag all of these.
 _POINTWISE = _names("relu hardtanh hardsigmoid hardswish leaky_relu elu gelu silu mish rsub masked_fill")
-COPIES = _names("clone detach alias expand _to_copy")
+COPIES = _names("clone detach alias expand _to_copy finite_part")
 PICKS = _names(
     "view _unsafe_view permute t transpose squeeze unsqueeze slice select split split_with_sizes unbind cat stack flip "
     "roll repeat unfold as_strided diagonal copy slice_scatter select_scatter gather index _unsafe_index index_select "

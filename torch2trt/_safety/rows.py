@@ -164,7 +164,8 @@ _RULES: dict[str, Rule] = {}
 def _rule_for(node: Node) -> Rule | None:
     if node.op.namespace not in ("aten", "torch2trt"):
         return None
-    return _by_element if torch.Tag.pointwise in node.op.tags or node.op_name in _VIEWS else _RULES.get(node.op_name)
+    is_by_element = torch.Tag.pointwise in node.op.tags or node.op_name in (*_VIEWS, "finite_part")
+    return _by_element if is_by_element else _RULES.get(node.op_name)
 
 
 def _rule(names: str) -> Callable[[Rule], Rule]:

@@ -8,6 +8,8 @@ from typing import Any, Callable
 
 import torch
 
+from ..._ir.fourier_ops import FINITE_PART
+
 
 class Pair:
     """Each part is a tensor or a number. The imaginary part of a real operand is the number 0, and costs no layers."""
@@ -39,6 +41,13 @@ class Pair:
     def each(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Pair:
         """Changes the parts that are tensors."""
         return Pair(*(function(x) if isinstance(x, torch.Tensor) else x for x in (self.real, self.imag)))
+
+    def finite(self) -> Pair:
+        """The same, but a call fails unless it is."""
+        if self.is_real:
+            return self.each(lambda part: FINITE_PART(part, part))
+        real, imag = self.alike()
+        return Pair(FINITE_PART(real, imag), FINITE_PART(imag, real))
 
     def conj(self) -> Pair:
         return Pair(self.real, -self.imag)

@@ -73,9 +73,9 @@ def _promoted(rule: Rule, result_dtype: torch.dtype, *args: Any, **kwargs: Any) 
     """Every tensor comes as a `Pair`, in the result's precision."""
 
     def promoted(x: Any) -> Pair:
-        return Pair.of(x).each(lambda part: part.to(PARTS.get(result_dtype, part.dtype)))
+        return Pair.of(x).each(lambda part: part.to(PARTS.get(result_dtype, part.dtype))).finite()
 
-    return rule(*map_leaves((Pair, torch.Tensor), promoted, args), **kwargs)
+    return rule(*map_leaves((Pair, torch.Tensor), promoted, args), **kwargs).finite()
 
 
 def _power(z: Any, exponent: Any) -> Pair:
@@ -115,6 +115,7 @@ def _are_equal(a: Any, b: Any) -> Any:
 
 def _fft(x: Any, kind: str, *settings: Any) -> Any:
     z = Pair.of(x).each(lambda part: part if part.is_floating_point() else part.to(torch.get_default_dtype()))
+    z = z.finite()
     real, imag = FFT_OF_PARTS(z.real, None if z.is_real else z.imag, kind, *settings)
     return real if kind in TO_REAL else Pair(real, imag)
 

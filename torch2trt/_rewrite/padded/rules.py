@@ -41,10 +41,12 @@ def apply_rule(step: Step, node: Node, fits: bool) -> Any:
     return list(map(step.fitted, results, node.outputs)) if fits else results
 
 
-@rule("_to_copy floor_divide rsub __lshift__ __rshift__")
+@rule("_to_copy floor_divide rsub __lshift__ __rshift__ finite_part")
 def _pointwise(step: Step, node: Node) -> Any:
     """Padding holds what a mask left out, such as zeros and infinities, which must not fail the call."""
-    is_checked = node.op_name in ("floor_divide", "remainder", "fmod") or node.kwargs.get("rounding_mode")
+    is_checked = node.op_name in ("floor_divide", "remainder", "fmod", "finite_part") or node.kwargs.get(
+        "rounding_mode"
+    )
     is_checked = is_checked or (node.op_name == "_to_copy" and node.outputs[0].dtype == torch.int64)
 
     def operand(x: Value | Size) -> torch.Tensor:
