@@ -1,5 +1,6 @@
 """Python that branches on a tensor's values or on a count, or reads a number from a tensor."""
 
+import cmath
 import json
 import logging
 import math
@@ -493,6 +494,8 @@ LATE = {
     "statistics": lambda y, count, top: -y if statistics.mean([count, 1]) > 100 else y,
     "a ufunc": lambda y, count, top: -y if np.isnan(top) else y,
     "a norm": lambda y, count, top: -y if np.linalg.norm([count, 1]) > 100 else y,
+    "a real part": lambda y, count, top: -y if top.real > 100 else y,
+    "compiled code": lambda y, count, top: -y if cmath.sqrt(top).real > 100 else y,
     "a local import": by_a_local_import,
     "a list of values": lambda y, count, top: -y if math.fsum(y.flatten()[:4].tolist()) > 100 else y,
 }

@@ -55,7 +55,10 @@ def test_a_slice_to_another_inputs_length_clamps():
 
 
 def test_code_that_is_compiled_on_each_call_does_not_restart_the_trace_for_ever():
+    calls = [0]
+
     def forward(x):
+        calls[0] += 1  # which starts the search for state too
         sizes = collections.namedtuple("Sizes", "kept")(min(x.shape[1], 5))
         return x[:, : sizes.kept] * eval("2")
 

@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 import sys
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any, Callable, ClassVar
 
 import numpy
@@ -18,7 +18,7 @@ import torch
 
 from ..._base.trees import leaves, map_leaves
 from ..isolation.messages import goes_only_into_a_message, uses_a_tensors_text
-from ..isolation.model_code import is_model_code, model_lines, model_stack, module_of
+from ..isolation.model_code import instructions, is_model_code, model_lines, model_stack, module_of
 from .savers import read_only
 from .unknowns import Copied, Course, computed
 
@@ -103,12 +103,14 @@ class Questions:
             self._course.lose(self._source())
 
     def note_call(self, frame: FrameType, compiled: Any) -> None:
-        """`math` reads a float without asking, and has no stand-in in a library, or if a function imports it."""
+        """Compiled code reads a float without asking. `math` has a stand-in, if it is a global of the model's."""
         if compiled and compiled.__self__ is math and not module_of(frame).startswith("torch"):
             named = map(frame.f_globals.get, frame.f_code.co_names if is_model_code(frame.f_globals) else ())
             gets_one = any(one is math or one is compiled for one in named)  # once this code is known
             if not gets_one and leaves(_ReadFloat, list(frame.f_locals.values())):
                 self.note_plain_use()
+        elif _is_an_extensions(compiled) and is_model_code(frame.f_globals) and leaves(_ReadFloat, _operands(frame)):
+            self.note_plain_use()
 
     def text(self, digits: str) -> str:
         return self._course.text(digits, self._source()) if self._is_new_use() else digits
@@ -225,11 +227,32 @@ class _ReadInt(numpy.int64, Read):
 class _ReadFloat(Read, float):
     kind = float
 
+    def conjugate(self) -> Any:
+        return self
+
+    real = property(conjugate)
+
+    def hex(self) -> str:
+        return self.questions.text(float.hex(self))
+
     def is_integer(self) -> Any:
         return self.through(float.is_integer, self)
 
     def as_integer_ratio(self) -> Any:
         return self.through(float.as_integer_ratio, self)
+
+
+def _is_an_extensions(compiled: Any) -> bool:
+    is_a_function = compiled is not None and (compiled.__self__ is None or isinstance(compiled.__self__, ModuleType))
+    return is_a_function and str(compiled.__module__).partition(".")[0] not in ("builtins", "torch")
+
+
+def _operands(frame: FrameType) -> list[Any]:
+    """The variables that the running call names, and their neighbours in its statement."""
+    steps = [step for step in instructions(frame.f_code) if step.offset < frame.f_lasti]
+    own = itertools.takewhile(lambda step: not step.opname.startswith(("STORE", "POP_TOP")), reversed(steps))
+    names = leaves(str, [step.argval for step in own if "FAST" in step.opname or "DEREF" in step.opname])
+    return list(map(frame.f_locals.get, names))
 
 
 def _as_pythons(number: Any) -> Any:

@@ -143,7 +143,7 @@ class _Search:
         self._changes.mark(trial.state, trial.length)
         if self._follows_calculations:
             follow_calculations(trial.state.holders, self._sandbox.code_run())
-        state, known_code = self._sandbox.snapshot(), len(self._sandbox.code)
+        state, known_code = self._sandbox.snapshot(), self._sandbox.count_functions()
         before = self._changes.fingerprints(state)
         self._opaque.note(state)
         if not self._compare(trial, state):
@@ -151,7 +151,7 @@ class _Search:
             return
         choices, after = self._course.choices, self._sandbox.snapshot()
         self._refuse_queues(after)
-        has_new_code = len(self._sandbox.code) > known_code  # so `before` lacks that code's globals
+        has_new_code = self._sandbox.count_functions() > known_code  # so `before` lacks that code's globals
         is_news = self._changes.note(before, after) | self._opaque.note(after) | self._course.savers.has_news
         if is_news or has_new_code or (trial.is_first_call and not trial.blame):
             for flipped in {(), trial.flipped}:
