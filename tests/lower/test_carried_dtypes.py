@@ -124,6 +124,9 @@ CANCELLING = {
     "an origin": lambda a, b: a - 2.1,
     "made large again": lambda a, b: (a - a.mean()) / (a.std() + 1e-12) + 5,
     "a comparison": lambda a, b: a > b,
+    "above a threshold": lambda a, b: a > 2.1,
+    "below a threshold": lambda a, b: a < 2.1,
+    "one side of an origin": lambda a, b: (a - 2.1).relu(),
 }
 
 
@@ -146,6 +149,13 @@ def test_close_values_pass_where_their_last_digits_do_not_matter():
     run, ours, eagers = runner(convert(forward, x.clone())), 2.1 + x * 1e-10, 2.1 + x * 1e-10
     assert_same((run(ours), ours), (forward(eagers), eagers), 1e-5)
     assert not runner(convert(lambda t: t - t[0], x))(torch.full_like(x, 0.1)).any()
+
+
+def test_values_just_within_the_limit_are_not_moved_beyond_it():
+    x = on_device(torch.rand(32, dtype=torch.float64))
+    converted = convert(lambda t: t * 2, x)
+    near = engine_of(converted).signature.limits["input_0"].magnitude * (1 - x * 1e-6)
+    assert_same(runner(converted)(near), near * 2, 1e-5)
 
 
 def test_integers_that_become_float64_have_a_limit_too():

@@ -12,13 +12,12 @@ from typing import Any, Callable, Mapping, Sequence
 import torch
 
 from .._ir.dtypes import as_real, from_real
-from .._ir.limits import FLOAT64_ADVICE
 from .._ir.signature import Signature
 
 Run = Callable[..., Any]  # takes a call's arguments in order, and then its options
 
 _LAST_PLACE = 0.75 * torch.finfo(torch.float32).eps  # of a value, on average
-_STEPS = 127  # at most, of that size. It is prime, so that every bit plays a part
+_STEPS = 127  # of that size, from the least move to the greatest. It is prime, so that every bit plays a part
 _MOST_CHANGE = 0.05  # of a result's largest value. Rounding itself then changes it by about 0.04%
 _VALUES_PER_NEAR_TIE = 1000
 _MOST_COLUMNS = 16  # so few may each be another quantity
@@ -27,13 +26,13 @@ _MOST_COLUMNS = 16  # so few may each be another quantity
 def with_digits_checked(signature: Signature, run: Run) -> Run:
     limits = [signature.limits.get(port.name) for port in signature.inputs]
     wide = [n for n, port in enumerate(signature.inputs) if port.dtype in (torch.float64, torch.complex128)]
-    rounded = [n for n in wide if (limit := limits[n]) and limit.is_for_float64]
+    rounded = {n: limit.magnitude for n in wide if (limit := limits[n]) and limit.is_for_float64}
     return partial(_checked, signature, run, rounded) if rounded else run
 
 
-def _checked(signature: Signature, run: Run, rounded: Sequence[int], arguments: Sequence[Any], *options: Any) -> Any:
+def _checked(signature: Signature, run: Run, limits: dict[int, float], arguments: Sequence[Any], *options: Any) -> Any:
     tensors = signature.flatten(arguments)
-    moved = {n: x for n in rounded if (x := _moved(tensors[n])) is not None}
+    moved = {n: x for n, limit in limits.items() if (x := _moved(tensors[n], limit)) is not None}
     if not moved:
         return run(arguments, *options)
 
@@ -48,18 +47,20 @@ def _checked(signature: Signature, run: Run, rounded: Sequence[int], arguments: 
         names = " or ".join(signature.inputs[n].name for n in moved)
         raise ValueError(
             f"The result depends on digits of {names} that float32 does not have, as where values that lie close "
-            f"together are subtracted. {FLOAT64_ADVICE}"
+            "together are subtracted, or one lies beside a threshold. TensorRT has no float64. Shift the values before "
+            "the call, or pass x.float().double() to accept their rounding."
         )
     return run(arguments, *options) if signature.written_inputs else result
 
 
-def _moved(given: torch.Tensor) -> torch.Tensor | None:
-    """None if float32 holds it. Equal values move alike, and all move towards 0, so that they keep within a limit."""
+def _moved(given: torch.Tensor, limit: float) -> torch.Tensor | None:
+    """None if float32 holds it. Equal values move alike. Others move both ways, since a threshold shows in only one."""
     x = as_real(given.detach())
     if not (is_rounded := (x.float() != x) & x.isfinite()).any():
         return None
-    steps = (x.contiguous().view(torch.int64) % _STEPS + 1).double()
-    moved = torch.where(is_rounded, x * (1 - steps * _LAST_PLACE), x)
+    steps = x.contiguous().view(torch.int64) % _STEPS - _STEPS // 2
+    steps = (steps + (steps >= 0)).double()
+    moved = torch.where(is_rounded & (x.abs() <= limit), (x * (1 - steps * _LAST_PLACE)).clamp(-limit, limit), x)
     return from_real(moved, given.dtype) if given.is_complex() else moved
 
 
