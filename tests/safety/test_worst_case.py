@@ -128,6 +128,14 @@ def test_a_scale_that_would_lose_small_values_is_not_taken(dtype, safeguards):
     assert_near_eager(converted, model, x)
 
 
+@needs_half
+def test_a_model_in_half_is_not_scaled_where_it_makes_faint_inputs_large_again():
+    model = Net(lambda x, a, b: F.normalize(b(a(x).relu()).float()), a=wide(bias=False), b=nn.Linear(4, 4, bias=False))
+    model, x = as_module(model).half(), on_device(floats(4, WIDTH))
+    model.b.weight.data *= 0.1
+    assert_near_eager(convert(model, x.half()), model, (x * 1e-7).half())
+
+
 def test_an_image_keeps_its_room_for_bytes():
     model = as_module(Net(lambda x, a, b: b(a(x).relu()), a=wide(0.15), b=narrow()))
     converted = convert(model, torch.ones(1, 4, WIDTH), **HALF)

@@ -33,7 +33,8 @@ def underflowing(graph: Graph, captured: Capture, unscaled: Graph | None = None)
     # An op that we do not know may not survive values far from the sample's.
     is_scalable = any(x.dtype.is_floating_point for x in graph.inputs) and not any(map(ops.is_opaque, graph.nodes))
     scales = _SCALES if is_scalable else _SCALES[:1]
-    scales = scales[:2] if unscaled else scales  # harm at the others would have shown in the unscaled graph
+    if unscaled:  # harm at the others would have shown in that graph, where it is not half in eager too
+        scales = scales[: 3 if any(node.outputs[0].dtype == torch.float16 for node in graph.nodes) else 2]
     run, weights = varied_runs(captured)[0], {id(x.constant) for x in (unscaled or graph).constants()}
     new_weights = {id(x.constant) for x in graph.constants()} - weights
     found: list[Node] = []
