@@ -1,6 +1,7 @@
 """Python that branches on a tensor's values or on a count, or reads a number from a tensor."""
 
 import cmath
+import csv
 import json
 import logging
 import math
@@ -423,11 +424,14 @@ class Recording(nn.Module):
             if frame.max() > 50:
                 np.save(self.path, frame)
             self.latest = x.cpu().numpy()
+            with open(self.path + ".csv", "a") as table:
+                csv.writer(table).writerow([self.calls, count, float(x.max())])
         return x * 2
 
 
 def test_a_copy_that_later_calls_only_log_or_save_converts(tmp_path):
     assert_matches_eager(Recording(tmp_path), X)
+    assert not list(tmp_path.glob("*.csv"))
 
 
 class Late(nn.Module):

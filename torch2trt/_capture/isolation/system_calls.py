@@ -26,7 +26,7 @@ _READ = re.compile(
     "(p|im)?read(line|lines|into|all|1|v)?|recv.*|fetch(one|many|all)|execute|grab|retrieve|ioctl|input|fromfile"
     "|l?stat|access|listdir|scandir|system|getloadavg|waitKey"
 )
-_HARMLESS_OWNERS = ("builtins", "_io", "torch", "numpy")
+_HARMLESS_OWNERS = ("builtins", "_io", "_csv", "torch", "numpy")
 _HAND_OVERS = {  # to another thread or process, or to code that writes natively
     ("queue", "put"),
     ("multiprocessing.queues", "put"),
