@@ -64,6 +64,13 @@ def test_arithmetic_that_leaves_the_finite_numbers_fails_the_call():
             run(x.index_fill(0, on_device(torch.tensor(row)), value))
 
 
+def test_a_division_by_real_zeros_is_eagers():
+    def model(z, w):
+        return torch.where(z.abs() > 0, z / z.abs(), 0), torch.view_as_real(w / z.abs())
+
+    assert_matches_eager(model, complexes(4), complexes(4), also=[[complexes(4) * 0, complexes(4)]])
+
+
 def test_what_a_mask_leaves_out_may_be_infinite():
     def model(x):
         kept = x[x > 0]

@@ -75,7 +75,10 @@ def _promoted(rule: Rule, result_dtype: torch.dtype, *args: Any, **kwargs: Any) 
     def promoted(x: Any) -> Pair:
         return Pair.of(x).each(lambda part: part.to(PARTS.get(result_dtype, part.dtype))).finite()
 
-    return rule(*map_leaves((Pair, torch.Tensor), promoted, args), **kwargs).finite()
+    operands = map_leaves((Pair, torch.Tensor), promoted, args)
+    result = rule(*operands, **kwargs)
+    is_exact = rule is _ARITHMETIC["div"] and Pair.of(operands[1]).is_real  # also by 0, as for a silent spectrum
+    return result if is_exact else result.finite()
 
 
 def _power(z: Any, exponent: Any) -> Pair:
