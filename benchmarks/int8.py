@@ -18,7 +18,7 @@ from timing import on_the_gpu
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SIZE, BATCH = 224, 32
-CALIBRATED_CROPS, COMPARED_CROPS = (8, 192) if DEVICE == "cuda" else (8, 32)  # of each photograph
+CALIBRATED_CROPS, COMPARED_CROPS = 8, 192  # of each photograph
 ENGINES = {"INT8": {"int8_mode": True}, "half": {"widen_sums": False}, "half, widened": {}}
 
 

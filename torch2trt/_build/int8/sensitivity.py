@@ -20,10 +20,10 @@ from ..._numerics.simulation import Simulation, in_groups
 from ..._rewrite import as_computed
 from .batches import Batches
 
-_TOLERATED = 0.005**2  # the results' variance, as a share of their largest value's square
-_LEAST_GAIN = 1.5  # a tensor's share of the error, as a multiple of its products' share of the work
-_MOST_WORK = 0.3  # the share that may stay in floats
-_SAMPLES = 16
+_TOLERATED = 0.003**2  # the results' variance, as a share of their largest value's square
+_LEAST_GAIN = 1.5  # a tensor's share of the error that is left, as a multiple of its products' share of the work
+_MOST_WORK = 1 / 3  # the share that may stay in floats
+_SAMPLES, _FEWEST_BATCHES = 16, 2
 
 
 def sensitive_products(captured: Capture, ranges: Ranges, batches: Batches) -> set[int]:
@@ -51,7 +51,8 @@ def sensitive_products(captured: Capture, ranges: Ranges, batches: Batches) -> s
 def _runs(batches: Batches) -> Iterator[Run]:
     """Spread over the data, which may be sorted."""
     first = batches[0][0]
-    count = min(math.ceil(_SAMPLES / max(len(first) if first.ndim else 1, 1)), len(batches))
+    rows = max(len(first) if first.ndim else 1, 1)
+    count = min(max(math.ceil(_SAMPLES / rows), _FEWEST_BATCHES), len(batches))
     for number in range(count):
         batch = batches[(2 * number + 1) * len(batches) // (2 * count)]
         yield Run("", list(map(as_real, batch)), axis_lengths(batches.ports, [x.shape for x in batch]))
@@ -64,10 +65,10 @@ def _rounded(mark: Node, args: Any, x: torch.Tensor) -> torch.Tensor:
 
 def _worst(errors: Any, costs: dict[tuple[Node, ...], float]) -> Iterator[tuple[Node, ...]]:
     error, work = math.fsum(errors.values()), math.fsum(costs.values())
-    error_left, work_left = error, _MOST_WORK * work
+    least_work = (1 - _MOST_WORK) * work
     for group in sorted(costs, key=lambda group: -errors[group] / costs[group]):
-        if error_left <= _TOLERATED or errors[group] * work < _LEAST_GAIN * error * costs[group]:
+        if error <= _TOLERATED or errors[group] * work < _LEAST_GAIN * error * costs[group]:
             return
-        if costs[group] <= work_left:
-            error_left, work_left = error_left - errors[group], work_left - costs[group]
+        if work - costs[group] >= least_work:
+            error, work = error - errors[group], work - costs[group]
             yield group
