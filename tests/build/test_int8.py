@@ -127,6 +127,14 @@ def test_ranges_that_the_release_saved_for_ops_that_are_now_captured_otherwise_a
 
 
 @pytest.mark.rtx
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="the file has a newer torch's form of the size")
+def test_ranges_that_the_release_saved_for_reordered_float_arithmetic_are_taken(tmp_path):
+    as_released = int8.convert_stretched(shutil.copy(FOLDER / "ranges_of_a_stretch.json", tmp_path))
+    assert steps(as_released) == steps(int8.convert_stretched(None, int8_calib_dataset=int8.IMAGE * 2)) != []
+    assert runner(as_released)(torch.ones(1, 3, 8, 12)).shape[3] == int(12 * 0.7 * 10) == 83
+
+
+@pytest.mark.rtx
 @pytest.mark.skipif(not torch.__version__.startswith("2.5"), reason="the file is from torch 2.5")
 def test_ranges_that_the_release_saved_for_a_head_of_too_many_rows_are_taken(tmp_path):
     as_released = int8.convert_head(shutil.copy(FOLDER / "head.json", tmp_path))

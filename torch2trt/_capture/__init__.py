@@ -55,6 +55,7 @@ class Capture:
     needs_dense: str = ""  # why the graph holds only for dense inputs
     follows_values_at: Location | None = None  # a branch or a number that ONNX's exporter would freeze
     state: Sequence[Slot] = ()  # the graph's last inputs, all of which are written
+    reordered: Graph | None = None  # as 1.0.0 traced its float arithmetic on sizes, to know its calibrations
 
     def part(self, values: Sequence[Value]) -> Capture:
         """Of a model that returns a list of these values, and computes no more."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import replace
+from functools import partial
 from typing import Any, Iterator, Sequence
 
 import torch
@@ -22,6 +23,7 @@ from .._capture import Capture, capture
 from .._capture.checks.batches import why_batch_is_fixed
 from .._capture.inputs import is_varied
 from .._capture.saved_programs.exported import as_module
+from .._capture.tracing.float_sizes import reordering
 from .._ir.options import Options
 from .._ir.signature import Input
 from .._ir.structure import Structure
@@ -86,9 +88,10 @@ def _captured(
 
     def capture_for(ports: list[Input]) -> Capture:
         if predates_following(options.int8_calib_cache):  # the file fits only the graph that its version made
-            as_then = capture(model, structure, samples, ports, may_be_zero, follows_python=False)
-            if not as_then.problems and not check(simplified(as_then).graph):
-                return as_then
+            unfollowed = partial(capture, model, structure, samples, ports, may_be_zero, follows_python=False)
+            if not (as_then := unfollowed()).problems and not check(simplified(as_then).graph):
+                first = reordering(unfollowed) if as_then.symbols.ranges.bounds else as_then
+                return replace(as_then, reordered=None if first.problems else first.graph)
         return capture(model, structure, samples, ports, may_be_zero)
 
     def why_fixed() -> str | None:

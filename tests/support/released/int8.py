@@ -66,6 +66,18 @@ def convert_padded(cache):
     return torch2trt.torch2trt(lambda image: model(F.pad(image, [1, 1])), [IMAGE], plugins=False, **options)
 
 
+def convert_stretched(cache, **options):
+    """The release made `7.0 * width` of this."""
+    model, shapes = Segmenter().eval(), {"min_shapes": [IMAGE.shape], "max_shapes": [(*IMAGE.shape[:3], 40)]}
+
+    def stretched(x):
+        return model(F.interpolate(x, (x.shape[2], torch.sym_int(x.shape[3] * 0.7 * 10))))
+
+    return torch2trt.torch2trt(
+        stretched, [IMAGE], int8_mode=True, int8_calib_cache=cache, plugins=False, **shapes, **options
+    )
+
+
 def best(scores):
     return scores[scores > -1e9][:5]
 

@@ -49,6 +49,7 @@ if __name__ == "__main__":
         os.remove(name)
     int8.convert("ranges.json", int8_calib_dataset=int8.IMAGE)
     int8.convert_script("ranges_of_a_script.json")
+    int8.convert_stretched("ranges_of_a_stretch.json", int8_calib_dataset=int8.IMAGE * 2)
     int8.convert_reader("ranges_of_a_reader.json")
     int8.convert_crop("ranges_of_a_crop.json", int8_calib_dataset=int8.IMAGE)
     with contextlib.ExitStack() as stand_ins:  # TensorRT-RTX has no calibrator

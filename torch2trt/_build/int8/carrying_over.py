@@ -32,5 +32,8 @@ def _tensor_names(network: Any, steps: Sequence[Step]) -> Iterator[tuple[object,
         layers = [layer for layer in map(network.get_layer, step.layers) if _trt.layer_type(layer) != "CONSTANT"]
         inputs = [layer.get_input(number) for layer in layers for number in range(layer.num_inputs)]
         outputs = [layer.get_output(number) for layer in layers for number in range(layer.num_outputs)]
-        call = step.origin, step.op, *(y.shape for y in step.outputs), *map(_trt.layer_type, layers), len(inputs)
+        shapes = [
+            tuple(n if isinstance(n, int) else None for n in y.shape) for y in step.outputs
+        ]  # formulas may differ
+        call = step.origin, step.op, *shapes, *map(_trt.layer_type, layers), len(inputs)
         yield call, [x.name for x in (*inputs, *outputs) if x is not None]

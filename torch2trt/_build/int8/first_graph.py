@@ -18,7 +18,10 @@ from ..._rewrite.int8.choice import weighted_operand
 
 def first_graph(captured: Capture) -> Graph:
     """Its nodes keep their origins."""
-    graph = captured.graph
+    graph, reordered = captured.graph, captured.reordered
+    if reordered and [node.op for node in reordered.nodes] == [node.op for node in graph.nodes]:
+        nodes = [replace(node, location=ours.location) for node, ours in zip(reordered.nodes, graph.nodes)]
+        graph = replace(reordered, nodes=nodes)
     if any(node.op is ASSERTED for node in graph.nodes):
         graph = graph.replaced(_without_assertion)
     if (2, 3) <= tuple(map(int, torch.__version__.split(".")[:2])) < (2, 8):

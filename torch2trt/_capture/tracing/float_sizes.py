@@ -6,13 +6,16 @@ into 7.0 * h, and the floors of those differ from Python's.
 
 from __future__ import annotations
 
+import contextvars
 import math
 import operator
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import SymNode  # type: ignore[attr-defined]
+
+T = TypeVar("T")
 
 
 class _Rounded(sympy.Function):  # type: ignore[misc]
@@ -85,6 +88,16 @@ _FORMS = {
 }
 
 
+_may_reorder = contextvars.ContextVar("may_reorder", default=False)
+
+
+def reordering(function: Callable[[], T]) -> T:
+    """Calls it with the arithmetic left to sympy, as version 1.0.0 did."""
+    context = contextvars.copy_context()
+    context.run(_may_reorder.set, True)
+    return context.run(function)
+
+
 def in_pythons_order(is_the_models: Callable[[Any], bool]) -> list[tuple[Any, str, Any]]:
     """Replacements for `patched`. torch's own functions keep the algebra, by which they prove lengths equal."""
 
@@ -104,7 +117,7 @@ def in_pythons_order(is_the_models: Callable[[Any], bool]) -> list[tuple[Any, st
         return SymNode(RoundedRemainder(a.expr, b.expr), a.shape_env, float, a.hint % b.hint)
 
     kept = [(SymNode, name, keeping(form, getattr(SymNode, name))) for name, form in _FORMS.items()]
-    return [*kept, (SymNode, "mod", remainder)]
+    return [] if _may_reorder.get() else [*kept, (SymNode, "mod", remainder)]
 
 
 def _is_a_power_of_two(number: Any) -> bool:
