@@ -32,17 +32,18 @@ def test_every_kind_of_transform():
         assert_matches_eager(every_kind, floats(2, 6, 7), tolerance=TOLERANCE)
 
 
-def test_spectra_and_stacked_tensors_are_rolled():
-    def model(x):
-        z = torch.complex(x, x.flip(-1) / 2)
-        return (
-            fft.fftshift(z),
-            fft.ifftshift(z, (1, 2)),
-            z.roll(3),
-            torch.stack([fft.fftshift(x), fft.ifftshift(x)], -1),
-        )
+ROLLS = {
+    "three axes": lambda a, b: fft.fftshift(torch.complex(a, b)),
+    "two axes": lambda a, b: fft.ifftshift(torch.complex(a, b), (1, 2)),
+    "flat": lambda a, b: torch.complex(a, b).roll(3),
+    "real": lambda a, b: torch.stack([fft.fftshift(a), fft.ifftshift(b)], -1),
+}
 
-    assert_matches_eager(model, floats(2, 6, 7), tolerance=0)
+
+@pytest.mark.parametrize("name", ROLLS)
+def test_rolled_tensors_are_stacked(name):
+    """Each has its own engine, since TensorRT 8.5 has ended the process on them together."""
+    assert_matches_eager(ROLLS[name], floats(2, 6, 7), floats(2, 6, 7), tolerance=0)
 
 
 def test_transforms_along_dynamic_axes():

@@ -104,8 +104,9 @@ TOPK_NEEDS_FINITE_KEYS = Quirk(
 
 # Builds that fail or never end.
 ABORTS_ON_NESTED_JOINS = Quirk(
-    "8.5's builder ends the process on a join of two tensors that slices and joins have rolled along three axes.",
-    "A roll along more than two axes, or of a complex tensor, is made of gathers.",
+    "8.5's builder ended the process on three networks in which slices and joins rolled two tensors that were then "
+    "stacked. The last also had rolls by gathers. It built one tensor's roll along three axes.",
+    "A roll along more than two axes, or of a complex tensor, is made of gathers. That has not been shown to help.",
 )
 ABORTS_ON_PROJECTIONS_IN_LOOPS = Quirk(
     "With dynamic shapes, 8.5's builder aborted the process for an LSTM with projections, and built the same without.",

@@ -142,13 +142,15 @@ def _ffts_to_real(z: Pair, dims: Sequence[int], normalization: int, length: Any)
 
 def _roll(z: Pair, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Pair:
     """By gathers, since the parts are joined afterwards: quirks.ABORTS_ON_NESTED_JOINS."""
+    if not dims or not z.real.ndim:
+        return _roll(z.each(torch.flatten), shifts, [0]).each(lambda part: part.reshape(z.real.shape))
 
     def rolled(part: torch.Tensor) -> torch.Tensor:
         for shift, dim in zip(shifts, dims):
             part = part.index_select(dim, torch.arange(part.shape[dim], device=part.device).roll(shift))
         return part
 
-    return z.each(rolled if dims and z.real.ndim else lambda part: part.roll(list(shifts)))
+    return z.each(rolled)
 
 
 def _vector_norm(z: Pair, *args: Any, dtype: Any = None) -> Any:
