@@ -14,11 +14,11 @@ import torch
 
 from torch2trt._capture.patching import substituted
 from torch2trt._capture.tracing.counts import BOXES, BRANCHES
+from torch2trt._ir.dtypes import INT32
 from torch2trt._ir.environment import Environment
 from torch2trt._ir.graph import Graph, Node
 from torch2trt._ir.ops import NMS
 from torch2trt._ir.registry import rewrite
-from torch2trt._ir.signature import INT32
 from torch2trt._lower.layers import storage_dtype
 from torch2trt._rewrite.padded.ops import PLUGIN_NMS, SUPPRESS
 from torch2trt._trt.plugins.settings import FLOAT_LABELS, INTEGER_LABELS, NO_LABELS, Nms

@@ -23,7 +23,7 @@ from torch2trt._build.int8.cache import CalibrationCache
 from torch2trt._build.int8.calibrating import calibrating
 from torch2trt._capture import capture
 from torch2trt._driver import precautions
-from torch2trt._ir.signature import Input
+from torch2trt._ir.ports import Input
 from torch2trt._ir.structure import Structure
 from torch2trt._rewrite import simplified
 from torch2trt._rewrite.int8.choice import quantizable

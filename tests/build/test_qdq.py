@@ -14,8 +14,8 @@ from torch2trt import _trt, trt
 from torch2trt._build import definition
 from torch2trt._build.int8 import ranges, sensitivity
 from torch2trt._capture import capture, run_graph
+from torch2trt._ir.ports import Input
 from torch2trt._ir.quantization import Range, Ranges
-from torch2trt._ir.signature import Input
 from torch2trt._ir.structure import Structure
 from torch2trt._lower import layers
 from torch2trt._rewrite import as_computed

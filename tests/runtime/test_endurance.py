@@ -23,7 +23,8 @@ from support.scorer import arguments, built, loaded, model
 from torch2trt import ConversionError, _trt, trt
 from torch2trt._base import interrupts
 from torch2trt._evaluator import Evaluator
-from torch2trt._ir.signature import Input, Output, Signature
+from torch2trt._ir.ports import Input, Output
+from torch2trt._ir.signature import Signature
 from torch2trt._ir.structure import Structure
 from torch2trt._runtime import executor
 

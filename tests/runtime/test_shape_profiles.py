@@ -15,7 +15,8 @@ from torch2trt import TRTModule, _trt
 from torch2trt._build.builder import configure
 from torch2trt._driver.opening import opened
 from torch2trt._ir.options import Options
-from torch2trt._ir.signature import Input, Output, Signature
+from torch2trt._ir.ports import Input, Output
+from torch2trt._ir.signature import Signature
 from torch2trt._ir.structure import Structure
 from torch2trt._runtime import Engine, context, executor, executor_for
 from torch2trt.trt_module import engine_of

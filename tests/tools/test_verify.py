@@ -18,7 +18,8 @@ from support.scorer import loaded, saved_and_read
 from torch2trt import ListDataset, TRTModule, torch2trt, verify
 from torch2trt._capture.isolation import indices
 from torch2trt._ir.limits import Limit
-from torch2trt._ir.signature import Input, Output, Signature
+from torch2trt._ir.ports import Input, Output
+from torch2trt._ir.signature import Signature
 from torch2trt._ir.structure import Structure
 from torch2trt._tools.verify import random_calls
 from torch2trt._tools.verify.subject import Subject

@@ -13,7 +13,7 @@ from .._base import interrupts
 from .._base.errors import BuildError
 from .._ir.dtypes import engine_shape
 from .._ir.options import Options
-from .._ir.signature import Input, profile_count
+from .._ir.ports import Input, profile_count
 from .._trt import layer_names, weak_typing
 from . import timing_cache
 from .progress import Progress

@@ -11,7 +11,7 @@ from .. import _trt
 from .._base.errors import ConversionError, warn_caller
 from .._capture.locations import submodule_names
 from .._ir.options import Options
-from .._ir.signature import Input
+from .._ir.ports import Input
 from .._trt import quirks
 from .._trt.dla import is_dla
 

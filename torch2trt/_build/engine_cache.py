@@ -14,7 +14,7 @@ from .. import _trt
 from .._base import cache
 from .._base.trees import map_leaves
 from .._ir.graph import Graph, Value
-from .._ir.signature import Input
+from .._ir.ports import Input
 
 MOST_BYTES = 1 << 30
 

@@ -13,7 +13,8 @@ import torch
 from .._base.capacity import MOST_NAME_BYTES, OverCapacity
 from .._capture.saved_programs.exported import is_exported
 from .._ir.graph import Graph
-from .._ir.signature import INDEX_OUTPUT, LENGTHS_OUTPUT, OVERFLOW_OUTPUT, Output, Signature, shown_shape
+from .._ir.ports import Output, shown_shape
+from .._ir.signature import INDEX_OUTPUT, LENGTHS_OUTPUT, OVERFLOW_OUTPUT, Signature
 from .._ir.structure import Structure
 from .request import Request
 

@@ -18,7 +18,7 @@ from .._evaluator import Evaluator
 from .._ir.environment import Environment
 from .._ir.graph import Value
 from .._ir.options import Options
-from .._ir.signature import Input
+from .._ir.ports import Input
 from .._ir.sizes import AxisRanges
 from .._lower import Lowering
 from .._lower.layers import Tensor

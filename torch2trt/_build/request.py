@@ -11,9 +11,9 @@ from .. import _trt
 from .._base.errors import Location
 from .._capture import Capture
 from .._ir.options import Options
+from .._ir.ports import Input
 from .._ir.quantization import Ranges
 from .._ir.safeguards import Safeguards
-from .._ir.signature import Input
 from .._ir.structure import Structure
 from .._lower import Lowering
 from .dla import Placement

@@ -16,7 +16,8 @@ from .._base.errors import Location, Problem
 from .._ir.custom_calls import CustomCall
 from .._ir.empty_calls import EmptyCalls
 from .._ir.graph import Graph, Value
-from .._ir.signature import Input, is_dense
+from .._ir.ports import Input
+from .._ir.signature import is_dense
 from .._ir.sizes import Condition, Size
 from .._ir.structure import Structure
 from .branches.exploration import trace

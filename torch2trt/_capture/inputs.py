@@ -10,7 +10,8 @@ import torch.nn.functional as F
 
 from .._ir.dtypes import as_real, from_real
 from .._ir.limits import NON_FINITE, peak
-from .._ir.signature import Input, Signature
+from .._ir.ports import Input
+from .._ir.signature import Signature
 
 ORDINARY = ("normal", "0 to 1", "smooth", "0 to 255")
 HARSH = ("signs", "blocks", "positive", "negative", "spikes", "sample")  # each reaches a magnitude of 1

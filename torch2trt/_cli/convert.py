@@ -12,7 +12,8 @@ from .._base import files
 from .._base.capacity import is_out_of_memory
 from .._base.errors import ConversionError, FailsInEager, WrongEngine, warn_caller
 from .._ir.pixels import Scaling
-from .._ir.signature import LENGTHS_OUTPUT, Input
+from .._ir.ports import Input
+from .._ir.signature import LENGTHS_OUTPUT
 from .._runtime import Names
 from .._runtime.export import deepstream
 from .._trt.plugins import library

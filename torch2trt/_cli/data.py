@@ -17,7 +17,7 @@ from .._base.capacity import is_out_of_memory
 from .._base.errors import tensor_text, warn_caller
 from .._driver.arguments import read_samples
 from .._ir.pixels import Scaling
-from .._ir.signature import Input
+from .._ir.ports import Input
 from .._ir.structure import Structure
 from . import machine, weights
 from .outcome import Failure, failing_on

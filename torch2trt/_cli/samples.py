@@ -15,7 +15,8 @@ from .._base.errors import tensor_text
 from .._driver.arguments import check_input_count, input_names, read_samples
 from .._driver.shapes import check_size, describe_inputs
 from .._ir.options import Options
-from .._ir.signature import Input, Signature
+from .._ir.ports import Input
+from .._ir.signature import Signature
 from .._ir.structure import Structure
 from ..dataset import Dataset
 from . import data, machine

@@ -9,7 +9,7 @@ import torch
 
 from .._base.errors import dtype_name
 from .._ir.dtypes import DTYPES
-from .._ir.signature import Input
+from .._ir.ports import Input
 from .outcome import Failure
 
 OPTION, PROFILE = "--shape", "--profile"

@@ -15,7 +15,7 @@ from .._base.errors import ConversionError
 from .._build.interface import tensor_names
 from .._capture.locations import submodule_names
 from .._ir.options import Options
-from .._ir.signature import Input
+from .._ir.ports import Input
 from .._ir.structure import NotRepresentable, Structure
 from .._trt.plugins import library
 

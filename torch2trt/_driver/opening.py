@@ -25,7 +25,7 @@ from .._capture.inputs import is_varied
 from .._capture.saved_programs.exported import as_module
 from .._capture.tracing.float_sizes import reordering
 from .._ir.options import Options
-from .._ir.signature import Input
+from .._ir.ports import Input
 from .._ir.structure import Structure
 from .._lower.unconvertible import check
 from .._rewrite import simplified

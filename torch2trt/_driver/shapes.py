@@ -14,7 +14,7 @@ from .._base.capacity import MOST_ELEMENTS, OverCapacity
 from .._base.errors import ConversionError, dtype_name
 from .._ir.dtypes import DTYPES
 from .._ir.options import Options
-from .._ir.signature import MOST_AXES, Input
+from .._ir.ports import MOST_AXES, Input
 from .._ir.structure import Structure
 
 _RANGE = ("min_shapes", "opt_shapes", "max_shapes")

@@ -17,7 +17,8 @@ from .._build.int8.steps import Steps
 from .._build.request import Request
 from .._capture import Capture, Run
 from .._capture.inputs import is_varied, within_limits
-from .._ir.signature import Signature, axis_lengths
+from .._ir.ports import axis_lengths
+from .._ir.signature import Signature
 from .._numerics import REFUSALS, Rounding, compare_with_graph, differs
 from .._runtime import Engine, executor_for
 from .._runtime.executor import NoReplay

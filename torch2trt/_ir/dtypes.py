@@ -17,6 +17,7 @@ CARRIERS = {
 }
 PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}  # the dtype of the real and imaginary parts
 DTYPES = (*PLAIN_DTYPES, *CARRIERS, *PARTS)
+INT32 = torch.iinfo(torch.int32)
 
 
 def carrier(dtype: torch.dtype) -> torch.dtype:
@@ -35,3 +36,11 @@ def as_real(x: torch.Tensor) -> torch.Tensor:
 def from_real(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The reverse of `as_real`, with a cast."""
     return torch.view_as_complex(x.to(PARTS[dtype]).contiguous()) if dtype in PARTS else x.to(dtype)
+
+
+def beyond_int32(tensor: torch.Tensor) -> int | None:
+    """One of the tensor's values that int32 cannot hold, if there is any."""
+    if not tensor.numel():
+        return None
+    low, high = map(int, torch.stack(tuple(torch.aminmax(tensor))).tolist())
+    return high if high > INT32.max else low if low < INT32.min else None

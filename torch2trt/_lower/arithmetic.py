@@ -12,8 +12,7 @@ import torch
 
 from .. import _trt
 from .._base.errors import Refused
-from .._ir.dtypes import CARRIERS
-from .._ir.signature import INT32
+from .._ir.dtypes import CARRIERS, INT32
 from .._ir.sizes import Size, is_float
 from .._trt import quirks
 from .folding import folded

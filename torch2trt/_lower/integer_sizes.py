@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Sequence
 import numpy as np
 
 from .._base.errors import Refused
-from .._ir.signature import INT32
+from .._ir.dtypes import INT32
 from .._ir.sizes import ROUNDINGS, AxisRanges, Dim, Size, evaluate, is_float, larger, smaller
 
 _MOST_RUNS = 32

@@ -12,8 +12,7 @@ import torch
 
 from .. import _trt
 from .._base.errors import Refused, dtype_name
-from .._ir.dtypes import PLAIN_DTYPES
-from .._ir.signature import beyond_int32
+from .._ir.dtypes import PLAIN_DTYPES, beyond_int32
 from .._ir.sizes import AxisRanges, Dim, Shape, Size
 from .._trt import quirks, weak_typing
 

@@ -9,7 +9,7 @@ from typing import Sequence
 import torch
 
 from .._base.errors import Refused
-from .._ir.signature import INT32
+from .._ir.dtypes import INT32
 from .._trt import quirks
 from .arithmetic import cast, divmod, elementwise, eq, reduce_layer, unary, watch, where
 from .layers import Layers, Tensor, is_narrowed, storage_dtype

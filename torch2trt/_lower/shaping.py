@@ -9,7 +9,7 @@ import torch
 
 from .. import _trt
 from .._base.errors import Refused
-from .._ir.signature import INT32
+from .._ir.dtypes import INT32
 from .._ir.sizes import Dim, Size, evaluate
 from .integer_sizes import integer_form
 from .layers import Layers, Tensor, is_narrowed

@@ -5,8 +5,8 @@ from __future__ import annotations
 from .._base.errors import Problem, dtype_name
 from .._ir.dtypes import DTYPES
 from .._ir.graph import Graph, Node
+from .._ir.ports import MOST_AXES
 from .._ir.registry import find_converter
-from .._ir.signature import MOST_AXES
 
 
 def check(graph: Graph) -> dict[Node, Problem]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from itertools import zip_longest
 
 from .._base.errors import dtype_name, tensor_text
-from .._ir.signature import Signature, range_text
+from .._ir.ports import range_text
+from .._ir.signature import Signature
 from .engine import Engine, Names
 from .export import manifest
 

@@ -7,7 +7,8 @@ from typing import Any, Sequence
 import torch
 
 from .. import _trt
-from .._ir.signature import Input, Output, Signature
+from .._ir.ports import Input, Output
+from .._ir.signature import Signature
 from .._ir.structure import Structure
 from .engine import Names, io_names, shape_range
 from .executor import Executor

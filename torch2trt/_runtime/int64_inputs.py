@@ -6,8 +6,9 @@ from typing import Mapping, Sequence
 
 import torch
 
+from .._ir.dtypes import INT32
 from .._ir.limits import Limit
-from .._ir.signature import INT32, Input
+from .._ir.ports import Input
 from .graphs import Addresses
 from .screening import Screen
 

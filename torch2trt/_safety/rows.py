@@ -16,7 +16,7 @@ import torch
 from .._base.trees import leaves
 from .._capture import Capture
 from .._ir.graph import Node, Value
-from .._ir.signature import Input
+from .._ir.ports import Input
 from .._ir.sizes import AxisRanges, Dim, Size, all_hold, evaluate
 from .._rewrite.decompose import decomposed
 

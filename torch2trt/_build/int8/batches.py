@@ -8,7 +8,7 @@ from typing import Any, Iterator, Sequence
 
 import torch
 
-from ..._ir.signature import Input
+from ..._ir.ports import Input
 from ..._ir.structure import NotRepresentable, Structure
 
 

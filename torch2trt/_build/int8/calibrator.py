@@ -10,8 +10,7 @@ import torch
 
 from ... import _trt
 from ..._base import files
-from ..._ir.dtypes import as_real, carrier
-from ..._ir.signature import beyond_int32
+from ..._ir.dtypes import as_real, beyond_int32, carrier
 from ..._ir.structure import Structure
 
 trt = _trt.library()

@@ -9,8 +9,8 @@ import torch
 from ..._capture import Capture, run_graph
 from ..._ir.graph import Node, Value
 from ..._ir.ops import BATCH_NORM
+from ..._ir.ports import axis_lengths
 from ..._ir.quantization import HIGHEST, Range, Ranges
-from ..._ir.signature import axis_lengths
 from ..._rewrite.int8.choice import is_residual_sum, weighted_operand
 from .batches import Batches
 from .cache import CalibrationCache

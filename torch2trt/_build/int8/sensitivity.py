@@ -13,8 +13,8 @@ import torch
 from ..._capture import Capture, Run
 from ..._ir.dtypes import as_real
 from ..._ir.graph import Node
+from ..._ir.ports import axis_lengths
 from ..._ir.quantization import HIGHEST, LOWEST, QUANTIZED, Ranges
-from ..._ir.signature import axis_lengths
 from ..._numerics.full_float32 import full_float32
 from ..._numerics.simulation import Simulation, in_groups
 from ..._rewrite import as_computed

@@ -10,7 +10,7 @@ import torch
 
 from ..._capture import Capture, run_graph
 from ..._capture.isolation.indices import IndexGuard
-from ..._ir.signature import axis_lengths
+from ..._ir.ports import axis_lengths
 from ..._numerics.eager import unless_eager_rejects
 from .batches import Batches
 

@@ -13,7 +13,7 @@ import torch
 from ..._base.errors import Location, Problem
 from ..._ir.graph import Graph, Value
 from ..._ir.ops import ASSERTED, CHOSEN
-from ..._ir.signature import Input
+from ..._ir.ports import Input
 from ..._ir.sizes import Lengths, Size
 from ..patching import substituted
 from ..rehearsal.runs import Run

@@ -14,7 +14,7 @@ import torch
 from ..._base.errors import Location, Problem, tensor_text
 from ..._ir.empty_calls import EmptyCalls, is_empty, shapes_at, zeros_text
 from ..._ir.graph import Graph
-from ..._ir.signature import Input, axis_lengths
+from ..._ir.ports import Input, axis_lengths
 from ..._ir.sizes import Condition, Lengths, Shape, all_hold, evaluate
 from ..._ir.structure import Structure
 from ..inputs import fresh_values

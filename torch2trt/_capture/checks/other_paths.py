@@ -11,7 +11,7 @@ from typing import Any, Iterator, Sequence
 import torch
 
 from ..._base.errors import Problem
-from ..._ir.signature import Input, axis_lengths
+from ..._ir.ports import Input, axis_lengths
 from ..._ir.sizes import evaluate
 from ..hidden_state.search import dependence_on_history
 from ..inputs import fresh_values

@@ -15,8 +15,8 @@ from ..._base.errors import ConversionError, FailsInEager, Location
 from ..._base.trees import leaves
 from ..._ir.custom_calls import SeenCall
 from ..._ir.ops import OFFSETS_ADVICE, OFFSETS_REFUSAL
+from ..._ir.ports import Input, axis_lengths, profile_count
 from ..._ir.recurrent import KINDS, packable
-from ..._ir.signature import Input, axis_lengths, profile_count
 from ..._ir.sizes import Lengths
 from ..._ir.structure import NotRepresentable, Structure
 from ..._ir.user_converters import Registration

@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 import torch
 
-from ..._ir.signature import Input
+from ..._ir.ports import Input
 from ..._ir.structure import Structure
 from ..patching import patched
 from ..state.ledger import Ledger

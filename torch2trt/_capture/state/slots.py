@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 import torch
 
 from ..._base.errors import Location, Problem, tensor_text
-from ..._ir.signature import Input
+from ..._ir.ports import Input
 from ..locations import run_at
 from .places import Place
 

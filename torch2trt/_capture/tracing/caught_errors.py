@@ -11,7 +11,7 @@ from ..._base.errors import Location, Problem
 from ..isolation.model_code import instructions, is_deliberate
 from ..locations import is_installed
 from ..rehearsal.runs import Rehearsal, Run
-from .symbols import UnknownArithmetic
+from .translation import UnknownArithmetic
 
 _ADVICE = "A dynamic size is not a Python int while it is traced. Compute this with arithmetic, or fix the axis."
 

@@ -25,42 +25,9 @@ from ..._ir.schemas import SYMBOLIC
 from ..._ir.sizes import MOST_VALUES, AxisRanges, Dim, Lengths, Size, evaluate, is_float
 from ..patching import ONE_THREAD, patched
 from .float_sizes import in_pythons_order
+from .translation import Translation, UnknownArithmetic
 
 _ABOUT_STRIDES = "IsNonOverlappingAndDenseIndicator"
-
-_OPS_BY_SYMPY_NAME = {
-    name: op
-    for op, names in {
-        "+": "Add RoundedSum",
-        "*": "Mul RoundedProduct",
-        "/": "IntTrueDiv FloatTrueDiv RoundedQuotient",
-        "//": "FloorDiv CleanDiv",
-        "%": "Mod PythonMod RoundedRemainder",
-        "**": "Pow PowByNatural FloatPow",
-        "sqrt": "RoundedRoot",
-        "log": "RoundedLog",
-        "log2": "RoundedLog2",
-        "max": "Max",
-        "min": "Min",
-        "==": "Equality",
-        "!=": "Unequality",
-        "<": "StrictLessThan",
-        "<=": "LessThan",
-        "and": "And",
-        "or": "Or",
-        "not": "Not",
-        "float": "ToFloat",
-        "floor": "floor FloorToInt",
-        "ceil": "ceiling CeilToInt",
-        "trunc": "TruncToInt",
-        "round": "RoundToInt",
-    }.items()
-    for name in names.split()
-}
-
-
-class UnknownArithmetic(Exception):
-    """A size was computed with a function that `Size` does not have."""
 
 
 @dataclass
@@ -133,7 +100,7 @@ class Symbols:
         self._env = _AnsweringShapeEnv(self._answer)
         self._lengths: dict[Any, Any] = {}
         self._answers: dict[Any, Any] = {}
-        self._sizes: dict[Any, Any] = {}
+        self._sizes = Translation()
         self._numbers: dict[Size, Any] = {}
         # Where torch can, it makes an extension that asks for a fake tensor's address raise instead of crash.
         # `check_torch` confirms that this took effect.
@@ -198,7 +165,7 @@ class Symbols:
             return size.renamed(names)
         node, symbols = self._numbers[size].node, {}
         for symbol in node.expr.free_symbols:
-            if (new := self._sizes[symbol].renamed(names)) not in self._numbers:
+            if (new := self._sizes.of(symbol).renamed(names)) not in self._numbers:
                 self._add_symbol(new, int(self._lengths[symbol]), -1)
             symbols[symbol] = self._numbers[new].node.expr
         kind = type(self._numbers[size])
@@ -236,7 +203,7 @@ class Symbols:
         """A `Size`, or a plain number where the value is fixed."""
         if not isinstance(number, SYMBOLIC):
             return number
-        size = self._translate(number.node.expr)
+        size = self._sizes.of(number.node.expr)
         if isinstance(number, torch.SymFloat) and isinstance(size, Size):
             size = Size("float", (size,))
         if isinstance(size, Size):
@@ -309,7 +276,7 @@ class Symbols:
         hints[symbol] = sympy.Integer(traced)
         # The true bounds would let torch settle questions in silence, and turn ranges into constants.
         self._env.var_to_range[symbol] = ValueRanges(least if sign else -(2**62), 2**62)
-        self._sizes[symbol] = size
+        self._sizes.define(symbol, size)
         self._numbers[size] = self._env.create_symintnode(symbol, hint=traced)
 
     def _answer(self, question: Any) -> Any:
@@ -322,12 +289,12 @@ class Symbols:
         if from_model and self._ones:
             answer = question.xreplace({**self._lengths, **self._ones})
         if from_model and self.branch and (answer is sympy.true or answer is sympy.false):
-            test, line = self._translate(question), self._locate()
+            test, line = self._sizes.of(question), self._locate()
             if self.is_counted(test) and (line.file, line.line) not in self.unbranched:
                 return sympy.true if self.branch(test) else sympy.false
         if (question, from_model) not in self.guards:
             try:
-                test = self._assertion(question, answer)
+                test = self._sizes.assertion(question, answer)
             except UnknownArithmetic:
                 if from_model or _ABOUT_STRIDES not in {type(call).__name__ for call in question.atoms(sympy.Function)}:
                     raise
@@ -335,33 +302,3 @@ class Symbols:
             self.guards[question, from_model] = Guard(test, self._locate(), from_model)
         self.guards[question, from_model].askers[self.asker] = None
         return answer
-
-    def _assertion(self, question: Any, answer: Any) -> Size:
-        if answer is sympy.true or answer is sympy.false:
-            test: Size = self._translate(question if answer else sympy.Not(question))
-            return test
-        return Size("==", (self._translate(question), self._translate(answer)))
-
-    def _translate(self, expr: Any) -> Any:
-        if expr.is_Integer:
-            return int(expr)
-        if expr.is_Number:
-            return float(expr)
-        if expr is sympy.true or expr is sympy.false:
-            return bool(expr)
-        if expr not in self._sizes:
-            self._sizes[expr] = self._translate_call(expr)
-        return self._sizes[expr]
-
-    def _translate_call(self, expr: Any) -> Any:
-        name = type(expr).__name__
-        if name in ("StrictGreaterThan", "GreaterThan"):
-            return self._translate(expr.reversed)
-        if name == "OpaqueUnaryFn_sqrt":
-            return Size("**", (self._translate(expr.args[0]), 0.5))
-        if name not in _OPS_BY_SYMPY_NAME:
-            raise UnknownArithmetic(f"{name} of a dynamic size is not supported")
-        op, args = _OPS_BY_SYMPY_NAME[name], [self._translate(arg) for arg in expr.args]
-        if op == "**" and isinstance(args[1], int) and args[1] > 0:
-            return Size.chain("*", args[:1] * args[1])
-        return Size(op, tuple(args)) if len(args) == 1 else Size.chain(op, args)

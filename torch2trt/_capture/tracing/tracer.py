@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import itertools
 import math
 import re
 import sys
-import traceback
-from typing import Any, Callable, Collection, Iterator, Sequence
+from typing import Any, Collection, Iterator, Sequence
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -17,16 +15,13 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
 from ..._base.errors import Location, Problem
-from ..._base.trees import leaves, replace_leaves
-from ..._ir.custom_calls import CustomCall, SeenCall
+from ..._base.trees import leaves
+from ..._ir.custom_calls import CustomCall
 from ..._ir.graph import Graph, Value
-from ..._ir.ops import CUSTOM
-from ..._ir.quantization import OBSERVER_ADVICE
+from ..._ir.ports import Input
 from ..._ir.schemas import SYMBOLIC
-from ..._ir.signature import Input
-from ..._ir.sizes import Dim, Lengths, Size, axis_name, evaluate
+from ..._ir.sizes import Dim, Lengths, Size
 from ..._ir.structure import NotRepresentable, Structure
-from ..._ir.user_converters import Registration
 from ..isolation.holders import Holder
 from ..isolation.messages import uses_a_tensors_text
 from ..isolation.model_code import STATE_ADVICE, Stopped, is_deliberate, model_lines
@@ -41,6 +36,7 @@ from ..rehearsal.runs import LOOP_ADVICE, MOST_OPS, TOO_MANY_OPS, Run, step_name
 from ..rehearsal.with_state import RehearsalWithState
 from .caught_errors import unnoted
 from .counts import whole_batched_nms
+from .custom_calls import CustomCalls
 from .disguise import Disguise
 from .found_state import note_other_tensors, note_slots
 from .functional import without_writes
@@ -53,6 +49,7 @@ from .replacements.recurrent import PACKED_CHECKS
 from .replacements.table import replacements
 from .symbols import Symbols
 from .truths import TruthRecorder
+from .untraceable import explained
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "__rmatmul__")
 _VALUE_READS = ("tolist", "item", "__bool__", "__int__", "__float__", "__index__", "__contains__")
@@ -103,7 +100,7 @@ class Tracer(TorchFunctionMode):
         self._assertions: list[torch.Tensor] = []
         self._results = self._tests = 0
         self._replacements = replacements(self.symbols)
-        self._runs = runs  # the sample first, and the greatest shapes last if there are custom calls
+        self._runs = runs
 
     def trace(self, inputs: Sequence[Input], rewires: bool) -> None:
         symbols, path, graph = self.symbols, self.path, self.recorder.graph
@@ -158,7 +155,9 @@ class Tracer(TorchFunctionMode):
             autocast = [] if has_cuda else [(torch.autocast, "__init__", self._autocast)]
             substitutes = [*autocast, *PACKED_CHECKS]
             with self._rehearsal.sandbox.restored() as visit, substituted(substitutes), whole_batched_nms(self.symbols):
-                routed = self._rehearsal.interceptor.routed_to(self._custom_call)
+                routed = self._rehearsal.interceptor.routed_to(
+                    CustomCalls(self.recorder, self.symbols, self._runs, self.calls)
+                )
                 code_run = self._rehearsal.sandbox.python_run() if self._follows_python else []
                 followed = python_followed(self.symbols, code_run, only_types=not rewires)
                 disguised = disguise.worn() if self._follows_python else contextlib.nullcontext()
@@ -323,17 +322,8 @@ class Tracer(TorchFunctionMode):
                 self.recorder.problems.append(Problem(what, location or Location(), STATE_ADVICE))
 
     def untraceable(self, error: BaseException) -> Problem:
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if any(frame.f_globals.get("__name__") == "torch.ao.quantization.observer" for frame in frames):
-            what = "This observer is on, so each call changes its scale."
-            return Problem(what, self._locator.of_error(error), OBSERVER_ADVICE)
-        if any(frame.f_code is copy.deepcopy.__code__ for frame in frames):
-            what = "This makes a deep copy during the call, which cannot be traced."
-            return Problem(what, self._locator.of_error(error), _advice_for_a_copy(self._rehearsal.sandbox.model))
-        summary = (str(error).strip().splitlines() or [""])[0]
-        what = f"This runs in eager but cannot be traced ({type(error).__name__}: {summary})."
-        hint = "A dynamic size is not a Python int while it is traced. " if self.symbols.ranges.bounds else ""
-        return Problem(what, self._locator.of_error(error), hint + OPAQUE_ADVICE)
+        is_dynamic = bool(self.symbols.ranges.bounds)
+        return explained(error, self._locator.of_error(error), self._rehearsal.sandbox.model, is_dynamic)
 
     def _autocast(
         self, real: Any, cast: Any, device_type: str, dtype: Any = None, enabled: bool = True, *more: Any, **named: Any
@@ -343,57 +333,3 @@ class Tracer(TorchFunctionMode):
             advice = "Convert on the GPU, or remove the autocast and pass fp16_mode=True."
             self.recorder.problems.append(Problem(what, self._locator.here(), advice))
         real(cast, device_type, dtype, enabled, *more, **named)
-
-    def _custom_call(self, registration: Registration, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self.symbols.is_inside_torch:
-            return function(*args, **kwargs)
-        with self.symbols.inside_torch():
-            return self._record_custom_call(registration, function, (args, kwargs))
-
-    def _record_custom_call(self, registration: Registration, function: Callable[..., Any], arguments: Any) -> Any:
-        number = len(self.calls)
-        seen = [run.custom_calls[number] for run in self._runs if number < len(run.custom_calls)]
-        if len(seen) < len(self._runs) or len({(id(call.registration), _ranks(call)) for call in seen}) > 1:
-            self.recorder.stop(f"{registration.method_str} is not called in the same way for every input.")
-        if leaves(torch.SymFloat, arguments):
-            self.recorder.stop(f"{registration.method_str} is given a float computed from a dynamic size.")
-        tensors, sizes = leaves(torch.Tensor, arguments), leaves(torch.SymInt, arguments)
-        results = [self._custom_result(number, index, seen) for index in range(len(_ranks(seen[0])))]
-        size_samples = [evaluate(self.symbols.size(size), self._runs[0].lengths) for size in sizes]
-        self.calls.append(CustomCall(seen[0], function, arguments, results, size_samples))
-        made = CUSTOM(tensors, sizes, number)
-        for index, position in {key: value for call in seen for key, value in call.written.items()}.items():
-            made[index] = tensors[position].copy_(made[index])
-        return replace_leaves(torch.Tensor, made, seen[0].result)
-
-    def _custom_result(self, number: int, index: int, seen: Sequence[SeenCall]) -> Value:
-        """An axis whose length differed between eager runs gets its length from the user's layers."""
-        tensors = [leaves(torch.Tensor, call.result)[index] for call in seen]
-        shape: list[int | Size] = []
-        for axis, lengths in enumerate(zip(*(tensor.shape for tensor in tensors))):
-            if len(set(lengths)) == 1:
-                shape.append(lengths[0])
-                continue
-            name = axis_name(f"{seen[0].registration.name}#{number}[{index}]", axis)
-            by_shape: dict[Any, int] = {}
-            for run, length in zip(self._runs, lengths):
-                run.lengths[name] = length
-                if by_shape.setdefault(tuple(tensor.shape for tensor in run.inputs), length) != length or not length:
-                    method = seen[0].registration.method_str
-                    self.recorder.stop(f"{method} has a result whose shape depends on a tensor's values.")
-            shape.append(self.symbols.new_axis(name, min(lengths), max(lengths), lengths[-1]))
-        return Value(tuple(shape), tensors[0].dtype, tensors[0].device)
-
-
-def _advice_for_a_copy(model: object) -> str:
-    """A library's predictor copies the network that it wraps, as it sets itself up."""
-    children = [name for name, _ in model.named_children()] if isinstance(model, torch.nn.Module) else []
-    network = f"its .{children[0]}" if len(children) == 1 else "that network"
-    return (
-        f"If this object wraps a network with steps of its own before and after it, convert {network} in its place.\n"
-        "Otherwise make the copy in __init__, or use clone() for a tensor."
-    )
-
-
-def _ranks(call: SeenCall) -> tuple[int, ...]:
-    return tuple(tensor.ndim for tensor in leaves(torch.Tensor, call.result))

@@ -14,7 +14,7 @@ from ..._base.errors import dtype_name
 from ..._capture import Capture, Run
 from ..._ir.dtypes import as_real
 from ..._ir.graph import Value
-from ..._ir.signature import Output
+from ..._ir.ports import Output
 from ..decisions import Ranking
 from ..eager import of_graph
 from ..oracle import Oracle

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from ..._ir.pixels import Scaling
-from ..._ir.signature import Input, Signature
+from ..._ir.ports import Input
+from ..._ir.signature import Signature
 from . import folder
 
 _NETWORK_MODES = {"int8": 1, "half": 2}  # otherwise 0

@@ -9,7 +9,8 @@ from typing import Any, Dict, Sequence
 from ... import _trt
 from ..._base.errors import dtype_name
 from ..._ir.dtypes import engine_shape
-from ..._ir.signature import INDEX_OUTPUT, LENGTHS_OUTPUT, OVERFLOW_OUTPUT, OVERFLOW_THRESHOLD, Input, Output, Signature
+from ..._ir.ports import Input, Output
+from ..._ir.signature import INDEX_OUTPUT, LENGTHS_OUTPUT, OVERFLOW_OUTPUT, OVERFLOW_THRESHOLD, Signature
 from ..._ir.sizes import Size
 from ..engine import Engine, Platform, io_names, shape_range
 

@@ -15,8 +15,8 @@ from ..._base.trees import leaves
 from ..._capture.isolation.tensors import address
 from ..._capture.patching import ONE_THREAD
 from ..._ir.dtypes import DTYPES
+from ..._ir.ports import MOST_AXES
 from ..._ir.schemas import acceptable, by_name, written_tensors
-from ..._ir.signature import MOST_AXES
 from .graph import Op, Values
 
 NEEDS_GRADIENTS = "It needs gradients, and an engine has none. For inference, call the model under torch.no_grad()."

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from ..._capture.inputs import drawn, within_limits
-from ..._ir.signature import Input, Signature, axis_lengths
+from ..._ir.ports import Input, axis_lengths
+from ..._ir.signature import Signature
 from ..._ir.sizes import Lengths, Size, all_hold, evaluate
 from ..._numerics.oracle import Oracle
 from .subject import Call
