@@ -93,7 +93,12 @@ def test_a_custom_converter_is_never_cached(builds, folder):
     assert not folder.exists()
 
 
-def test_a_damaged_file_is_replaced(folder):
+@pytest.fixture
+def any_bytes_load(monkeypatch):
+    monkeypatch.setattr(engine_cache, "_loads", lambda plan: True)
+
+
+def test_a_damaged_file_is_replaced(folder, any_bytes_load):
     engine_cache.saved_or_built("key", lambda: b"first")
     (path,) = folder.iterdir()
     path.write_bytes(path.read_bytes()[:-1])
@@ -101,13 +106,11 @@ def test_a_damaged_file_is_replaced(folder):
     assert engine_cache.saved_or_built("key", lambda: b"third") == b"second"
 
 
-def test_an_engine_that_tensorrt_refuses_is_replaced():
-    def loads(plan):
-        return plan != b"first"
-
+def test_an_engine_that_tensorrt_refuses_is_replaced(monkeypatch):
+    monkeypatch.setattr(engine_cache, "_loads", lambda plan: plan != b"first")
     engine_cache.saved_or_built("key", lambda: b"first")
-    assert engine_cache.saved_or_built("key", lambda: b"second", loads) == b"second"
-    assert engine_cache.saved_or_built("key", lambda: b"third", loads) == b"second"
+    assert engine_cache.saved_or_built("key", lambda: b"second") == b"second"
+    assert engine_cache.saved_or_built("key", lambda: b"third") == b"second"
 
 
 @pytest.mark.gpu
@@ -125,7 +128,7 @@ def test_a_folder_that_cannot_be_written_is_no_error(folder):
     assert engine_cache.saved_or_built("key", lambda: b"engine") == b"engine"
 
 
-def test_the_least_used_engines_make_room(folder, monkeypatch):
+def test_the_least_used_engines_make_room(folder, monkeypatch, any_bytes_load):
     monkeypatch.setattr(engine_cache, "MOST_BYTES", 1000)
     for age, key in enumerate(["used again", "forgotten"]):
         engine_cache.saved_or_built(key, lambda: bytes(400))

@@ -57,16 +57,4 @@ def _plan(request: Request, made: Definition, messages: list[str]) -> Any:
         return make_plan()
     setting = timing_cache.setting(made.config), request.options.for_profiling
     key = engine_cache.fingerprint(made.digest, request.ports, made.network, setting)
-    return engine_cache.saved_or_built(key, make_plan, _loads)
-
-
-def _loads(saved: Any) -> bool:
-    """The key cannot cover all that TensorRT checks, such as the driver, or a patched library with the same version."""
-    if not _trt.has_gpu():
-        return True
-    try:
-        with _trt.muted():
-            Engine(saved).load()
-    except RuntimeError:
-        return False
-    return True
+    return engine_cache.saved_or_built(key, make_plan)

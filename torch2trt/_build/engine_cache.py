@@ -15,6 +15,7 @@ from .._base import cache
 from .._base.trees import map_leaves
 from .._ir.graph import Graph, Value
 from .._ir.ports import Input
+from .._runtime.engine import Engine
 
 MOST_BYTES = 1 << 30
 
@@ -40,10 +41,10 @@ def _digest(parts: Iterable[object]) -> str:
     return digest.hexdigest()
 
 
-def saved_or_built(key: str, build: Callable[[], Any], loads: Callable[[Any], bool] = lambda plan: True) -> Any:
-    """A file that is damaged, cannot be written, or holds an engine that TensorRT no longer `loads` is no error."""
+def saved_or_built(key: str, build: Callable[[], Any]) -> Any:
+    """A file that is damaged, cannot be written, or holds an engine that TensorRT no longer loads is no error."""
     path = cache.folder("engines") / f"{key}.engine"
-    if (saved := cache.read_checked(path)) and loads(saved):
+    if (saved := cache.read_checked(path)) and _loads(saved):
         with contextlib.suppress(OSError):
             os.utime(path)
         return saved
@@ -54,6 +55,18 @@ def saved_or_built(key: str, build: Callable[[], Any], loads: Callable[[Any], bo
             cache.write_checked(path, plan)
             _drop_the_least_used(path.parent)
     return plan
+
+
+def _loads(saved: Any) -> bool:
+    """The key cannot cover all that TensorRT checks, such as the driver, or a patched library with the same version."""
+    if not _trt.has_gpu():
+        return True
+    try:
+        with _trt.muted():
+            Engine(saved).load()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _drop_the_least_used(folder: Path) -> None:

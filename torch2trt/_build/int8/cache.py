@@ -11,22 +11,27 @@ from typing import Any, Callable
 from ..._base import files
 
 _FORMAT_VERSION = 2  # only of ranges. A table is still in version 1
+_KEYS = {"format_version", "owner", "calibration"}
 
 
 def holds_a_table(path: str | os.PathLike[str] | None) -> bool:
-    """Whether the file is a calibrator's, whose table is text. `read` says what is wrong with a bad file."""
-    try:
-        return path is not None and isinstance(json.loads(Path(path).read_bytes())["calibration"], str)
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
+    """Whether the file is a calibrator's, whose table is text."""
+    return isinstance(_entries(path).get("calibration"), str)
 
 
 def predates_following(path: str | os.PathLike[str] | None) -> bool:
     """Whether the file is from a version that took `min`, or a slice that clamps, for a branch on sizes."""
+    saved = _entries(path)
+    return bool(saved) and not saved.get("follows_python")
+
+
+def _entries(path: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """Empty if there is no file, or it is not one of ours."""
     try:
-        return path is not None and not json.loads(Path(path).read_bytes()).get("follows_python")
-    except (OSError, ValueError, AttributeError):
-        return False
+        saved = json.loads(Path(path).read_bytes()) if path and os.path.exists(path) else {}
+        return {**saved, "format_version": int(saved["format_version"])} if set(saved) >= _KEYS else {}
+    except (ValueError, TypeError):
+        return {}
 
 
 @dataclass(frozen=True)
@@ -39,19 +44,16 @@ class CalibrationCache:
         """None if there is no file yet."""
         if self.path is None or not os.path.exists(self.path):
             return None
-        try:
-            saved = json.loads(Path(self.path).read_bytes())
-            version, owner, calibration = int(saved["format_version"]), saved["owner"], saved["calibration"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{self.path} is not a calibration cache of torch2trt's. Name another file.") from error
-        if version > _FORMAT_VERSION:
+        if not (saved := _entries(self.path)):
+            raise ValueError(f"{self.path} is not a calibration cache of torch2trt's. Name another file.")
+        if (version := saved["format_version"]) > _FORMAT_VERSION:
             raise ValueError(f"{self.path} has format version {version}. Upgrade torch2trt, or name another file.")
-        if owner != self.owner:
+        if saved["owner"] != self.owner:
             raise ValueError(
                 f"{self.path} was calibrated for another model, weights, shapes or TensorRT. "
                 "Delete it to calibrate again, or name another file."
             )
-        return self.adapted(calibration)
+        return self.adapted(saved["calibration"])
 
     def is_anothers(self) -> bool:
         """Whether `read` would refuse the file."""
