@@ -385,6 +385,7 @@ class WarmingUp(nn.Module):
         (lambda x: float(x.max()), lambda top: math.sqrt(top) * 2 > 50),
         (lambda x: x[0].tolist(), lambda row: max(row) > 50),
         (rows, lambda found: not len(found)),
+        (lambda x: (float(x.max()), rows(x))[1], lambda found: not len(found)),
         (lambda x: rows(x).shape[0], lambda count: count - 1 < 0),
         (lambda x: len(rows(x)), lambda count: 0.5 * count > 20),
         (lambda x: rows(x).shape[0], lambda count: operator.lt(20.5, count)),

@@ -136,8 +136,9 @@ class Lineage(TorchDispatchMode):
 
 def _storage_of(tensor: torch.Tensor) -> int:
     """A mask that keeps no rows gives a tensor with no address."""
-    is_empty = tensor.layout == torch.strided and not tensor.numel()
-    return address(tensor) or (-tensor.untyped_storage()._cdata if is_empty else 0)
+    with torch._C.DisableTorchFunction():  # or torch 2.1, while it indexes, would show this question as the model's
+        is_empty = tensor.layout == torch.strided and not tensor.numel()
+        return address(tensor) or (-tensor.untyped_storage()._cdata if is_empty else 0)
 
 
 def _makes_a_count(op: Any, arguments: dict[str, Any]) -> bool:

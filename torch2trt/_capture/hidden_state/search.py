@@ -146,7 +146,15 @@ class _Search:
         state, known_code = self._sandbox.snapshot(), self._sandbox.count_functions()
         before = self._changes.fingerprints(state)
         self._opaque.note(state)
-        if not self._compare(trial, state):
+        try:
+            has_result = self._compare(trial, state)
+        except Lost:
+            if self._sandbox.count_functions() == known_code:
+                raise
+            trial.state.restore()  # code that ran for the first time had no stand-ins among its globals yet
+            yield replace(trial, state=self._sandbox.snapshot())
+            return
+        if not has_result:
             yield from [trial] * self._course.savers.has_news
             return
         choices, after = self._course.choices, self._sandbox.snapshot()
@@ -154,7 +162,7 @@ class _Search:
         has_new_code = self._sandbox.count_functions() > known_code  # so `before` lacks that code's globals
         is_news = self._changes.note(before, after) | self._opaque.note(after) | self._course.savers.has_news
         if is_news or has_new_code or (trial.is_first_call and not trial.blame):
-            for flipped in {(), trial.flipped}:
+            for flipped in dict.fromkeys([(), trial.flipped]):
                 yield replace(trial, state=after, flipped=flipped, is_first_call=False)
         if not trial.length and (growing := set(self._changes.growing(after))) - set().union(*self._grown):
             self._grown[frozenset(growing)] = after
