@@ -86,6 +86,57 @@ def test_at_every_scale_the_result_is_eagers_or_the_call_fails(name):
             runner(converted)(unit * limit * 1.2)
 
 
+def filled_in_place(x):
+    y = x.clone()
+    y[y == -1] = 1e5
+    return y
+
+
+RARE_VALUES = {
+    "where": (lambda x: torch.where(x == 255, 1e5, x), 255),
+    "masked_fill": (lambda x: x.masked_fill(x == -1, 1e5), -1),
+    "a write": (filled_in_place, -1),
+    "masked_scatter": (lambda x: x.masked_scatter(x == -1, torch.full_like(x, 1e5)), -1),
+    "a scattered number": (lambda x: torch.cat([x, x], 1).scatter(1, (x != -1).long() * 3, 1e5)[:, :3], -1),
+    "a choice by index": (lambda x: torch.cat([x, x * 1e5], 1).gather(1, (x == -1).long() * 3), -1),
+    "a product with the mask": (lambda x: x + (x == 3) * 1e5, 3),
+    "a band": (lambda x: torch.where((x < 3) | (x > 3.1), x, 1e5), 3.05),
+    "a gain": (lambda x: torch.where(x != 4, x, x * 3e4), 4),
+}
+
+
+@pytest.mark.parametrize("name", RARE_VALUES)
+def test_a_large_value_that_one_rare_input_brings_is_never_lost(name):
+    front, code = RARE_VALUES[name]
+    model = as_module(Net(lambda x, body: body(front(x)), body=stack(0.01, 1)))
+    rare = on_device(torch.rand(SHAPE))
+    rare[0, 0, 0, 0] = code
+    for sample in (torch.ones(SHAPE), rare):
+        assert_near_eager(convert(model, sample, fp16_mode=True), model, rare)
+
+
+def test_a_pole_of_tan_raises_until_the_sample_is_near_one():
+    model = as_module(Net(lambda x, body: body(x.tan()), body=stack(0.01, 1)))
+    steep = on_device(torch.full(SHAPE, 1.57079))
+    with pytest.raises(ValueError, match="Convert the model on such a sample"):
+        runner(convert(model, torch.ones(SHAPE), fp16_mode=True))(steep)
+    assert_near_eager(convert(model, steep, fp16_mode=True), model, steep)
+
+
+def test_a_narrow_peak_that_only_the_sample_meets_fits():
+    model = as_module(Net(lambda x, body: body(1e5 * torch.exp(-100 * (x - 3) ** 2)), body=stack(0.01, 1)))
+    x = on_device(torch.rand(SHAPE))
+    x[0, 0, 0, 0] = 3
+    assert_near_eager(convert(model, x, fp16_mode=True), model, x)
+
+
+def test_a_side_that_the_trials_meet_is_not_forced_on_other_values():
+    model = as_module(Net(lambda x, body: body(torch.where(x < -20, x.exp(), x)), body=stack(1, 1)))
+    converted = convert(model, torch.ones(SHAPE), fp16_mode=True, widen_sums=False)
+    assert set(convolution_types(converted)) == {trt.float16}
+    assert_near_eager(converted, model, on_device(torch.rand(SHAPE) * 50))
+
+
 def test_each_input_has_a_limit_of_its_own():
     def forward(image, time, tokens, body, words):
         return body(image + time.sin() + words(tokens).mean())

@@ -229,7 +229,8 @@ class Exposure:
             return row
         if self.has_half and (divisor := ops.pole_operand(node)) and divisor not in self._statistics:
             # No trial lands on 1 / eps, so that counts as infinite. A norm shrinks with what it divides.
-            row[(self._row(divisor).abs() < _NEAR_ZERO) & (row.abs() > _STEEP)] *= math.inf
+            is_near_the_pole = (self._row(divisor).abs() < _NEAR_ZERO) | (name == "tan")
+            row[is_near_the_pole & (row.abs() > _STEEP)] *= math.inf
         if name in ("add", "sub", "rsub") and (row < 0).any() and (row > 0).any():  # so it may be 0 too
             row[row.abs().topk(_ROW // 16, largest=False).indices] = 0
         if y.dtype == torch.float16:

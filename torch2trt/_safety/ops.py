@@ -28,6 +28,9 @@ PICKS = _names(
     "replication_pad1d replication_pad2d replication_pad3d amax amin max min topk sort max_pool2d_with_indices "
     "median nanmedian kthvalue cummax cummin max_pool3d_with_indices adaptive_max_pool chosen"
 )
+WRITES = _names(
+    "index_put masked_scatter scatter scatter_add scatter_reduce index_copy index_add index_fill index_reduce put"
+)
 AVERAGES = _names("mean adaptive_avg_pool avg_pool2d avg_pool3d interpolate")
 SUMS = _names("sum cumsum")
 SPREADS = _names("var linalg_vector_norm _cdist_forward _pdist_forward")

@@ -43,6 +43,24 @@ def reaches_floats(graph: Graph, x: Value) -> bool:
     return any(y.dtype.is_floating_point for y in reached)
 
 
+def varying(graph: Graph) -> set[Value]:
+    """The values that follow the inputs' values."""
+    found = set(graph.inputs)
+    for node in graph.nodes:
+        if node.op_name not in ops.IGNORES_VALUES and not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def conditions_before(graph: Graph, nodes: Collection[Node]) -> set[Value]:
+    """The bool tensors that follow the inputs' values, and that choose or weigh what these nodes are given."""
+    needed: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if node in nodes or not needed.isdisjoint(node.outputs):
+            needed.update(ops.data_of(node))
+    return {x for x in needed & varying(graph) if x.dtype == torch.bool}.difference(graph.inputs)
+
+
 def masks_among(graph: Graph) -> set[Value]:
     """The inputs that are only ever added to attention's scores. They may hold -inf, whatever the sample does."""
     used_otherwise = set(graph.outputs)

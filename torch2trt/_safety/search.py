@@ -54,6 +54,7 @@ class Search:
         taken.update((x, taken[x] | views[0][y].non_finite) for x, y in self._next_state.items())
         self._images: list[Source] = [x for x in graph.inputs if len(x.shape) > 2]
         self._near_poles = roles.near_poles(graph)
+        self._unmet = set(itertools.product(roles.conditions_before(graph, self._headroom.in_half), (False, True)))
         self._underflowing = underflowing(graph, captured)
         self._beyond_half = list(self._underflowing)
         self._exposure = Exposure(graph, views[0], self._seen, taken, smallest, doubted, self._has_half)
@@ -145,6 +146,7 @@ class Search:
         """Returns the values that may overflow in eager itself."""
         by_pattern = {pattern: self._run(pattern, self._least) for pattern in self._patterns}
         outcomes = list(itertools.chain(*by_pattern.values()))
+        outcomes += [Outcome({x: extent.peak for x, extent in self._seen.items()})] * self._has_half
         delicate = (node for node in self._near_poles if node.precision == torch.float16)
         crowded = self._headroom.make_room(outcomes, also=delicate)
         self._beyond_half += crowded
@@ -196,7 +198,11 @@ class Search:
         return max(self._headroom.load(outcome) for pattern in patterns for outcome in self._run(pattern, magnitudes))
 
     def _run(self, pattern: str, magnitudes: Magnitudes) -> list[Outcome]:
-        return [trials.run(pattern, magnitudes, self._exposure, {}) for trials in self._trials]
+        """No pattern lands on a sensor's code for a hole. So an answer that no trial has met is planted in another."""
+        outcomes = [trials.run(pattern, magnitudes, self._exposure, {}) for trials in self._trials]
+        self._unmet.difference_update(*(outcome.answers for outcome in outcomes))
+        unmet = dict(sorted(self._unmet, key=lambda pair: pair[1]))
+        return outcomes + [trials.run(pattern, magnitudes, self._exposure, unmet) for trials in self._trials if unmet]
 
     def _limit(self, x: Value, magnitudes: Magnitudes) -> Limit | None:
         if x.dtype.is_floating_point:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from dataclasses import dataclass, field
-from typing import Any, Mapping, Sequence, Union
+from typing import Any, Collection, Mapping, Sequence, Union
 
 import torch
 
@@ -19,13 +19,15 @@ from .._ir.limits import peak
 from .._ir.ops import ATTENTION, CHOSEN
 from .._ir.recurrent import RECURRENCE
 from .._ir.safeguards import factors_of
+from .._ir.schemas import scalar_operands
 from .._numerics.eager import unless_eager_rejects
-from . import ops
+from . import ops, roles
 from .exposure import Exposure
 from .extents import Extent
 from .tape import Drawn, Place, Tape
 
 Source = Union[Value, Node]  # an input, or a product whose operands are checked
+_WITHIN_THE_MARGIN = 2
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Outcome:
     scores: dict[Node, float] = field(default_factory=dict)  # the peak of those inside each attention or recurrence
     operands: dict[Node, float] = field(default_factory=dict)  # the magnitudes that checked products were given
     overflowed: set[Value] = field(default_factory=set)
+    answers: set[tuple[Value, bool]] = field(default_factory=set)  # that each bool tensor had somewhere
 
     def peak_at(self, place: Place) -> float:
         return self.peaks.get(place, 0.0) if isinstance(place, Value) else self.scores.get(place, 0.0)
@@ -48,7 +51,8 @@ class Trials:
     def __init__(self, graph: Graph, run: Run, custom_calls: Sequence[CustomCall]) -> None:
         self._graph, self._run, self._custom_calls = graph, run, custom_calls
         self.lengths, self.device = run.lengths, run.inputs[0].device
-        self._tables = _tables_read(graph)
+        self._steered = set(_steered(graph))
+        self._tables = _tables_read(self._steered)
         self._steering = {node: set(node.inputs if ops.is_opaque(node) else ops.steering(node)) for node in graph.nodes}
         named = [x for node in graph.nodes if ops.is_opaque(node) for x in leaves(Value, node.kwargs)]
         self._unvaried = set(graph.pruned(named).used_values())  # keywords cannot be held, so their sources are
@@ -80,7 +84,8 @@ class Trials:
         planted: Mapping[Value, float],
         tape: Tape | None = None,
     ) -> Outcome:
-        """NaN and infinities do not get past the checked products. A `planted` number fills half of its input.
+        """NaN and infinities do not get past the checked products. A `planted` number fills half of its input, and
+        a planted truth fills its condition where the pattern is positive.
 
         A tape's values take the pattern's place. Half is then computed in float32, to show how far it overflows.
         """
@@ -118,6 +123,10 @@ class Trials:
             return _in_float32(node, args) if tape and not ops.is_opaque(node) else args
 
         def measured(node: Node | None, y: Value, tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.dtype == torch.bool and y in planted:
+                return tensor.masked_fill(drawn(pattern, tensor.float(), generator) > 0, planted[y])
+            if tensor.dtype == torch.bool and tensor.numel():
+                outcome.answers.update([(y, bool(tensor.any())), (y, bool(tensor.all()))])
             if not tensor.is_floating_point():
                 return tensor
             tensor = tensor * min(gains[node], torch.finfo(tensor.dtype).max) if gains.get(node) else tensor
@@ -139,6 +148,8 @@ class Trials:
                 results = [torch.where(args[1].abs() >= args[2].abs(), args[1], args[2])]  # either may be taken
             if node in self._tables:  # any of its rows may be the next to be looked up
                 results = [harsh(node.outputs[0], results[0], self._tables[node])]
+            elif node in self._steered:
+                results = [_as_large_as_any_operand(node, args, results[0]), *results[1:]]
             if tape and node.op_name == "_to_copy" and results[0].dtype == torch.float16:
                 results = [args[0].float()]
             results = [measured(node, y, tensor) for y, tensor in zip(node.outputs, results)]
@@ -163,16 +174,29 @@ class Trials:
         return outcome
 
 
-def _tables_read(graph: Graph) -> dict[Node, float]:
-    """The lookups in a constant by the inputs' values, and that constant's peak."""
-    varying, tables = set(graph.inputs), {}
-    for node in graph.nodes:
-        if not varying.isdisjoint(node.inputs):
-            varying.update(node.outputs)
-        table = node.args[0].constant if node.op_name in ops.PICKS and isinstance(node.args[0], Value) else None
-        if table is not None and table.is_floating_point() and not varying.isdisjoint(ops.steering(node)):
-            tables[node] = peak(table)
-    return tables
+def _steered(graph: Graph) -> list[Node]:
+    """The reads and writes of floats whose places follow the inputs' values."""
+    varying = roles.varying(graph)
+    moves = (node for node in graph.nodes if node.op_name in ops.PICKS | ops.WRITES)
+    return [n for n in moves if n.outputs[0].dtype.is_floating_point and not varying.isdisjoint(ops.steering(n))]
+
+
+def _tables_read(steered: Collection[Node]) -> dict[Node, float]:
+    """The lookups in a constant, and that constant's peak."""
+    tables = ((node, node.args[0].constant) for node in steered if node.op_name in ops.PICKS)
+    return {node: peak(table) for node, table in tables if table is not None}
+
+
+def _as_large_as_any_operand(node: Node, args: Any, result: torch.Tensor) -> torch.Tensor:
+    """The places are held to one run's, and other places may bring any of them into the result."""
+    floats = [x for x in leaves(torch.Tensor, args) if x.is_floating_point()]
+    fills = [abs(n) for n in scalar_operands(node.op, args, node.kwargs) if math.isfinite(n)]
+    if (fill := max([0, *fills, *(peak(x) for x in floats[1:] if not x.ndim)])) > _WITHIN_THE_MARGIN * peak(args[0]):
+        return torch.full_like(result, fill)
+    largest, reached = max(map(peak, floats)), peak(result)
+    if largest <= _WITHIN_THE_MARGIN * reached:
+        return result
+    return result / reached * largest if reached else result + largest
 
 
 def _in_float32(node: Node, args: Any) -> Any:
