@@ -74,7 +74,7 @@ def test_q_and_dq_round_and_saturate():
     model, data = nn.Conv2d(1, 8, 1, bias=False), torch.full((1, 1, 1, 4), 2.0)
     nn.init.ones_(model.weight)
     converted = convert(model, data, int8_mode=True, int8_calib_dataset=data)
-    steps = runner(converted)(torch.tensor([[[[0.4, 7.6, 500, -500]]]]) * 2 / 127) * 127 / 2
+    steps = runner(converted)(torch.tensor([[[[0.4, 7.6, 250, -250]]]]) * 2 / 127) * 127 / 2
     assert steps[0, 0, 0].tolist() == pytest.approx([0, 8, 127, -128], abs=1e-4)
 
 

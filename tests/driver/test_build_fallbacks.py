@@ -143,7 +143,7 @@ class TestInt8WhereThereIsACalibrator:
     def tables(self, monkeypatch):
         def calibrating(builder, config, batches, algorithm, cache):
             tables.append(cache.read())
-            cache.write("table")
+            cache.write("table", batches.peaks)
             return contextlib.nullcontext()
 
         tables = []

@@ -19,6 +19,7 @@ from support import (
     refusal,
     runner,
 )
+from support.checking import checked_conversions
 from support.ranges import assert_near_eager, convolution_types, stack
 from torch2trt import _trt, trt
 from torch2trt._driver import precautions
@@ -259,6 +260,24 @@ def test_int8_refuses_inputs_on_another_scale_than_its_calibration(dtype):
     assert runner(converted)(x + 9).isfinite().all()
     with pytest.raises(OverflowError):
         runner(converted)(x * 255)
+
+
+def test_int8_takes_all_of_its_calibration_data_and_little_more_also_from_a_file(tmp_path):
+    model, faint = stack(1, 1), on_device(torch.rand(SHAPE) / 100)
+    options = {"int8_mode": True, "int8_calib_cache": tmp_path / "calibration.json"}
+    for data in ([faint] * 9 + [faint * 3], None):
+        with checked_conversions():
+            converted = convert(model, floats(*SHAPE), int8_calib_dataset=data, **options)
+        assert engine_of(converted).signature.precision == "int8"
+        assert runner(converted)(faint * 3).isfinite().all()
+        with pytest.raises(OverflowError, match="calibrate it on those"):
+            runner(converted)(faint * 7)
+
+
+def test_int8_leaves_alone_an_input_that_reaches_no_product():
+    model = as_module(Net(lambda x, width, body: body(x) * width, body=stack(1, 1)))
+    x, width = on_device([torch.rand(SHAPE), torch.ones(1)])
+    assert runner(convert(model, x, width, int8_mode=True))(x, width * 1920).isfinite().all()
 
 
 def test_int8_that_was_calibrated_on_dark_bytes_refuses_bright_ones():

@@ -18,7 +18,8 @@ def recorded_tables(patch):
 
     def calibrating(builder, config, batches, algorithm, cache):
         if cache.read() is None:
-            cache.write("heading\n" + "".join(f"{name}: {n}\n" for n, name in enumerate(convolved(networks[0]))))
+            lines = (f"{name}: {n}\n" for n, name in enumerate(convolved(networks[0])))
+            cache.write("heading\n" + "".join(lines), batches.peaks)
         tables.append(dict(line.split(": ") for line in cache.read().splitlines()[1:]))
         return contextlib.nullcontext()
 

@@ -12,6 +12,7 @@ import torch
 
 from .._base.errors import tensor_text
 from .._capture import state_of
+from .._capture.inputs import within_limits
 from .._capture.locations import call_model
 from .._ir.structure import Structure
 from ..trt_module import TRTModule
@@ -29,7 +30,7 @@ def run(options: argparse.Namespace) -> Outcome:
     signature = file.load()
     inputs = samples.for_engine(options, signature)
     if inputs is None:
-        inputs = samples.structure_of(signature).unflatten(samples.random(signature.inputs))
+        inputs = samples.structure_of(signature).unflatten(within_limits(signature, samples.random(signature.inputs)))
     subjects = {"engine": file.module(), **({"eager": models.load(options)} if options.model else {})}
     times = {}
     for name, subject in subjects.items():

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Sequence
 
 from .._base.errors import Location
 from .._build.half_sums_probe import adds_in_half
+from .._build.int8.cache import saved_peaks
 from .._build.request import Request
 from .._numerics import has_tf32, is_product, products_to_widen
 from .._rewrite import as_computed
@@ -21,12 +23,20 @@ def with_precautions(request: Request) -> Request:
 
 
 def with_safeguards(request: Request) -> Request:
-    safeguards = safeguards_for(request.captured, request.options, request.kept, request.calibration)
+    safeguards = safeguards_for(request.captured, request.options, request.kept, _calibrated_peaks(request))
     if request.options.refittable and request.options.fp16_mode and not request.captured.problems:
         # A refit keeps these in float32, also once a weight such as a layer scale has grown to fit.
         unfit = with_weights_beyond_half(as_computed(request.captured, True, request.kept))
         safeguards = replace(safeguards, beyond_half=safeguards.beyond_half | unfit)
     return replace(request, safeguards=safeguards)
+
+
+def _calibrated_peaks(request: Request) -> Sequence[float]:
+    """With a saved calibration, the data at hand need not be what it was made of."""
+    if not request.calibration:
+        return []
+    options = request.options
+    return saved_peaks(options.int8_calib_cache) if options.has_saved_calibration() else request.calibration.peaks
 
 
 def further_sums(request: Request) -> list[Location]:

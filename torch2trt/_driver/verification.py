@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Callable, Sequence
 
 import torch
@@ -81,9 +81,15 @@ class Check:
     calibration: Batches | None = None
     has_saved_ranges: bool = False  # for INT8, from data that need not be at hand
 
+    @cached_property
+    def sample(self) -> Run:
+        """Beside calibration data it is often made up, and may lie beyond what INT8 takes."""
+        run = self.captured.runs[0]
+        return replace(run, inputs=within_limits(self.signature, run.inputs)) if self.calibration else run
+
     def runs(self) -> list[Run]:
         """Those on which results are compared. Constant inputs tie everywhere."""
-        sample, *fresh = self.captured.runs
+        sample, fresh = self.sample, self.captured.runs[1:]
         given = [calibration_run(self.calibration)] if self.calibration else []
         is_int8 = self.rounding.precision == "int8"
         runs = [run for run in (given if is_int8 else [*given, sample]) if is_varied(run.inputs)]
@@ -109,7 +115,7 @@ class Check:
 
 def first_mismatch(engine: Call, check: Check) -> str | None:
     """Says where the engine differs from eager by more than rounding explains."""
-    sample, runs = check.captured.runs[0], check.runs()
+    sample, runs = check.sample, check.runs()
     try:
         on_the_sample = check.results(engine, sample)
     except REFUSALS as error:
@@ -128,7 +134,7 @@ def first_mismatch(engine: Call, check: Check) -> str | None:
 
 def replays_alike(engine: Call, replayed: Call, check: Check) -> bool:
     """Whether a CUDA graph gives what a plain call does."""
-    for run in (*check.runs(), check.captured.runs[0]):
+    for run in (*check.runs(), check.sample):
         try:
             plain = check.results(engine, run)
         except REFUSALS:

@@ -61,7 +61,8 @@ class Limit:
         return Limit(saved[0], tuple(saved[1]), *saved[2:])
 
     def __str__(self) -> str:
-        finite = "finite" if self.magnitude > _UNHEARD_OF else f"up to {self.magnitude:.0f} in magnitude"
+        digits = format(self.magnitude, ".0f" if self.magnitude >= 6 else ".3g")
+        finite = "finite" if self.magnitude > _UNHEARD_OF else f"up to {digits} in magnitude"
         return " or ".join([finite, *self.takes])
 
 

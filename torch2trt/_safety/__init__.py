@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import replace
-from typing import Collection, Iterable, Sequence
+from typing import Collection, Sequence
 
 import torch
 
@@ -13,17 +12,16 @@ from .._capture import Capture
 from .._capture.inputs import is_varied
 from .._ir.dtypes import DTYPES, as_real
 from .._ir.graph import Graph
-from .._ir.limits import Limit, peak
+from .._ir.limits import Limit
 from .._ir.options import Options
-from .._ir.safeguards import Safeguards
+from .._ir.safeguards import Safeguards, factors_of
 from .._numerics import is_product
 from .._rewrite import as_computed
 from . import roles
 from .float64 import with_float64_limits
 from .search import Search
 
-Batches = Iterable[Sequence[torch.Tensor]]
-_BEYOND_CALIBRATION, _BATCHES_READ = 8, 8
+_BEYOND_CALIBRATION = 2
 _ADVICE = (
     "Convert without use_onnx, which gives eager's result or an error there. Otherwise keep the values finite, as with "
     "clamp or nan_to_num, or leave out fp16_mode if half precision cannot hold them."
@@ -31,9 +29,9 @@ _ADVICE = (
 
 
 def safeguards_for(
-    captured: Capture, options: Options, kept: Collection[str], calibration: Batches | None
+    captured: Capture, options: Options, kept: Collection[str], calibrated_peaks: Sequence[float]
 ) -> Safeguards:
-    """`kept` are the submodules that `fp16_mode` leaves alone."""
+    """`kept` are the submodules that `fp16_mode` leaves alone. INT8 has a peak for each input, if they are known."""
     if captured.problems or any(node.is_random for node in captured.graph.nodes):
         return Safeguards()
     graph = as_computed(captured, options.fp16_mode, kept)
@@ -62,19 +60,18 @@ def safeguards_for(
             "A mask that hides a whole row of attention gives NaN, which an ONNX network may turn into plausible "
             "numbers. Convert without use_onnx to have that carried or refused."
         )
-    # With a saved calibration, the data at hand need not be what it was made of.
-    if not calibration or options.has_saved_calibration():
-        return found
-    # State may be largest after the last call.
-    return _within(itertools.islice(calibration, None if captured.state else _BATCHES_READ), graph, found)
+    return _within(calibrated_peaks, graph, found)
 
 
-def _within(calibration: Batches, graph: Graph, found: Safeguards) -> Safeguards:
+def _within(peaks: Sequence[float], graph: Graph, found: Safeguards) -> Safeguards:
     """INT8 saturates beyond the calibrated ranges, so inputs on another scale are refused."""
-    peaks = [list(map(peak, batch)) for batch in calibration]
     limits = dict(found.limits)
-    for number, x in enumerate(graph.inputs):
-        magnitude = _BEYOND_CALIBRATION * max(1, *(batch[number] for batch in peaks))
+    factors = [x for node in graph.nodes if is_product(node) for x in factors_of(node)]
+    before_products = {*factors, *graph.pruned(factors).used_values()}
+    for number, (x, largest) in enumerate(zip(graph.inputs, peaks)):
+        magnitude = _BEYOND_CALIBRATION * (largest or 1)
+        if x not in before_products:
+            continue
         if limit := limits.get(number):
             limits[number] = replace(limit, magnitude=min(limit.magnitude, magnitude))
         elif x.dtype != torch.bool and magnitude < torch.iinfo(x.dtype).max and roles.reaches_floats(graph, x):

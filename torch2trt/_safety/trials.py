@@ -20,6 +20,7 @@ from .._ir.ops import ATTENTION, CHOSEN
 from .._ir.recurrent import RECURRENCE
 from .._ir.safeguards import factors_of
 from .._ir.schemas import scalar_operands
+from .._ir.sizes import Size
 from .._numerics.eager import unless_eager_rejects
 from . import ops, roles
 from .exposure import Exposure
@@ -190,7 +191,8 @@ def _tables_read(steered: Collection[Node]) -> dict[Node, float]:
 def _as_large_as_any_operand(node: Node, args: Any, result: torch.Tensor) -> torch.Tensor:
     """The places are held to one run's, and other places may bring any of them into the result."""
     floats = [x for x in leaves(torch.Tensor, args) if x.is_floating_point()]
-    fills = [abs(n) for n in scalar_operands(node.op, args, node.kwargs) if math.isfinite(n)]
+    numbers = (n for n in scalar_operands(node.op, args, node.kwargs) if not isinstance(n, Size))
+    fills = [abs(n) for n in numbers if math.isfinite(n)]
     if (fill := max([0, *fills, *(peak(x) for x in floats[1:] if not x.ndim)])) > _WITHIN_THE_MARGIN * peak(args[0]):
         return torch.full_like(result, fill)
     largest, reached = max(map(peak, floats)), peak(result)

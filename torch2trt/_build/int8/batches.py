@@ -8,6 +8,7 @@ from typing import Any, Iterator, Sequence
 
 import torch
 
+from ..._ir.limits import peak
 from ..._ir.ports import Input
 from ..._ir.structure import NotRepresentable, Structure
 
@@ -51,6 +52,11 @@ class Batches:
                 )
             batch.append(x.detach().to(self.device, port.dtype))
         return batch
+
+    @cached_property
+    def peaks(self) -> list[float]:
+        """Each input's largest magnitude."""
+        return [max(own) for own in zip(*(list(map(peak, batch)) for batch in self))]
 
     def _item(self, number: int) -> list[torch.Tensor]:
         try:

@@ -25,6 +25,11 @@ def predates_following(path: str | os.PathLike[str] | None) -> bool:
     return bool(saved) and not saved.get("follows_python")
 
 
+def saved_peaks(path: str | os.PathLike[str] | None) -> list[float]:
+    """Of the inputs in the calibration data. Version 1.0.0 saved none."""
+    return list(_entries(path).get("input_peaks", []))
+
+
 def _entries(path: str | os.PathLike[str] | None) -> dict[str, Any]:
     """Empty if there is no file, or it is not one of ours."""
     try:
@@ -63,9 +68,9 @@ class CalibrationCache:
             return True
         return False
 
-    def write(self, calibration: Any) -> None:
+    def write(self, calibration: Any, peaks: list[float]) -> None:
         if self.path is not None:
             version = 1 if isinstance(calibration, str) else _FORMAT_VERSION
-            saved = {"format_version": version, "owner": self.owner, "calibration": calibration}
+            saved = {"format_version": version, "owner": self.owner, "calibration": calibration, "input_peaks": peaks}
             saved["follows_python"] = not predates_following(self.path)
             files.write(Path(self.path), json.dumps(saved).encode())

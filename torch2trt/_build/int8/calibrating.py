@@ -68,4 +68,4 @@ def calibrating(builder: Any, config: Any, batches: Batches, algorithm: Any, cac
             f"as they differ from the first, {shapes}."
         )
     if tables and not saved:
-        cache.write(tables[-1])
+        cache.write(tables[-1], batches.peaks)

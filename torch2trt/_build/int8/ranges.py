@@ -44,7 +44,7 @@ def calibrated_ranges(captured: Capture, batches: Batches, cache: CalibrationCac
         saved = {"operands": [found[x] for x in operands], "shortcuts": [found[x] for x in shortcuts], "sensitive": []}
         origins = sensitive_products(captured, ranges_in(saved), batches)
         saved["sensitive"] = sorted({operands.index(x) for node, x in products.items() if node.origin in origins})
-        cache.write(saved)
+        cache.write(saved, batches.peaks)
     return ranges_in(saved)
 
 
