@@ -136,6 +136,14 @@ def test_an_average_in_a_form_of_its_own_is_not_passed_over(loaded):
     assert_computes_like(loaded(saved, "--weights-key", "model"), model)
 
 
+def test_an_average_that_the_optimiser_keeps_is_not_passed_over(loaded):
+    model = Leaky()
+    saved = {"state_dict": model.state_dict(), "optimizer_states": [{"ema": tuple(Leaky().state_dict().values())}]}
+    with pytest.raises(Failure, match=r"several sets of weights: state_dict, optimizer_states\.0\.ema\."):
+        loaded(saved)
+    assert_computes_like(loaded(saved, "--weights-key", "state_dict"), model)
+
+
 def test_what_leaves_no_doubt(loaded):
     model = Leaky()
     moments = {"exp_avg": Leaky().state_dict()}
