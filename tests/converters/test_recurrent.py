@@ -197,6 +197,19 @@ def test_gates_that_half_cannot_hold_are_computed_in_float32():
     assert [layer.get_output(0).dtype for kind, layer in kinds if kind == "RECURRENCE"] == [torch2trt.trt.float32]
 
 
+@pytest.mark.filterwarnings("ignore:.*tries again without fp16_mode")  # on TensorRT 8
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_state_that_outgrows_half_only_on_long_sequences(is_packed):
+    def forward(x, lengths, layer):
+        return layer(pack_padded_sequence(x, lengths.cpu()) if is_packed else x)[1] * 1e-9
+
+    layer = nn.RNN(3, 4, nonlinearity="relu", bias=False)
+    layer.weight_hh_l0.data, layer.weight_ih_l0.data = 2 * torch.eye(4), torch.full((4, 3), 0.25)
+    long = torch.ones(30, 1, 3), torch.tensor([30])
+    shapes = {"min_shapes": [(3, 1, 3), (1,)], "max_shapes": [(30, 1, 3), (1,)]}
+    assert_matches(Net(forward, layer=layer), floats(3, 1, 3), torch.tensor([3]), also=[long], fp16_mode=True, **shapes)
+
+
 def test_nan_is_carried_if_the_sample_has_it_and_refused_otherwise():
     model, x = Net(lambda x, gru, relu: [gru(x), relu(x)], gru=LAYERS["gru"](), relu=LAYERS["relu"]()), floats(4, 2, 3)
     spoilt = x.clone()

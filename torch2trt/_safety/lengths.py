@@ -13,6 +13,7 @@ from . import ops
 from .trials import Trials
 
 _WIDE_VIEW = 224
+_INTO_PLACES = ("scatter_add", "scatter_reduce", "index_add", "index_reduce", "index_put", "bincount")
 
 
 def other_runs(captured: Capture) -> list[Run]:
@@ -72,7 +73,9 @@ def _grows_with(node: Node) -> set[str]:
     if name in ("mm", "bmm", "addmm", "baddbmm"):
         depth = node.args[-1].shape[-2]
         return set(depth.axes) if isinstance(depth, Size) else set()
-    if name in ("cumsum", "cumprod", "scatter_add", "index_add", "index_put", "fft_of_parts"):
+    if name == "recurrence":  # the other kinds squash their state
+        return _axes_of(node.inputs) if "rnn_relu" in node.args else set()
+    if name in ("cumsum", "cumprod", "fft_of_parts", *_INTO_PLACES):
         return _axes_of(node.inputs)
     is_a_total = name in ("sum", "prod", "linalg_vector_norm", "convolution")
     return _axes_of(node.inputs) - _axes_of(node.outputs) if is_a_total else set()

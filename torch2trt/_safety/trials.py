@@ -105,6 +105,8 @@ class Trials:
             if node.count_made:
                 all_rows[node] = len(tensor) if tensor.ndim else 1
                 return torch.ones_like(tensor) if node.op_name == "nonzero" else tensor[:1]
+            if node.op is RECURRENCE and x is node.args[2]:  # any sequence may be as long as the batch
+                return torch.ones_like(tensor)
             if x in self._steering[node]:
                 if ops.is_opaque(node) and x.constant is None and x.dtype.is_floating_point:
                     gains[node] = max(gains.get(node, 0.0), peak(tensor) / (peak(self._held[x]) or math.inf))
