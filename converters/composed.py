@@ -8,7 +8,7 @@ from typing import Any, Sequence
 import torch
 from torch._decomp import decomposition_table
 
-from torch2trt._ir.registry import decomposition
+from torch2trt._ir.registry import correction, decomposition
 
 from ._vocabulary import Refused, aten
 
@@ -32,12 +32,24 @@ def isin(x: torch.Tensor, tests: torch.Tensor, assume_unique: bool = False, inve
     return ~is_found if invert else is_found
 
 
-def _spaced_floats(op: Any, *args: Any, dtype: torch.dtype | None = None, **placement: Any) -> Any:
+@decomposition(aten.isin.Scalar_Tensor)
+def is_number_in(x: Any, tests: torch.Tensor, assume_unique: bool = False, invert: bool = False) -> torch.Tensor:
+    is_found = tests.flatten().eq(x).any(0)
+    return ~is_found if invert else is_found
+
+
+def _linspace(op: Any, start: Any, end: Any, steps: Any, dtype: torch.dtype | None = None, **placement: Any) -> Any:
+    """For integers, the kernel drops the fractions of both ends first."""
+
+    def whole(x: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            return x.trunc() if x.is_floating_point() else x
+        return torch.sym_int(x)
+
     if dtype and not (dtype.is_floating_point or dtype.is_complex):
-        raise Refused("torch's decomposition rounds integers unlike its kernel")
-    return decomposition_table[op](*args, dtype=dtype, **placement)
+        start, end = whole(start), whole(end)
+    return decomposition_table[op](start, end, steps, dtype=dtype, **placement)
 
 
-for _packet in (aten.linspace, aten.logspace):
-    for _name in {"Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor"}.intersection(_packet.overloads()):
-        decomposition(getattr(_packet, _name))(partial(_spaced_floats, getattr(_packet, _name)))
+for _name in {"default", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor"}.intersection(aten.linspace.overloads()):
+    correction(getattr(aten.linspace, _name))(partial(_linspace, getattr(aten.linspace, _name)))

@@ -35,6 +35,7 @@ USERS_OP = "an op that has an @aten_converter"
 _CONVERTERS: dict[Any, Converter] = {}
 _REWRITES: dict[str, Rewrite] = {}
 _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+_CORRECTIONS: dict[Any, Callable[..., Any]] = {}
 
 
 def converter(
@@ -65,6 +66,20 @@ def decomposition(*ops: Any) -> Callable[[F], F]:
         return function
 
     return register
+
+
+def correction(*ops: Any) -> Callable[[F], F]:
+    """Registers a function in the place of PyTorch's decomposition, for an op where that differs from the kernel."""
+
+    def register(function: F) -> F:
+        _CORRECTIONS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def find_correction(op: Any) -> Callable[..., Any] | None:
+    return _CORRECTIONS.get(op)
 
 
 def find_decomposition(op: Any) -> Callable[..., Any] | None:

@@ -10,7 +10,7 @@ from torch._decomp import decomposition_table
 from .._base.trees import leaves, map_leaves
 from .._capture.tracing import CaptureStopped, Guard, Recorder, Symbols, counterexamples
 from .._ir.graph import Graph, Node, Value
-from .._ir.registry import find_converter, find_decomposition
+from .._ir.registry import find_converter, find_correction, find_decomposition
 from .._ir.sizes import Size
 
 _DEEPEST = 6
@@ -18,7 +18,8 @@ _DEEPEST = 6
 
 def decomposed(graph: Graph, symbols: Symbols, depth: int = 0, only_ours: bool = False) -> Graph:
     def expand(node: Node) -> tuple[list[Node], list[Value]]:
-        functions = None if only_ours else decomposition_table.get(node.op), find_decomposition(node.op)
+        torchs = find_correction(node.op) or decomposition_table.get(node.op)
+        functions = None if only_ours else torchs, find_decomposition(node.op)
         for function in filter(None, functions) if not find_converter(node.op) and depth < _DEEPEST else ():
             parts = trace_decomposition(function, node, symbols)
             parts = parts and decomposed(parts, symbols, depth + 1)
