@@ -47,8 +47,9 @@ def _sign_and_bits(net: Net, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor
 
 def _shifted(net: Net, x: Operand, other: Operand) -> tuple[Tensor, Tensor, int]:
     """The operands, and the result's number of bits. Any count that is out of range becomes that number."""
-    bits = torch.iinfo(net.result_dtype).bits
-    x, count = (net.cast(net.cast(y, net.result_dtype), torch.int64 if bits == 64 else torch.int32) for y in (x, other))
+    eagers = net.node.outputs[0].dtype
+    bits = torch.iinfo(eagers).bits
+    x, count = (net.cast(net.cast(y, eagers), torch.int64 if bits == 64 else torch.int32) for y in (x, other))
     return x, net.cast(net.where(net.lt(count, 0), bits, net.minimum(count, bits)), torch.int32), bits
 
 

@@ -56,7 +56,10 @@ def _reduced(net: Net, x: Tensor, values: Tensor, axis: int, index: Tensor, redu
     counts = net.sum(net.cast(hits, torch.int32), [axis], keepdim=False)
     if reduce == "mean":
         divisor = net.cast(net.maximum(net.add(counts, int(include_self)), 1), x.dtype)
-        result = net.div(result, divisor) if x.dtype.is_floating_point else net.divmod(result, divisor, True)[0]
+        if x.dtype.is_floating_point:
+            result = net.div(result, divisor)
+        else:  # the sum wraps in eager's dtype before it is divided
+            result = net.divmod(net.cast(net.cast(result, net.node.outputs[0].dtype), x.dtype), divisor, True)[0]
     return net.where(net.gt(counts, 0), result, x)
 
 

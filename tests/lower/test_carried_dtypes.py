@@ -37,6 +37,18 @@ def test_small_integers_wrap_as_in_eager(dtype):
     assert_matches_eager(model, a, a.roll(1), torch.tensor([200, -129, 70000, -32769, 5, 128], dtype=torch.int32))
 
 
+def test_an_operand_is_wrapped_or_rounded_before_it_decides_anything():
+    def model(a, edges, wide):
+        return (
+            *(a.clamp(max=wide), a.clamp_min(wide), a >> (wide - 42), wide >> (a & 3)),
+            a.scatter_reduce(0, torch.zeros(4, dtype=torch.int64, device=a.device), a, "mean"),
+            *(torch.searchsorted(edges, 1.0001), torch.searchsorted(edges, wide[None] - 43)),
+        )
+
+    a, edges = torch.tensor([127, -28, 100, 3], dtype=torch.int8), torch.tensor([1, 256, 1000]).bfloat16()
+    assert_matches_eager(model, a, edges, torch.tensor(300))
+
+
 @pytest.fixture(params=["native", "through float32"])
 def has_bfloat16(request, monkeypatch):
     is_native = request.param == "native"
@@ -91,6 +103,17 @@ def test_float64_keeps_its_dtype_at_the_boundary():
     x, image = torch.randn(5, 3, dtype=torch.float64), torch.randint(256, (4, 3), dtype=torch.uint8)
     with checked_conversions():
         assert_same(runner(convert(net, x, image))(*on_device([x * 3, image])), net(*on_device([x * 3, image])), 1e-5)
+
+
+def test_float32_values_on_float64_thresholds_fall_on_eagers_side():
+    def model(x, edges):
+        pairs = (x, edges), (edges, x), (x.double()[None], 0.1), (x, edges[11])  # the last is compared in float32
+        tests = torch.gt, torch.ge, torch.lt, torch.le, torch.eq, torch.ne
+        searches = [torch.searchsorted(*pair, right=right) for pair in pairs[:2] for right in (False, True)]
+        return [test(*pair) for test in tests for pair in pairs], searches, torch.bucketize(x, edges, right=True)
+
+    edges = torch.arange(-10, 11, dtype=torch.float64) / 10
+    assert_matches_eager(Net(model, edges=edges), edges.float())
 
 
 def test_float64_that_float32_cannot_stand_for_is_refused_at_its_line():

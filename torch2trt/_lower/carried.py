@@ -12,17 +12,18 @@ from .._ir.sizes import Size, is_float
 from .net import Net
 
 # What these give depends on how an operand was rounded or wrapped, as in `x == 0.1`, and not only on the result's own.
-_CHOOSING = ("eq", "ne", "lt", "le", "gt", "ge", "maximum", "minimum", "fmax", "fmin")
+_COMPARING = ("eq", "ne", "lt", "le", "gt", "ge", "searchsorted")
+_CHOOSING = ("maximum", "minimum", "fmax", "fmin", "clamp", "clamp_min", "clamp_max")
 
 
 def with_promoted_operands(net: Net, node: Node, args: Sequence[Any]) -> Sequence[Any]:
-    if node.op_name not in _CHOOSING or not any(x.dtype in CARRIERS for x in node.inputs):
+    if node.op_name not in _COMPARING + _CHOOSING or not any(x.dtype in CARRIERS for x in node.inputs):
         return args
-    dtype = torch.result_type(*map(_like, node.args))
+    dtype = node.outputs[0].dtype if node.op_name in _CHOOSING else torch.result_type(*map(_like, node.args))
+    if dtype not in CARRIERS:
+        return args
     pairs = zip(node.args, args)
-    return [
-        x if dtype not in CARRIERS or getattr(own, "dtype", None) == dtype else net.cast(x, dtype) for own, x in pairs
-    ]
+    return [x if x is None or getattr(own, "dtype", None) == dtype else net.cast(x, dtype) for own, x in pairs]
 
 
 def _like(operand: Any) -> Any:

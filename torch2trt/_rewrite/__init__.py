@@ -124,6 +124,7 @@ class For(enum.Flag):
 
 PASSES: list[tuple[Pass, For]] = [
     (_fold_constants, For.ALL),
+    (_of_converters("round_thresholds_aside"), For.ALL),  # while a search is one node
     (_split_complex, For.ALL),
     (_decompose, For.ALL),
     (_fold_constants, For.ALL),
