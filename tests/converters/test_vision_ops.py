@@ -122,3 +122,9 @@ def test_a_box_far_larger_than_its_image_fails_the_call():
     run = runner(convert(lambda x, regions: ops.roi_pool(x, regions, 2, 0.5), x, regions))
     with pytest.raises(ValueError, match="twice as long as its image"):
         run(*on_device([x, torch.tensor([[0.0, 0, 0, 90, 4]] * 3)]))
+
+
+def test_float64_boxes_are_not_stretched_until_memory_runs_out():
+    x, boxes = on_device([floats(1, 1, 8, 8).double(), torch.tensor([[0, 2, 2, 7, 7.0]]).double()])
+    model = as_module(lambda x, boxes: ops.roi_align(x, boxes, 2))
+    assert_same(runner(convert(model, x, boxes))(-x, boxes), model(-x, boxes), 1e-5)

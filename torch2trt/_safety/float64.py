@@ -45,7 +45,7 @@ def with_float64_limits(graph: Graph, captured: Capture, limits: dict[int, Limit
     numbers = [n for n in numbers if graph.inputs[n] in graph.used_values()]
     _check_samples(graph, captured, numbers)
     sample, run = captured.runs[:2]  # the second has no constant input, whose differences would all be 0
-    is_scalable = not any(ops.is_opaque(node) and not node.count_made for node in graph.nodes)
+    is_scalable = not any((ops.is_opaque(n) and not n.count_made) or ops.works_by_values(n) for n in graph.nodes)
     room = 0.0
     for rung in _RUNGS if is_scalable else ():
         if any(_differs_on(graph, captured, moved) for moved in _moved(run, numbers, rung)):

@@ -69,6 +69,11 @@ def is_opaque(node: Node) -> bool:
     return find_converter(node.op) is None or is_users(node)
 
 
+def works_by_values(node: Node) -> bool:
+    """Whether its time and memory in eager grow with an operand's values, as with the size of a box."""
+    return node.op_name in ("roi_align", "ps_roi_align") and by_name(node.op, node.args, {})["sampling_ratio"] <= 0
+
+
 def steering(node: Node) -> list[Value]:
     """The operands that say where to read or write, such as indices, masks and boxes."""
     if is_pointwise(node):
