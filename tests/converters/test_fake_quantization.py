@@ -154,6 +154,18 @@ def test_plain_layers_follow_a_failed_build(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_rows_that_a_mask_picks():
+    assert_matches_eager(
+        lambda x: torch.fake_quantize_per_tensor_affine(x[x[:, 0] > 0], 0.125, 0, 0, 255), floats(9, 3)
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize_per_tensor")  # it is deprecated
+def test_a_model_with_integer_tensors_is_told_which_to_pass():
+    message = refusal(lambda x: torch.quantize_per_tensor(x, 0.1, 3, torch.quint8).dequantize(), floats(4))
+    assert "the one from before that step" in message
+
+
 def test_a_traced_model():
     model = torch.jit.trace(settled(quantization.FusedMovingAvgObsFakeQuantize(quant_max=127)), on_device(X))
     converted = assert_matches_eager(model, X, tolerance=1e-6)

@@ -77,6 +77,12 @@ def test_a_long_dynamic_length(longest):
         assert_as_exact_as_float32(run(x), fft.rfft(x.double()))
 
 
+def test_transforms_of_the_rows_that_a_mask_picks():
+    x = floats(9, 6)
+    x[0] = x[0].abs()  # eager's transform needs a row
+    assert_matches_eager(lambda x: fft.irfft(fft.rfft(x[x[:, 0] > 0]) * 1j), x)
+
+
 def test_a_causal_convolution_by_transforms():
     def convolve(x, kernel):
         size = 2 * x.shape[-1]

@@ -1,5 +1,7 @@
 """What the table of cases cannot hold: calls that must fail, and inputs that cannot be all ones."""
 
+import math
+
 import pytest
 import torch
 
@@ -81,6 +83,35 @@ def test_rows_that_a_mask_picks():
 
     x, labels = floats(9, 3), torch.tensor([5, 1, 1, 4, 0, 5, 5, 2, 1])
     assert_matches(forward, [x, labels], [x.abs(), labels], [-x.abs(), labels])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+def test_ranks_among_the_rows_that_a_mask_picks(dtype):
+    def forward(x, mask):
+        rows = x[mask]
+        return rows.median(), rows.median(0), rows.nanmedian(0, keepdim=True).values, rows.kthvalue(len(rows), 0).values
+
+    x = torch.randperm(18).view(6, 3).to(dtype)
+    x[1, 1] = math.nan if dtype.is_floating_point else -4
+    masks = torch.tensor([[1, 1, 0, 1, 1, 1], [1, 0, 1, 1, 0, 1], [0, 1, 0, 0, 0, 0], [0] * 6]).bool()
+    run = assert_matches(forward, *([x, mask] for mask in masks[:3]))
+    with pytest.raises(ValueError, match="too few rows"):
+        run(*on_device([x, masks[3]]))
+
+
+def test_as_many_bins_as_there_are_distinct_values():
+    def forward(x, more):
+        values, labels = x.unique(return_inverse=True)
+        return (labels + more).bincount(minlength=len(values))
+
+    x, none = torch.tensor([7, 2, 7, 9]), torch.tensor(0)
+    run = assert_matches(forward, [x, none], [x * 0, none])
+    with pytest.raises(ValueError, match="minlength"):
+        run(*on_device([x, none + 1]))
+
+
+def test_a_sample_beyond_the_bins_is_told_what_to_pass():
+    assert "Pass a minlength above" in refusal(lambda x: x.bincount(), torch.tensor([0, 5000]))
 
 
 def test_the_comparison_lets_any_of_equal_medians_give_its_index():

@@ -12,7 +12,10 @@ TOO_FEW_BINS = "bincount has a negative value, or one beyond its bins, which nee
 
 def _counted(labels: torch.Tensor, weights: torch.Tensor | None, bins: int) -> torch.Tensor:
     if labels.numel() and int(labels.max()) >= bins:
-        raise RuntimeError(f"{TOO_FEW_BINS}.")
+        raise RuntimeError(
+            f"it is given the value {int(labels.max())}, and an engine has only {bins} bins. Pass a minlength above "
+            f"the greatest value that can occur, or none for values below {MOST_BINS}."
+        )
     return torch.bincount(labels, weights, bins)
 
 

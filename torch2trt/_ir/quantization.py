@@ -11,11 +11,21 @@ from .ops import define
 aten: Any = torch.ops.aten
 LOWEST, HIGHEST = -128, 127  # INT8's levels
 OBSERVER_ADVICE = "Call model.apply(torch.ao.quantization.disable_observer) before converting."
+INTEGER_ADVICE = (
+    "If this model is the result of convert() or quantize_dynamic(), pass the one from before that step: "
+    "a prepared model with fake quantisation, or a float model with int8_mode=True."
+)
 
 # An engine rounds `x` to a level times `step`. In PyTorch it stays as it is, so a simulation may round one at a time.
 QUANTIZED = define(
     "quantized(Tensor x, float step) -> Tensor", lambda x, step: x.clone(), lambda x, step: torch.empty_like(x)
 )
+
+
+def is_of_a_quantized_model(op: Any) -> bool:
+    """Whether it makes or takes the integer tensors that stand for floats once torch has converted a model."""
+    name = op.overloadpacket.__name__
+    return bool("quantized" in op.namespace or name.startswith(("quantize_per_", "dequantize")))
 
 
 class Range(NamedTuple):

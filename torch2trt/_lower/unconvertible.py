@@ -6,6 +6,7 @@ from .._base.errors import Problem, dtype_name
 from .._ir.dtypes import DTYPES
 from .._ir.graph import Graph, Node
 from .._ir.ports import MOST_AXES
+from .._ir.quantization import INTEGER_ADVICE, is_of_a_quantized_model
 from .._ir.registry import find_converter
 
 
@@ -22,6 +23,7 @@ def check(graph: Graph) -> dict[Node, Problem]:
             advice = (
                 "Move this call out of the converted module, or register an @aten_converter or @tensorrt_converter."
             )
+            advice = INTEGER_ADVICE if is_of_a_quantized_model(node.op) else advice
             problems[node] = Problem(f"{node} has no converter.", node.location, advice)
         elif foreign:
             advice = f"Use one of {', '.join(map(dtype_name, DTYPES))}."

@@ -85,6 +85,31 @@ def _ranking(step: Step, node: Node) -> Any:
     return [CHECKED(y, is_padding, reason) for y in (values, indices)]
 
 
+@rule("median nanmedian kthvalue")
+def _at_a_rank(step: Step, node: Node) -> Any:
+    """A stable sort leaves the padding behind all real values."""
+    name, given, x = node.op_name, by_name(node.op, node.args, node.kwargs), node.args[0]
+    dim = given.get("dim", -1 if name == "kthvalue" else None)
+    if not step.axes_worked(node, dim) and not step.is_counted(given.get("k")):
+        return step.call(node)
+    values = step.tensor(x)
+    is_real = step.is_real(x, None if dim is None else [dim % max(values.ndim, 1)]).expand(values.shape)
+    values, is_real, axis = (values.flatten(), is_real.flatten(), 0) if dim is None else (values, is_real, dim)
+    keys = torch.where(is_real, values, math.nan if x.dtype.is_floating_point else values.amax(axis, keepdim=True))
+    count = is_real.sum(axis, keepdim=True)
+    numbers = (~keys.isnan()).sum(axis, keepdim=True) if x.dtype.is_floating_point else count
+    if name == "kthvalue":
+        place = (step.count(given["k"]) - 1).expand(count.shape)
+    else:
+        place = (numbers - 1).clamp(min=0) // 2
+        place = torch.where(numbers < count, numbers, place) if name == "median" else place
+    is_faulty = ((place < 0) | (place >= count)).reshape(list(map(step.most, node.outputs[0].shape)))
+    is_faulty = is_faulty & step.is_real(node.outputs[0])
+    ranked = keys.sort(dim=axis, stable=True)[: len(node.outputs)]
+    picked = (y.gather(axis, place.clamp(0, y.shape[axis] - 1)).reshape(is_faulty.shape) for y in ranked)
+    return [CHECKED(y, is_faulty, f"{name} was given too few rows") for y in picked]
+
+
 def checked_index(step: Step, index: torch.Tensor, length: Any, counts_from_end: bool = True) -> torch.Tensor:
     """One that is in the padding becomes one beyond it, for which the call fails."""
     if not step.is_counted(length):

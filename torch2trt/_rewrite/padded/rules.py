@@ -9,7 +9,9 @@ import torch
 from ..._base.errors import Refused
 from ..._base.trees import leaves, map_leaves
 from ..._ir import ops
+from ..._ir.counting import TOO_FEW_BINS
 from ..._ir.graph import Node, Value
+from ..._ir.quantization import FAKE_QUANTIZATIONS
 from ..._ir.registry import find_converter
 from ..._ir.sizes import Size
 from . import along_rows, moving  # noqa: F401 (they add their rules)
@@ -86,12 +88,20 @@ def _arange(step: Step, node: Node) -> Any:
     return step.call(node)
 
 
-@rule("split unbind var var_mean std std_mean logsumexp roll median nanmedian kthvalue")
+@rule("split unbind var var_mean std std_mean logsumexp roll fft_of_parts")
 def _along_another_axis(step: Step, node: Node) -> Any:
-    default = {"split": 0, "unbind": 0, "kthvalue": -1}.get(node.op_name)
+    default = {"split": 0, "unbind": 0}.get(node.op_name)
     if step.axes_worked(node, default) or any(map(step.is_counted, node.sizes)):
         raise Refused(CANNOT)
     return step.call(node)
+
+
+@rule(" ".join(op.overloadpacket.__name__ for op in FAKE_QUANTIZATIONS))
+def _fake_quantization(step: Step, node: Node) -> Any:
+    """NaN or an infinity in the padding must not fail the call."""
+    if any(map(step.counted_axes, node.inputs[1:])):
+        raise Refused(CANNOT)
+    return step.call(node, {0: step.filled(node.args[0], 0)})
 
 
 @rule("roi_align roi_pool ps_roi_align ps_roi_pool")
@@ -152,9 +162,11 @@ def _search(step: Step, node: Node) -> Any:
 def _bincount(step: Step, node: Node) -> Any:
     """Padding falls in the first bin, with no weight or to be taken off again."""
     labels, weights, bins = node.args
-    if step.is_counted(bins):
-        raise Refused("it takes a count as a number")
     (counts,) = step.call(node, {0: step.filled(labels, 0), 1: weights and step.filled(weights, 0)})
+    if step.is_counted(bins):
+        counts = CHECKED(
+            counts, step.is_real(labels) & (step.tensor(labels).long() >= step.count(bins)), f"{TOO_FEW_BINS},"
+        )
     padding = step.most(labels.shape[0]) - step.count(labels.shape[0])
     return counts if weights else counts - padding * (torch.arange(counts.shape[0], device=counts.device) == 0)
 
