@@ -37,11 +37,6 @@ def searches_among_any_number_of_edges(x):
     return torch.searchsorted(x.cumsum(1), x), torch.bucketize(x, x[0].sort().values)
 
 
-@case(floats(5), **between((1,), (40,)))
-def a_number_among_any_number_of_values(x):
-    return torch.isin(1, x.long()), torch.isin(1.5, x.long(), invert=True)
-
-
 @case(floats(9), **between((1,), (20,)))
 def integers_spaced_between_fractions(x):
     return torch.linspace(-2.5, x.shape[0] * 0.5, 5, dtype=torch.int64, device=x.device)

@@ -160,6 +160,7 @@ def test_rows_that_a_mask_picks():
     )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="older torch stops the capture there")
 @pytest.mark.filterwarnings("ignore:.*quantize_per_tensor")  # it is deprecated
 def test_a_model_with_integer_tensors_is_told_which_to_pass():
     message = refusal(lambda x: torch.quantize_per_tensor(x, 0.1, 3, torch.quint8).dequantize(), floats(4))

@@ -89,7 +89,7 @@ def test_rows_that_a_mask_picks():
 def test_ranks_among_the_rows_that_a_mask_picks(dtype):
     def forward(x, mask):
         rows = x[mask]
-        return rows.median(), rows.median(0), rows.nanmedian(0, keepdim=True).values, rows.kthvalue(len(rows), 0).values
+        return rows.median(), rows.median(0), rows.nanmedian(0, keepdim=True).values, rows.kthvalue(1, 0).values
 
     x = torch.randperm(18).view(6, 3).to(dtype)
     x[1, 1] = math.nan if dtype.is_floating_point else -4
@@ -99,10 +99,18 @@ def test_ranks_among_the_rows_that_a_mask_picks(dtype):
         run(*on_device([x, masks[3]]))
 
 
-def test_as_many_bins_as_there_are_distinct_values():
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="older torch predicts another shape for it")
+def test_a_number_among_any_number_of_values():
+    calls = ([torch.arange(count)] for count in (5, 1, 40))
+    shapes = {"min_shapes": [(1,)], "max_shapes": [(40,)]}
+    assert_matches(lambda x: (torch.isin(2, x), torch.isin(2.5, x, invert=True)), *calls, **shapes)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="older torch takes only a plain number for these")
+def test_a_count_as_the_number_of_bins_or_as_a_rank():
     def forward(x, more):
         values, labels = x.unique(return_inverse=True)
-        return (labels + more).bincount(minlength=len(values))
+        return (labels + more).bincount(minlength=len(values)), values.kthvalue(len(values)).values
 
     x, none = torch.tensor([7, 2, 7, 9]), torch.tensor(0)
     run = assert_matches(forward, [x, none], [x * 0, none])

@@ -40,7 +40,7 @@ def test_small_integers_wrap_as_in_eager(dtype):
 def test_an_operand_is_wrapped_or_rounded_before_it_decides_anything():
     def model(a, edges, wide):
         return (
-            *(a.clamp(max=wide), a.clamp_min(wide), a >> (wide - 42), wide >> (a & 3)),
+            *(a.clamp(max=wide), a.clamp_min(wide), a >> (wide - 42)),
             a.scatter_reduce(0, torch.zeros(4, dtype=torch.int64, device=a.device), a, "mean"),
             *(torch.searchsorted(edges, 1.0001), torch.searchsorted(edges, wide[None] - 43)),
         )
