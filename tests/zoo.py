@@ -66,9 +66,14 @@ def _detections_error(got, want):
     return float((~is_same.any(0)).sum() + (~is_same.any(1)).sum()) / (len(rows[0]) + len(rows[1]))
 
 
-def float32_error(trial, want):
-    converted = torch2trt.torch2trt(trial.model, trial.sample, **trial.shapes)
+def converted_error(trial, want, **options):
+    source = trial.model if trial.saved is None else trial.saved
+    converted = torch2trt.torch2trt(source, trial.sample, **trial.shapes, **options)
     return error(results(runner(converted), trial), want)
+
+
+def float32_error(trial, want):
+    return converted_error(trial, want)
 
 
 def eager_half(trial):
@@ -78,9 +83,7 @@ def eager_half(trial):
 
 def half_errors(trial, want):
     """Ours under `fp16_mode`, and that of eager in half."""
-    converted = torch2trt.torch2trt(trial.model, trial.sample, fp16_mode=True, **trial.shapes)
-    eagers = eager_half(trial)
-    return error(results(runner(converted), trial), want), error(eagers, want)
+    return converted_error(trial, want, fp16_mode=True), error(eager_half(trial), want)
 
 
 @checked_conversions()
@@ -122,7 +125,13 @@ def main():
     names = [next(iter(members)) for members in FAMILIES.values()] if options.smallest else MODELS
     for name in [name for name in names if any(text in name for text in options.names or [""])]:
         torch.manual_seed(0)
-        trial = MODELS[name]()
+        try:
+            trial = MODELS[name]()
+        except ModuleNotFoundError as missing:
+            if missing.name != "ultralytics":
+                raise
+            print(name, "is left out, since it needs ultralytics")
+            continue
         want = results(trial.model, trial)
         for precision in [options.precision] if options.precision else PRECISIONS:
             with few_kernels() if options.few_kernels else contextlib.nullcontext():

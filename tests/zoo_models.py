@@ -1,8 +1,10 @@
 """The models of docs/results/models.md. Each comes unedited from its own library."""
 
 import copy
+import os
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -18,6 +20,7 @@ class Trial:
     inputs: list  # what is checked, each like the sample
     shapes: dict = field(default_factory=lambda: {"max_batch_size": 3})
     call: object = None  # takes what stands for the model, and the inputs; gives the tensors to compare
+    saved: object = None  # a saved form of the model, which is converted in its place
 
 
 def on_images(model, height=224, width=224, **options):
@@ -34,6 +37,16 @@ def classifier(name):
         if isinstance(module, nn.Linear) and not module.weight.any():
             nn.init.normal_(module.weight, std=0.02)
     return on_images(model)
+
+
+def saved_resnet(save):
+    trial = classifier("resnet18")
+    trial.saved = save(trial.model, tuple(trial.sample))
+    return trial
+
+
+def exported(model, sample):
+    return torch.export.export(model, sample, dynamic_shapes=[{0: torch.export.Dim("batch", max=3)}])
 
 
 def from_timm(name):
@@ -215,6 +228,53 @@ def whole_detector(name, size, **options):
     return Trial(settle_norms(model, images[0]), images[1:2], [images[2:]], {}, joined)
 
 
+def yolo_network(images):
+    """It has been called, and so keeps the anchors of these images' size."""
+    os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0")  # or importing it uses the network
+    import torchvision  # noqa: F401, since ultralytics takes its NMS only if it is imported
+    from ultralytics.nn.tasks import DetectionModel
+
+    network = DetectionModel("yolo11n.yaml", nc=5, verbose=False).to(DEVICE)
+    for module in network.modules():
+        if isinstance(module, nn.BatchNorm2d):  # around 0, each SiLU enlarges half's errors until few boxes match
+            nn.init.ones_(module.bias)
+    scorers = [branch[-1] for branch in network.model[-1].cv3]
+    for scorer in scorers:  # as they start, no score comes near the threshold
+        nn.init.normal_(scorer.weight, std=0.1).sub_(scorer.weight.mean(1, keepdim=True))
+        nn.init.zeros_(scorer.bias)
+    logits = settle_norms(network, images)(images)[0][:, 4:].amax(1).logit()
+    for scorer in scorers:  # a tenth of the anchors pass
+        scorer.bias -= logits.quantile(0.9) - torch.tensor(YOLO_THRESHOLD).logit()
+    return network
+
+
+def yolo_rows(batch, detect, images):
+    """Each image's rows hold a box, a score and a class. `NMSModel` pads them with zeros."""
+    found = [rows[rows[:, 4] > 0] for part in images.split(batch) for rows in detect(part)]
+    return joined(lambda _: [{"boxes": x[:, :4], "scores": x[:, 4], "labels": x[:, 5]} for x in found], images)
+
+
+def yolo(batch=2, inputs=((16, 256, 320),), **shapes):
+    """Half precision changes a box in some images only, so a share of them takes many to measure."""
+    network = yolo_network(scenes(8, 256, 320).to(DEVICE))
+    from ultralytics.utils.nms import non_max_suppression
+
+    model = Net(lambda x, network: non_max_suppression(network(x), YOLO_THRESHOLD), network=network).eval()
+    inputs = [[scenes(*shape).to(DEVICE)] for shape in inputs]
+    return Trial(model, [scenes(batch, 256, 320).to(DEVICE)], inputs, shapes, partial(yolo_rows, batch))
+
+
+def yolo_nms_model():
+    trial = yolo()
+    from ultralytics.engine.exporter import NMSModel
+
+    network = trial.model.network
+    network.task, network.model[-1].xyxy = "detect", True  # as the exporter sets them
+    settings = {"format": "engine", "dynamic": False, "max_det": 300, "iou": 0.45, "agnostic_nms": False}
+    trial.model = NMSModel(network, SimpleNamespace(conf=YOLO_THRESHOLD, **settings)).eval()
+    return trial
+
+
 def mask_rcnn_backbone():
     import torchvision
 
@@ -251,12 +311,18 @@ def whole(name, size, **options):
     return {name: partial(whole_detector, name, size, **options)}
 
 
+YOLO_THRESHOLD = 0.25
 SMALL = {"min_size": 128, "max_size": 192, "num_classes": 5}
 # The smallest of each family comes first.
 FAMILIES = {
     "AlexNet": family(classifier, "alexnet"),
     "SqueezeNet": family(classifier, "squeezenet1_1 squeezenet1_0"),
     "ResNet": family(classifier, "resnet18 resnet34 resnet50 resnet101 resnet152"),
+    "Saved programs": {
+        "resnet18, traced": partial(saved_resnet, torch.jit.trace),
+        "resnet18, scripted": partial(saved_resnet, lambda model, _: torch.jit.script(model)),
+        "resnet18, exported": partial(saved_resnet, exported),
+    },
     "DenseNet": family(classifier, "densenet121 densenet161 densenet169 densenet201"),
     "VGG": family(classifier, "vgg11 vgg11_bn vgg13 vgg13_bn vgg16 vgg16_bn vgg19 vgg19_bn"),
     "ShuffleNet": family(classifier, "shufflenet_v2_x0_5 shufflenet_v2_x1_0 shufflenet_v2_x1_5 shufflenet_v2_x2_0"),
@@ -293,6 +359,17 @@ FAMILIES = {
     "Mask R-CNN": {
         "Mask R-CNN's backbone, swapped in": mask_rcnn_backbone,
         **whole("maskrcnn_resnet50_fpn", (120, 160), **SMALL, rpn_post_nms_top_n_test=50, box_detections_per_img=10),
+    },
+    "YOLO": {
+        "YOLO11n with non_max_suppression": yolo,
+        "YOLO11n in NMSModel": yolo_nms_model,
+        "YOLO11n with non_max_suppression, dynamic height and width": partial(
+            yolo,
+            1,
+            [(8, 192, 192), (8, 256, 320), (8, 384, 288)],
+            min_shapes=[(1, 3, 192, 192)],
+            max_shapes=[(1, 3, 384, 384)],
+        ),
     },
 }
 MODELS = {name: make for members in FAMILIES.values() for name, make in members.items()}
