@@ -14,7 +14,7 @@ from ..._base.trees import leaves, map_leaves
 from ..._capture.tracing import Recorder, Symbols, counterexamples
 from ..._ir.graph import Node, Value, call_op
 from ..._ir.schemas import by_name
-from ..._ir.sizes import Size, evaluate, is_float
+from ..._ir.sizes import ROUNDINGS, Size, evaluate, is_float
 from .ops import CHECKED
 
 Counts = Dict[str, Tuple[Value, Any]]  # by name, the tensor that has the count, and the greatest that it can be
@@ -97,6 +97,8 @@ class Step:
         if size.op == "axis":
             return self.tensor(self._counts[size.args[0]][0])
         size = self._in_integers(size)
+        if not _is_arithmetic(size) and (found := self._looked_up(size)) is not None:
+            return found
         if size.op not in _OF_TENSORS:
             raise Refused(f"an engine cannot compute {size}")
         return _OF_TENSORS[size.op](*map(self.count, size.args))  # type: ignore[no-any-return]
@@ -134,6 +136,24 @@ class Step:
     def require(self, test: Size, carrier: Value) -> Any:
         return CHECKED(self.tensor(carrier), ~self.count(test), f"The number of rows must be such that {test}")
 
+    def _looked_up(self, size: Size) -> torch.Tensor | None:
+        """A rounding or a root. Lowering computes those of the inputs' sizes, and those of a count are listed."""
+        like = self.count(0.0 if is_float(size) else 0)
+        if not self.is_counted(size):
+            with contextlib.suppress(KeyError):
+                return like.new_full((), self._symbols.number(size))
+        elif size.op not in _OF_TENSORS and (values := self._listed(size)) is not None:
+            table = torch.tensor(values.tolist(), dtype=like.dtype, device=like.device)
+            return rows_at(table, 0, self.count(Size.axis(min(size.axes))).view(1)).view(())
+        return None
+
+    def _listed(self, size: Size) -> Any:
+        """Its value for each number of rows, if it depends on one count alone. Where it has none, Python raises."""
+        if len(size.axes) > 1:
+            return None
+        grid, is_exhaustive = self._symbols.ranges.grid(size)
+        return np.nan_to_num(evaluate(size, grid), posinf=0, neginf=0) if is_exhaustive else None
+
     def _in_integers(self, test: Size) -> Size:
         """3 * 0.1 > 0.3 holds in Python and not in float32, so the counts at which such a test holds are listed."""
         if test.op not in ("<", "<=", "==", "!=") or not any(map(is_float, test.args)) or len(test.axes) != 1:
@@ -158,11 +178,33 @@ class Step:
                 return self._symbols.number(size)
         if size.op == "%" and isinstance(size.args[1], int) and size.args[1] > 0 and self.is_counted(size):
             return size.args[1] - 1 if is_upper else 0
+        if size.op in ROUNDINGS and self.is_counted(size) and (values := self._listed(size)) is not None:
+            return self._greatest(size, values) if is_upper else int(values.min())
         if size.op not in _BOUNDS or (size.op == "//" and self.is_counted(size.args[1])):
             raise Refused(f"the greatest value of {size} is not known")
         # A factor's bound turns round if the other factor is negative.
         turns = [size.op in ("*", "//") and _is_negated(other) for other in reversed(size.args)]
         return _BOUNDS[size.op](*(self._bound(arg, is_upper != turn) for arg, turn in zip(size.args, turns)))
+
+    def _greatest(self, size: Size, values: Any) -> Any:
+        """Of a count's rounding. It must follow a dynamic room, or `topk` would ask for more rows than there are."""
+        room = self._symbols.size(self._counts[min(size.axes)][1])
+        if not isinstance(room, Size) or (np.diff(values) < 0).any():
+            return int(values.max())
+        at_the_room = _with_count(size, room)
+        return self._symbols.opaque(at_the_room, evaluate(at_the_room, self._symbols.traced_lengths(room)))
+
+
+def _with_count(size: Any, count: Size) -> Any:
+    if not isinstance(size, Size):
+        return size
+    return count if size.op == "axis" else Size(size.op, tuple(_with_count(arg, count) for arg in size.args))
+
+
+def _is_arithmetic(size: Any) -> bool:
+    if not isinstance(size, Size) or size.op == "axis":
+        return True
+    return size.op in _OF_TENSORS and all(map(_is_arithmetic, size.args))
 
 
 def _is_negated(size: Any) -> bool:
