@@ -29,6 +29,14 @@ def written(x):
     return y
 
 
+def at_sizes(x):
+    n, y, kept = x.shape[1], x.clone(), torch.cat([x[x > 0], x[0]])
+    y[:, n - 1], y[0][n // 2] = x[:, 0], 5
+    cube = x[:, :, None] * x[0]
+    picked = x[..., n // 2], x[0][int(n * 0.7)], x[None, :, 1 - n], cube[[1, 0], n - 2, ..., n // 3]
+    return y, picked, kept[len(kept) // 2]
+
+
 SLICES = {
     "heads": lambda x: (x[:, :5], x[0][:5], x[:, 1:5], x[:, :8:3], x[:, :-4], x[:, :7][:, :4]),
     "tails": lambda x: (x[:, -5:], x[:, 5:], x[:, 4:6], x[:, -7:-2], x[:, -6:5], x[:, 4::2]),
@@ -40,6 +48,7 @@ SLICES = {
     "stops that change sign": lambda x: (x[:, : (6 - x.shape[1]) // 2 : 2], x[:, 1 : -(x.shape[1] % 4)] * 2),
     "used": lambda x: (x[:, :5].softmax(1) @ x[:, -5:].t(), x[:, :5].flatten(), torch.cat([x[:, 5:], x[:, :5]], 1)),
     "written": written,
+    "sizes as indices": at_sizes,
 }
 
 
@@ -89,6 +98,13 @@ NUMBERS = {
     "float": lambda n: (float(n), float(n) / 2, int(float(n / 3) * 3), float("1.5")),
     "math": lambda n: (math.ceil(n / 4), math.floor(n), math.trunc(-n / 2), math.prod([n, 2]), math.pow(n, 2)),
     "roots": lambda n: (1 / math.sqrt(n), int(sqrt(n)), int(n**0.5), round(math.sqrt(n * 10))),
+    "further whole numbers": lambda n: (
+        math.isqrt(n),
+        math.isqrt(16),
+        *divmod(n, 4),
+        *divmod(-20, n),
+        math.fabs(5 - n),
+    ),
     "logarithms": lambda n: (math.log(n), math.log2(n), math.ceil(math.log2(n)), int(math.log(n, 3))),
     "types": lambda n: (isinstance(int(n), int), isinstance(float(n), (int, str)), isinstance(len([n]), Integral)),
 }
@@ -100,6 +116,89 @@ def test_numbers_are_pythons_in_value_and_type(name):
         return [x.new_ones(1, dtype=torch.int32) * number for number in NUMBERS[name](x.shape[1])]
 
     assert_matches_eager(forward, floats(2, 6), **FROM_3_TO_9)
+
+
+OF_ROWS = {
+    "a rounded size": lambda y, n: (y - round(n / 2), y * math.ceil(n / 4), y / math.sqrt(n), y * (1 + n**-0.5)),
+    "a rounded count": lambda y, n: (y * round(len(y) / 2), y * math.sqrt(len(y)), y[: math.ceil(len(y) / 3)]),
+    "a share of the rows": lambda y, n: (y.topk(int(len(y) * 0.7)).values, y[int(len(y) * 0.7) :]),
+}
+
+
+@pytest.mark.parametrize("name", OF_ROWS)
+def test_roundings_and_roots_beside_rows_from_a_mask(name):
+    also = [[floats(2, n) + shift] for n in (3, 5, 9) for shift in (-3, 0, 3)]
+    assert_matches_eager(lambda x: OF_ROWS[name](x[x > 0], x.shape[1]), floats(2, 6), **{**FROM_3_TO_9, "also": also})
+
+
+def test_linspace_of_sizes():
+    def forward(x):
+        n, place = x.shape[1], {"device": x.device}
+        spans = (-1, 1, n), (0, n - 1, n), (0.5, n / 2, n), (3, 7, n - 2), (0, 1, len(x[x > 0]))
+        return [torch.linspace(*span, **place) for span in spans], torch.linspace(end=n, start=1, steps=n, **place)
+
+    assert_matches_eager(forward, floats(2, 6), **FROM_3_TO_9)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="older torch may reject the window before capture sees it")
+def test_a_pooling_window_that_is_a_whole_axis():
+    def forward(x):
+        height, width = x.shape[2:]
+        return (
+            F.avg_pool2d(x, x.shape[2:]),
+            F.avg_pool2d(x, (height, 3), (1, 2), (0, 1), False, False),
+            F.max_pool2d(x, kernel_size=(2, width)),
+            F.max_pool1d(x[0], width),
+            F.lp_pool2d(x, 2, (height, width)),
+        )
+
+    shapes = {"min_shapes": [(1, 2, 2, 3)], "max_shapes": [(1, 2, 6, 7)]}
+    assert_matches_eager(forward, floats(1, 2, 4, 4), also=[[floats(1, 2, 2, 7)], [floats(1, 2, 5, 3)]], **shapes)
+
+
+def test_a_comparison_as_a_flag():
+    assert_matches_eager(lambda x: x.sum(0, keepdim=x.shape[1] > 2), floats(2, 6), **FROM_3_TO_9)
+
+
+def attended(x, keys):
+    return F.scaled_dot_product_attention(x, keys, keys, is_causal=x.shape[1] > 1)
+
+
+FROM_ONE_TOKEN = {"min_shapes": [(2, 1, 4)], "max_shapes": [(2, 6, 4)]}
+
+
+def test_attention_that_is_not_causal_for_one_token():
+    also = [[floats(2, n, 4)] for n in (1, 2, 6)]
+    assert_matches_eager(lambda x: attended(x, x), floats(2, 3, 4), also=also, **FROM_ONE_TOKEN)
+
+
+def test_one_token_that_attends_to_more_keys_is_another_path():
+    message = refusal(lambda x: attended(x, torch.cat([x, -x], 1)), floats(2, 3, 4), **FROM_ONE_TOKEN)
+    assert_points_at(message, "is_causal=x.shape[1] > 1")
+
+
+def test_a_branch_on_a_remainder_is_not_blamed_on_a_loop():
+    message = refusal(lambda x: x if x.shape[1] % 2 else -x, floats(2, 6), min_shapes=[(2, 3)], max_shapes=[(2, 9)])
+    assert "remove the branch" in message and "loop" not in message
+
+
+def test_a_loop_by_the_number_of_rows_points_to_the_guide():
+    message = refusal(lambda x: sum((x[i] for i in range(len(rows(x)))), x[0]), floats(4, 2))
+    assert "docs/guide/detection.md" in message
+
+
+def test_nms_of_some_boxes_never_finds_nothing():
+    """Eager could not be made to take that side, as a model that keeps something must."""
+    nms, calls = pytest.importorskip("torchvision").ops.nms, [0]
+
+    def forward(x):
+        calls[0] += 1
+        if not len(found := rows(x)):
+            return found
+        kept = found[nms(torch.cat([found, found + 1], 1), found[:, 1], 0.1)[:3]]
+        return kept.new_zeros(0, 2) if not len(kept) else kept * 2
+
+    assert_matches_eager(forward, floats(6, 2), also=[[floats(6, 2) + shift] for shift in (-3, 3)])
 
 
 def test_lengths_from_two_axes():

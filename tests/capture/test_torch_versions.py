@@ -115,7 +115,7 @@ def test_dividing_by_a_count_of_zero_fails_the_call_as_in_eager():
 
 def test_a_count_that_torch_itself_reads_is_refused():
     assert_points_at(
-        refusal(lambda x: torch.linspace(0, 1, rows(x).shape[0], device=x.device), with_rows(7)), "linspace"
+        refusal(lambda x: torch.logspace(0, 1, rows(x).shape[0], device=x.device), with_rows(7)), "logspace"
     )
 
 

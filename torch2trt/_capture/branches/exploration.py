@@ -52,6 +52,7 @@ def _explored(
     asked_at: Lengths,
     like: Tracer | None,
     rewires: bool = True,
+    decides_truths: bool = False,
 ) -> Tracer:
     """It starts again, and follows Python's own functions, if a trace shows that they may have frozen a number."""
 
@@ -59,6 +60,7 @@ def _explored(
         symbols = Symbols(rehearsal.locator.here)
         symbols.follows_slices, symbols.named_lengths = follows_python, [run.lengths for run in runs]
         symbols.asked_at, symbols.least_room = asked_at, like.symbols.ranges.bounds if like else {}
+        symbols.decides_truths = decides_truths
         return _Exploration(rehearsal, runs, inputs, symbols, rewires)
 
     tracer = (exploration := new()).run()
@@ -66,7 +68,10 @@ def _explored(
         # Hugging Face's models cache by shape, unless they are told that they are being traced.
         with substituted([(torch.compiler, "is_compiling", lambda real: True)]):
             tracer = (exploration := new()).run()
-    return _explored(rehearsal, runs, inputs, follows_python, asked_at, like) if exploration.needs_rewiring else tracer
+    again = partial(_explored, rehearsal, runs, inputs, follows_python, asked_at, like)
+    if tracer.needs_a_bool and follows_python and not decides_truths:
+        return again(rewires, decides_truths=True)
+    return again(True, decides_truths) if exploration.needs_rewiring else tracer
 
 
 class _Ended(Exception):

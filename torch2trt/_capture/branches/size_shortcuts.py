@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ import torch
 
 from ..._base.trees import leaves, map_leaves
 from ..._ir.graph import Graph, Node, Value
+from ..._ir.ops import ATTENTION
 from ..._ir.sizes import MOST_VALUES, Lengths, Size, evaluate
 from ..checks.replay import run_graph
 from ..isolation.indices import IndexGuard
@@ -54,7 +56,7 @@ def _own_guards(tracer: Tracer) -> dict[Any, Guard]:
 def _drop_guards(tracer: Tracer, trace_at: TraceAt, grid: _Grid) -> None:
     symbols = tracer.symbols
     for key, guard in _own_guards(tracer).items():
-        if guard.test.op != "!=" or evaluate(guard.test, grid.spans).all():
+        if not _is_for_equality(guard.test, grid):
             continue
         # A call that breaks another condition fails anyway.
         others = {one.test for one in settle(symbols, symbols.named_lengths)[0]}
@@ -65,6 +67,12 @@ def _drop_guards(tracer: Tracer, trace_at: TraceAt, grid: _Grid) -> None:
             del symbols.guards[key]
             if not evaluate(guard.test, symbols.named_lengths[0]):
                 tracer.follows_values_at = guard.location
+
+
+def _is_for_equality(test: Size, grid: _Grid) -> bool:
+    """Where a length starts at 1, `length > 1` is such a test too."""
+    failures = np.count_nonzero(~evaluate(test, grid.spans))
+    return bool(failures > 0 if test.op == "!=" else failures == len(test.axes) == 1)
 
 
 def _regions_alike(tracer: Tracer, trace_at: TraceAt, grid: _Grid, left: Any) -> list[Lengths] | None:
@@ -107,7 +115,8 @@ def _are_same(first: Tracer, second: Tracer, points: dict[str, Any]) -> bool:
     """Whether they apply the same ops to the inputs, with equal sizes and equal constants, at all of these lengths."""
     if (first.output_structure, first.written_inputs) != (second.output_structure, second.written_inputs):
         return False
-    a, b = (tracer.graph.replaced(_without_template) for tracer in (first, second))
+    without_mask = partial(_without_needless_mask, points)
+    a, b = (tracer.graph.replaced(_without_template).replaced(without_mask) for tracer in (first, second))
     walk = _Walk(a, b, points)
     ends = list(walk.ends(a.outputs, b.outputs, only_varying=True))
     if any(pair not in zip(a.inputs, b.inputs) for pair in ends if walk.varying.intersection(pair)):
@@ -141,6 +150,15 @@ def _without_template(node: Node) -> tuple[list[Node], list[Value]]:
     options = {"dtype": x.dtype, "device": x.device}
     made = Node(torch.ops.aten.zeros.default, (list(like.shape),), options, [like], node.location)
     return [made, replace(node, args=(like, *node.args[1:]))], node.outputs
+
+
+def _without_needless_mask(points: dict[str, Any], node: Node) -> tuple[list[Node], list[Value]]:
+    """Causal attention hides nothing where there is only one key."""
+    if node.op is ATTENTION:
+        keys = node.args[1].shape[-2]
+        if isinstance(keys, Size) and keys.axes <= points.keys() and np.all(evaluate(keys, points) == 1):
+            node = replace(node, args=(*node.args[:4], False, *node.args[5:]))
+    return [node], node.outputs
 
 
 class _Walk:

@@ -19,9 +19,9 @@ _PUTS = (aten.index_put.default, aten.index_put_.default)
 BOXES = "torchvision.ops.boxes"
 BRANCHES = ("_batched_nms_vanilla", "_batched_nms_coordinate_trick")
 FIXED_SHAPE_ADVICE = "Keep a fixed shape, with torch.where or topk, or move this out of the converted module."
-_LOOP_ADVICE = (
+ROWS_ADVICE = (
     "Work on all the rows at once, or return them and go through them outside the converted module.\n"
-    "docs/guide/detection.md shows that under Masks, for a detector that pastes each mask into the image."
+    "docs/guide/detection.md shows that for a detector that pastes each mask, or finds keypoints in each box."
 )
 
 
@@ -43,7 +43,7 @@ class Masks:
                 self._recorder.stop(what, "Convert with torchvision 0.16 to 0.28, or update torch2trt.")
             return NMS, (args[0], args[1], None, args[2])
         if op is aten.unbind.int and self._symbols.is_counted(self._symbols.size(args[0].shape[(*args, 0)[1]])):
-            self._recorder.stop("Python loops here over rows whose number depends on a tensor's values.", _LOOP_ADVICE)
+            self._recorder.stop("Python loops here over rows whose number depends on a tensor's values.", ROWS_ADVICE)
         if op is aten.masked_select.default:
             with self._recorder:
                 x, mask = map(torch.atleast_1d, torch.broadcast_tensors(*args))
@@ -75,7 +75,9 @@ def counted_result(symbols: Symbols, node: Node, args: Sequence[Any]) -> torch.T
     """A fake result for an op that makes a count or cuts one short. torch would ask for the values."""
     if node.op in (aten.nonzero.default, NMS):
         most = symbols.size(args[0].shape[0] if node.op is NMS else args[0].numel())
-        shape = [symbols.new_count(most), *([] if node.op is NMS else [args[0].ndim])]
+        shape: list[Any] = [symbols.new_count(most), *([] if node.op is NMS else [args[0].ndim])]
+        if node.op is NMS:
+            symbols.boxes[shape[0].args[0]] = most
         return symbols.empty(shape, torch.int64, args[0].device)
     if node.op is aten.slice.Tensor:
         given = by_name(node.op, args, {})

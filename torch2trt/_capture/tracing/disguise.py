@@ -1,6 +1,6 @@
 """Makes a dynamic size pass for the number that it is in eager, where Python asks for its class, its text or its hash.
 
-A comparison of sizes gives a real bool, if the model may test that with `is`.
+A comparison of sizes gives a real bool, if the model may test that with `is`, or gives it to torch as a flag.
 No guard would show a branch on any of those, and a replay finds only one that is taken at a named shape.
 """
 
@@ -42,7 +42,7 @@ class Disguise:
             *((torch.SymInt, name, self._number) for name in ("__int__", "__index__")),
             *((kind, "__hash__", self._hash) for kind in PLAIN_KINDS),
         ]
-        if self._files_with_is:
+        if self._files_with_is or self._symbols.decides_truths:
             ways += [(kind, name, self._truth) for kind in (torch.SymInt, torch.SymFloat) for name in _COMPARISONS]
         return patched((kind, name, self._method(getattr(kind, name) or _unhashable, way)) for kind, name, way in ways)
 
@@ -77,8 +77,9 @@ class Disguise:
         """A bool leaves a guard, which arithmetic can do without. A library's `is` counts only in its own file."""
         truth, files = real(), self._files_with_is
         may_be_tested = frame.f_code.co_filename in files or not all(map(is_installed, files))
+        is_needed = may_be_tested or self._symbols.decides_truths
         is_an_operand = running(frame, 1).opname.startswith(("BINARY_", "INPLACE_"))
-        return bool(truth) if type(truth) is torch.SymBool and may_be_tested and not is_an_operand else truth
+        return bool(truth) if type(truth) is torch.SymBool and is_needed and not is_an_operand else truth
 
     def _hash(self, real: Callable[[], int], frame: FrameType, number: Any) -> int:
         try:

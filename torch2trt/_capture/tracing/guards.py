@@ -17,10 +17,10 @@ from ..._base.errors import Location, Problem
 from ..._base.trees import map_leaves
 from ..._ir.graph import Node, Value, call_op
 from ..._ir.sizes import AxisRanges, Condition, Lengths, Size, evaluate
-from .counts import FIXED_SHAPE_ADVICE
+from .counts import FIXED_SHAPE_ADVICE, ROWS_ADVICE
 from .symbols import Guard, Symbols
 
-_COUNT_ADVICE = "Work on all the rows at once. Their number may go into arithmetic and comparisons, but no loop."
+_COUNT_ADVICE = f"The number of rows may go into arithmetic and comparisons, but no loop.\n{ROWS_ADVICE}"
 
 
 def settle(symbols: Symbols, replayed: Sequence[Lengths]) -> tuple[list[Condition], list[Problem]]:
@@ -159,7 +159,7 @@ def _shapes_hold(node: Node, lengths: Lengths, symbols: Symbols) -> bool:
 def _problem(guard: Guard, lengths: Lengths) -> Problem:
     given = " and ".join(f"{name} is {lengths[name]}" for name in sorted(guard.test.axes))
     what = f"This line was captured where {guard.test}, which is false when {given}."
-    if _freezes_a_size(guard.test):
+    if guard.is_reading or (not guard.from_model and _freezes_a_size(guard.test)):
         advice = (
             "A loop over a dynamic axis freezes it, and so does a function that needs a plain number, as NumPy's do.\n"
             "So does the text of a size, unless it goes straight to a print, a log or an error.\n"

@@ -10,7 +10,7 @@ import torch
 
 from ..._base.errors import Location
 from ..._base.trees import map_leaves
-from ..._ir.sizes import Size, all_hold, evaluate
+from ..._ir.sizes import Dim, Size, all_hold, evaluate
 from .symbols import Symbols
 
 
@@ -59,7 +59,8 @@ class Path:
         """To a question about counts. It is no branch if their bounds and the earlier answers decide it."""
         if test in self._facts:
             return self._facts[test]
-        related = [_as_fact(other, fact) for other, fact in self._facts.items() if other.axes & test.axes]
+        self._note_kept_boxes(test)
+        related = self._facts_about(test)
         grid, is_exhaustive = self._symbols.ranges.grid(Size.chain("and", [test, *related]))
         truths = evaluate(test, grid)
         is_possible = all_hold(related, grid, len(truths))
@@ -79,6 +80,23 @@ class Path:
     def with_empties(self, tree: Any) -> Any:
         """Once nothing was found, torch is given plain empty tensors, and so takes the ways that it takes in eager."""
         return map_leaves((torch.Tensor, torch.SymInt), self._emptied, tree) if self._symbols.zeros else tree
+
+    def _facts_about(self, test: Size) -> list[Size]:
+        return [_as_fact(other, fact) for other, fact in self._facts.items() if other.axes & test.axes]
+
+    def _note_kept_boxes(self, test: Size) -> None:
+        """NMS keeps its best box. So if it was given one, no path has it find nothing, and eager could take none."""
+        for name in sorted(test.axes & self._symbols.boxes.keys()):
+            if not self._may_be_zero(self._symbols.boxes[name]):
+                self._facts[Size("<", (0, Size.axis(name)))] = True
+
+    def _may_be_zero(self, length: Dim) -> bool:
+        if not isinstance(length, Size):
+            return not length
+        self._note_kept_boxes(length)
+        tests = [Size("==", (length, 0)), *self._facts_about(length)]
+        grid, is_exhaustive = self._symbols.ranges.grid(both := Size.chain("and", tests))
+        return not is_exhaustive or bool(evaluate(both, grid).any())
 
     def _ask(self, test: torch.Tensor | Size, is_shortcut: bool = False) -> bool:
         """Whether it gets the usual answer."""

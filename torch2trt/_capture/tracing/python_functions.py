@@ -126,6 +126,19 @@ def _of_a_positive(real: Any, x: Any, *base: Any) -> Any:
     return _plain_if_fixed(result / _of_a_positive(real, *base) if base else result)
 
 
+def _isqrt(real: Any, x: Any) -> Any:
+    """A double's root is exact enough for any size."""
+    return _whole(int, _of_a_positive(math.sqrt, x)) if type(x) is torch.SymInt and x >= 0 else real(x)
+
+
+def _fabs(real: Any, x: Any) -> Any:
+    return _float(float, _abs(abs, x)) if type(x) in _NUMBERS else real(x)
+
+
+def _divmod(real: Any, a: Any, b: Any) -> Any:
+    return (a // b, a % b) if {type(a), type(b)} <= {int, torch.SymInt} else real(a, b)
+
+
 def _pow(real: Any, x: Any, power: Any) -> Any:
     is_followed = type(x) in _NUMBERS and type(power) in (int, float) and x > 0
     return torch.sym_float(x) ** float(power) if is_followed else real(frozen(x), frozen(power))
@@ -157,6 +170,9 @@ _FOLLOWERS: dict[Any, Callable[..., Any]] = {
     float: _float,
     **dict.fromkeys((math.sqrt, math.log, math.log2), _of_a_positive),
     math.pow: _pow,
+    math.isqrt: _isqrt,
+    math.fabs: _fabs,
+    divmod: _divmod,
     **dict.fromkeys((math.exp, math.sin, math.cos, math.tanh), lambda real, x: real(x)),  # followed only for values
     isinstance: _isinstance,
     type: _type,

@@ -37,6 +37,7 @@ class Guard:
     test: Size
     location: Location
     from_model: bool  # asked by the model's own code, not inside one of torch's functions
+    is_reading: bool = False  # of the size as a plain number, and no comparison
     askers: dict[Node | None, None] = field(default_factory=dict)  # the ops that asked; None for code between ops
 
 
@@ -82,9 +83,11 @@ class Symbols:
         self.ranges = AxisRanges()
         self.named_lengths: list[Lengths] = []  # of the sample, and of the other shapes that eager has run
         self.follows_slices = True  # or else torch traces them in its own way
+        self.decides_truths = False  # whether each comparison that the model makes gives a real bool
         self.guards: dict[tuple[Any, bool], Guard] = {}
         self.divisors: dict[Size, Location] = {}  # Python raises where one of these is 0
         self.counts: set[str] = set()  # the axes whose length depends on values
+        self.boxes: dict[str, Dim] = {}  # by the count of an NMS, how many boxes it was given
         self.next_count: Any = None  # set while a graph is traced again, so that its counts keep their names
         self.is_inside_torch = False  # whether one of torch's functions is running
         self.asker: Node | None = None  # the op whose result is being worked out
@@ -299,6 +302,6 @@ class Symbols:
                 if from_model or _ABOUT_STRIDES not in {type(call).__name__ for call in question.atoms(sympy.Function)}:
                     raise
                 return answer  # the graph keeps no strides
-            self.guards[question, from_model] = Guard(test, self._locate(), from_model)
+            self.guards[question, from_model] = Guard(test, self._locate(), from_model, bool(answer.is_Number))
         self.guards[question, from_model].askers[self.asker] = None
         return answer

@@ -63,6 +63,10 @@ _MOST_QUESTIONS = 200
 _ENDLESS = f"One call branches on values more than {_MOST_QUESTIONS} times. A loop that values end has no bound."
 _ENDLESS_ADVICE = "Loop a fixed number of times, or convert the loop's body and loop in Python."
 _EFFECT_ADVICE = "An engine would never do it. Move it out of the converted module."
+_RESULT_ADVICE = (
+    "Return tensors, in lists, tuples, dicts or dataclasses.\n"
+    "If the model is a library's, convert a function that calls it and returns only the results that you need."
+)
 _KEY_ADVICE = "Compute the value from the size with arithmetic, or fix the axis."
 
 
@@ -97,6 +101,7 @@ class Tracer(TorchFunctionMode):
         self.changes: frozenset[tuple[str, Any]] = frozenset()  # what a path that branches leaves different
         self.output_structure: Structure | None = None  # stays None if the trace stops early
         self.hashed_a_size = False
+        self.needs_a_bool = False  # one of torch's functions was given a comparison, as in `is_causal=length > 1`
         self._assertions: list[torch.Tensor] = []
         self._results = self._tests = 0
         self._replacements = replacements(self.symbols)
@@ -179,6 +184,7 @@ class Tracer(TorchFunctionMode):
             self.recorder.problems.append(Problem(f"{what}.", self._locator.of_error(stop), advice))
         except (Exception, SystemExit) as error:
             self.hashed_a_size = isinstance(error, TypeError) and bool(re.search("unhashable.*SymInt", str(error)))
+            self.needs_a_bool = isinstance(error, TypeError) and "SymBool" in str(error)
             is_meant = isinstance(error, SystemExit) or is_deliberate(error)
             if self.path.questions and (is_meant or self.symbols.zeros):
                 self.raised, self.is_doubted = error, not is_meant
@@ -287,9 +293,7 @@ class Tracer(TorchFunctionMode):
         except NotRepresentable as error:
             kind = "a dynamic size" if isinstance(error.value, SYMBOLIC) else f"a {error.value.__class__.__name__}"
             what = f"The model's {error.path} is {kind}, which an engine cannot return."
-            raise CaptureStopped(
-                Problem(what, where, "Return tensors, in lists, tuples, dicts or dataclasses.")
-            ) from error
+            raise CaptureStopped(Problem(what, where, _RESULT_ADVICE)) from error
         if not tensors:
             raise CaptureStopped(Problem("The model returns no tensor.", where))
         with self.recorder.recording(), self.symbols.inside_torch():

@@ -39,7 +39,7 @@ def set_at_computed_scalars(x: torch.Tensor, key: Any, value: Any, is_computed: 
 
 
 def get_item(x: torch.Tensor, key: Any) -> torch.Tensor:
-    x, key = _with_dynamic_slices_applied(x, key)
+    x, key = _with_dynamic_slices_applied(*_with_sizes_selected(x, key))
     return x[key]
 
 
@@ -47,8 +47,25 @@ def set_item(x: torch.Tensor, key: Any, value: Any) -> None:
     if isinstance(key, slice) and isinstance(key.stop, torch.SymInt):
         x, (key,) = _with_dynamic_slices_applied(x, (key,))
         key = ... if key.stop is None else key  # which adds no second slice to the graph
-    x, key = _with_dynamic_slices_applied(x, key)
+    x, key = _with_dynamic_slices_applied(*_with_sizes_selected(x, key))
     x[key] = value
+
+
+def _with_sizes_selected(x: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:
+    """For `x[:, length - 1]`, whose index torch would freeze. It too applies whole numbers before other indices."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    places = [place for place, item in enumerate(items) if isinstance(item, torch.SymInt)]
+    if not places or not all(map(_takes_known_axes, items)):
+        return x, key
+    for place in reversed(places):
+        x = torch.ops.aten.select.int(x, _axis_of(x, items, place), items[place])
+        del items[place]
+    return x, tuple(items) or ...
+
+
+def _takes_known_axes(item: Any) -> bool:
+    is_flat_list = isinstance(item, list) and all(isinstance(one, int) for one in item)
+    return item is None or isinstance(item, _PLAIN_INDICES) or is_flat_list
 
 
 def _with_dynamic_slices_applied(x: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:

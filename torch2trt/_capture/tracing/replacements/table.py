@@ -21,11 +21,11 @@ from ...._ir.ops import (
 )
 from ...._ir.schemas import SYMBOLIC
 from ..symbols import Symbols
-from . import attention, bags, fourier, norms, observers
+from . import attention, bags, fourier, norms, observers, pools
 from .indexing import get_item, set_item, take_along_dim
 from .recurrent import Sequences
 
-_interpolate, _one_hot = F.interpolate, F.one_hot
+_interpolate, _one_hot, _linspace = F.interpolate, F.one_hot, torch.linspace
 _grid_sample, _affine_grid = F.grid_sample, F.affine_grid
 _ON_NUMBERS = torch.sym_int, torch.sym_float, torch.sym_min, torch.sym_max, torch.sym_not
 _ADAPTIVE_POOLS = {
@@ -122,6 +122,20 @@ def new_tensor(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return tensor(x.new_tensor, *args, **kwargs)
 
 
+def linspace(start: Any, end: Any, steps: Any, **options: Any) -> Any:
+    """torch would freeze a dynamic number of steps. Like its kernel, this counts from the nearer end."""
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    others: Any = (torch.Tensor, complex)
+    is_plain = not isinstance(steps, torch.SymInt)
+    if is_plain or leaves(others, (start, end, options)) or not dtype.is_floating_point:
+        return _linspace(start, end, steps, **options)
+    place: Any = {"dtype": torch.promote_types(dtype, torch.float32), "device": options.get("device")}
+    first, last, count = (torch.full((), number, **place) for number in (start, end, steps))
+    behind = torch.arange(steps, **place)
+    ahead, step = count - 1 - behind, (last - first) / (count - 1).clamp(min=1)
+    return torch.where((behind < ahead) | (behind == 0), first + step * behind, last - step * ahead).to(dtype)
+
+
 def on_numbers(symbols: Symbols, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """In some versions these branch: sym_int takes the floor if its argument is positive at the traced lengths."""
     with symbols.as_the_models():
@@ -150,7 +164,7 @@ def replacements(symbols: Symbols) -> dict[Any, Callable[..., Any]]:
         torch.pixel_unshuffle: lambda input, downscale_factor: PIXEL_UNSHUFFLE(input, downscale_factor),
     }
     if symbols.follows_slices:  # or the graph must be version 1.0.0's, which left these to torch
-        table.update(fourier.REPLACEMENTS)
+        table.update({**fourier.REPLACEMENTS, **pools.replacements(symbols), _linspace: linspace})
         table.update({torch.Tensor.__setitem__: set_item, **Sequences(symbols).replacements(get_item)})
     for rank, (average, maximum, with_indices) in _ADAPTIVE_POOLS.items():
         table[average] = partial(adaptive_pool, ADAPTIVE_AVG_POOL, rank)
