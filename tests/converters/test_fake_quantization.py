@@ -167,6 +167,13 @@ def test_a_model_with_integer_tensors_is_told_which_to_pass():
     assert "the one from before that step" in message
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="such a model runs only on the CPU")
+@pytest.mark.filterwarnings("ignore")  # all of it is deprecated
+def test_so_is_one_that_was_quantised_dynamically():
+    model = quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4)))
+    assert "the one from before that step" in refusal(model, floats(2, 4))
+
+
 def test_a_traced_model():
     model = torch.jit.trace(settled(quantization.FusedMovingAvgObsFakeQuantize(quant_max=127)), on_device(X))
     converted = assert_matches_eager(model, X, tolerance=1e-6)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import torch2trt
 from support import (
     DEVICE,
     Net,
@@ -125,6 +126,17 @@ def test_float64_that_float32_cannot_stand_for_is_refused_at_its_line():
     assert_points_at(refusal(lambda x: (x.double() * 99).exp().log(), floats(8)), ".exp()")
     assert "1e-300, which float32 cannot hold" in refusal(lambda x: x / (x.double().abs() + 1e-300), floats(8))
     assert "whole numbers apart" in refusal(lambda t: t * 2, floats(8).double() + 1.7e9)
+
+
+@pytest.mark.parametrize("x", [floats(3, 256), (floats(3, 256).abs() * 60).to(torch.uint8)], ids=["floats", "bytes"])
+def test_float64_that_guards_against_cancellation_is_refused(x):
+    def by_squares(x):
+        x = x.double()
+        return (x * x).mean(1) - x.mean(1) ** 2
+
+    assert "values that lie close together" in refusal(by_squares, x)
+    assert not torch2trt.check(by_squares, on_device([x]))
+    assert_matches_eager(lambda x: (x - x.double().mean(1, keepdim=True)).square().mean(1).float(), x)
 
 
 def test_a_later_input_that_float32_cannot_hold_raises():

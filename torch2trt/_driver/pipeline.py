@@ -6,6 +6,8 @@ import functools
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from .. import _trt
 from .._base.errors import ConversionError, WrongEngine, report, warn_caller
 from .._build.building import Build
@@ -21,7 +23,7 @@ from .._safety.rows import why_rows_may_mix
 from .attempts import Attempts
 from .narrowing import narrowed
 from .opening import opened
-from .precautions import with_precautions
+from .precautions import with_precautions, with_safeguards
 from .recipe import Recipe
 from .verification import verifier
 
@@ -62,6 +64,8 @@ def rehearse_conversion(model: Any, inputs: Any, options: Options) -> str:
     # The cache's key would hash every weight, and the plugins' probes would build engines.
     with opened(model, inputs, replace(options, build_cache=False, int8_calib_cache=None), builds=False) as request:
         request = request.changed(plugins=False, resize=options.resize.replace("plugin", "auto"))
+        if options.use_onnx or any(x.dtype == torch.float64 for x in request.captured.graph.used_values()):
+            with_safeguards(request)  # for these alone, its trials may refuse the model
         if _trt.can_define_networks():
             try:
                 made = _defined(request)

@@ -29,6 +29,7 @@ _FLOAT32 = torch.finfo(torch.float32)
 _LARGEST = 2.0**24  # beyond it, float32 cannot even count
 _RUNGS = [4.0**power for power in range(13)]
 _VALUES_PER_NEAR_TIE = 1000
+_CROWDING = 128  # of the values' size to their spread
 _CHOOSERS = ("amax", "amin", "max", "min", "topk", "sort")
 _ADVICE = (
     "TensorRT has no float64, so an engine computes it in float32. Do this step before the converted module, such as "
@@ -88,7 +89,8 @@ def _check_samples(graph: Graph, captured: Capture, numbers: Sequence[int]) -> N
                 raise _refusal(node, f"is given {number:g}, which float32 cannot hold")
     everything = graph.pruned([y for node in graph.nodes for y in node.outputs if y in graph.used_values()])
     is_of_numbers = all(x.numel() == 1 for x in captured.runs[0].inputs)  # which only seem to be constant
-    for run in captured.runs if is_of_numbers else varied_runs(captured):
+    runs = captured.runs if is_of_numbers else varied_runs(captured)
+    for run in [*runs, *_crowded(graph, captured.runs[1], numbers)]:
         if _differs_on(graph, captured, run):
             first = _differs_on(everything, captured, run)[0]
             node = next(node for node in graph.nodes if first in node.outputs)
@@ -104,6 +106,25 @@ def _check_samples(graph: Graph, captured: Capture, numbers: Sequence[int]) -> N
 
 def _refusal(node: Node, fault: str) -> ConversionError:
     return ConversionError(f"{node} {fault}. It is {node.location.with_source()}\n{_ADVICE}")
+
+
+def _crowded(graph: Graph, run: Run, numbers: Sequence[int]) -> list[Run]:
+    """With values that lie close together. A difference bears that, and a variance from a mean of squares does not.
+
+    No limit tells such inputs from others, and only a float64 input has its digits checked on each call.
+    """
+
+    def crowded(x: torch.Tensor) -> torch.Tensor:
+        values = x[x.isfinite()].double()
+        if not (spread := float(values.std()) if len(values) > 1 else 0):
+            return x
+        top = values[values.abs().argmax()]
+        y = top + (x.double() - top) * min(1, float(top.abs()) / spread / _CROWDING)
+        return (y if x.is_floating_point() else y.round()).to(x.dtype)
+
+    narrow = [n for n in numbers if graph.inputs[n].dtype != torch.float64]
+    inputs = [crowded(x) if n in narrow else x for n, x in enumerate(run.inputs)]
+    return [replace(run, label="values that lie close together", inputs=inputs)] if narrow else []
 
 
 def _moved(run: Run, numbers: Sequence[int], room: float) -> list[Run]:

@@ -21,6 +21,7 @@ from ..._base.trees import leaves, map_leaves
 from ..._ir.custom_calls import CustomCall
 from ..._ir.graph import Graph, Node, Value, call_op
 from ..._ir.ops import CUSTOM
+from ..._ir.quantization import INTEGER_ADVICE, is_of_a_quantized_model
 from ..._ir.safeguards import is_users
 from ..._ir.schemas import SYMBOLIC, VALUE_READS, acceptable, written_tensors
 from ..._ir.sizes import Size, evaluate
@@ -214,7 +215,8 @@ class Recorder(TorchDispatchMode):
             if isinstance(error, (DynamicOutputShapeException, DataDependentOutputException)):
                 self.stop(f"{node} has a result whose shape depends on a tensor's values.", _FIXED_SHAPE_ADVICE)
             if isinstance(error, UnsupportedOperatorException) or node.op.namespace != "aten":
-                self.stop(f"{node} has no converter, and capture cannot see past it.", OPAQUE_ADVICE)
+                advice = INTEGER_ADVICE + _STOPPED if is_of_a_quantized_model(node.op) else OPAQUE_ADVICE
+                self.stop(f"{node} has no converter, and capture cannot see past it.", advice)
             raise
 
     def _with_asked_shape(self, view: torch.Tensor, asked: Sequence[Any]) -> torch.Tensor:
