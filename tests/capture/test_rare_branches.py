@@ -19,6 +19,7 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from math import sqrt
 from os import remove
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ import torch
 from test_hidden_state import Stateful, X, assert_passes
 
 from support import assert_points_at, failure_unless_dense, refusal
+from torch2trt._capture.isolation.system_calls import watched
 
 
 def appended(path):
@@ -113,6 +115,14 @@ def test_any_other_rare_effect_is_refused_before_it_happens(source, path):
     message = refusal(rarely(EFFECTS[source], path), X)
     assert "acts outside the model" in message
     assert_points_at(message, source)
+
+
+def test_a_fault_in_the_watching_is_raised_and_hides_no_effect():
+    effects = []
+    faulty = mock.Mock(side_effect=[ZeroDivisionError, *[None] * 99])
+    with pytest.raises(ZeroDivisionError), watched(print, lambda name, frame: effects.append(name), faulty):
+        queue.Queue().put(1)
+    assert effects == ["put"]
 
 
 def test_an_effect_that_every_call_has_converts():

@@ -50,9 +50,18 @@ _FILLS_AN_OBJECT = re.compile("read|load|recv|ioctl|refresh|merge_from")
 def watched(
     on_read: Handler, on_effect: Handler = lambda name, frame: None, on_call: Callable[..., None] | None = None
 ) -> Iterator[None]:
+    """Python drops a profiler that raises. So a fault in the watching is raised only at the end, and it goes on."""
+    faults: list[Exception] = []
+
     def watch(frame: FrameType, event: str, function: Any) -> None:
+        try:
+            notice(frame, event, function)
+        except Exception as fault:  # the handlers' own verdicts are no `Exception`
+            faults.append(fault)
+
+    def notice(frame: FrameType, event: str, function: Any) -> None:
         if on_call and event in ("call", "c_call"):
-            on_call(frame, function)
+            on_call(frame, function if event == "c_call" else None)  # Python 3.12 gives what a generator is thrown
         if event == "c_call":
             name, is_open = function.__name__, function is _OPEN
             if not (is_open or name in _SYSTEM_EFFECTS or _may_matter(name)) or frame.f_globals is vars(scratch):
@@ -80,6 +89,8 @@ def watched(
         sys.setprofile(profiler if callable(profiler) else None)
         if profiler and not callable(profiler):  # cProfile's
             profiler.enable()
+    if faults:
+        raise faults[0]
 
 
 @contextlib.contextmanager
