@@ -86,7 +86,8 @@ def test_an_exported_program_gives_its_originals_network(original):
     axes = {0: torch.export.Dim("batch", max=3)}
     program, x = exported(original[0], floats(2, 2, 6, 8), shapes=[axes]), on_device(floats(3, 2, 6, 8))
     converted = torch2trt.torch2trt(program, [x], max_batch_size=3)
-    assert layers(converted) == layers(convert(original[0], x, max_batch_size=3))
+    if torch.__version__ >= "2.4":  # earlier exports take a resize apart
+        assert layers(converted) == layers(convert(original[0], x, max_batch_size=3))
     assert_same(runner(converted)(x[:1]), original[0](x[:1]), 1e-5)
 
 
@@ -335,7 +336,9 @@ def test_an_exported_range_is_honoured():
     assert_matches_eager(lambda x: module(x), x, also=[[floats(6)]], min_shapes=[(3,)], max_shapes=[(6,)])
     assert "to be at most 6" in refusal(lambda x: module(x), x, min_shapes=[(3,)], max_shapes=[(7,)])
     assert not torch2trt.check(program, [on_device(x)], min_shapes=[(2,)], max_shapes=[(6,)])
-    assert not torch2trt.check(torch.export.unflatten(program), [on_device(x)], min_shapes=[(3,)], max_shapes=[(7,)])
+    if hasattr(torch.export, "unflatten"):
+        module = torch.export.unflatten(program)
+        assert not torch2trt.check(module, [on_device(x)], min_shapes=[(3,)], max_shapes=[(7,)])
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="the pass needs oneDNN")
@@ -344,7 +347,7 @@ def test_operations_that_only_torchscript_can_run_are_refused():
     assert "cannot follow TorchScript's prim::" in torch2trt.check(program, [floats(1, 2, 4, 4).cpu()]).text
 
 
-@needs_dims
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="a Dim has arithmetic from torch 2.3")
 def test_exported_relations_between_axes_are_checked_on_each_call():
     class Both(nn.Module):
         def forward(self, x, y):
@@ -400,8 +403,11 @@ def test_a_scripted_transformer_leaves_its_fused_path(norm_first):
     assert_matches_eager(torch.jit.script(Encoder().eval()), floats(2, 3, 8), tolerance=1e-4)
 
 
-@pytest.mark.parametrize("form", ["scripted", pytest.param("exported", marks=needs_dims)])
+@pytest.mark.parametrize("form", ["scripted", "exported"])
 def test_arguments_by_name(form):
+    if form == "exported" and torch.__version__ < "2.3":
+        pytest.skip("torch's own module() takes no names yet")
+
     class Difference(nn.Module):
         def forward(self, x, other):
             return x - other

@@ -6,6 +6,7 @@ An exported program passes over its shape constraints when a size is symbolic.
 
 from __future__ import annotations
 
+import inspect
 import sys
 from typing import Any, ContextManager
 
@@ -15,7 +16,7 @@ from torch.jit._fuser import optimized_execution
 
 from ..patching import substituted
 from ..plain_forms import plain_forms
-from .exported import check_inputs, is_exported, run_exported
+from .exported import check_inputs, checker, is_exported, run_exported
 from .script_graphs import inlined
 from .scripts import Interpreter, bound, refuse_change
 
@@ -36,8 +37,8 @@ class SavedPrograms:
             (torch._C.ScriptObject, "setattr", _assign),
             (_WrappedCall, "__call__", self._graph_module),
         ]
-        if hasattr(checks := sys.modules.get("torch._export.utils"), _CHECK):
-            others.append((checks, _CHECK, check_inputs))
+        if check := getattr(checks := sys.modules.get("torch._export.utils"), _CHECK, None):
+            others.append((checks, _CHECK, checker if "graph" in inspect.signature(check).parameters else check_inputs))
         return substituted([*scripts, *others, *plain_forms()])
 
     def _script(self, real: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -87,6 +87,12 @@ def check_inputs(real: Any, placeholders: Sequence[Node], inputs: Any, ranges: A
     _check_shapes(placeholders, [x[1] if isinstance(x, tuple) else x for x in inputs], ranges)  # each with its path
 
 
+def checker(real: Any, graph: Any, range_constraints: Any, equality_constraints: Any) -> Any:
+    """In the place of torch 2.2's, which traces its assertions anew on each call."""
+    placeholders = [node for node in graph.nodes if node.op == "placeholder"]
+    return lambda *inputs: _check_shapes(placeholders, inputs, range_constraints)
+
+
 def _check_shapes(placeholders: Sequence[Node], inputs: Sequence[Any], ranges: Any) -> None:
     """The graph may have taken a branch, or a length as a constant, that holds for no other shapes."""
     axes = [
