@@ -1,7 +1,6 @@
 """The whole models, in float32 with random weights, and how far a result is from float32's."""
 
 import copy
-import os
 import sys
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,7 +10,7 @@ import torch
 from torch import nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
-from random_weights import scenes, settle_norms
+from random_weights import new_yolo, scenes, settle_norms, spread_yolo_scores
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CANDIDATES, PASSING, MOST_DETECTIONS, LEAST_SCORE, MOST_OVERLAP = 1000, 500, 300, 0.25, 0.45
@@ -203,17 +202,9 @@ def suppressed(found):
 
 
 def yolo(size):
-    os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0")  # or importing it uses the network
-    from ultralytics.nn.tasks import DetectionModel
 
-    network, images = DetectionModel("yolov8n.yaml", verbose=False).to(DEVICE), scenes(4, *size).to(DEVICE)
-    for module in network.modules():
-        if isinstance(module, nn.BatchNorm2d):  # around 0, each SiLU enlarges half's errors until few boxes match
-            nn.init.ones_(module.bias)
-    scorers = [branch[-1] for branch in network.model[-1].cv3]
-    for scorer in scorers:  # as they start, no score comes near the threshold
-        nn.init.normal_(scorer.weight, std=0.1).sub_(scorer.weight.mean(1, keepdim=True))
-        nn.init.zeros_(scorer.bias)
+    network, images = new_yolo("yolov8n.yaml").to(DEVICE), scenes(4, *size).to(DEVICE)
+    scorers = spread_yolo_scores(network)
     settle_norms(network, images).fuse(verbose=False)
     logits = network(images[-1:])[0][0, 4:].amax(0).logit()
     excess = logits.quantile(max(1 - PASSING / len(logits), 0.5)) - torch.tensor(LEAST_SCORE).logit()

@@ -1,7 +1,6 @@
 """The models of docs/results/models.md. Each comes unedited from its own library."""
 
 import copy
-import os
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -9,7 +8,7 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from random_weights import scenes, settle_norms
+from random_weights import new_yolo, scenes, settle_norms, spread_yolo_scores
 from support import DEVICE, Net
 
 
@@ -230,18 +229,10 @@ def whole_detector(name, size, **options):
 
 def yolo_network(images):
     """It has been called, and so keeps the anchors of these images' size."""
-    os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0")  # or importing it uses the network
     import torchvision  # noqa: F401, since ultralytics takes its NMS only if it is imported
-    from ultralytics.nn.tasks import DetectionModel
 
-    network = DetectionModel("yolo11n.yaml", nc=5, verbose=False).to(DEVICE)
-    for module in network.modules():
-        if isinstance(module, nn.BatchNorm2d):  # around 0, each SiLU enlarges half's errors until few boxes match
-            nn.init.ones_(module.bias)
-    scorers = [branch[-1] for branch in network.model[-1].cv3]
-    for scorer in scorers:  # as they start, no score comes near the threshold
-        nn.init.normal_(scorer.weight, std=0.1).sub_(scorer.weight.mean(1, keepdim=True))
-        nn.init.zeros_(scorer.bias)
+    network = new_yolo("yolo11n.yaml", nc=5).to(DEVICE)
+    scorers = spread_yolo_scores(network)
     logits = settle_norms(network, images)(images)[0][:, 4:].amax(1).logit()
     for scorer in scorers:  # a tenth of the anchors pass
         scorer.bias -= logits.quantile(0.9) - torch.tensor(YOLO_THRESHOLD).logit()

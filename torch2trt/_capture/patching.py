@@ -53,3 +53,8 @@ def unpatched(attributes: dict[Any, Any]) -> dict[Any, Any]:
     """As they will be once the functions that are patched in now have gone."""
     originals = {name: _REPLACED.get(id(value), value) for name, value in attributes.items()}
     return {name: value for name, value in originals.items() if value is not _ABSENT}
+
+
+def calling(original: Any, **ours: Any) -> Callable[..., Any]:
+    """A mode does not see the calls inside torch's function, so a copy of that is given ours."""
+    return FunctionType(original.__code__, {**original.__globals__, **ours}, None, original.__defaults__)

@@ -140,7 +140,7 @@ def _sets_in(saved: Any, start: str, own: State) -> Iterator[tuple[str, State]]:
                 if name.startswith("optim"):  # its moments may be named like the weights, but it may keep an average
                     averages += _averages_in(part, _joined(place, name))
                 else:
-                    averages += [_joined(place, name)] * bool(_AVERAGED.search(name) and _has_tensors(part))
+                    averages += [_joined(place, name)] * _is_an_average(name, part)
                     waiting.append((_joined(place, name), part, level + 1))
     for name in averages:
         if not any(f"{other}.".startswith(f"{name}.") or name.startswith(f"{other}.") for other in fitting):
@@ -152,7 +152,11 @@ def _averages_in(optimizers: Any, place: str) -> list[str]:
     is_a_list = isinstance(optimizers, (list, tuple))
     each = {_joined(place, name): one for name, one in _parts(optimizers).items()} if is_a_list else {place: optimizers}
     entries = ((_joined(own, name), name, part) for own, one in each.items() for name, part in _parts(one).items())
-    return [whole for whole, name, part in entries if _AVERAGED.search(name) and _has_tensors(part)]
+    return [whole for whole, name, part in entries if _is_an_average(name, part)]
+
+
+def _is_an_average(name: str, part: Any) -> bool:
+    return bool(_AVERAGED.search(name) and _has_tensors(part))
 
 
 def _has_tensors(value: Any, level: int = 0) -> bool:

@@ -14,7 +14,7 @@ from .._ir.dtypes import DTYPES, as_real
 from .._ir.graph import Graph
 from .._ir.limits import Limit
 from .._ir.options import Options
-from .._ir.safeguards import Safeguards, factors_of
+from .._ir.safeguards import Safeguards
 from .._numerics import is_product
 from .._rewrite import as_computed
 from . import roles
@@ -66,12 +66,11 @@ def safeguards_for(
 def _within(peaks: Sequence[float], graph: Graph, found: Safeguards) -> Safeguards:
     """INT8 saturates beyond the calibrated ranges, so inputs on another scale are refused."""
     limits = dict(found.limits)
-    factors = [x for node in graph.nodes if is_product(node) for x in factors_of(node)]
-    before_products = {*factors, *graph.pruned(factors).used_values()}
+    before_products = set(roles.before_products(graph).used_values())
     for number, (x, largest) in enumerate(zip(graph.inputs, peaks)):
-        magnitude = _BEYOND_CALIBRATION * (largest or 1)
         if x not in before_products:
             continue
+        magnitude = _BEYOND_CALIBRATION * (largest or 1)
         if limit := limits.get(number):
             limits[number] = replace(limit, magnitude=min(limit.magnitude, magnitude))
         elif x.dtype != torch.bool and magnitude < torch.iinfo(x.dtype).max and roles.reaches_floats(graph, x):

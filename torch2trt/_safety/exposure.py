@@ -22,7 +22,7 @@ from .._ir.safeguards import factors_of, is_users
 from .._ir.schemas import by_name, scalar_operands
 from .._ir.sizes import Lengths, Size, evaluate
 from .._numerics import is_product
-from . import ops
+from . import ops, roles
 from .extents import Extent
 
 # How large values get is for the trials to find. These bounds let an exponential overflow, and no polynomial.
@@ -53,7 +53,7 @@ class Exposure:
         self._generator = torch.Generator().manual_seed(0)
         self._extents: dict[Value, Extent] = {}
         self._rows: dict[Value, torch.Tensor] = {}
-        self._varying = set(self.graph.inputs)
+        self._varying = roles.varying(self.graph)
         self._statistics: set[Value] = set()  # made of reductions alone
         self._placed: set[Value] = set()  # not finite in places that no input's values decide
         self._overflows: set[Value] = set()  # these count as NaN, since the inputs' limits bound their finite values
@@ -101,7 +101,7 @@ class Exposure:
         # An exact product costs several, and so would every later one. That is for those that the sample needs it in.
         if exposed and not any(self.on_sample[x].non_finite for x in exposed):
             self.checked[node] = not is_users(node) and any(self._extents[x].has_infinities for x in exposed)
-        varies = node.op_name not in ops.IGNORES_VALUES and not self._varying.isdisjoint(node.inputs)
+        varies = not self._varying.isdisjoint(node.outputs)
         if self._is_a_statistic(node):
             self._statistics.update(node.outputs)
         for y in filter(self.seen.__contains__, node.outputs):
@@ -116,8 +116,6 @@ class Exposure:
                 self._rows.pop(y, None)
             if y in self.overflowing or (extent.non_finite and not self._overflows.isdisjoint(node.inputs)):
                 self._overflows.add(y)
-            if varies:
-                self._varying.add(y)
             if extent.non_finite:
                 self.sources[y] = self._first_source(node.inputs) or f"{node.op_name} in {node.location}"
 
@@ -194,8 +192,7 @@ class Exposure:
 
     @functools.cached_property
     def _before_products(self) -> set[Node]:
-        factors = [x for node in self.graph.nodes if is_product(node) for x in factors_of(node)]
-        return set(self.graph.pruned(factors).nodes)
+        return set(roles.before_products(self.graph).nodes)
 
     def _may_be_of_nothing(self, node: Node) -> bool:
         """The mean of the rows that a mask keeps, or of as many samples as a box has pixels."""

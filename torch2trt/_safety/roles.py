@@ -52,6 +52,11 @@ def varying(graph: Graph) -> set[Value]:
     return found
 
 
+def before_products(graph: Graph) -> Graph:
+    """The part of the graph that gives the products their factors."""
+    return graph.pruned([x for node in graph.nodes if is_product(node) for x in factors_of(node)])
+
+
 def conditions_before(graph: Graph, nodes: Collection[Node]) -> set[Value]:
     """The bool tensors that follow the inputs' values, and that choose or weigh what these nodes are given."""
     needed: set[Value] = set()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import types
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from torch._dispatch.python import enable_python_dispatcher
 
 from ...._ir.ops import ATTENTION
+from ...patching import calling
 
 scaled_dot_product_attention = F.scaled_dot_product_attention
 multi_head_attention_forward = F.multi_head_attention_forward
@@ -38,8 +38,5 @@ def attention(
 
 
 def multi_head_attention(*args: Any, **kwargs: Any) -> Any:
-    """A mode does not see the calls inside torch's function, so a copy of that is given ours."""
-    original = multi_head_attention_forward
-    names = {**original.__globals__, "scaled_dot_product_attention": attention}
     with enable_python_dispatcher():  # for torch 2.1's products
-        return types.FunctionType(original.__code__, names, None, original.__defaults__)(*args, **kwargs)
+        return calling(multi_head_attention_forward, scaled_dot_product_attention=attention)(*args, **kwargs)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import types
 from functools import partial
 from typing import Any, Callable
 
@@ -10,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from ...._base.trees import leaves
+from ...patching import calling
 from ..symbols import Symbols
 
 _AVERAGES = F.avg_pool1d, F.avg_pool2d, F.avg_pool3d
@@ -60,15 +60,10 @@ def _reduced(
     return reduced if len(whole) == rank else real(reduced, windows, strides, pads, *rest, **options)
 
 
-def _calling(original: Any, **ours: Any) -> Callable[..., Any]:
-    """A mode does not see the calls inside torch's function, so a copy of that is given ours."""
-    return types.FunctionType(original.__code__, {**original.__globals__, **ours}, None, original.__defaults__)
-
-
 def replacements(symbols: Symbols) -> dict[Any, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = {
         real: partial(_pool, symbols, real, rank) for kind in (_AVERAGES, _MAXIMA) for rank, real in enumerate(kind, 1)
     }
     for rank, norm in _NORMS.items():
-        table[norm] = _calling(norm, **{f"avg_pool{rank}d": table[_AVERAGES[rank - 1]]})
+        table[norm] = calling(norm, **{f"avg_pool{rank}d": table[_AVERAGES[rank - 1]]})
     return table
