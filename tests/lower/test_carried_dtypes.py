@@ -139,6 +139,39 @@ def test_float64_that_guards_against_cancellation_is_refused(x):
     assert_matches_eager(lambda x: (x - x.double().mean(1, keepdim=True)).square().mean(1).float(), x)
 
 
+TIED = {
+    "truncated": lambda n: (n.double() * 0.7).long(),
+    "floored": lambda n: (n * torch.tensor([0.29], dtype=torch.float64, device=n.device)).floor(),
+    "moved": lambda n: (n.double().sum() * 0.35).expand(3)[1:].int(),
+    "compared": lambda n: n.double() * 0.1 > 0.3,
+    "of two": lambda n: (n[0].double() * 0.1 + n[1].double() * 0.2).ceil().long(),
+    "of a sum": lambda n: (torch.where(n > 0, n.double() * 3, 1.0).sum() * 0.7).long(),
+    "counted in floats": lambda n: ((n > 1).float().sum().double() * 0.7).long(),
+    "per cent": lambda n: ((n.repeat(50) > 4).double().mean() * 100).long(),
+}
+
+
+@pytest.mark.parametrize("name", TIED)
+def test_float64_whose_rounding_decides_a_step_of_whole_numbers_is_refused(name):
+    text = refusal(TIED[name], torch.tensor([1, 2]))
+    assert "float64" in text
+    assert_points_at(text, name)
+
+
+def test_float64_of_whole_numbers_converts_where_float32_takes_the_same_steps():
+    def model(n):
+        wide = n.double()
+        return (
+            (wide / 4).ceil().long(),
+            (wide * 0.25).long(),
+            wide * 0.7,
+            wide * 0.1 > 0.55,
+            (wide * 0.7 + 0.05).floor(),
+        )
+
+    assert_matches_eager(model, torch.tensor([90, 7, 170]), also=[[torch.tensor([0, 12, 6])]])
+
+
 def test_a_later_input_that_float32_cannot_hold_raises():
     x = on_device(floats(8).double())
     converted = convert(lambda t: t - t[0], x)

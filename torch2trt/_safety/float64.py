@@ -24,6 +24,7 @@ from .._numerics.full_float32 import full_float32
 from .._numerics.simulation import varied_runs
 from .._numerics.tolerances import Scales
 from . import ops, roles
+from .whole_numbers import first_tie
 
 _FLOAT32 = torch.finfo(torch.float32)
 _LARGEST = 2.0**24  # beyond it, float32 cannot even count
@@ -95,6 +96,14 @@ def _check_samples(graph: Graph, captured: Capture, numbers: Sequence[int]) -> N
             first = _differs_on(everything, captured, run)[0]
             node = next(node for node in graph.nodes if first in node.outputs)
             raise _refusal(node, f"needs more than float32's precision or range on {run.label}")
+    for run in captured.runs:
+        if tie := first_tie(graph, run.lengths, _VALUES_PER_NEAR_TIE):  # a larger result would have shown it above
+            node, got, want = tie
+            raise ConversionError(
+                f"For some whole numbers, {node} gives {got:g} in float32 and {want:g} in float64. It is "
+                f"{node.location.with_source()}\nTensorRT has no float64. Keep to integers, as in n * 7 // 10, or call "
+                ".float() in the place of .double()."
+            )
     for number in numbers:
         x = captured.runs[0].inputs[number]
         if x.element_size() > 2 and x.dtype != torch.float32 and peak(x) > _LARGEST:
