@@ -125,14 +125,24 @@ def atan2(net: Net, y: Tensor, x: Tensor) -> Tensor:
 
 @in_float32(aten.signbit.default)
 def signbit(net: Net, x: Operand) -> Tensor:
-    """No layer shows the sign of NaN, so that counts as positive."""
-    return _has_sign(net, net.cast(x, torch.float32))
+    return _sign_bit(net, x)
 
 
 @in_float32(aten.copysign.Tensor, aten.copysign.Scalar)
 def copysign(net: Net, x: Tensor, other: Operand) -> Tensor:
     size = net.magnitude(net.cast(x, torch.float32))
-    return net.where(signbit(net, other), net.unary("NEG", size), size)
+    return net.where(_sign_bit(net, other, is_ignored=net.isnan(size)), net.unary("NEG", size), size)
+
+
+def _sign_bit(net: Net, operand: Operand, is_ignored: Tensor | None = None) -> Tensor:
+    """No layer shows the sign of NaN, which an x86 CPU sets in 0 / 0."""
+    x = net.cast(operand, torch.float32)
+    if x.constant is not None:
+        return net.constant(x.constant.signbit())
+    if isinstance(operand, Tensor) and operand.dtype.is_floating_point:
+        is_read = net.isnan(x) if is_ignored is None else net.logical("AND", net.isnan(x), net.unary("NOT", is_ignored))
+        net.fail_where(is_read, "An engine cannot read the sign of NaN, which nan_to_num would replace,")
+    return _has_sign(net, x)
 
 
 @in_float32(aten.angle.default)

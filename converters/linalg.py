@@ -15,6 +15,7 @@ from ._vocabulary import Dim, Net, Precision, Refused, Tensor, aten, converter
 from .selection.argmax import by_reducing
 
 _LARGEST = 16  # each column costs some thirty layers
+_SINGULAR = "A matrix is singular, or too nearly so for float32,"
 
 
 class _Eliminated(NamedTuple):
@@ -25,8 +26,11 @@ class _Eliminated(NamedTuple):
     rest: Tensor  # what has become of the columns to the right
 
 
-def _eliminated(net: Net, matrices: Tensor) -> _Eliminated:
-    """Of [matrix, row, column], with at least as many columns as rows."""
+def _eliminated(net: Net, matrices: Tensor, may_cancel: bool = True) -> _Eliminated:
+    """Of [matrix, row, column], with at least as many columns as rows.
+
+    A pivot whose terms cancel is 0 here, and 0 or rounding error in eager. Without `may_cancel` it fails the call.
+    """
     count, size = matrices.shape[:2]
     if not isinstance(size, int) or size > _LARGEST:
         raise Refused(f"its matrices must have a fixed size of at most {_LARGEST}", "Move it out of the module.")
@@ -42,6 +46,9 @@ def _eliminated(net: Net, matrices: Tensor) -> _Eliminated:
         column = net.where(is_lost, 0.0, column)
         _, row = by_reducing(net, net.where(is_free, net.unary("ABS", column), -1.0), places, 1, True, False)
         pivot, is_chosen = net.gather(column, 1, row), net.eq(places, row)
+        if not may_cancel:
+            has_terms = net.gt(net.narrow(totals, 2, 0, 1), 0.0)  # which is 0 in the rows that have had a pivot
+            net.fail_where(net.logical("AND", net.eq(pivot, 0.0), has_terms), _SINGULAR)
         passed = net.sum(net.cast(net.logical("AND", is_free, net.lt(places, row)), torch.int32), [1], keepdim=True)
         is_odd = net.eq(net.divmod(passed, net.cast(2, torch.int32))[1], 1)
         pivots.append(net.where(is_odd, net.unary("NEG", pivot), pivot))
@@ -71,7 +78,7 @@ def _solved(net: Net, a: Tensor, b: Tensor, batch: Sequence[Dim], check_errors: 
     for number, pivot in reversed(list(enumerate(found.pivots, 1))):
         info = net.where(net.eq(pivot, 0.0), net.cast(number, torch.int32), info)
     if check_errors:
-        net.fail_where(net.gt(info, 0), "A matrix is singular, or too nearly so for float32,")
+        net.fail_where(net.gt(info, 0), _SINGULAR)
     order = net.with_shape(net.concat(found.rows, 1), [count, size, 1])
     x = net.gather(found.rest, 1, net.expand(order, b.shape))
     x = x if check_errors else net.where(net.gt(info, 0), math.nan, x)
@@ -95,10 +102,11 @@ def solve(net: Net, a: Tensor, b: Tensor, left: bool = True, check_errors: bool 
     return [net.reshape(turned(x), net.result_shape), None, None, info if batch == a.shape[:-2] else None]
 
 
-def _pivots(net: Net, a: Tensor) -> list[Tensor]:
+def _pivots(net: Net, a: Tensor, may_cancel: bool = True) -> list[Tensor]:
     if 0 in a.shape:
         return [net.expand(net.cast(1, a.dtype), a.shape[:-2])]
-    return [net.reshape(pivot, a.shape[:-2]) for pivot in _eliminated(net, _stacked(net, a, a.shape[:-2])).pivots]
+    found = _eliminated(net, _stacked(net, a, a.shape[:-2]), may_cancel)
+    return [net.reshape(pivot, a.shape[:-2]) for pivot in found.pivots]
 
 
 @converter(aten._linalg_det.default, precision=Precision.FLOAT32)
@@ -108,7 +116,7 @@ def determinant(net: Net, a: Tensor) -> list[Tensor | None]:
 
 @converter(aten._linalg_slogdet.default, precision=Precision.FLOAT32)
 def sign_and_logarithm(net: Net, a: Tensor) -> list[Tensor | None]:
-    pivots = _pivots(net, a)
+    pivots = _pivots(net, a, may_cancel=False)  # rounding error has a sign, and a finite logarithm
     signs = (net.sub(net.cast(net.gt(x, 0.0), x.dtype), net.cast(net.lt(x, 0.0), x.dtype)) for x in pivots)
     logarithms = (net.unary("LOG", net.unary("ABS", x)) for x in pivots)
     return [functools.reduce(net.mul, signs), functools.reduce(net.add, logarithms), None, None]

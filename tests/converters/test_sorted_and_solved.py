@@ -47,8 +47,18 @@ def test_a_singular_matrix_fails_the_call(solve):
 
 
 def test_the_forms_that_do_not_raise_report_a_singular_matrix():
-    run = assert_matches(lambda a: (torch.linalg.inv_ex(a).info, a.det(), a.slogdet().sign), [REGULAR])
-    assert [y.tolist() for y in run(on_device(SINGULAR))] == [[3, 3], [0, 0], [0, 0]]
+    run = assert_matches(lambda a: (torch.linalg.inv_ex(a).info, a.det()), [REGULAR])
+    assert [y.tolist() for y in run(on_device(SINGULAR))] == [[3, 3], [0, 0]]
+
+
+def test_the_logarithm_of_a_determinant_is_eagers_or_fails_where_rounding_decides_it():
+    without_a_row, without_a_column = (REGULAR[0].index_fill(axis, torch.tensor(1), 0) for axis in (0, 1))
+    zeros = torch.stack([without_a_row, without_a_column])
+    run = assert_matches(lambda a: (a.slogdet(), a.logdet()), [REGULAR], [zeros], [zeros * 0])
+    for matrix in (*SINGULAR, torch.tensor([[1, 1, 0], [1, 1 + 2**-23, 0], [0, 0, 1]])):
+        with pytest.raises(ValueError, match="singular") as caught:
+            run(on_device(torch.stack([torch.eye(3), matrix])))
+        assert_points_at(str(caught.value), "a.slogdet()")
 
 
 def test_only_the_matrices_that_a_mask_picks_must_be_regular():

@@ -2,10 +2,11 @@
 
 import math
 
+import pytest
 import torch
 from torch import special
 
-from support import convert, on_device, runner
+from support import assert_points_at, assert_same, convert, on_device, runner
 
 SIZES = torch.cat([torch.logspace(-20, 20, 201), torch.linspace(0, 12, 1201), torch.tensor([math.inf, math.nan])])
 NEAR_ONE = 1 - torch.logspace(-7.2, 0, 200)
@@ -25,3 +26,31 @@ def test_the_sign_of_zero_is_read_and_copied():
     signs, copied = runner(convert(lambda x: (x.signbit(), torch.copysign(x.flip(0), x)), x))(x)
     assert signs.tolist() == copied.signbit().tolist() == [False, True, False, True]
     assert copied.tolist() == [math.inf, -2.0, 0.0, 0.0]
+
+
+SIGNED_NAN = torch.tensor([-4.0, math.nan, 9.0]).copysign(torch.tensor([-1.0, -1, 1]))
+
+
+@pytest.mark.parametrize("model", [lambda x: x.signbit(), lambda x: torch.ones_like(x).copysign(x)])
+def test_a_call_that_needs_the_sign_of_nan_fails(model):
+    run = runner(convert(model, torch.ones(3)))
+    with pytest.raises(ValueError, match="NaN"):
+        run(on_device(SIGNED_NAN))
+
+
+def test_the_sign_of_nan_that_the_model_makes_fails_the_call_at_its_line():
+    run = runner(convert(lambda x: (-x.sqrt()).signbit(), torch.ones(3)))
+    with pytest.raises(ValueError, match="sign of NaN") as caught:
+        run(on_device(torch.tensor([1.0, -1, 4])))
+    assert_points_at(str(caught.value), "signbit()")
+
+
+def test_nan_passes_where_its_sign_is_known_or_not_needed():
+    x = on_device(SIGNED_NAN)
+
+    def model(y):
+        return y.abs().sqrt().copysign(y), y[~y.isnan()].signbit(), y.nan_to_num(1).copysign(x)
+
+    run = runner(convert(model, x))
+    for y in (x, x.roll(-1)):
+        assert_same(run(y), model(y), 1e-6)

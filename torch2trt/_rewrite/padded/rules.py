@@ -24,6 +24,7 @@ _BY_ROW = """clone alias detach copy where masked_fill expand permute transpose 
     fill zero full zeros ones empty full_like zeros_like ones_like empty_like new_full new_zeros new_ones new_empty
     hardtanh hardsigmoid hardswish leaky_relu silu gelu elu mish cumsum cumprod one_hot triu tril
     cummax cummin"""
+_MAY_FAIL = ("floor_divide", "remainder", "fmod", "finite_part", "signbit", "copysign")
 _BY_IMAGE = (
     *(aten.convolution.default, aten.max_pool2d_with_indices.default, aten.avg_pool2d.default),
     *(aten.native_layer_norm.default, aten.native_group_norm.default, aten._prelu_kernel.default),
@@ -46,9 +47,7 @@ def apply_rule(step: Step, node: Node, fits: bool) -> Any:
 @rule("_to_copy floor_divide rsub __lshift__ __rshift__ finite_part")
 def _pointwise(step: Step, node: Node) -> Any:
     """Padding holds what a mask left out, such as zeros and infinities, which must not fail the call."""
-    is_checked = node.op_name in ("floor_divide", "remainder", "fmod", "finite_part") or node.kwargs.get(
-        "rounding_mode"
-    )
+    is_checked = node.op_name in _MAY_FAIL or node.kwargs.get("rounding_mode")
     is_checked = is_checked or (node.op_name == "_to_copy" and node.outputs[0].dtype == torch.int64)
 
     def operand(x: Value | Size) -> torch.Tensor:
