@@ -20,7 +20,7 @@ import torch
 from test_hidden_state import X, assert_passes
 
 import torch2trt
-from support import Net, assert_matches_eager, assert_points_at, convert, on_device, refusal
+from support import TEST_OPS, Net, assert_matches_eager, assert_points_at, convert, on_device, refusal
 
 
 class Journal(io.StringIO):
@@ -156,10 +156,10 @@ def test_a_background_subtractor_and_opencvs_clock_are_refused():
     assert_passes(lambda x: x * float(cv2.getGaussianKernel(3, 1)[0, 0]))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def ops():
     """Their counter is out of a snapshot's reach, as a compiled kernel's is."""
-    ticks, library = itertools.count().__next__, torch.library.Library("opaque_state", "DEF")
+    ticks = itertools.count().__next__
     kernels = {
         "number() -> int": ticks,
         "tensor() -> Tensor": lambda: torch.tensor(ticks() // 999),
@@ -167,10 +167,8 @@ def ops():
         "doubled(Tensor x) -> Tensor": lambda x: x * 2,
     }
     for schema, kernel in kernels.items():
-        library.define(schema)
-        library.impl(schema.partition("(")[0], kernel, "CompositeImplicitAutograd")
-    yield torch.ops.opaque_state
-    del library
+        TEST_OPS.impl(TEST_OPS.define(schema), kernel, "CompositeImplicitAutograd")
+    return torch.ops.test_ops
 
 
 OP_USES = {
@@ -183,7 +181,7 @@ OP_USES = {
 @pytest.mark.parametrize("source", OP_USES)
 def test_what_a_custom_op_keeps_is_refused(source, ops):
     message = refusal(lambda x: OP_USES[source](x, ops), X)
-    assert "the op opaque_state" in message
+    assert "the op test_ops" in message
     assert_points_at(message, source)
 
 

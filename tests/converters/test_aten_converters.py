@@ -11,7 +11,17 @@ import pytest
 import torch
 from torch import nn
 
-from support import Net, as_module, assert_matches_eager, assert_points_at, convert, floats, layer_types, refusal
+from support import (
+    TEST_OPS,
+    Net,
+    as_module,
+    assert_matches_eager,
+    assert_points_at,
+    convert,
+    floats,
+    layer_types,
+    refusal,
+)
 from torch2trt import _trt, aten_converter
 from torch2trt._build import engine_cache, timing_cache
 from torch2trt._ir import registry
@@ -31,13 +41,12 @@ def statistics(x):
     return rows, (x > 0).sum([-1], keepdim=True) / x.shape[0], signs
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def statistics_op():
-    library = torch.library.Library("aten_converter_tests", "DEF")
-    library.define("statistics(Tensor x) -> (Tensor, Tensor, Tensor)")
-    library.impl("statistics", statistics, "CompositeExplicitAutograd")
-    library.impl("statistics", statistics, "Meta")
-    yield torch.ops.aten_converter_tests.statistics.default
+    TEST_OPS.define("statistics(Tensor x) -> (Tensor, Tensor, Tensor)")
+    TEST_OPS.impl("statistics", statistics, "CompositeExplicitAutograd")
+    TEST_OPS.impl("statistics", statistics, "Meta")
+    return torch.ops.test_ops.statistics.default
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=["an op", "a raw layer", "a function"])

@@ -12,5 +12,5 @@ from .assertions import (
 )
 from .checking import checked_conversions
 from .machine import DEVICE, HAS_GPU, HAS_HALF, ROUTES, needs_half
-from .models import Net, as_module, convert, floats, on_device
+from .models import TEST_OPS, Net, as_module, convert, floats, on_device
 from .networks import computes_in_half, layer_types

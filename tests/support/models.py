@@ -8,6 +8,10 @@ from torch2trt._base.trees import map_leaves
 
 from .machine import DEVICE
 
+# Tests define their ops here, since it is never freed. TorchScript knows an op by its address, and keeps that after the
+# op has gone. It then takes the next object there, such as a convolution's padding, for the op.
+TEST_OPS = torch.library.Library("test_ops", "DEF")
+
 
 class Net(nn.Module):
     """Calls `function(*inputs, **members)`. Members that are plain tensors become buffers."""
