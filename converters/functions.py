@@ -141,7 +141,7 @@ def _sign_bit(net: Net, operand: Operand, is_ignored: Tensor | None = None) -> T
         return net.constant(x.constant.signbit())
     if isinstance(operand, Tensor) and operand.dtype.is_floating_point:
         is_read = net.isnan(x) if is_ignored is None else net.logical("AND", net.isnan(x), net.unary("NOT", is_ignored))
-        net.fail_where(is_read, "An engine cannot read the sign of NaN, which nan_to_num would replace,")
+        net.fail_where(is_read, "An engine cannot read the sign of NaN. Put nan_to_num before the operation")
     return _has_sign(net, x)
 
 

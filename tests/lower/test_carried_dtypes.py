@@ -139,6 +139,7 @@ def test_float64_that_guards_against_cancellation_is_refused(x):
     assert_matches_eager(lambda x: (x - x.double().mean(1, keepdim=True)).square().mean(1).float(), x)
 
 
+GREY = torch.tensor([0.299, 0.587, 0.114], dtype=torch.float64)
 TIED = {
     "truncated": lambda n: (n.double() * 0.7).long(),
     "floored": lambda n: (n * torch.tensor([0.29], dtype=torch.float64, device=n.device)).floor(),
@@ -146,7 +147,13 @@ TIED = {
     "compared": lambda n: n.double() * 0.1 > 0.3,
     "of two": lambda n: (n[0].double() * 0.1 + n[1].double() * 0.2).ceil().long(),
     "of a sum": lambda n: (torch.where(n > 0, n.double() * 3, 1.0).sum() * 0.7).long(),
-    "counted in floats": lambda n: ((n > 1).float().sum().double() * 0.7).long(),
+    "counted in floats": lambda n: ((n.repeat(50) > 1).float().sum().double() * 0.7).long(),
+    "frames of audio": lambda n: (n.double() / 16000 * 25).long(),
+    "cancelled": lambda n: n.double() * 0.1 - 0.3 > 0,
+    "stacked": lambda n: torch.stack([n.double() * 0.5, n.double() * 0.7]).long(),
+    "of two counts": lambda n: n[0].double() > n[1].double() * 0.7,
+    "made whole": lambda n: (n.float().softmax(0).mul(99).floor().double() * 0.7).long(),
+    "grey": lambda n: (n.byte().repeat(3).view(2, 3).double() @ GREY.to(n.device)).byte(),
     "per cent": lambda n: ((n.repeat(50) > 4).double().mean() * 100).long(),
 }
 
@@ -170,6 +177,27 @@ def test_float64_of_whole_numbers_converts_where_float32_takes_the_same_steps():
         )
 
     assert_matches_eager(model, torch.tensor([90, 7, 170]), also=[[torch.tensor([0, 12, 6])]])
+
+
+def test_whole_numbers_are_tried_only_as_far_as_they_go():
+    def model(pixels, scores):
+        counts = (scores > 0).sum(1), scores.argmax(1), pixels.long().clamp(0, 50)
+        return (pixels.double() / 255 * 100).long(), [(n.double() * 0.7).long() for n in counts]
+
+    assert_matches_eager(model, torch.arange(256).byte(), floats(4, 80))
+
+
+def test_a_near_tie_by_accident_is_no_reason_to_refuse():
+    weights = on_device(torch.randn(3, 2, dtype=torch.float64))
+    assert_matches_eager(lambda pixels: (pixels.double() @ weights).round(), torch.arange(12).view(4, 3).byte() * 20)
+
+
+def test_a_dynamic_size_is_tried_throughout_its_range():
+    def model(x):
+        return x[(torch.tensor([0.1, 0.7], dtype=torch.float64, device=x.device) * x.shape[0]).long()]
+
+    assert_matches_eager(model, floats(8), also=[[floats(80)]], min_shapes=[(2,)], max_shapes=[(89,)])
+    assert "63 in float32 and 62 in float64" in refusal(model, floats(8), min_shapes=[(2,)], max_shapes=[(90,)])
 
 
 def test_a_later_input_that_float32_cannot_hold_raises():

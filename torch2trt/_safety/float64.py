@@ -36,6 +36,10 @@ _ADVICE = (
     "TensorRT has no float64, so an engine computes it in float32. Do this step before the converted module, such as "
     "taking an origin off times or coordinates, or call .float() first if float32 is enough."
 )
+_ADVICE_FOR_TIES = (
+    "TensorRT has no float64. Do this step outside the converted module. If it may round otherwise than it does now, "
+    "keep to integers, as in n * 7 // 10, or make its tensors and constants float32."
+)
 
 
 def with_float64_limits(graph: Graph, captured: Capture, limits: dict[int, Limit]) -> dict[int, Limit]:
@@ -96,14 +100,12 @@ def _check_samples(graph: Graph, captured: Capture, numbers: Sequence[int]) -> N
             first = _differs_on(everything, captured, run)[0]
             node = next(node for node in graph.nodes if first in node.outputs)
             raise _refusal(node, f"needs more than float32's precision or range on {run.label}")
-    for run in captured.runs:
-        if tie := first_tie(graph, run.lengths, _VALUES_PER_NEAR_TIE):  # a larger result would have shown it above
-            node, got, want = tie
-            raise ConversionError(
-                f"For some whole numbers, {node} gives {got:g} in float32 and {want:g} in float64. It is "
-                f"{node.location.with_source()}\nTensorRT has no float64. Keep to integers, as in n * 7 // 10, or call "
-                ".float() in the place of .double()."
-            )
+    # A larger result has enough values to show its ties above.
+    if tie := first_tie(graph, captured.symbols.ranges, captured.runs[0].lengths, _VALUES_PER_NEAR_TIE):
+        raise ConversionError(
+            f"For some whole numbers, {tie.node} gives {tie.in_float32} in float32 and {tie.in_eager} in float64. It "
+            f"is {tie.node.location.with_source()}\n{_ADVICE_FOR_TIES}"
+        )
     for number in numbers:
         x = captured.runs[0].inputs[number]
         if x.element_size() > 2 and x.dtype != torch.float32 and peak(x) > _LARGEST:
