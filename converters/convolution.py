@@ -80,6 +80,7 @@ def _gathered_by_products(net: Net, x: Tensor, weight: Tensor, windows: list[Win
 
 
 def _spread_by_products(net: Net, x: Tensor, weight: Tensor, windows: list[Window], groups: int) -> Tensor:
+    net.multiplies_in_bfloat16 = False  # the patches are only parts of sums, which may cancel
     depth = x.shape[1] // groups
     rows = net.transpose(net.reshape(weight, [1, groups, depth, math.prod(weight.shape[1:])]), 2, 3)
     patches = net.matmul(rows, net.reshape(x, [x.shape[0], groups, depth, math.prod(x.shape[2:])]))

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from torch2trt._ir.graph import Value
 from torch2trt._lower.layers import is_narrowed
 
 from ._vocabulary import Dim, Net, Operand, Precision, Size, Tensor, aten, ceil_div, converter
@@ -23,10 +24,12 @@ def div(net: Net, x: Operand, other: Operand, rounding_mode: str | None = None) 
         return floor_divide(net, x, other)
     if not net.result_dtype.is_floating_point:
         return _integer_quotient(net, x, other, rounds_down=False)
-    x, other = net.cast(x, net.result_dtype), net.cast(other, net.result_dtype)
-    quotient = net.div(x, other)
     if rounding_mode is None:
-        return quotient
+        return net.div(net.cast(x, net.result_dtype), net.cast(other, net.result_dtype))
+    x, other = _quotients_operands(net, x, other)
+    quotient = net.div(x, other)
+    if not _divides_by_a_number(net):  # eager then rounds the quotient to its type first
+        quotient = net.cast(net.cast(quotient, net.node.outputs[0].dtype), quotient.dtype)
     nearest = net.unary("ROUND", quotient)  # the layer may round a whole quotient down
     return net.where(net.eq(net.mul(nearest, other), x), nearest, trunc(net, quotient))
 
@@ -35,7 +38,7 @@ def div(net: Net, x: Operand, other: Operand, rounding_mode: str | None = None) 
 def floor_divide(net: Net, x: Operand, other: Operand) -> Tensor:
     if not net.result_dtype.is_floating_point:
         return _integer_quotient(net, x, other, rounds_down=True)
-    x, other = _operands(net, x, other)
+    x, other = _quotients_operands(net, x, other)
     if _is_power_of_two(other):
         return net.where(_is_infinite(net, x), math.nan, net.unary("FLOOR", net.div(x, other)))
     rest = _float_rest(net, x, other)
@@ -60,6 +63,19 @@ def _operands(net: Net, x: Operand, other: Operand) -> tuple[Tensor, Tensor]:
     eagers = net.node.outputs[0].dtype
     dtype = torch.float32 if eagers.is_floating_point else torch.int32 if eagers == torch.uint8 else eagers
     return net.cast(net.cast(x, eagers), dtype), net.cast(net.cast(other, eagers), dtype)
+
+
+def _quotients_operands(net: Net, x: Operand, other: Operand) -> tuple[Tensor, Tensor]:
+    """For a quotient of floats, unlike a remainder, eager takes a number in float32."""
+    if not _divides_by_a_number(net):
+        return _operands(net, x, other)
+    return net.cast(net.cast(x, net.node.outputs[0].dtype), torch.float32), net.cast(other, torch.float32)
+
+
+def _divides_by_a_number(net: Net) -> bool:
+    """To eager, a scalar tensor on the CPU is one too."""
+    divisor = net.node.args[1]
+    return not isinstance(divisor, Value) or (not divisor.shape and divisor.device.type == "cpu")
 
 
 def _integer_operands(net: Net, x: Operand, other: Operand) -> tuple[Tensor, Tensor]:

@@ -15,6 +15,7 @@ from support import (
     checked_conversions,
     convert,
     floats,
+    needs_half,
     on_device,
     refusal,
     runner,
@@ -69,6 +70,29 @@ def test_casts_and_comparisons_round_to_bfloat16_exactly(has_bfloat16):
     ties = [1 + 2**-8, 1 + 3 * 2**-8, 2 - 2**-9, 2 - 2**-23, 257.0, -259.0]
     x = torch.cat([floats(64) * 10.0 ** torch.arange(-32, 32), torch.tensor([*ties, 0, 3e38])])
     assert_matches_eager(model, x, torch.tensor([0.1, 0.001, 1.3, -7.7]).bfloat16(), tolerance=0)
+
+
+def test_bfloat16_is_rounded_before_a_jump(has_bfloat16):
+    def model(x):
+        y = x * 3
+        return y.floor(), y.ceil(), y.round(), y.trunc(), y.frac()
+
+    assert_matches_eager(model, torch.linspace(-40, 40, 200).bfloat16(), tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=needs_half)], ids=str)
+def test_whole_quotients_round_what_eager_rounds(dtype):
+    def model(x, y):
+        return x // 0.3, torch.div(x, 0.3, rounding_mode="trunc"), torch.div(x, y, rounding_mode="trunc")
+
+    x = (torch.arange(1, 60) * 0.3).to(dtype)
+    x = x[x.float().frac() % 0.5 != 0]  # CUDA multiplies by the inverse, so a whole quotient may fall either way
+    assert_matches_eager(model, x, torch.full_like(x, 0.3), tolerance=0)
+
+
+def test_the_parts_of_a_transposed_convolution_are_not_rounded(has_bfloat16):
+    x, weight = on_device([torch.tensor([[[127, 126]]]).bfloat16(), torch.tensor([[[-127, 127]]]).bfloat16()])
+    assert runner(convert(lambda *both: F.conv_transpose1d(*both), x, weight))(x, weight)[0, 0, 1] == 127
 
 
 def test_a_model_in_bfloat16(has_bfloat16):

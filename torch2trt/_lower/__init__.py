@@ -21,7 +21,7 @@ from .._ir.sides import When, needed_only_when
 from .._ir.signature import INDEX_OUTPUT, OVERFLOW_OUTPUT
 from .._ir.sizes import Condition, Shape, Size
 from .._trt import quirks
-from .carried import with_promoted_operands
+from .carried import JUMPING, with_promoted_operands
 from .layers import Tensor, may_be_equal, storage_dtype
 from .net import Net
 
@@ -199,11 +199,11 @@ class Lowering:
         assert converter is not None
         if converter.precision is not Precision.EAGER and all(0 in value.shape for value in node.outputs):
             return [self.net.expand(self.net.cast(0, value.dtype), value.shape) for value in node.outputs]
-        uncast = uncast_operands(node)
+        uncast, jumps = uncast_operands(node), node.op_name in JUMPING
 
         def operand(value: Value) -> Tensor:
             is_cast = value.dtype.is_floating_point and value not in uncast
-            if value in self._unrounded and any(y.dtype != value.dtype for y in node.outputs):
+            if value in self._unrounded and (jumps or any(y.dtype != value.dtype for y in node.outputs)):
                 return self.net.once(("rounded", value), lambda: self.net.cast(self._tensors[value], value.dtype))
             return self._operand(value, node.precision if is_cast else None)
 
@@ -245,7 +245,7 @@ class Lowering:
         return self._casts[key]
 
     def _rounded(self, result: Tensor, value: Value, node: Node) -> Tensor:
-        """To a dtype that has a carrier. Imitating bfloat16 is costly, so that waits for a change of dtype."""
+        """To a dtype that has a carrier. Imitating bfloat16 is costly, so that waits for a jump or a new dtype."""
         if value.dtype not in CARRIERS:
             return result
         is_passed_on = any(x.dtype == value.dtype and x.constant is None for x in node.inputs)

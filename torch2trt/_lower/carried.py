@@ -14,6 +14,7 @@ from .net import Net
 # What these give depends on how an operand was rounded or wrapped, as in `x == 0.1`, and not only on the result's own.
 _COMPARING = ("eq", "ne", "lt", "le", "gt", "ge", "searchsorted")
 _CHOOSING = ("maximum", "minimum", "fmax", "fmin", "clamp", "clamp_min", "clamp_max")
+JUMPING = ("floor", "ceil", "round", "trunc", "frac")  # an operand's last digit can move these by a whole step
 
 
 def with_promoted_operands(net: Net, node: Node, args: Sequence[Any]) -> Sequence[Any]:
