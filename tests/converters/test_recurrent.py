@@ -7,6 +7,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 import torch2trt
 from support import (
+    DEVICE,
     Net,
     as_module,
     assert_matches_eager,
@@ -45,6 +46,11 @@ def seeded():
 def between(smallest, largest):
     also = [[floats(*shape) for shape in shapes] for shapes in (smallest, largest)]
     return {"min_shapes": smallest, "max_shapes": largest, "also": also}
+
+
+def state_dtypes(converted):
+    kinds = zip(layer_types(converted), map(converted.network.get_layer, range(converted.network.num_layers)))
+    return {layer.get_output(0).dtype for kind, layer in kinds if kind == "RECURRENCE"}
 
 
 def assert_matches(model, *inputs, also=(), **options):
@@ -193,8 +199,26 @@ def test_gates_that_half_cannot_hold_are_computed_in_float32():
     layer.weight_hh_l0.data = torch.tensor([5e4, 5e4, -5e4, -4e4]).repeat(4, 1)
     layer.bias_ih_l0.data.fill_(30)
     converted = assert_matches_eager(Net(lambda x, layer: layer(x)[0], layer=layer), floats(5, 2, 3), fp16_mode=True)
-    kinds = zip(layer_types(converted), map(converted.network.get_layer, range(converted.network.num_layers)))
-    assert [layer.get_output(0).dtype for kind, layer in kinds if kind == "RECURRENCE"] == [torch2trt.trt.float32]
+    assert state_dtypes(converted) == {torch2trt.trt.float32}
+
+
+@pytest.mark.filterwarnings("ignore:.*tries again without fp16_mode")  # on TensorRT 8
+@pytest.mark.parametrize("kind", ["lstm", "gru", "tanh", "relu"])
+def test_a_long_memory_stays_in_float32_though_the_sample_is_short(kind):
+    layer = LAYERS[kind]()
+    if kind in ("lstm", "gru"):
+        layer.bias_hh_l0.data[:4], layer.bias_hh_l0.data[4:8] = -9, 9  # half rounds the second gate to 1
+    else:
+        layer.weight_hh_l0.data, layer.bias_hh_l0.data = 0.9997 * torch.eye(4), 1e-4 - layer.bias_ih_l0.data
+        layer.weight_ih_l0.data *= 1e-4
+    shapes = {"min_shapes": [(1, 1, 3)], "max_shapes": [(600, 1, 3)]}
+    assert_matches(layer, floats(4, 1, 3), also=[[floats(600, 1, 3)]], fp16_mode=True, widen_sums=False, **shapes)
+
+
+def test_a_short_memory_stays_in_half_at_any_length():
+    shapes = {"min_shapes": [(1, 1, 3)], "max_shapes": [(100_000, 1, 3)]}
+    converted = convert(LAYERS["gru"](), floats(4, 1, 3), fp16_mode=True, widen_sums=False, **shapes)
+    assert state_dtypes(converted) == {torch2trt.trt.float16}
 
 
 @pytest.mark.filterwarnings("ignore:.*tries again without fp16_mode")  # on TensorRT 8
@@ -208,6 +232,38 @@ def test_a_state_that_outgrows_half_only_on_long_sequences(is_packed):
     long = torch.ones(30, 1, 3), torch.tensor([30])
     shapes = {"min_shapes": [(3, 1, 3), (1,)], "max_shapes": [(30, 1, 3), (1,)]}
     assert_matches(Net(forward, layer=layer), floats(3, 1, 3), torch.tensor([3]), also=[long], fp16_mode=True, **shapes)
+
+
+on_the_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="CPU autocast leaves CUDA tensors alone")
+
+
+@on_the_cpu
+@pytest.mark.parametrize("kind", ["lstm", "gru", "tanh"])
+def test_cpu_autocast(kind):
+    def forward(x, linear, layer):
+        with torch.autocast("cpu"):
+            return layer(linear(x) if kind == "gru" else x)
+
+    model, x = Net(forward, linear=nn.Linear(3, 3), layer=LAYERS[kind]()), floats(5, 2, 3)
+    try:
+        with torch.no_grad():
+            model(x)
+    except RuntimeError:
+        pytest.skip("oneDNN has no bfloat16 on this CPU")
+    assert_matches_eager(model, x, tolerance=2**-5)
+
+
+@on_the_cpu
+def test_dtypes_that_cpu_autocast_mixes_are_refused_with_a_step_that_works():
+    def forward(x, layer, is_cast=True):
+        with torch.autocast("cpu"), torch.autocast("cpu", enabled=is_cast):
+            return layer(x)[0]
+
+    layer, x = LAYERS["gru"](), floats(5, 2, 3)
+    message = refusal(Net(forward, layer=layer), x)
+    assert 'torch.autocast("cpu", enabled=False)' in message
+    assert_points_at(message, "layer(x)")
+    assert_matches_eager(Net(lambda x, layer: forward(x, layer, False), layer=layer), x)
 
 
 def test_nan_is_carried_if_the_sample_has_it_and_refused_otherwise():

@@ -63,7 +63,7 @@ RECURRENT = define(
 )
 
 
-def _step_by_step(
+def step_by_step(
     terms: Tensor, states: list[Tensor], mask: Any, kind: str, bias: Any, projection: Any, weight: Tensor
 ) -> list[Tensor]:
     outputs = []
@@ -86,7 +86,7 @@ def _step_by_step(
 RECURRENCE = define(
     "recurrence(Tensor terms, Tensor[] states, Tensor? mask, str kind, Tensor? bias, Tensor? projection, "
     "Tensor weight) -> Tensor[]",
-    _step_by_step,
+    step_by_step,
     lambda terms, states, *_: [terms.new_empty([terms.shape[0], *states[0].shape]), *_like(*states)],
 )
 

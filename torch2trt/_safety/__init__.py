@@ -18,6 +18,7 @@ from .._ir.safeguards import Safeguards
 from .._numerics import is_product
 from .._rewrite import as_computed
 from . import roles
+from .drift import drifting
 from .float64 import with_float64_limits
 from .search import Search
 
@@ -43,6 +44,8 @@ def safeguards_for(
     for node, fault in search.faults_without_safeguards() if options.use_onnx else ():
         raise ConversionError(f"In an ONNX network, {node} {fault}. It is {node.location.with_source()}\n{_ADVICE}")
     found = search.safeguards()
+    if not options.use_onnx:
+        found = replace(found, beyond_half=found.beyond_half | drifting(graph, captured))
     for node in search.at_risk[:1]:
         warn_caller(
             f"In an ONNX network, {node} may overflow in half precision for an input that is optimised against the "

@@ -62,7 +62,8 @@ def difference_from_eager(
         return _divergence(run, _first_detour(run, tracer) or Location())
     for value, got, want in zip(graph.outputs, outputs, expected):
         if value not in undefined and not agree(got, want):
-            return _divergence(run, _first_detour(run, tracer) or graph.location_of(value))
+            suspect = next((path.suspect for path in tracer.paths if path.suspect), None)
+            return suspect or _divergence(run, _first_detour(run, tracer) or graph.location_of(value))
     return None
 
 

@@ -19,6 +19,7 @@ from ..._base.trees import leaves
 from ..._ir.custom_calls import CustomCall
 from ..._ir.graph import Graph, Value
 from ..._ir.ports import Input
+from ..._ir.recurrent import KINDS
 from ..._ir.schemas import SYMBOLIC
 from ..._ir.sizes import Dim, Lengths, Size
 from ..._ir.structure import NotRepresentable, Structure
@@ -45,7 +46,7 @@ from .python_functions import python_followed
 from .recorder import OPAQUE_ADVICE, CaptureStopped
 from .replacements.assertions import asserted
 from .replacements.indexing import has_computed_scalars, set_at_computed_scalars, with_computed_scalars_applied
-from .replacements.recurrent import PACKED_CHECKS
+from .replacements.recurrent import MIXED_ADVICE, MIXED_BY_AUTOCAST, PACKED_CHECKS, is_under_cpu_autocast
 from .replacements.table import replacements
 from .symbols import Symbols
 from .truths import TruthRecorder
@@ -100,6 +101,7 @@ class Tracer(TorchFunctionMode):
         self.reads_values = self.has_left_marks = False
         self.changes: frozenset[tuple[str, Any]] = frozenset()  # what a path that branches leaves different
         self.output_structure: Structure | None = None  # stays None if the trace stops early
+        self.suspect: Problem | None = None  # the likely cause, should the graph's values differ from eager's
         self.hashed_a_size = False
         self.needs_a_bool = False  # one of torch's functions was given a comparison, as in `is_causal=length > 1`
         self._assertions: list[torch.Tensor] = []
@@ -254,6 +256,8 @@ class Tracer(TorchFunctionMode):
             args = with_computed_scalars_applied(args[0], args[1], self._is_computed)
         if name == "__setitem__" and has_computed_scalars(args[1], self._is_computed):
             return set_at_computed_scalars(args[0], args[1], args[2], self._is_computed)
+        if function in KINDS.values() and is_under_cpu_autocast(args[0]):
+            self.suspect = self.suspect or Problem(MIXED_BY_AUTOCAST, self._locator.here(), MIXED_ADVICE)
         # torch 2.1's C++ matmul cannot take dynamic sizes, but its Python one can.
         with enable_python_dispatcher() if name in _PRODUCTS else contextlib.nullcontext():
             return self._replacements.get(function, function)(*args, **kwargs)

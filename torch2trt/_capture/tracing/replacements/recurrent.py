@@ -15,12 +15,34 @@ from ...._ir.recurrent import KINDS, PACKABLE, RECURRENT, gru_step, lstm_step, s
 from ..symbols import Symbols
 
 _SELECT = torch.ops.aten.select.int
+MIXED_BY_AUTOCAST = (
+    "The captured graph differs from eager. CPU autocast can mix dtypes within each step of this recurrent layer, "
+    "which capture cannot follow."
+)
+MIXED_ADVICE = 'Call it on float32 tensors, inside `with torch.autocast("cpu", enabled=False)`. Or remove the autocast.'
 
 
 def _as_under_autocast(x: Tensor, *others: Any) -> Any:
     if not (x.is_cuda and torch.is_autocast_enabled()):
         return x, *others
     return map_leaves(Tensor, lambda tensor: tensor.to(torch.get_autocast_gpu_dtype()), (x, *others))
+
+
+def is_under_cpu_autocast(x: Tensor) -> bool:
+    return x.device.type == "cpu" and x.dtype != torch.float64 and _cpu_autocast_dtype() is not None
+
+
+def _cpu_autocast_dtype() -> torch.dtype | None:
+    if hasattr(torch, "get_autocast_dtype"):
+        return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+
+
+def _as_under_cpu_autocast(kind: str, is_packed: bool, x: Tensor, states: list[Tensor], weights: list[Tensor]) -> Any:
+    """It casts all of oneDNN's LSTM. In other layers it casts only the products, so gated states keep their dtype."""
+    is_whole = kind == "lstm" and not is_packed and states[0].shape[2] == states[1].shape[2]
+    dtype = _cpu_autocast_dtype() if is_whole or kind.startswith("rnn") else states[0].dtype
+    return map_leaves(Tensor, lambda tensor: tensor.to(dtype), (x, states, weights))
 
 
 def lstm_cell(input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Any:
@@ -46,6 +68,8 @@ PACKED_CHECKS: list[Any] = [(kind, "check_forward_args", _check_unless_packed) f
 def _layers(kind: str, x: Tensor, lengths: Tensor | None, hx: Any, weights: Any, *settings: Any) -> list[Tensor]:
     has_biases, layers, dropout, is_training, is_bidirectional = settings
     x, states, weights = _as_under_autocast(x, list(hx) if kind == "lstm" else [hx], list(weights))
+    if is_under_cpu_autocast(x):
+        x, states, weights = _as_under_cpu_autocast(kind, lengths is not None, x, states, weights)
     y, *ends = RECURRENT(x, states, weights, lengths, kind, bool(has_biases), 1 + bool(is_bidirectional))
     is_random = is_training and dropout and layers > 1
     return [torch.dropout(z, dropout, True) if is_random else z for z in (y, *ends)]  # so that it is refused as such
