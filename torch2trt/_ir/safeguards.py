@@ -19,9 +19,7 @@ class Safeguards:
     infinite: frozenset[int] = frozenset()  # those of them that may meet more than NaN
     checked: dict[int, float] = field(default_factory=dict)  # products that fail for an operand beyond this magnitude
     checked_masks: frozenset[int] = frozenset()  # attentions that fail for a row with nothing to attend to
-    beyond_half: frozenset[int] = (
-        frozenset()
-    )  # nodes that compute in float32 for the sake of range, or of a long memory
+    beyond_half: frozenset[int] = frozenset()  # nodes that compute in float32, for their range or a long memory
     near_poles: frozenset[int] = frozenset()  # nodes whose smallest results a logarithm or a division magnifies
     scales: dict[int, float] = field(default_factory=dict)  # powers of two that keep products' results within half
 
