@@ -24,11 +24,12 @@ def div(net: Net, x: Operand, other: Operand, rounding_mode: str | None = None) 
         return floor_divide(net, x, other)
     if not net.result_dtype.is_floating_point:
         return _integer_quotient(net, x, other, rounds_down=False)
-    if rounding_mode is None:
-        return net.div(net.cast(x, net.result_dtype), net.cast(other, net.result_dtype))
-    x, other = _quotients_operands(net, x, other)
+    is_plain, dtype = rounding_mode is None or net.env.options.has_first_layers, net.result_dtype
+    x, other = (net.cast(x, dtype), net.cast(other, dtype)) if is_plain else _quotients_operands(net, x, other)
     quotient = net.div(x, other)
-    if not _divides_by_a_number(net):  # eager then rounds the quotient to its type first
+    if rounding_mode is None:
+        return quotient
+    if not (is_plain or _divides_by_a_number(net)):  # eager then rounds the quotient to its type first
         quotient = net.cast(net.cast(quotient, net.node.outputs[0].dtype), quotient.dtype)
     nearest = net.unary("ROUND", quotient)  # the layer may round a whole quotient down
     return net.where(net.eq(net.mul(nearest, other), x), nearest, trunc(net, quotient))
@@ -67,7 +68,7 @@ def _operands(net: Net, x: Operand, other: Operand) -> tuple[Tensor, Tensor]:
 
 def _quotients_operands(net: Net, x: Operand, other: Operand) -> tuple[Tensor, Tensor]:
     """For a quotient of floats, unlike a remainder, eager takes a number in float32."""
-    if not _divides_by_a_number(net):
+    if net.env.options.has_first_layers or not _divides_by_a_number(net):
         return _operands(net, x, other)
     return net.cast(net.cast(x, net.node.outputs[0].dtype), torch.float32), net.cast(other, torch.float32)
 

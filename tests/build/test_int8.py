@@ -156,7 +156,8 @@ def test_a_calibrators_table_that_the_release_saved_is_taken(tmp_path, monkeypat
     int8.convert(shutil.copy(FOLDER / "table.json", tmp_path))
     assert tables == [int8.TABLE]
     int8.convert_padded(shutil.copy(FOLDER / "table_of_a_padding.json", tmp_path))
-    assert tables[1].splitlines() == [int8.TABLE]
+    int8.convert_quotients(shutil.copy(FOLDER / "table_of_quotients.json", tmp_path))
+    assert [table.splitlines() for table in tables[1:]] == [[int8.TABLE]] * 2
 
 
 @pytest.mark.rtx

@@ -66,6 +66,17 @@ def convert_padded(cache):
     return torch2trt.torch2trt(lambda image: model(F.pad(image, [1, 1])), [IMAGE], plugins=False, **options)
 
 
+def convert_quotients(cache):
+    """The release truncated a half quotient in half."""
+    model, options = Segmenter().eval(), {"int8_mode": True, "int8_calib_cache": cache, "fp16_mode": True}
+
+    def binned(image):
+        scores = model(image).half()
+        return [torch.div(scores, by, rounding_mode="trunc") for by in (0.3, scores + 9)], scores // 0.3
+
+    return torch2trt.torch2trt(binned, [IMAGE], plugins=False, **options)
+
+
 def convert_stretched(cache, **options):
     """The release made `7.0 * width` of this."""
     model, shapes = Segmenter().eval(), {"min_shapes": [IMAGE.shape], "max_shapes": [(*IMAGE.shape[:3], 40)]}

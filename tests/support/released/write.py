@@ -58,3 +58,4 @@ if __name__ == "__main__":
         stand_ins.enter_context(mock.patch("torch2trt._definition.calibrating", calibrating))
         int8.convert("table.json")
         int8.convert_padded("table_of_a_padding.json")
+        int8.convert_quotients("table_of_quotients.json")
