@@ -211,6 +211,13 @@ def test_whole_numbers_are_tried_only_as_far_as_they_go():
     assert_matches_eager(model, torch.arange(256).byte(), floats(4, 80))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="older torch takes only plain numbers for the ends")
+def test_check_finds_float64_that_only_a_decomposition_has():
+    ends = on_device(torch.tensor([0, 30]))
+    verdict = torch2trt.check(lambda n: torch.linspace(n[0], n[1], 31, dtype=torch.int64), [ends])
+    assert not verdict and "needs float64 to round" in verdict.text
+
+
 def test_a_near_tie_by_accident_is_no_reason_to_refuse():
     weights = on_device(torch.randn(3, 2, dtype=torch.float64))
     assert_matches_eager(lambda pixels: (pixels.double() @ weights).round(), torch.arange(12).view(4, 3).byte() * 20)

@@ -64,7 +64,8 @@ def rehearse_conversion(model: Any, inputs: Any, options: Options) -> str:
     # The cache's key would hash every weight, and the plugins' probes would build engines.
     with opened(model, inputs, replace(options, build_cache=False, int8_calib_cache=None), builds=False) as request:
         request = request.changed(plugins=False, resize=options.resize.replace("plugin", "auto"))
-        if options.use_onnx or any(x.dtype == torch.float64 for x in request.captured.graph.used_values()):
+        simple = simplified(request.captured)  # a decomposition may bring in float64
+        if options.use_onnx or any(x.dtype == torch.float64 for x in simple.graph.used_values()):
             with_safeguards(request)  # for these alone, its trials may refuse the model
         if _trt.can_define_networks():
             try:
@@ -73,7 +74,6 @@ def rehearse_conversion(model: Any, inputs: Any, options: Options) -> str:
                 made = _defined(replace(request, placement=None))
             verdict = f"{request.model_name} converts to a network for {_trt.version()}. It was not built."
             return f"{verdict}\n{forecast(made, request.placement)}" if request.placement else verdict
-        simple = simplified(request.captured)
         if problems := [*check(simple.graph).values(), *simple.problems, *request.captured.problems]:
             raise report(request.model_name, problems)
     return (

@@ -103,8 +103,8 @@ def _check_samples(graph: Graph, captured: Capture, numbers: Sequence[int]) -> N
     # A larger result has enough values to show its ties above.
     if tie := first_tie(graph, captured.symbols.ranges, captured.runs[0].lengths, _VALUES_PER_NEAR_TIE):
         raise ConversionError(
-            f"For some whole numbers, {tie.node} gives {tie.in_float32} in float32 and {tie.in_eager} in float64. It "
-            f"is {tie.node.location.with_source()}\n{_ADVICE_FOR_TIES}"
+            f"{tie.node} needs float64 to round some whole numbers {tie.node.location.with_source()}\n"
+            f"It gives {tie.in_float32} in float32 and {tie.in_eager} in float64. {_ADVICE_FOR_TIES}"
         )
     for number in numbers:
         x = captured.runs[0].inputs[number]
