@@ -202,7 +202,6 @@ def suppressed(found):
 
 
 def yolo(size):
-
     network, images = new_yolo("yolov8n.yaml").to(DEVICE), scenes(4, *size).to(DEVICE)
     scorers = spread_yolo_scores(network)
     settle_norms(network, images).fuse(verbose=False)

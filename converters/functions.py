@@ -131,16 +131,18 @@ def signbit(net: Net, x: Operand) -> Tensor:
 @in_float32(aten.copysign.Tensor, aten.copysign.Scalar)
 def copysign(net: Net, x: Tensor, other: Operand) -> Tensor:
     size = net.magnitude(net.cast(x, torch.float32))
-    return net.where(_sign_bit(net, other, is_ignored=net.isnan(size)), net.unary("NEG", size), size)
+    return net.where(_sign_bit(net, other, onto=size), net.unary("NEG", size), size)
 
 
-def _sign_bit(net: Net, operand: Operand, is_ignored: Tensor | None = None) -> Tensor:
-    """No layer shows the sign of NaN, which an x86 CPU sets in 0 / 0."""
+def _sign_bit(net: Net, operand: Operand, onto: Tensor | None = None) -> Tensor:
+    """No layer shows the sign of NaN, which an x86 CPU sets in 0 / 0. It does not matter if it goes `onto` NaN."""
     x = net.cast(operand, torch.float32)
     if x.constant is not None:
         return net.constant(x.constant.signbit())
     if isinstance(operand, Tensor) and operand.dtype.is_floating_point:
-        is_read = net.isnan(x) if is_ignored is None else net.logical("AND", net.isnan(x), net.unary("NOT", is_ignored))
+        is_read = net.isnan(x)
+        if onto is not None:
+            is_read = net.logical("AND", is_read, net.unary("NOT", net.isnan(onto)))
         net.fail_where(is_read, "An engine cannot read the sign of NaN. Put nan_to_num before the operation")
     return _has_sign(net, x)
 

@@ -50,7 +50,7 @@ def between(smallest, largest):
 
 def state_dtypes(converted):
     kinds = zip(layer_types(converted), map(converted.network.get_layer, range(converted.network.num_layers)))
-    return {layer.get_output(0).dtype for kind, layer in kinds if kind == "RECURRENCE"}
+    return [layer.get_output(0).dtype for kind, layer in kinds if kind == "RECURRENCE"]
 
 
 def assert_matches(model, *inputs, also=(), **options):
@@ -199,7 +199,7 @@ def test_gates_that_half_cannot_hold_are_computed_in_float32():
     layer.weight_hh_l0.data = torch.tensor([5e4, 5e4, -5e4, -4e4]).repeat(4, 1)
     layer.bias_ih_l0.data.fill_(30)
     converted = assert_matches_eager(Net(lambda x, layer: layer(x)[0], layer=layer), floats(5, 2, 3), fp16_mode=True)
-    assert state_dtypes(converted) == {torch2trt.trt.float32}
+    assert state_dtypes(converted) == [torch2trt.trt.float32]
 
 
 @pytest.mark.filterwarnings("ignore:.*tries again without fp16_mode")  # on TensorRT 8
@@ -218,7 +218,7 @@ def test_a_long_memory_stays_in_float32_though_the_sample_is_short(kind):
 def test_a_short_memory_stays_in_half_at_any_length():
     shapes = {"min_shapes": [(1, 1, 3)], "max_shapes": [(100_000, 1, 3)]}
     converted = convert(LAYERS["gru"](), floats(4, 1, 3), fp16_mode=True, widen_sums=False, **shapes)
-    assert state_dtypes(converted) == {torch2trt.trt.float16}
+    assert state_dtypes(converted) == [torch2trt.trt.float16]
 
 
 @pytest.mark.filterwarnings("ignore:.*tries again without fp16_mode")  # on TensorRT 8

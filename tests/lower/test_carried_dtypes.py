@@ -174,6 +174,7 @@ TIED = {
     "counted in floats": lambda n: ((n.repeat(50) > 1).float().sum().double() * 0.7).long(),
     "frames of audio": lambda n: (n.double() / 16000 * 25).long(),
     "cancelled": lambda n: n.double() * 0.1 - 0.3 > 0,
+    "signed": lambda n: (n.double() * 0.1 - 0.3).sgn(),
     "stacked": lambda n: torch.stack([n.double() * 0.5, n.double() * 0.7]).long(),
     "of two counts": lambda n: n[0].double() > n[1].double() * 0.7,
     "made whole": lambda n: (n.float().softmax(0).mul(99).floor().double() * 0.7).long(),

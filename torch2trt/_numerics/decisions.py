@@ -18,10 +18,9 @@ from .races import races
 _RANKINGS = ("argmax", "argmin", "max", "min", "topk", "sort", "argsort")
 ORDER_STATISTICS = ("median", "nanmedian", "kthvalue")
 _MOVES = re.compile(r"to_copy|clone|flip|roll|repeat|upsample_nearest(_exact)?\dd|pixel_(un)?shuffle")
-_JUMPS = (
-    *("floor", "ceil", "round", "trunc", "sign", "sgn", "frac", "remainder", "fmod", "floor_divide"),
-    *("heaviside", "threshold", "hardshrink", "histc", "gt", "ge", "lt", "le", "eq", "ne"),
-)
+ROUNDINGS = ("floor", "ceil", "round", "trunc")
+STEPPING = (*ROUNDINGS, "sign", "sgn", "frac", "remainder", "fmod", "floor_divide")
+_JUMPS = (*STEPPING, "heaviside", "threshold", "hardshrink", "histc", "gt", "ge", "lt", "le", "eq", "ne")
 
 
 def is_step(op: Any) -> bool:

@@ -15,6 +15,7 @@ import torch
 from .._base.trees import leaves, map_leaves
 from .._ir.graph import Graph, Node, Value
 from .._ir.sizes import AxisRanges, Lengths, Size, evaluate
+from .._numerics.decisions import ROUNDINGS, STEPPING
 from .._numerics.eager import unless_eager_rejects
 from . import ops
 
@@ -23,8 +24,6 @@ _SMALL = 255
 _LARGEST_STEPPED = 1 << 16  # beyond it, float32's near-ties are common for any values
 _LEAST_STEP = 0.05
 _NUDGE = 2.0**-40  # more than float64's rounding, and far less than float32's
-_ROUNDINGS = ("floor", "ceil", "round", "trunc")
-_STEPPING = (*_ROUNDINGS, "frac", "sign", "floor_divide", "remainder", "fmod")
 _FILLS = ("full", "full_like", "new_full", "scalar_tensor")
 _PRODUCTS = ("mm", "bmm", "mv", "dot")
 
@@ -61,7 +60,7 @@ def first_tie(graph: Graph, ranges: AxisRanges, lengths: Lengths, most_values: i
 
 def _is_a_step(node: Node) -> bool:
     is_cast = node.op_name == "_to_copy" or ops.is_pointwise(node)
-    jumps = node.op_name in _STEPPING or node.kwargs.get("rounding_mode")
+    jumps = node.op_name in STEPPING or node.kwargs.get("rounding_mode")
     is_wide = any(x.dtype == torch.float64 for x in (*node.inputs, *node.outputs))
     return is_wide and bool(jumps or (is_cast and not node.outputs[0].dtype.is_floating_point))
 
@@ -84,7 +83,7 @@ class _Trial:
             start = self._operand(node.args[0] if node.args[1:] else 0)
             step = self._operand(node.args[2] if node.args[2:] else 1)
             self._set(y, _Pool(*map(torch.addcmul, start, step, self._drawn(self._most(y) - 1))))
-        elif name in _ROUNDINGS and not known:
+        elif name in ROUNDINGS and not known:
             self._set(y, self._drawn(_DRAWS))
         elif not data or len(known) < len(data):
             return
@@ -99,7 +98,7 @@ class _Trial:
             self._set(y, _Pool(*(values / terms for values in total)) if name == "mean" else total)
         elif name in _PRODUCTS:
             self._set(y, self._summed(_Pool(*map(torch.mul, *known)), self._most(node.inputs[0], -1)))
-        elif ops.is_pointwise(node) or name in _STEPPING:
+        elif ops.is_pointwise(node) or name in STEPPING:
             self._set(y, _Pool(*(self._call(node, precision) for precision in range(2))))
 
     def settled(self, node: Node) -> Tie | None:

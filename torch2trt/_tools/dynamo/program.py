@@ -9,6 +9,7 @@ from typing import Any, Iterator, Sequence
 
 import torch
 
+from ..._base.autocast import autocast_dtype
 from ..._base.errors import ConversionError, UnsupportedOpError, warn_caller
 from ..._base.trees import leaves
 from . import report
@@ -94,12 +95,7 @@ def _placement(part_or_reason: Any, steps: Sequence[Any]) -> report.Placement:
 
 
 def _autocast_state() -> tuple[Any, ...]:
-    if not torch._C._is_any_autocast_enabled():
-        return ()
-    if hasattr(torch, "get_autocast_dtype"):
-        return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu"))
-    on_gpu = torch.is_autocast_enabled() and torch.get_autocast_gpu_dtype()
-    return on_gpu, torch.is_autocast_cpu_enabled() and torch.get_autocast_cpu_dtype()
+    return (autocast_dtype("cuda"), autocast_dtype("cpu")) if torch._C._is_any_autocast_enabled() else ()
 
 
 def _refusals(part: Part, values: Values) -> dict[str, str]:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...._base.autocast import autocast_dtype
 from ...._base.trees import leaves, map_leaves
 from ...._ir.recurrent import KINDS, PACKABLE, RECURRENT, gru_step, lstm_step, split_gates
 from ..symbols import Symbols
@@ -29,19 +30,13 @@ def _as_under_autocast(x: Tensor, *others: Any) -> Any:
 
 
 def is_under_cpu_autocast(x: Tensor) -> bool:
-    return x.device.type == "cpu" and x.dtype != torch.float64 and _cpu_autocast_dtype() is not None
-
-
-def _cpu_autocast_dtype() -> torch.dtype | None:
-    if hasattr(torch, "get_autocast_dtype"):
-        return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-    return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return x.device.type == "cpu" and x.dtype != torch.float64 and autocast_dtype("cpu") is not None
 
 
 def _as_under_cpu_autocast(kind: str, is_packed: bool, x: Tensor, states: list[Tensor], weights: list[Tensor]) -> Any:
     """It casts all of oneDNN's LSTM. In other layers it casts only the products, so gated states keep their dtype."""
     is_whole = kind == "lstm" and not is_packed and states[0].shape[2] == states[1].shape[2]
-    dtype = _cpu_autocast_dtype() if is_whole or kind.startswith("rnn") else states[0].dtype
+    dtype = autocast_dtype("cpu") if is_whole or kind.startswith("rnn") else states[0].dtype
     return map_leaves(Tensor, lambda tensor: tensor.to(dtype), (x, states, weights))
 
 
