@@ -158,6 +158,23 @@ def test_a_model_of_the_users_is_not_taken_for_the_checked_one(classifier, tmp_p
     assert manifest_in(classifier.export(tmp_path, triton="m", triton_checks=False))["triton"]["checked_model"] is None
 
 
+def test_a_models_folder_is_not_taken_for_a_plain_export_or_a_repository(classifier, tmp_path):
+    edit(classifier.export(tmp_path, triton="m"), "dynamic_batching {}", f"dynamic_batching {{}}\n{TUNING}")
+    folder = classifier.export(tmp_path, triton="m")
+    before = files_in(tmp_path)
+    with pytest.raises(FileExistsError, match="is a model of a Triton repository"):
+        classifier.export(folder)
+    with pytest.raises(ValueError, match="Give its parent"):
+        classifier.export(folder, triton="m")
+    assert files_in(tmp_path) == before
+
+
+def test_a_checked_model_that_is_left_behind_gets_a_warning(classifier, tmp_path):
+    classifier.export(tmp_path, triton="m")
+    with pytest.warns(UserWarning, match="m_checked has no version 2, so it still calls version 1"):
+        classifier.export(tmp_path, triton="m", triton_checks=False)
+
+
 def test_the_checked_model_fails_a_bad_request_alone_and_joins_the_rest(classifier, tmp_path):
     with pytest.warns(UserWarning, match="does not test the limits on values. Send requests to m_checked"):
         classifier.export(tmp_path, triton="m")

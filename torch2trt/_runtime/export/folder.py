@@ -82,7 +82,12 @@ def check_room(
         raise NotADirectoryError(f"{folder} is not a folder. Export to another path.")
     recorded = [manifest["sha256"] for manifest in manifests_in(folder)]
     present = {name: _checksum_of(folder, name) for name in (*NAMES, *names)}
-    if keeps_versions and any(TRITON_CONFIG in each for each in recorded):
+    if any(TRITON_CONFIG in each for each in recorded):
+        if not keeps_versions:  # its checksum covers the user's edits too
+            raise FileExistsError(
+                f"{folder} is a model of a Triton repository, so nothing was exported. To add a version, export for "
+                f"Triton to {folder.parent}, under the name {folder.name}."
+            )
         recorded.append({TRITON_CONFIG: present[TRITON_CONFIG]})
     earlier = {name: found for name, found in present.items() if found and any(r.get(name) == found for r in recorded)}
     for name in names:

@@ -24,6 +24,8 @@ def folder_in(repository: Path, name: object) -> Path:
         raise ValueError(f"triton={name!r} cannot be the name of a folder in {repository}. Give a plain name.")
     if (repository / name).resolve().parent != repository.resolve():
         raise ValueError(f"{repository / name} is a link that leads out of the repository. Choose another name.")
+    if (repository / folder.TRITON_CONFIG).exists():
+        raise ValueError(f"{repository} is one model's folder, and Triton looks for none inside it. Give its parent.")
     return repository / name
 
 
@@ -66,6 +68,11 @@ def add_version(
     for place, contents, description in exports:
         folder.write(place, contents, description, keeps_versions=True)
     _tell(entry, duties, edits.batches(text), checks)
+    if not has_front and _versions_in(front) and (front / folder.MANIFEST).exists():
+        warn_caller(
+            f"{front.name} has no version {version}, so it still calls version {max(_versions_in(front))} of "
+            f"{model.name}, which Triton by default no longer serves. Delete {front}, or export with its checks."
+        )
 
 
 def _versions_in(model: Path) -> set[int]:
