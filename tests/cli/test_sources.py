@@ -191,6 +191,56 @@ def test_calibration_data_is_a_folder_or_a_stack(images):
         assert torch.equal(torch.stack([x for (x,) in items]), wanted)
 
 
+def test_calibration_arrays_reach_their_own_inputs(command):
+    user, item = np.zeros((3, 2), np.float32), np.ones((3, 2), np.float32)
+    np.savez("named.npz", item=item, user=user), np.savez("other.npz", a=user, b=item), np.savez("bare.npz", user, item)
+    for file in ("named.npz", "bare.npz"):
+        items = arguments(f"--shape user=1x2 item=1x2 --int8 --calibration {file}")["int8_calib_dataset"]
+        assert [x.tolist() for x in items[0]] == [[1, 1], [0, 0]]  # by sorted keys
+    line = "check script.pt --int8 --calibration other.npz --shape"
+    assert "named a, b, and the model's inputs user, item" in command(f"{line} user=1x2 item=1x2", Exit.USAGE)
+    assert "no names to match" in command(f"{line} 1x2 1x2", Exit.USAGE)
+
+
+@pytest.mark.backend
+def test_calibration_data_that_a_cache_stands_in_for_gets_a_warning(command):
+    np.save("x.npy", X.numpy())
+    line = "convert script.pt --inputs x.npy --int8 --calibration x.npy --calibration-cache c.json -o a.pth"
+    assert ["come from c.json, not from x.npy" in command(line) for _ in range(2)] == [False, True]
+
+
+class Towers(nn.Module):
+    def forward(self, user, item):
+        return {"start": user.relu(), "end": item.relu()}
+
+
+@pytest.mark.backend
+@pytest.mark.parametrize(
+    "given, wanted",
+    [
+        ("--shape user=1x2 item=1x3 --input-names u,i --output-names s,e", "u i s e"),
+        ("--shape user=1x2 item=1x3 --input-names item,user --output-names e,start", "user item start e"),
+        ("--inputs x.npz --shape 1x3 1x2 --input-names i,u --output-names s,e", "u i s e"),
+        ("--inputs x.npz --input-names i,u --output-names start,end", "u i start end"),
+        ("--inputs x.npz --shape user=1x2 item=1x3 --input-names u,i --output-names end,start", "u i start end"),
+    ],
+)
+def test_names_go_to_their_own_keys_or_in_the_order_given(given, wanted, command):
+    torch.jit.script(Towers()).save("towers.pt")
+    np.savez("x.npz", item=np.ones((1, 3), np.float32), user=np.ones((1, 2), np.float32))
+    facts = command(f"convert towers.pt {given} --no-plugins -o out.pth --json")
+    widths = {x["name"]: x["shape"][1] for x in facts["inputs"] + facts["outputs"]}
+    assert widths == dict(zip(wanted.split(), (2, 3, 2, 3)))
+
+
+def test_a_model_or_a_repository_is_not_called_a_damaged_engine(command, tmp_path):
+    (message,) = command("verify script.pt engine.pth", Exit.USAGE).splitlines()
+    assert "is a PyTorch model" in message
+    (tmp_path / "models" / "pets").mkdir(parents=True)
+    (tmp_path / "models" / "pets" / "config.pbtxt").touch()
+    assert "such as models/pets" in command("inspect models", Exit.USAGE)
+
+
 @pytest.mark.backend
 def test_from_a_file_to_a_repository_and_back(images, command, tmp_path):
     line = "convert script.pt --shape 1x3x4x6 --max-batch-size 4 --input-names image --output-names odds --no-plugins"

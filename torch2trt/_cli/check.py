@@ -13,9 +13,9 @@ from .wording import with_options
 def run(options: argparse.Namespace) -> Outcome:
     arguments = settings.before_the_model(options)
     model = models.load(options)
-    arguments.update(settings.for_devices(options, model))
     try:
         with convert.exit_codes():
+            arguments.update(settings.with_the_model(options, model, arguments["inputs"]))
             text, code = rehearsed(model, arguments.pop("inputs"), arguments), Exit.OK
     except Failure as failure:
         if failure.code != Exit.REFUSED:

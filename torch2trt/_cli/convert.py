@@ -11,6 +11,7 @@ from .. import _trt
 from .._base import files
 from .._base.capacity import is_out_of_memory
 from .._base.errors import ConversionError, FailsInEager, WrongEngine, warn_caller
+from .._ir.options import Options
 from .._ir.pixels import Scaling
 from .._ir.ports import Input
 from .._ir.signature import LENGTHS_OUTPUT
@@ -34,7 +35,12 @@ def run(options: argparse.Namespace) -> Outcome:
     exporting = serving(options, lambda: samples.ports_of(arguments))
     need_builder(options.target)
     model = models.load(options)
-    module = converted(model, **arguments, **settings.for_devices(options, model))
+    with exit_codes():
+        arguments.update(settings.with_the_model(options, model, arguments["inputs"]))
+    was_calibrated = Options(int8_calib_cache=(cache := options.calibration_cache)).has_saved_calibration()
+    module = converted(model, **arguments)
+    if was_calibrated and options.calibration:
+        warn_caller(f"The ranges come from {cache}, not from {options.calibration}. Delete the cache to renew them.")
     return written(module, path, kind, exporting, options)
 
 

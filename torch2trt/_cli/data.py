@@ -19,7 +19,7 @@ from .._driver.arguments import read_samples
 from .._ir.pixels import Scaling
 from .._ir.ports import Input
 from .._ir.structure import Structure
-from . import machine, weights
+from . import machine, names, weights
 from .outcome import Failure, failing_on
 
 _IMAGES: tuple[str, ...] = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
@@ -163,6 +163,7 @@ class Calibration:
     path: Path
     options: argparse.Namespace
     ports: Sequence[Input]
+    keys: names.Keys
 
     def __post_init__(self) -> None:
         """Reads each file once, so that a bad one is found before the model is."""
@@ -181,9 +182,25 @@ class Calibration:
         if file != self._file:
             structure, tensors = read(file, self.options, self.ports)
             is_list_of_items = len(self.ports) == 1 and structure.tree[0] != "dict"
-            calls = [[x] for x in tensors] if is_list_of_items else [tensors]
+            calls = [[x] for x in tensors] if is_list_of_items else [self._in_order(structure, tensors, file)]
             self._file, self._items = file, [item for call in calls for item in self._unstacked(call, file)]
         return self._items
+
+    def _in_order(self, structure: Structure, tensors: list[torch.Tensor], file: Path) -> list[torch.Tensor]:
+        """That of the ports. Inputs often have one shape, so nothing later would notice two that changed places."""
+        found = names.keys_of(structure)
+        if len(tensors) == 1 or len(tensors) != len(self.keys) or found == self.keys:
+            return tensors
+        if set(found.values()) == {None}:
+            places = list(self.keys)
+            return [tensors[places.index(number)] for number in range(len(tensors))]
+        held, wanted = (", ".join(str(key or "no name") for key in side.values()) for side in (found, self.keys))
+        if set(self.keys.values()) != {None}:
+            raise Failure(f"The tensors in {file} are named {held}, and the model's inputs {wanted}.")
+        raise Failure(
+            f"The tensors in {file} are named {held}, and the model's inputs have no names to match. "
+            "Give each its keyword, as in --shape mask=1x128, or save them in order, as np.savez(file, a, b) does."
+        )
 
     def _unstacked(self, tensors: list[torch.Tensor], file: Path) -> list[list[torch.Tensor]]:
         if self._fits(tensors):

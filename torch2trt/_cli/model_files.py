@@ -17,6 +17,7 @@ from . import machine, pickled, weight_sets, weights
 from .outcome import Failure
 
 SUFFIXES = (".pt", ".pth", ".pt2", ".ts", ".jit", ".torchscript", ".ckpt", ".pkl", ".bin", ".safetensors", ".onnx")
+_OF_A_SCRIPT, _OF_A_PROGRAM = "constants.pkl", {"archive_format", "serialized_exported_program.json"}
 _AS_WEIGHTS = "Name the model's class or factory, and give this file as --weights."
 
 
@@ -30,19 +31,28 @@ def read(path: Path, options: argparse.Namespace) -> torch.nn.Module:
         raise Failure(f"{path} is one file of a Hugging Face model. Give its folder, {path.parent}{os.sep}.")
     members = _members(path)
     try:
-        if "constants.pkl" in members:
+        if _OF_A_SCRIPT in members:
             script: torch.nn.Module = torch.jit.load(os.fspath(path), machine.device())
             return script
-        if members & {"archive_format", "serialized_exported_program.json"}:
+        if members & _OF_A_PROGRAM:
             return _exported(path, options.allow_pickle)
     except Exception as error:  # a file from another version of torch can raise any kind
         if is_out_of_memory(error):
             raise
         reason = str(error).strip().partition("\n")[0]
-        advice = "" if options.allow_pickle or "constants.pkl" in members else " If you trust it, try --allow-pickle."
+        advice = "" if options.allow_pickle or _OF_A_SCRIPT in members else " If you trust it, try --allow-pickle."
         raise Failure(f"torch {torch.__version__} cannot load {path}: {reason}{advice}") from error
     key = None if options.weights else options.weights_key
     return _module_in(weights.read(path, options.allow_pickle, ", nor TorchScript or a .pt2"), key, path)
+
+
+def is_program(path: Path) -> bool:
+    """TorchScript or a .pt2, told with none of it loaded."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(name.rpartition("/")[2] in (_OF_A_SCRIPT, *_OF_A_PROGRAM) for name in archive.namelist())
+    except Exception:  # damage can raise any kind, and the file's reader reports it
+        return False
 
 
 def _members(path: Path) -> set[str]:

@@ -128,8 +128,8 @@ def _add_conversion(parser: argparse.ArgumentParser) -> None:
     add("--max-batch-size", type=partial(_count, 1), metavar="N", help="let axis 0 of every input range from 1 to N")
     purpose = "all inputs' shapes, in place of --shape. Repeat it to tune one engine for each"
     add(shapes.PROFILE, type=shapes.parse, action="append", metavar="SHAPES", help=purpose)
-    names("--input-names", "the engine's names for its inputs")
-    names("--output-names", "the same for its outputs")
+    names("--input-names", "the engine's names for its inputs, in the order that you give those")
+    names("--output-names", "those for its outputs, in the order that the model returns them")
     add("--onnx", action="store_true", help="go through PyTorch's ONNX exporter")
     add("--onnx-opset", type=partial(_count, 1), metavar="N", help="the exporter's opset")
     add("--avg-timing-iterations", type=partial(_count, 0), metavar="N", help="how often each kernel is timed")

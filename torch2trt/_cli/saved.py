@@ -15,6 +15,7 @@ from .._runtime.export import folder
 from .._runtime.export.manifest import Entry
 from .._runtime.foreign import signature_of
 from ..trt_module import TRTModule, module_of
+from . import model_files
 from .outcome import Exit, Failure, failing_on
 
 _ENGINE_START = re.compile(rb"[a-z]trt.{0,12}\0", re.DOTALL)  # the first letter varies with the version
@@ -84,6 +85,8 @@ def _place_of(output_name: str) -> float:
 
 
 def _from_checkpoint(path: Path) -> Saved:
+    if model_files.is_program(path):
+        raise Failure(f"{path} is a PyTorch model, not an engine. Name what convert wrote first, and then the model.")
     state = checkpoint.read_file(path)
     keys = [str(key) for key in state] if isinstance(state, Mapping) else []
     if "engine" not in keys:
@@ -96,6 +99,8 @@ def _from_checkpoint(path: Path) -> Saved:
 
 
 def _export(path: Path) -> Saved:
+    if not (path / folder.MANIFEST).exists() and (models := sorted(path.glob(f"*/{folder.TRITON_CONFIG}"))):
+        raise Failure(f"{path} is a Triton repository. Give one model's folder, such as {models[0].parent}.")
     try:
         manifest, data = folder.read(path)
         built_with = Platform(*map(str, manifest["built_with"].values())) if manifest["built_with"] else None

@@ -10,12 +10,12 @@ import torch
 
 from .. import _trt
 from .._base.errors import did_you_mean
-from . import data, machine, samples
+from . import data, machine, names, samples
 from .outcome import Exit, Failure
 
 _PASSED_ON = (
     *("keep_float32", "widen_sums", "resize", "plugins", "target", "verify", "workspace_limit", "optimization_level"),
-    *("for_profiling", "input_names", "output_names", "max_batch_size", "int8_route", "gpu_fallback", "onnx_opset"),
+    *("for_profiling", "max_batch_size", "int8_route", "gpu_fallback", "onnx_opset"),
     *("avg_timing_iterations", "build_cache", "refittable"),
 )
 _RENAMED = {"fp16": "fp16_mode", "int8": "int8_mode", "onnx": "use_onnx", "calibration_cache": "int8_calib_cache"}
@@ -28,8 +28,10 @@ def before_the_model(options: argparse.Namespace) -> dict[str, Any]:
     arguments = samples.for_conversion(options)
     arguments.update({name: getattr(options, name) for name in _PASSED_ON})
     arguments.update({keyword: getattr(options, name) for name, keyword in _RENAMED.items()})
+    keys = names.keys_of_inputs(options, arguments["inputs"])
+    arguments["input_names"] = names.assigned(options.input_names, keys, "--input-names")
     if options.int8 and (path := options.calibration or options.inputs):
-        arguments["int8_calib_dataset"] = data.Calibration(path, options, samples.ports_of(arguments))
+        arguments["int8_calib_dataset"] = data.Calibration(path, options, samples.ports_of(arguments), keys)
     elif options.int8 and options.command == "convert" and not os.path.exists(options.calibration_cache or ""):
         raise Failure("--int8 measures its ranges on real inputs. Give a file or folder of them as --calibration.")
     if options.log_level:
@@ -42,7 +44,11 @@ def before_the_model(options: argparse.Namespace) -> dict[str, Any]:
     return arguments
 
 
-def for_devices(options: argparse.Namespace, model: Any) -> dict[str, Any]:
+def with_the_model(options: argparse.Namespace, model: Any, inputs: Any) -> dict[str, Any]:
+    return {**_for_devices(options, model), "output_names": names.of_outputs(options.output_names, model, inputs)}
+
+
+def _for_devices(options: argparse.Namespace, model: Any) -> dict[str, Any]:
     if not (options.dla or options.on_dla):
         return {}
     modules = dict(model.named_modules()) if isinstance(model, torch.nn.Module) else {}
@@ -70,11 +76,11 @@ def _check_each_has_an_effect(options: argparse.Namespace) -> None:
             raise Failure(f"{name} has no effect without {' or '.join(others)}.")
 
 
-def _of_tensorrt(*names: str) -> Any:
+def _of_tensorrt(*parts: str) -> Any:
     machine.need_tensorrt()
     found = _trt.library()
-    for name in names:
+    for name in parts:
         if not hasattr(found, name):
-            raise Failure(f"{_trt.version()} has no {'.'.join(names)}.", Exit.UNAVAILABLE)
+            raise Failure(f"{_trt.version()} has no {'.'.join(parts)}.", Exit.UNAVAILABLE)
         found = getattr(found, name)
     return found
