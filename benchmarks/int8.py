@@ -19,7 +19,13 @@ from timing import on_the_gpu
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SIZE, BATCH = 224, 32
 CALIBRATED_CROPS, COMPARED_CROPS = 8, 192  # of each photograph
-ENGINES = {"INT8": {"int8_mode": True}, "half": {"widen_sums": False}, "half, widened": {}}
+ENGINES = {
+    "INT8": {"int8_mode": True},
+    "INT8-1%": {"int8_mode": True, "int8_tolerance": 0.01},
+    "INT8-all": {"int8_mode": True, "int8_tolerance": 1},
+    "half": {},
+    "half-unwidened": {"widen_sums": False},
+}
 
 
 def trained(name):
@@ -78,7 +84,7 @@ def measure(name, model, seen, unseen, engines):
     sample = calibration[:BATCH]
     for engine in engines:
         options, start = {**ENGINES[engine], "fp16_mode": True, "for_profiling": True}, time.perf_counter()
-        data = {"int8_calib_dataset": calibration} if engine == "INT8" else {}
+        data = {"int8_calib_dataset": calibration} if "int8_mode" in options else {}
         converted = torch2trt.torch2trt(model, [sample], **options, **data)
         print(f"{name}, {engine}: converted in {time.perf_counter() - start:.0f} s", flush=True)
         run = converted if DEVICE == "cuda" else torch2trt.reference(converted)

@@ -29,8 +29,9 @@ def div(net: Net, x: Operand, other: Operand, rounding_mode: str | None = None) 
     quotient = net.div(x, other)
     if rounding_mode is None:
         return quotient
-    if not (is_plain or _divides_by_a_number(net)):  # eager then rounds the quotient to its type first
-        quotient = net.cast(net.cast(quotient, net.node.outputs[0].dtype), quotient.dtype)
+    eagers = net.node.outputs[0].dtype
+    if eagers.itemsize == 2 and not (is_plain or _divides_by_a_number(net)):  # eager then rounds the quotient first
+        quotient = net.rounded(quotient, eagers)
     nearest = net.unary("ROUND", quotient)  # the layer may round a whole quotient down
     return net.where(net.eq(net.mul(nearest, other), x), nearest, trunc(net, quotient))
 

@@ -17,7 +17,7 @@ from support.qdq import steps
 from support.released import FOLDER, int8
 from torch2trt import _trt
 from torch2trt._build import definition
-from torch2trt._build.int8 import calibrator, sensitivity
+from torch2trt._build.int8 import calibrator, placement
 from torch2trt._build.int8.batches import Batches
 from torch2trt._build.int8.cache import CalibrationCache
 from torch2trt._build.int8.calibrating import calibrating
@@ -56,7 +56,7 @@ def errors(converted, model, x):
 @pytest.mark.parametrize("fp16_mode", [False, pytest.param(True, marks=needs_half)])
 @pytest.mark.parametrize("route", ["auto", pytest.param("calibrator", marks=pytest.mark.gpu)])
 def test_is_close_to_eager(model, fp16_mode, route, monkeypatch):
-    monkeypatch.setattr(sensitivity, "_TOLERATED", 1)
+    monkeypatch.setattr(placement, "_DEFAULT_TOLERANCE", 1)
     if route == "calibrator" and not _trt.has_calibrator():
         pytest.skip("needs TensorRT's calibrator")
     seen = torch.cat([IMAGES, IMAGES.flip(2)])  # a value beyond the calibrated range would be clipped

@@ -12,7 +12,7 @@ from support import Net, as_module, assert_same, convert, floats, layer_types, n
 from support.qdq import in_int8, sources, steps
 from torch2trt import _trt, trt
 from torch2trt._build import definition
-from torch2trt._build.int8 import ranges, sensitivity
+from torch2trt._build.int8 import placement, ranges
 from torch2trt._capture import capture, run_graph
 from torch2trt._ir.ports import Input
 from torch2trt._ir.quantization import Range, Ranges
@@ -41,7 +41,7 @@ def residual(x, stem, norm, a, b, shortcut, c, head):
 
 @pytest.fixture
 def resnet(monkeypatch):
-    monkeypatch.setattr(sensitivity, "_TOLERATED", 1)
+    monkeypatch.setattr(placement, "_DEFAULT_TOLERANCE", 1)
     torch.manual_seed(0)
     convolutions = {name: nn.Conv2d(16, 16, 3, padding=1) for name in ("stem", "a", "b", "shortcut", "c")}
     return as_module(Net(residual, **convolutions, norm=nn.BatchNorm2d(16), head=nn.Linear(32, 8)))
@@ -107,6 +107,33 @@ def test_the_activations_that_cause_most_of_the_error_stay_in_floats(tmp_path):
     assert error(converted, model, IMAGES[:1]) < 0.04
     from_the_file = convert(model, torch.ones_like(IMAGES[:1]), **options)
     assert_same(*(runner(each)(on_device(IMAGES[:1])) for each in (from_the_file, converted)), 1e-6)
+    assert all(in_int8(convert(model, IMAGES[:1], int8_tolerance=1, verify=False, **options)))
+
+
+@pytest.mark.parametrize(
+    ("side", "errors", "tolerance", "in_floats"),
+    [
+        (4, {0: 9, 2: 9}, 1, [0, 2]),
+        (256, {0: 9, 2: 9}, 1, [0, 1, 2]),
+        (256, {0: 90, 2: 4}, 3, [0]),
+        (256, {0: 9, 2: 9}, 5, []),
+        (256, {0: 9, 10: 4}, 1, [0, 10, 11]),
+        (4, {place: 2.0**-place for place in range(12)}, 0, list(range(8))),
+    ],
+    ids=["a change is cheap", "it is dear", "more room", "enough room", "both ends", "a third stays"],
+)
+def test_the_fastest_choice_within_the_tolerance_is_taken(side, errors, tolerance, in_floats):
+    model, x = nn.Sequential(*(nn.Conv2d(8, 8, 1) for _ in range(12))), torch.zeros(1, 8, side, side)
+    captured = capture(model.eval(), *Structure.of([x], ""), [Input("x", x.dtype, *[x.shape] * 3)])
+    origins = [node.origin for node in captured.graph.nodes]
+    every = Ranges({origin: Range(1, error=errors.get(place, 0)) for place, origin in enumerate(origins)})
+    chosen = placement.within_tolerance(captured, (), every, tolerance).of_products
+    assert [place for place, origin in enumerate(origins) if origin not in chosen] == in_floats
+
+
+def test_a_sum_that_only_floats_follow_reads_floats(resnet):
+    converted = convert(resnet, IMAGES, int8_mode=True, keep_float32=["c", "head"])
+    assert ["DEQUANTIZE" in kinds for kinds in sources(converted, "ELEMENTWISE")[:2]] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -129,7 +156,7 @@ def test_the_bias_makes_up_for_the_weights_rounding(make, tmp_path):
 
 def balanced_and_not(model, x, monkeypatch):
     monkeypatch.setattr(ranges, "_LEAST_FOR_A_PEAK", 1)
-    monkeypatch.setattr(sensitivity, "_TOLERATED", 1)
+    monkeypatch.setattr(placement, "_DEFAULT_TOLERANCE", 1)
     yield convert(model, x, int8_mode=True)
     monkeypatch.setattr(balance, "_MOST_GAIN", 1)
     yield convert(model, x, int8_mode=True)

@@ -52,16 +52,19 @@ def test_non_max_suppression_after_a_call_at_one_of_the_dynamic_shapes(yolo):
 
 @pytest.mark.gpu
 def test_a_dynamic_model_in_half_after_a_call(yolo):
-    """The bound is the model table's: twice the error of eager in half."""
+    """The bound is the model table's: over all the images, twice eager half's error. Boxes and scores go apart."""
     model = Net(lambda x, yolo: yolo(x)[0], yolo=yolo).to(DEVICE)
     in_half = copy.deepcopy(model).half()
     with torch.no_grad():
         model(noise := images(1, 3, 64, 64)[1])
         converted = convert(model, noise, min_shapes=[(1, 3, 32, 32)], max_shapes=[(1, 3, 96, 96)], fp16_mode=True)
-        for x in (*images(1, 3, 64, 64), *images(1, 3, 32, 96)):
-            ours, eagers = ((y - model(x)).abs() for y in (runner(converted)(x), in_half(x.half())))
-            for part in slice(4), slice(4, None):  # the boxes, and the scores
-                assert ours[:, part].max() <= 2 * eagers[:, part].max()
+        calls = [x for size in [(64, 64), (32, 96), (96, 96)] * 4 for x in images(1, 3, *size)]
+        ours, eagers = (
+            torch.cat([(run(x) - model(x)).abs() for x in calls], 2)
+            for run in (runner(converted), lambda x: in_half(x.half()))
+        )
+    for part in slice(4), slice(4, None):
+        assert ours[:, part].max() <= 2 * eagers[:, part].max()
 
 
 def with_nms(yolo):

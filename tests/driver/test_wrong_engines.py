@@ -11,7 +11,7 @@ import torch2trt
 from support import Net, as_module, assert_same, checked_conversions, convert, floats, on_device, runner
 from torch2trt import trt
 from torch2trt._build import building
-from torch2trt._build.int8 import sensitivity
+from torch2trt._build.int8 import placement
 from torch2trt._driver import precautions, verification
 from torch2trt._runtime.executor import Executor, NoReplay
 from torch2trt.trt_module import engine_of, module_of
@@ -94,7 +94,7 @@ def test_values_too_small_for_half_are_cured(monkeypatch):
 @pytest.mark.rtx
 def test_a_layer_for_which_int8_is_too_coarse_is_cured(monkeypatch):
     """One channel dwarfs the others, which share its step, and the third layer reads only those."""
-    monkeypatch.setattr(sensitivity, "_MOST_WORK", 0)  # or calibration would leave that layer in floats
+    monkeypatch.setattr(placement, "_DEFAULT_TOLERANCE", 1)  # or calibration would leave that layer in floats
     model, x = chain(4), on_device(floats(4, 8, 8, 8))
     with torch.no_grad():
         model[1].bias[0], model[2].weight[:, 0] = 2000, 0

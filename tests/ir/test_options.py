@@ -84,6 +84,7 @@ def test_values_that_nvidias_examples_pass(received):
         ("target", ["sm_89"]),
         ("resize", None),
         ("int8_route", "QDQ"),
+        *[("int8_tolerance", value) for value in ("1%", True, -0.1, 5, float("nan"))],
     ],
 )
 def test_other_arguments_of_the_wrong_kind(name, value, received):
@@ -92,7 +93,9 @@ def test_other_arguments_of_the_wrong_kind(name, value, received):
 
 
 @pytest.mark.parametrize("entry", [torch2trt.torch2trt, torch2trt.check, torch2trt.diagnose])
-@pytest.mark.parametrize("name, value", [("int8_calib_dataset", X), ("int8_calib_cache", Path("a.json"))])
+@pytest.mark.parametrize(
+    "name, value", [("int8_calib_dataset", X), ("int8_calib_cache", Path("a.json")), ("int8_tolerance", 0)]
+)
 def test_calibration_needs_int8_mode(entry, name, value):
     with pytest.raises(ValueError, match=f"{name} has no effect without int8_mode=True"):
         entry(torch.relu, [X], **{name: value})

@@ -119,6 +119,13 @@ def test_a_long_sum_that_hardly_reaches_the_result_stays_in_half():
     assert widened(model, torch.randn(8, 4096)) == ["loud"]
 
 
+def test_scores_do_not_hide_behind_the_boxes_that_share_their_tensor():
+    def forward(x, boxes, scores):
+        return torch.cat([boxes(x[:, :8]) * 640, scores(x)], 1).t()
+
+    assert widened(Net(forward, boxes=nn.Linear(8, 4), scores=nn.Linear(4096, 16)), torch.randn(64, 4096)) == ["scores"]
+
+
 @pytest.mark.parametrize(
     "head",
     [

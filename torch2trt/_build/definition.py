@@ -37,6 +37,7 @@ from .int8.cache import CalibrationCache
 from .int8.calibrating import calibrating
 from .int8.carrying_over import counterparts, renamed
 from .int8.first_graph import first_graph, lists_ranges_alike
+from .int8.placement import within_tolerance
 from .int8.ranges import calibrated_ranges
 from .interface import signature_for
 from .request import Request
@@ -253,7 +254,9 @@ def _ranges(request: Request, batches: Batches) -> Ranges:
     cache = _calibration_cache(request, partial(engine_cache.graph_digest, captured.graph))
     if cache.is_anothers() and lists_ranges_alike(first := first_graph(captured), captured):
         cache = _calibration_cache(request, partial(engine_cache.graph_digest, first))
-    return calibrated_ranges(replace(captured, graph=folded(captured.graph)), batches, cache, clips)
+    captured = replace(captured, graph=folded(captured.graph))
+    ranges = calibrated_ranges(captured, batches, cache, clips)
+    return within_tolerance(captured, request.kept, ranges, request.options.int8_tolerance)
 
 
 def _calibration_cache(request: Request, owner: Callable[[], str]) -> CalibrationCache:

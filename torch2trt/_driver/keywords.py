@@ -52,6 +52,7 @@ def checked_options(module: Any, inputs: Any, keywords: Mapping[str, Any]) -> Op
     flags = {name: _flag(name, getattr(given, name), unset) for name, unset in _FLAGS.items()}
     numbers = {name: _number(name, getattr(given, name), *bounds) for name, bounds in _NUMBERS.items()}
     options = replace(given, **{**flags, **numbers, "dla_core": numbers["dla_core"] or 0})
+    options = replace(options, int8_tolerance=_share("int8_tolerance", given.int8_tolerance))
     _check_choices(options)
     _check_objects(options)
     _check_combinations(options)
@@ -87,6 +88,16 @@ def _number(name: str, value: Any, least: int, most: int) -> int | None:
     return number
 
 
+def _share(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(number := _plain(value), bool) or not isinstance(number, (int, float)):
+        raise TypeError(f"{name} must be a number or None, not {reprlib.repr(value)}.")
+    if not 0 <= number <= 1:
+        raise ValueError(f"{name} must be a share from 0 to 1, such as 0.01 for 1%, not {reprlib.repr(number)}.")
+    return float(number)
+
+
 def _check_choices(options: Options) -> None:
     for name, choices in _CHOICES.items():
         if not isinstance(value := getattr(options, name), str) or value not in choices:
@@ -116,7 +127,8 @@ def _is_severity(value: Any) -> bool:
 
 
 def _check_combinations(options: Options) -> None:
-    given = [name for name in ("int8_calib_dataset", "int8_calib_cache") if getattr(options, name) is not None]
+    of_int8 = "int8_calib_dataset", "int8_calib_cache", "int8_tolerance"
+    given = [name for name in of_int8 if getattr(options, name) is not None]
     given += ["int8_route"] * (options.int8_route != "auto")
     if given and not options.int8_mode:
         raise ValueError(f"{given[0]} has no effect without int8_mode=True. Pass that too, or leave {given[0]} out.")

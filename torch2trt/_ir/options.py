@@ -43,6 +43,7 @@ class Options:
     keep_float32: Any = None
     widen_sums: bool | None = None
     int8_route: str = "auto"
+    int8_tolerance: float | None = None
     workspace_limit: int | None = None
     optimization_level: int | None = None
     for_profiling: bool = False

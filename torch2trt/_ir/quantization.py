@@ -34,6 +34,7 @@ class Range(NamedTuple):
     limit: float  # the magnitude that gets the highest level
     means: Sequence[float] = ()  # of each channel
     peaks: Sequence[float] = ()  # each channel's largest magnitude
+    error: float = 0.0  # the variance that its rounding gives the results, as a share of their largest value's square
 
 
 class Ranges(NamedTuple):

@@ -23,7 +23,8 @@ Operand = Union[Tensor, Size, bool, int, float]
 Binary = Callable[[Layers, Operand, Operand], Tensor]
 
 _GROWTH: dict[str, Callable[[float, float], float]] = {"SUM": operator.add, "SUB": operator.add, "PROD": operator.mul}
-_BFLOAT16_BITS, _LEAST_EXPONENT = 7, -119  # below that, a step of bfloat16 is too small for a normal float32
+# The bits after the point, and the least exponent. Below it, a step of bfloat16 is too small for a normal float32.
+_DIGITS = {torch.bfloat16: (7, -119), torch.float16: (10, -14)}
 _FLOAT_SIZE_OPS = {"+": "SUM", "*": "PROD", "/": "DIV", "**": "POW", "max": "MAX", "min": "MIN"}
 
 
@@ -234,7 +235,7 @@ def _carried(layers: Layers, x: Tensor, dtype: torch.dtype) -> Tensor:
         return layers.constant(x.constant.to(dtype).to(CARRIERS[dtype]))
     x = cast(layers, x, CARRIERS[dtype])
     if dtype.is_floating_point:
-        return _rounded_to_bfloat16(layers, x) if dtype == torch.bfloat16 else x
+        return rounded(layers, x, dtype) if dtype == torch.bfloat16 else x
     half = -torch.iinfo(dtype).min
     if x.limit < half:
         return x
@@ -242,16 +243,17 @@ def _carried(layers: Layers, x: Tensor, dtype: torch.dtype) -> Tensor:
     return replace(sub(layers, rest, half), limit=half)
 
 
-def _rounded_to_bfloat16(layers: Layers, x: Tensor) -> Tensor:
-    """Without the type, to whole steps. The logarithm errs only beside a power of two, to which either step rounds."""
-    if layers.has_bfloat16:
-        return replace(x, handle=layers.convert(layers.convert(layers.handle(x), torch.bfloat16), x.dtype))
-    exponents = range(_LEAST_EXPONENT, 128)
-    steps = torch.tensor([2.0 ** (n - _BFLOAT16_BITS) for n in exponents], dtype=x.dtype, device="cpu")
+def rounded(layers: Layers, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Float32 with the digits of a narrower type. The logarithm errs only beside a power of two, on both steps."""
+    if layers.has_bfloat16 if dtype == torch.bfloat16 else not quirks.SKIPS_ROUND_TRIPS_THROUGH_HALF:
+        return replace(x, handle=layers.convert(layers.convert(layers.handle(x), dtype), x.dtype))
+    bits, least = _DIGITS[dtype]
+    steps = torch.tensor([2.0 ** (n - bits) for n in range(least, 128)], dtype=x.dtype, device="cpu")
     logarithm = mul(layers, unary(layers, "LOG", unary(layers, "ABS", with_rank(layers, x, 1))), 1 / math.log(2))
-    place = unary(layers, "FLOOR", clip(layers, sub(layers, logarithm, _LEAST_EXPONENT), 0, len(steps)))
+    place = unary(layers, "FLOOR", clip(layers, sub(layers, logarithm, least), 0, len(steps)))
     place = clip(layers, cast(layers, place, torch.int32), 0, len(steps) - 1)  # NaN may have become any integer
-    step = reshape(layers, take(layers, layers.once("bfloat16", lambda: layers.constant(steps)), 0, place), x.shape)
+    table = layers.once(("steps", dtype), lambda: layers.constant(steps))
+    step = reshape(layers, take(layers, table, 0, place), x.shape)
     return mul(layers, unary(layers, "ROUND", div(layers, x, step)), step)
 
 

@@ -66,6 +66,7 @@ class Net(Layers):
 
     # Element by element, with torch's promotion and broadcasting.
     cast = arithmetic.cast
+    rounded = arithmetic.rounded
     as_number = arithmetic.as_number
     promote = arithmetic.promote
     elementwise = arithmetic.elementwise

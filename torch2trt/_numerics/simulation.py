@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from dataclasses import replace
-from typing import Any, Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -21,6 +21,8 @@ from .rounding import error_of_a_half_sum, rounded_to_half, seeded
 
 Change = Callable[[Node, Any, torch.Tensor], torch.Tensor]
 _MOST_GROUPS = 64  # each costs a run from there on, so that the time grows only in step with the graph
+_REARRANGING = ("view", "_unsafe_view", "permute", "transpose", "t", "squeeze", "unsqueeze", "clone")
+_MOST_PARTS = 4  # more are steps or tiles of one kind
 
 
 def simulations(captured: Capture) -> list[Simulation]:
@@ -54,13 +56,17 @@ def _with_images(run: Run, kind: str) -> Run:
 class Simulation:
     """Errors are variances, which add. Indices and masks are `held`, so that no near-tie swamps the rest."""
 
-    def __init__(self, captured: Capture, run: Run, held: dict[Value, torch.Tensor]) -> None:
+    def __init__(self, captured: Capture, run: Run, held: dict[Value, torch.Tensor], by_parts: bool = True) -> None:
+        """`by_parts` judges each part of a concatenated result by its own scale, as boxes and scores need."""
         self._run, self._custom_calls, self._held = run, captured.custom_calls, held
-        self.watched = _watched(captured.graph)
+        self.watched = _watched(captured.graph, by_parts)
         self._graph = captured.graph.pruned(self.watched)
         self._used = set(self._graph.used_values())
         self.sums: dict[Node, Sums] = {}
         self.exact = self.results(set(filter(is_product, self._graph.nodes)), self._note)
+
+    def runs_through(self, node: Node) -> bool:
+        return node.outputs[0] in self._used
 
     def error_of_eager_half(self) -> float:
         """Grids and masks are left alone, since a model in half often makes those in float32."""
@@ -149,12 +155,22 @@ def _decisions(node: Node, used: Collection[Value]) -> list[Value]:
     return made if made and any(x.dtype.is_floating_point for x in node.inputs) else []
 
 
-def _watched(graph: Graph) -> list[Value]:
+def _watched(graph: Graph, by_parts: bool) -> list[Value]:
     """The float results, and the scores behind the labels and choices that no product goes on to read."""
     used = set(graph.used_values())
     inside = set(graph.pruned([node.outputs[0] for node in graph.nodes if is_product(node)]).nodes)
     scores = [x for node in graph.nodes if node not in inside and _decisions(node, used) for x in node.inputs]
-    return [y for y in dict.fromkeys([*graph.outputs, *scores]) if y.dtype.is_floating_point and y.constant is None]
+    makers = {y: node for node in graph.nodes for y in node.outputs} if by_parts else {}
+    results = [part for y in graph.outputs for part in _parts(y, makers)]
+    return [y for y in dict.fromkeys([*results, *scores]) if y.dtype.is_floating_point and y.constant is None]
+
+
+def _parts(y: Value, makers: Mapping[Value, Node]) -> list[Value]:
+    source = y
+    while source in makers and makers[source].op_name in _REARRANGING:
+        source = makers[source].inputs[0]
+    is_joined = source in makers and makers[source].op_name == "cat" and len(makers[source].inputs) <= _MOST_PARTS
+    return makers[source].inputs if is_joined else [y]
 
 
 def _in_float32(x: torch.Tensor) -> torch.Tensor:

@@ -60,7 +60,7 @@ def underflowing(graph: Graph, captured: Capture, unscaled: Graph | None = None)
     with unless_eager_rejects():  # as for an op that takes only half, in a model that is partly so
         for scale in scales if in_half else ():
             inputs = [x * scale if x.is_floating_point() else x for x in run.inputs]
-            trial = Simulation(replace(captured, graph=graph), replace(run, inputs=inputs), held)
+            trial = Simulation(replace(captured, graph=graph), replace(run, inputs=inputs), held, by_parts=False)
             if sum(map(is_harmed, trial.watched, trial.with_rounding(in_half, underflowed), trial.exact)):
                 trial.results(in_half, note_if_tiny)
                 in_half.difference_update(found)

@@ -97,6 +97,10 @@ SKIPS_COMPILED_WEIGHTS_IN_A_REFIT = Quirk(
     "other constant may change. The engine is saved and loaded before it is compared.",
     _EIGHT,
 )
+SKIPS_ROUND_TRIPS_THROUGH_HALF = Quirk(
+    "8.5's graph compiler drops a cast to half that a cast back to float32 follows.",
+    "Where that rounding decides a whole number, it is done by arithmetic.",
+)
 TOPK_NEEDS_FINITE_KEYS = Quirk(
     "8.5's ITopKLayer skips NaN, and gives the index -1 for a row of -inf. No version documents NaN or ties.",
     "The layer is given finite keys that rank as the scores do, and argmax is made of comparisons.",

@@ -14,7 +14,7 @@ from ..._ir.quantization import HIGHEST, Range, Ranges
 from ..._rewrite.int8.choice import is_residual_sum, weighted_operand
 from .batches import Batches
 from .cache import CalibrationCache
-from .sensitivity import sensitive_products
+from .sensitivity import errors_by_reader
 
 _BINS_PER_OCTAVE = 16
 _BINS = 128 * _BINS_PER_OCTAVE  # around 1
@@ -32,18 +32,18 @@ def calibrated_ranges(captured: Capture, batches: Batches, cache: CalibrationCac
 
     def ranges_in(saved: dict[str, Any]) -> Ranges:
         known = {**dict(zip(shortcuts, saved["shortcuts"])), **dict(zip(operands, saved["operands"]))}
-        in_floats = {operands[place] for place in saved["sensitive"]}
-        found = {x: Range(**each) for x, each in known.items() if each["limit"] and x not in in_floats}
+        found = {x: Range(**each) for x, each in known.items() if each["limit"]}
         return Ranges(*({node.origin: found[x] for node, x in by.items() if x in found} for by in (products, sums)))
 
     saved = cache.read()
     if isinstance(saved, list):  # version 1.0.0 saved the limits alone
-        saved = {"operands": [{"limit": limit} for limit in saved], "shortcuts": [], "sensitive": []}
+        saved = {"operands": [{"limit": limit} for limit in saved], "shortcuts": []}
     elif saved is None:
         found = {x: each._asdict() for x, each in _measured(captured, [*operands, *shortcuts], batches, clips).items()}
-        saved = {"operands": [found[x] for x in operands], "shortcuts": [found[x] for x in shortcuts], "sensitive": []}
-        origins = sensitive_products(captured, ranges_in(saved), batches)
-        saved["sensitive"] = sorted({operands.index(x) for node, x in products.items() if node.origin in origins})
+        saved = {"operands": [found[x] for x in operands], "shortcuts": [found[x] for x in shortcuts]}
+        errors = errors_by_reader(captured, ranges_in(saved), batches)
+        for node, x in (*sums.items(), *products.items()):
+            found[x]["error"] = errors.get(node.origin, found[x]["error"])
         cache.write(saved, batches.peaks)
     return ranges_in(saved)
 
@@ -96,9 +96,10 @@ class _Tally:
 
     def range(self, clips: bool) -> Range:
         """Three digits are enough for a channel's figures, and keep the file short."""
-        figures = [self._totals / self._count] if self._count else []
-        figures += [self._peaks] if self._count >= _LEAST_FOR_A_PEAK else []
-        return Range(_limit(self._histogram, clips), *([float(f"{n:.3g}") for n in x.tolist()] for x in figures))
+        means = (self._totals / self._count).tolist() if self._count else []
+        peaks = self._peaks.tolist() if self._count >= _LEAST_FOR_A_PEAK else []
+        means, peaks = ([float(f"{n:.3g}") for n in figures] for figures in (means, peaks))
+        return Range(_limit(self._histogram, clips), means, peaks)
 
 
 def _histogram(x: torch.Tensor) -> torch.Tensor:

@@ -19,6 +19,8 @@ def checked_route(options: Options, is_on_a_dla: bool) -> str:
     if route == "calibrator" and not has_calibrator:
         raise ValueError(f'{_trt.version()} has no calibrator. Leave out int8_route="calibrator".')
     is_needed = route == "auto" and has_calibrator and (obstacle or holds_a_table(options.int8_calib_cache))
+    if options.int8_tolerance is not None and (is_needed or route == "calibrator"):
+        raise ValueError("int8_tolerance is for Q/DQ layers, and this takes TensorRT's calibrator. Leave it out.")
     return "calibrator" if is_needed else route
 
 

@@ -19,7 +19,7 @@ from ..._ir.safeguards import is_users
 from .choice import is_residual_sum, output_axis, weighted_operand
 
 aten = torch.ops.aten
-_MOST_GAIN = 4
+_MOST_GAIN, _POWER = 8, 0.75
 _LARGEST_LIMIT = 1024  # beyond it, a gain would use up the room that half precision has for unusual inputs
 
 
@@ -32,9 +32,9 @@ def balanced(graph: Graph, ranges: Ranges, is_exempt: Callable[[Node], bool]) ->
         readers = [node for node in nodes if not values.isdisjoint(node.inputs)]
         measured = [each for node in readers for by_origin in ranges if (each := by_origin.get(node.origin))]
         if measured and all(each.peaks and each.limit <= _LARGEST_LIMIT for each in measured):
-            # The root shares the imbalance with the readers' weights, and leaves room for other data.
+            # A power below 1 shares the imbalance with the readers' weights, and leaves room for other data.
             filled = torch.stack([torch.tensor(each.peaks, device="cpu") / each.limit for each in measured]).amax(0)
-            gains.update(dict.fromkeys(values, filled.float().rsqrt().clamp(1, _MOST_GAIN)))
+            gains.update(dict.fromkeys(values, filled.float().pow(-_POWER).clamp(1, _MOST_GAIN)))
     of_products = dict(ranges.of_products)
 
     def scaled(node: Node) -> tuple[list[Node], list[Value]]:

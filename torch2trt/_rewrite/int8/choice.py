@@ -64,6 +64,11 @@ def keeps_levels(node: Node) -> bool:
     return is_move and all(x.dtype == node.outputs[0].dtype for x in node.inputs)
 
 
+def may_be_fused(node: Node) -> bool:
+    """Whether TensorRT can compute it between INT8 products with no tensor of floats."""
+    return keeps_levels(node) or is_pooling(node) or node.op_name in _FUSED
+
+
 def trunk(graph: Graph) -> set[Node]:
     """The marks and INT8 products, with the layers in half precision that TensorRT may fuse with those.
 
@@ -74,9 +79,7 @@ def trunk(graph: Graph) -> set[Node]:
         return chosen
     made: set[Value] = set()
     for node in graph.nodes:
-        follows = not made.isdisjoint(node.inputs) and (
-            keeps_levels(node) or is_pooling(node) or node.op_name in _FUSED
-        )
+        follows = not made.isdisjoint(node.inputs) and may_be_fused(node)
         is_half = (node.precision or node.outputs[0].dtype) == torch.float16
         if node in chosen or (is_half and (follows or output_axis(node) is not None)):
             chosen.add(node)

@@ -30,7 +30,13 @@ def with_marks(graph: Graph, ranges: Ranges, is_exempt: Callable[[Node], bool]) 
         if x is not None and not (x in makers and makers[x].op is QUANTIZED):
             measured[x], read_as_int8[node.outputs[0]] = ranges.of_products[node.origin], x
     fusable = {node.outputs[0]: place for place, node in enumerate(products) if uses[node.outputs[0]] == 1}
+    before_int8 = set(measured)
+    for node in reversed(graph.nodes):
+        if node.outputs[0] in before_int8 and not weighted_operand(node):
+            before_int8.update(node.inputs)
     for node in filter(between_products.__contains__, nodes):
+        if node.outputs[0] not in before_int8:
+            continue
         if is_pooling(node) and node.args[0] in measured:
             read_as_int8[node.outputs[0]] = node.args[0]
         elif is_residual_sum(node):
