@@ -345,6 +345,14 @@ def test_inputs_beyond_an_engines_limits_run_in_pytorch():
     assert list(parts()[0].calls_in_pytorch.values()) == [2]
 
 
+def test_so_do_float64_values_that_lie_too_close_together_for_float32():
+    x = torch.randn(32, dtype=torch.float64, device=DEVICE)
+    fast, close = compiled(lambda x: x - x[0]), 2.1 + x * 1e-10
+    fast(x)
+    with pytest.warns(UserWarning, match="digits of input_0"):
+        assert torch.equal(fast(close), close - close[0])
+
+
 def test_an_engine_that_differs_from_eager_is_not_used(plant):
     def model(x):
         return x.sin() + 1

@@ -50,6 +50,7 @@ class DeviceChecksums:
             self._sums = torch.zeros(len(rows), dtype=torch.int64, device="cpu", pin_memory=True).numpy()
             self._kernel, self._own = _kernel(self._device.index), cuda.OwnStream()
             self._stream, self._marked = torch.cuda.ExternalStream(self._own.address), torch.cuda.Event()
+            self._callers = torch.cuda.current_stream()
         self._values = c_uint64(self._table.data_ptr()), c_uint64(self._sums.ctypes.data)
         self._parameters = (c_void_p * 2)(*map(ctypes.addressof, self._values))
         self.mark()
@@ -59,7 +60,9 @@ class DeviceChecksums:
 
     def mark(self) -> None:
         """The kernel will wait for what the current stream holds now, and run beside what is enqueued later."""
-        self._marked.record(torch.cuda.current_stream(self._device))
+        if torch._C._cuda_getCurrentRawStream(self._device.index) != self._callers.cuda_stream:
+            self._callers = torch.cuda.current_stream(self._device)  # which is slow
+        self._marked.record(self._callers)
 
     def start(self) -> None:
         """`changed` must follow, before the tensors or this object are freed."""

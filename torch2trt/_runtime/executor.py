@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from functools import partial
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 
@@ -49,6 +49,7 @@ class Executor:
                 self._screen = Screen(signature.limits, dtypes) if signature.limits else None
                 self._int64_inputs = Int64Inputs(ports, dtypes)
         self._must_replay = False
+        self._meanwhile: Callable[[], None] | None = None
 
     @property
     def engine(self) -> Any:
@@ -74,6 +75,14 @@ class Executor:
             return self(arguments, cuda_graphs=True)
         finally:
             self._must_replay = False
+
+    def overlapped(self, arguments: Sequence[Any], meanwhile: Callable[[], None]) -> Any:
+        """A call that may do `meanwhile` after its launch, before it waits for the GPU. For one thread at a time."""
+        self._meanwhile = meanwhile
+        try:
+            return self(arguments, None)
+        finally:
+            self._meanwhile = None
 
     def __call__(self, arguments: Sequence[Any], cuda_graphs: bool | None, check_int64: bool = True) -> Any:
         if torch._C._cuda_getDevice() != self._index:
@@ -123,7 +132,10 @@ class Executor:
         if self._screen is None:
             return self._launch(inputs, setting, cuda_graphs), False
         self._screen.reset()
-        return self._launch(inputs, setting, cuda_graphs), not self._screen.passes()
+        buffers = self._launch(inputs, setting, cuda_graphs)
+        if self._meanwhile:
+            self._meanwhile()
+        return buffers, not self._screen.passes()
 
     def _launch(self, inputs: Addresses, setting: tuple[int, bool], cuda_graphs: bool | None) -> Buffers:
         stream = setting[0]

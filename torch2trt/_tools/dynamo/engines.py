@@ -19,6 +19,7 @@ from ..._driver.pipeline import convert, rehearse_conversion
 from ..._ir.options import Options
 from ..._ir.signature import Signature
 from ..._runtime import executor_for
+from ..._runtime.lost_digits import with_digits_checked
 from ..entrance import options_for
 from ..reference import evaluated
 from . import ranges
@@ -133,7 +134,7 @@ class PartEngine:
     signature: Signature
     arguments: Arguments
     range: ranges.Range
-    call: Callable[[Sequence[Any]], Any]
+    call: Callable[[Sequence[Any], Callable[[], None]], Any]  # as `Executor.overlapped`
     _taken: Any = None  # the last shapes that passed
 
     def takes(self, values: Values) -> bool:
@@ -153,8 +154,8 @@ class PartEngine:
             a.accepts(b.min_shape) and a.accepts(b.max_shape) for a, b in pairs
         )
 
-    def __call__(self, values: Values) -> Any:
-        return self.call(self.arguments.inputs(values))
+    def __call__(self, values: Values, meanwhile: Callable[[], None]) -> Any:
+        return self.call(self.arguments.inputs(values), meanwhile)
 
 
 class Conversion:
@@ -212,5 +213,7 @@ class Conversion:
     def _engine(self, chosen: ranges.Range) -> PartEngine:
         engine = convert(*self._request(chosen))
         assert engine.signature is not None
-        call = evaluated(engine) if self._settings.reference else partial(executor_for(engine), cuda_graphs=None)
+        evaluate = evaluated(engine) if self._settings.reference else None
+        run = (lambda inputs, meanwhile: evaluate(inputs)) if evaluate else executor_for(engine).overlapped
+        call = with_digits_checked(engine.signature, run)
         return PartEngine(engine.signature, Arguments.of(self._source, self._values, self._graph, chosen), chosen, call)

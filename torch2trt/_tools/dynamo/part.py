@@ -8,7 +8,7 @@ import threading
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Collection, Sequence
+from typing import Any, Callable, Collection, Sequence
 
 import torch
 
@@ -35,10 +35,8 @@ class _Instance:
 
 
 class Part:
-    def __init__(
-        self, seen: Sequence[Seen], needed: Collection[str], graph: Graph, settings: Settings, is_first: bool
-    ) -> None:
-        """`needed` are the values that are read after it. `is_first` is among its graph's parts."""
+    def __init__(self, seen: Sequence[Seen], needed: Collection[str], graph: Graph, settings: Settings) -> None:
+        """`needed` are the values that are read after it."""
         self.ops = [each.op for each in seen]
         made = {op.name for op in self.ops}
         self.reads = list(dict.fromkeys(name for op in self.ops for name in op.reads if name not in made))
@@ -48,7 +46,7 @@ class Part:
         self._first_reasons: dict[str, str] = {}  # of those that differ only in their numbers
         self._in_pytorch = Schedule(self.ops, {*self.makes, *self.reads})
         self._views = Schedule(views, {*self.makes, *self.reads})
-        self._graph, self._settings, self._is_first = graph, settings, is_first
+        self._graph, self._settings = graph, settings
         self._constants: list[str] = []
         self._parameters: list[str] = []
         self._pick_parameters = picker(())
@@ -87,9 +85,9 @@ class Part:
         instance = self._instances.get(self._key(values))
         engine = instance and next((each for each in instance.engines if each.takes(values)), None)
         if instance:
-            launch = partial(self._launch, engine, values) if engine else lambda: None
+            launch = partial(self._launch, engine, values) if engine else lambda meanwhile: None
             try:
-                holds = instance.weights.hold_during(values, launch, is_gpu_waiting=self._is_first)
+                holds = instance.weights.hold_during(values, launch)
             except REFUSALS as refusal:
                 if not instance.weights.changed(values):
                     return str(refusal)
@@ -138,9 +136,9 @@ class Part:
         self._instances[self._key(values)] = instance
         return engine
 
-    def _launch(self, engine: PartEngine, values: Values) -> None:
+    def _launch(self, engine: PartEngine, values: Values, meanwhile: Callable[[], None] = lambda: None) -> None:
         """An engine's tensors are contiguous. So it gives each with its axes in the order that eager stores them in."""
-        for (name, orders), result in zip(self.results.items(), engine(values)):
+        for (name, orders), result in zip(self.results.items(), engine(values, meanwhile)):
             tensors = map(_restored, leaves(torch.Tensor, result), orders)
             values[name] = replace_leaves(torch.Tensor, tensors, result)
 

@@ -58,8 +58,7 @@ class Program:
             step: Step
             if seen:
                 spent = {name for _, names in pending[: len(seen)] for name in names}
-                is_first = not any(isinstance(each, Part) for each in steps)
-                step = Part(seen, {each.op.name for each in seen} - spent, graph, self._settings, is_first)
+                step = Part(seen, {each.op.name for each in seen} - spent, graph, self._settings)
                 if refused := _refusals(step, values):
                     pending = [
                         (replace(op, obstacle=refused.get(op.name, op.obstacle)), names) for op, names in pending

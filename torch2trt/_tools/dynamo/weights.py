@@ -38,26 +38,26 @@ class Weights:
         marks = list(map(torch.Tensor.data_ptr, tensors))
         return marks + [0 if x.is_inference() else x._version for x in tensors] if self._counts_writes else marks
 
-    def hold_during(self, values: Values, launch: Callable[[], None], is_gpu_waiting: bool) -> bool:
-        """Whether they are unchanged. Their values are read while the GPU runs what `launch` enqueues.
-
-        A GPU that waits gets that work first. A busy one gets it last, since `launch` waits for its earlier work.
-        """
+    def hold_during(self, values: Values, launch: Callable[[Callable[[], None]], None]) -> bool:
+        """Whether they are unchanged. `launch` gets the look at them, to take while the GPU is busy."""
         sums = None if self._is_on_gpu and torch._C._cuda_isCurrentStreamCapturing() else self._sums  # it cannot wait
+        are_in_place: bool | None = None
+
+        def look() -> None:
+            nonlocal are_in_place
+            if are_in_place is None:
+                are_in_place = self._marks_of(self._pick(values)) == self._marks
+                if sums and are_in_place:
+                    sums.start()
+
         if sums:
             sums.mark()
-        if is_gpu_waiting:
-            launch()
-        if self._marks_of(self._pick(values)) != self._marks:
-            return False
-        if sums:
-            sums.start()
         try:
-            if not is_gpu_waiting:
-                launch()
+            launch(look)
         finally:
-            is_changed = sums and sums.changed()
-        return not is_changed
+            look()
+            is_changed = sums and are_in_place and sums.changed()
+        return bool(are_in_place and not is_changed)
 
     def changed(self, values: Values) -> set[str]:
         """Which of them, after `hold_during`. The memory of one that has moved may be freed, and is not read."""
