@@ -85,7 +85,8 @@ def torch2trt(
         inputs: A list of sample arguments, or a dict of them by name. Tensors may be nested in lists, tuples, dicts
             and dataclasses. A `Dataset` also gives the default shapes and calibration data.
         input_names: The engine's name for each input tensor. The default is its keyword, or `input_0` and so on.
-            A dict's tensors are in the order of their sorted keys.
+            A name that is the dict key or field of just one tensor goes to that tensor. The others go in turn, and a
+            dict's tensors are in the order of their sorted keys.
         output_names: The same for the outputs. The default is `output_0` and so on.
         log_level: A `trt.Logger` severity from which TensorRT's messages are printed.
         fp16_mode: Computes in half precision where that is safe. Inputs and outputs keep their dtypes.

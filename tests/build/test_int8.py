@@ -21,6 +21,7 @@ from torch2trt._build.int8 import calibrator, placement
 from torch2trt._build.int8.batches import Batches
 from torch2trt._build.int8.cache import CalibrationCache
 from torch2trt._build.int8.calibrating import calibrating
+from torch2trt._build.interface import Placed
 from torch2trt._capture import capture
 from torch2trt._driver import precautions
 from torch2trt._ir.ports import Input
@@ -76,6 +77,23 @@ def test_q_and_dq_round_and_saturate():
     converted = convert(model, data, int8_mode=True, int8_calib_dataset=data)
     steps = runner(converted)(torch.tensor([[[[0.4, 7.6, 250, -250]]]]) * 2 / 127) * 127 / 2
     assert steps[0, 0, 0].tolist() == pytest.approx([0, 8, 127, -128], abs=1e-4)
+
+
+def test_names_stay_in_turn_for_a_cache_from_the_release(tmp_path):
+    """The file knows a dynamic axis by its input's name."""
+
+    def names_for(given):
+        return convert(model, xs, input_names=given, int8_mode=True, int8_calib_cache=path, **shapes).input_names
+
+    model = as_module(Net(lambda xs, conv: (conv(xs["b"]), -xs["a"]), conv=nn.Conv2d(4, 8, 1)))
+    path, xs = tmp_path / "ranges.json", {"b": IMAGES[:1], "a": floats(2)}
+    shapes = {"max_shapes": [{"b": IMAGES[:2].shape, "a": (2,)}]}
+    names_for(Placed(["b", "a"]))
+    path.write_text(json.dumps({key: x for key, x in json.loads(path.read_text()).items() if key != "follows_python"}))
+    with pytest.warns(UserWarning, match="input_names still gives a to 'b', b to 'a'"):
+        assert names_for(["b", "a"]) == ["b", "a"]
+    path.unlink()
+    assert [names_for(["b", "a"]) for _ in range(2)] == [["a", "b"]] * 2
 
 
 def test_the_cache_stands_for_the_data_and_is_for_one_model(tmp_path):

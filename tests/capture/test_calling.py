@@ -2,7 +2,7 @@
 
 import dataclasses
 import io
-from collections import OrderedDict
+from collections import OrderedDict, namedtuple
 
 import pytest
 import torch
@@ -23,7 +23,9 @@ from support import (
 )
 from torch2trt import _trt
 from torch2trt._build import building
+from torch2trt._driver.opening import opened
 from torch2trt._ir import records
+from torch2trt._ir.options import Options
 from torch2trt._ir.signature import Signature
 from torch2trt.trt_module import engine_of
 
@@ -57,6 +59,27 @@ def test_inputs_by_keyword():
     ]:
         with pytest.raises(TypeError, match=r"converted with the arguments \(x, \*, scale, mask\)"):
             run(*positional, **named)
+
+
+@pytest.mark.parametrize(
+    ("nested", "names", "wanted"),
+    [
+        (lambda a, b, c: {"z": a, "y": b, "x": c}, "z y x", "z y x"),
+        (lambda a, b, c: {"z": a, "y": b, "x": c}, "p q r", "r q p"),  # by sorted keys
+        (lambda a, b, c: {"z": a, "y": b, "x": c}, "y p q", "q y p"),
+        (lambda a, b, c: [a, namedtuple("Pair", "y x")(b, c)], "x y p", "p y x"),
+        (lambda a, b, c: [a, dataclasses.make_dataclass("Pair", "yx")(b, c)], "x y p", "p y x"),
+        (lambda a, b, c: {"z": [a], "y": {"v": b}, "x": {"v": c}}, "v z y", "z y v"),  # two have the key v
+        (lambda a, b, c: [a, b, {"y": {"x": c}}], "y x p", "x p y"),  # one has both keys
+    ],
+)
+def test_a_name_that_is_one_tensors_key_goes_to_it(nested, names, wanted):
+    """The three tensors are known by their lengths."""
+    tensors, widths = on_device([floats(1), floats(2), floats(3)]), dict(zip(wanted.split(), (1, 2, 3)))
+    with opened(lambda *own: nested(*own), tensors, Options(output_names=names.split()), builds=False) as request:
+        assert dict(zip(request.options.output_names, (y.shape[0] for y in request.captured.graph.outputs))) == widths
+    with opened(lambda _: X + 1, [nested(*tensors)], Options(input_names=names.split()), builds=False) as request:
+        assert {port.name: port.max_shape[0] for port in request.ports} == widths
 
 
 def test_a_list_of_inputs_can_be_passed_by_name_too():

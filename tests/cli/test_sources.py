@@ -10,11 +10,12 @@ import torch
 from torch import nn
 
 from support import floats
-from torch2trt import _trt
-from torch2trt._cli import convert, models, settings
+from torch2trt import _trt, torch2trt
+from torch2trt._cli import convert, models, samples, settings
 from torch2trt._cli.outcome import Exit
 from torch2trt._cli.parser import parse
 from torch2trt._cli.wording import with_options
+from torch2trt.trt_module import engine_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This engine is for TensorRT-RTX", "ignore:.*torch.jit.*deprecated")
 X = floats(1, 3, 4, 6)
@@ -231,6 +232,15 @@ def test_names_go_to_their_own_keys_or_in_the_order_given(given, wanted, command
     facts = command(f"convert towers.pt {given} --no-plugins -o out.pth --json")
     widths = {x["name"]: x["shape"][1] for x in facts["inputs"] + facts["outputs"]}
     assert widths == dict(zip(wanted.split(), (2, 3, 2, 3)))
+    assert ("--output-names gives s to 'start', e to 'end'." in facts["warnings"]) == wanted.endswith("s e")
+
+
+@pytest.mark.rtx
+def test_a_model_that_is_converted_afresh_gets_the_checkpoints_names():
+    converted = torch2trt(Towers(), {"user": torch.ones(1, 2), "item": torch.ones(1, 3)})
+    signature = engine_of(converted).signature
+    again = samples.as_recorded(signature, samples.random(signature.inputs))
+    assert dict(zip(again["input_names"], again["max_shapes"])) == {"user": (1, 2), "item": (1, 3)}
 
 
 def test_a_model_or_a_repository_is_not_called_a_damaged_engine(command, tmp_path):

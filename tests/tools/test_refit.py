@@ -194,6 +194,20 @@ def test_arguments_by_name_may_be_given_either_way():
     assert converted.output_names == [port.name for port in engine_of(converted).signature.outputs] == ["scores"]
 
 
+def test_each_tensor_keeps_its_name_though_that_is_anothers_key():
+    def forward(xs, linear):
+        return {"output_1": linear(xs["input_1"]), "z": xs["z"] + 1}
+
+    model = as_module(Net(forward, linear=nn.Linear(4, 2)))
+    xs = on_device({"input_1": floats(1, 4), "z": floats(3)})
+    converted = torch2trt.torch2trt(model, [xs], refittable=True)
+    torch2trt.refit(new := tuned(model), converted, [xs])
+    signature = engine_of(converted).signature
+    assert [port.name for port in signature.inputs] == ["input_0", "input_1"]
+    assert [port.name for port in signature.outputs] == ["output_0", "output_1"]
+    assert_agrees(converted, new, xs)
+
+
 def test_another_architecture_is_an_error_that_says_where():
     def first(x, linear):
         return F.leaky_relu(linear(x), 0.1)

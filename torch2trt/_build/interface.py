@@ -6,7 +6,7 @@ import inspect
 import re
 import reprlib
 from itertools import takewhile
-from typing import Any, Sequence
+from typing import Any, List, Sequence
 
 import torch
 
@@ -15,8 +15,16 @@ from .._capture.saved_programs.exported import is_exported
 from .._ir.graph import Graph
 from .._ir.ports import Output, shown_shape
 from .._ir.signature import INDEX_OUTPUT, LENGTHS_OUTPUT, OVERFLOW_OUTPUT, Signature
-from .._ir.structure import Structure
+from .._ir.structure import Keys, Structure
 from .request import Request
+
+
+class Placed(List[str]):
+    """Names that are in the order of their tensors already, such as an engine's own."""
+
+
+class Unsorted(List[str]):
+    """Names of which those that are no key follow a dict's own order."""
 
 
 def signature_for(request: Request, graph: Graph, trims: Sequence[Any]) -> Signature:
@@ -76,6 +84,27 @@ def _parameter_names(model: Any) -> list[str]:
     except (TypeError, ValueError):  # a built-in function may have no signature
         return []
     return [p.name for p in takewhile(lambda p: p.kind is p.POSITIONAL_OR_KEYWORD, parameters)]
+
+
+def placed(given: Any, keys: Keys) -> Any:
+    """The names by their tensors' numbers. One that is the key of just one tensor goes to it, and the rest in turn."""
+    is_valid = isinstance(given, (list, tuple)) and all(isinstance(name, str) for name in given)
+    if isinstance(given, Placed) or not is_valid or not len(given) == len(set(given)) == len(keys):
+        return given  # `tensor_names` says what is wrong
+    holders: dict[str, set[int]] = {}
+    for number, path in keys.items():
+        for key in path:
+            holders.setdefault(key, set()).add(number)
+    names = {number: name for name in reversed(given) if len(holders.get(name, ())) == 1 for number in holders[name]}
+    unnamed = [number for number in (keys if isinstance(given, Unsorted) else sorted(keys)) if number not in names]
+    taken = set(names.values())
+    names.update(zip(unnamed, (name for name in given if name not in taken)))
+    return Placed(names[number] for number in sorted(names))
+
+
+def off_their_keys(names: Sequence[str], keys: Keys) -> list[str]:
+    """For a message: each name that is on a tensor with another key."""
+    return [f"{names[n]} to {'.'.join(path)!r}" for n, path in keys.items() if path and names[n] not in path]
 
 
 def tensor_names(given: Any, count: int, kind: str, taken: Sequence[str] = ()) -> list[str]:

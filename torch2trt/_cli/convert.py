@@ -20,7 +20,7 @@ from .._runtime.export import deepstream
 from .._trt.plugins import library
 from ..torch2trt import torch2trt
 from ..trt_module import TRTModule, engine_of
-from . import inspect, machine, models, output, samples, saved, settings
+from . import inspect, machine, models, names, output, samples, saved, settings
 from .data import scaling_of
 from .outcome import Exit, Failure, Outcome, failing_on
 
@@ -35,10 +35,10 @@ def run(options: argparse.Namespace) -> Outcome:
     exporting = serving(options, lambda: samples.ports_of(arguments))
     need_builder(options.target)
     model = models.load(options)
-    with exit_codes():
-        arguments.update(settings.with_the_model(options, model, arguments["inputs"]))
+    arguments.update(settings.with_the_model(options, model))
     was_calibrated = Options(int8_calib_cache=(cache := options.calibration_cache)).has_saved_calibration()
     module = converted(model, **arguments)
+    names.tell_which_got_which(options, module, arguments["inputs"])
     if was_calibrated and options.calibration:
         warn_caller(f"The ranges come from {cache}, not from {options.calibration}. Delete the cache to renew them.")
     return written(module, path, kind, exporting, options)

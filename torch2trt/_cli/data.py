@@ -18,8 +18,8 @@ from .._base.errors import tensor_text, warn_caller
 from .._driver.arguments import read_samples
 from .._ir.pixels import Scaling
 from .._ir.ports import Input
-from .._ir.structure import Structure
-from . import machine, names, weights
+from .._ir.structure import Keys, Structure
+from . import machine, weights
 from .outcome import Failure, failing_on
 
 _IMAGES: tuple[str, ...] = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
@@ -163,7 +163,7 @@ class Calibration:
     path: Path
     options: argparse.Namespace
     ports: Sequence[Input]
-    keys: names.Keys
+    keys: Keys
 
     def __post_init__(self) -> None:
         """Reads each file once, so that a bad one is found before the model is."""
@@ -188,14 +188,14 @@ class Calibration:
 
     def _in_order(self, structure: Structure, tensors: list[torch.Tensor], file: Path) -> list[torch.Tensor]:
         """That of the ports. Inputs often have one shape, so nothing later would notice two that changed places."""
-        found = names.keys_of(structure)
+        found = structure.keys()
         if len(tensors) == 1 or len(tensors) != len(self.keys) or found == self.keys:
             return tensors
-        if set(found.values()) == {None}:
+        if not any(found.values()):
             places = list(self.keys)
             return [tensors[places.index(number)] for number in range(len(tensors))]
-        held, wanted = (", ".join(str(key or "no name") for key in side.values()) for side in (found, self.keys))
-        if set(self.keys.values()) != {None}:
+        held, wanted = (", ".join(".".join(key) or "no name" for key in side.values()) for side in (found, self.keys))
+        if any(self.keys.values()):
             raise Failure(f"The tensors in {file} are named {held}, and the model's inputs {wanted}.")
         raise Failure(
             f"The tensors in {file} are named {held}, and the model's inputs have no names to match. "

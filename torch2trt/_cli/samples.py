@@ -12,6 +12,7 @@ import torch
 
 from .._base.capacity import OverCapacity, is_out_of_memory
 from .._base.errors import tensor_text
+from .._build.interface import Placed
 from .._driver.arguments import check_input_count, input_names, read_samples
 from .._driver.shapes import check_size, describe_inputs
 from .._ir.options import Options
@@ -118,12 +119,16 @@ def with_ranges(structure: Structure, tensors: Sequence[torch.Tensor], ports: Se
 
 
 def as_recorded(signature: Signature, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
-    """`inputs`, and the shapes that a saved engine takes."""
+    """`inputs`, and the names and shapes that a saved engine has for them."""
     structure, ports = structure_of(signature), signature.inputs
+    inputs = structure.unflatten(tensors)
+    # What was given by keyword may now go by position, which numbers the tensors otherwise.
+    names = read_samples(inputs)[0].flatten(structure.unflatten([port.name for port in ports]), "names", False)
+    arguments = {"inputs": inputs, "input_names": Placed(names)}
     if signature.profile_count == 1:
-        return with_ranges(structure, tensors, ports)
+        return {**arguments, **_ranges(structure, ports)}
     profiles = [[port.in_profile(number) for port in ports] for number in range(signature.profile_count)]
-    return {"inputs": structure.unflatten(tensors), "shape_profiles": [_ranges(structure, each) for each in profiles]}
+    return {**arguments, "shape_profiles": [_ranges(structure, each) for each in profiles]}
 
 
 def _ranges(structure: Structure, ports: Sequence[Input]) -> dict[str, Any]:

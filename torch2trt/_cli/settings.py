@@ -29,7 +29,7 @@ def before_the_model(options: argparse.Namespace) -> dict[str, Any]:
     arguments.update({name: getattr(options, name) for name in _PASSED_ON})
     arguments.update({keyword: getattr(options, name) for name, keyword in _RENAMED.items()})
     keys = names.keys_of_inputs(options, arguments["inputs"])
-    arguments["input_names"] = names.assigned(options.input_names, keys, "--input-names")
+    arguments.update(names.as_arguments(options, keys))
     if options.int8 and (path := options.calibration or options.inputs):
         arguments["int8_calib_dataset"] = data.Calibration(path, options, samples.ports_of(arguments), keys)
     elif options.int8 and options.command == "convert" and not os.path.exists(options.calibration_cache or ""):
@@ -44,11 +44,7 @@ def before_the_model(options: argparse.Namespace) -> dict[str, Any]:
     return arguments
 
 
-def with_the_model(options: argparse.Namespace, model: Any, inputs: Any) -> dict[str, Any]:
-    return {**_for_devices(options, model), "output_names": names.of_outputs(options.output_names, model, inputs)}
-
-
-def _for_devices(options: argparse.Namespace, model: Any) -> dict[str, Any]:
+def with_the_model(options: argparse.Namespace, model: Any) -> dict[str, Any]:
     if not (options.dla or options.on_dla):
         return {}
     modules = dict(model.named_modules()) if isinstance(model, torch.nn.Module) else {}

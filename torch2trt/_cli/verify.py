@@ -76,7 +76,7 @@ def _afresh(file: saved.Saved, options: argparse.Namespace) -> tuple[Any, TRTMod
         usual = [port.in_profile(0) for port in signature.inputs]
         tensors = signature.tensors_of(inputs) if options.inputs else samples.random(usual)
         arguments = samples.as_recorded(signature, tensors)
-        arguments.update(input_names=[port.name for port in signature.inputs], fp16_mode=signature.precision == "half")
+        arguments.update(fp16_mode=signature.precision == "half")
     model = models.load(options)
     module = convert.converted(model, **arguments)
     if signature and (fresh := engine_of(module).signature):

@@ -17,7 +17,7 @@ from .._build.int8.batches import Batches
 from .._build.int8.cache import predates_following
 from .._build.int8.route import checked_route
 from .._build.int8.steps import Steps
-from .._build.interface import tensor_names
+from .._build.interface import Unsorted, off_their_keys, placed, tensor_names
 from .._build.request import Request
 from .._capture import Capture, capture
 from .._capture.checks.batches import why_batch_is_fixed
@@ -43,7 +43,7 @@ def opened(model: Any, inputs: Any, options: Options, builds: bool = True) -> It
     if dataset is not None and not len(dataset):
         raise ValueError("inputs is an empty dataset. Insert at least one call's arguments.")
     structure, samples = arguments.read_samples(inputs if dataset is None else dataset[0])
-    names = arguments.input_names(options.input_names, structure, len(samples))
+    names = arguments.input_names(_placed(options, "input_names", structure), structure, len(samples))
     ports, may_be_zero = shapes.starting_at_one(shapes.describe_inputs(structure, samples, names, options, dataset))
     calibration = _calibration(options, dataset, samples, ports) if options.int8_mode else None
     placement = Placement.of(model, ports, options)
@@ -56,6 +56,7 @@ def opened(model: Any, inputs: Any, options: Options, builds: bool = True) -> It
     device = torch.cuda.device(samples[0].device) if samples[0].is_cuda else contextlib.nullcontext()
     with device, memory_explained(ports), _trt.listening(options.log_level):
         ports, captured = _captured(model, structure, samples, ports, may_be_zero, options)
+        options = replace(options, output_names=_placed(options, "output_names", captured.output_structure))
         calibration = calibration and replace(calibration, ports=ports)
         if captured.state:
             samples, ports = captured.runs[0].inputs, [*ports, *(slot.port for slot in captured.state)]
@@ -63,6 +64,19 @@ def opened(model: Any, inputs: Any, options: Options, builds: bool = True) -> It
             tensor_names([port.name for port in ports], len(ports), "input")
             calibration = calibration and Steps(calibration.dataset, ports, calibration.device, captured)
         yield Request(model, structure, samples, ports, captured, options, target, calibration, placement, kept)
+
+
+def _placed(options: Options, argument: str, structure: Structure | None) -> Any:
+    """Version 1.0.0 gave all names in turn, and its calibrations know the tensors by those."""
+    given, keys = getattr(options, argument), structure.keys() if structure else {}
+    names, cache = placed(given, keys), options.int8_calib_cache
+    if names is given or names == list(given) or isinstance(given, Unsorted) or not predates_following(cache):
+        return names
+    warn_caller(
+        f"{cache} is from a version that named tensors by their order alone, so {argument} still gives "
+        f"{', '.join(off_their_keys(given, keys))}. Delete it to calibrate again, with each name on its own key."
+    )
+    return given
 
 
 def _calibration(options: Options, dataset: Any, samples: list[torch.Tensor], ports: list[Input]) -> Batches:

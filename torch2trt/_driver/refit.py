@@ -10,6 +10,7 @@ from .._base.errors import BuildError, ConversionError, WrongEngine, report, war
 from .._build import building, refitter
 from .._build.building import Build
 from .._build.definition import Definition, define
+from .._build.interface import Placed
 from .._build.outline import Layer, outline
 from .._build.request import Request
 from .._ir.options import Options
@@ -44,8 +45,8 @@ def as_converted(engine: Engine, inputs: Any) -> tuple[Any, dict[str, Any]]:
         **recipe.keywords,
         "refittable": True,
         "target": engine.target,
-        "input_names": [port.name for port in ports],
-        "output_names": [port.name for port in signature.returned],
+        "input_names": Placed(port.name for port in ports),
+        "output_names": Placed(port.name for port in signature.returned),
         "min_shapes": structure.unflatten(least),
         "opt_shapes": structure.unflatten([port.opt_shape for port in ports]),
         "max_shapes": structure.unflatten([port.max_shape for port in ports]),

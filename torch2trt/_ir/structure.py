@@ -7,7 +7,7 @@ import functools
 import itertools
 from dataclasses import dataclass, is_dataclass
 from dataclasses import fields as dataclass_fields
-from typing import Any, Iterator, Sequence
+from typing import Any, Dict, Iterator, Sequence, Tuple
 
 import torch
 
@@ -16,6 +16,8 @@ from . import records
 
 _PLAIN = (type(None), bool, int, float, str)
 _SEQUENCES = {"list": list, "tuple": tuple}
+_PLACE_OF_KEYS = {"dict": 2, "record": 2, "named": 3, "dataclass": 3}
+Keys = Dict[int, Tuple[str, ...]]  # by each tensor's number, the dict keys and fields that lead to it
 
 
 class NotRepresentable(TypeError):
@@ -85,6 +87,10 @@ class Structure:
         """The same nesting with each tensor's index in its place, and None for everything else."""
         return _build(self.tree, None)
 
+    def keys(self) -> Keys:
+        """In the order that the value has its tensors in, with no dict sorted."""
+        return dict(_keys(self.tree, ()))
+
     def unflatten(self, tensors: Sequence[Any]) -> Any:
         return _build(self.tree, tensors)
 
@@ -121,6 +127,15 @@ def _field_names(item: Any) -> list[str]:
 @functools.lru_cache(maxsize=None)
 def named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     return collections.namedtuple(name, fields, rename=True)
+
+
+def _keys(tree: list[Any], outer: tuple[str, ...]) -> Iterator[tuple[int, tuple[str, ...]]]:
+    kind = tree[0]
+    if kind == "tensor":
+        yield tree[1], outer
+    elif kind not in ("constant", "any"):
+        for place, item in enumerate(tree[1]):
+            yield from _keys(item, outer if kind in _SEQUENCES else (*outer, str(tree[_PLACE_OF_KEYS[kind]][place])))
 
 
 def _build(tree: list[Any], tensors: Sequence[Any] | None) -> Any:
