@@ -242,7 +242,7 @@ def test_shapes_between_meet_the_conditions():
         return x.view(-1, 4).sum(1) + y
 
     converted = convert(pairs, floats(8), floats(2), min_shapes=[(8,), (2,)], max_shapes=[(400,), (100,)])
-    across = random_calls.shapes_across(engine_of(converted).signature, is_foreign=False)
+    across = random_calls.shapes_across(engine_of(converted).signature, ties_axes=False)
     assert len(across) > 3 and all(x == 4 * y for (x,), (y,) in across.values())
 
 
@@ -324,7 +324,26 @@ def test_another_shape_dtype_or_nesting_and_a_failing_engine_differ(against):
     assert "is float32[3], where eager gives float32[4]" in str(against(torch.neg, lambda x: -x[:3], x))
     assert "is float16[4]" in str(against(torch.neg, lambda x: -x.half(), x))
     assert "DIFFERS" in str(against(lambda x: (x, x), lambda x: (x,), x))
-    assert "fails where eager does not" in str(against(torch.neg, failing, x * 0, given=False))
+    report = against(torch.neg, failing, x * 0, given=False)
+    assert not report and "NOT VERIFIED" in str(report) and "An index is out of range" in str(report)
+
+
+def test_a_refusal_counts_against_the_engine_only_on_the_users_inputs(monkeypatch):
+    """Eager gets by with a mask of another batch, as transformers does with one that is all ones."""
+
+    def engine(x, mask):
+        if len(mask) != len(x):
+            raise IndexError("An index is out of range")
+        return -x
+
+    ports = [Input(name, torch.float32, (1, 4), (50, 4), (50, 4)) for name in ("x", "mask")]
+    signature = Signature(ports, [Output("y", torch.float32)], *map(Structure.from_schema, ([0, 1], 0)))
+    converted = standing_in(monkeypatch, engine, signature)
+    report = verify(lambda x, mask: -x, converted)
+    assert report and "agrees with eager in 5 calls" in str(report) and "refuses these random values" in str(report)
+    assert not verify(lambda x, mask: -x if len(x) in (1, 50) else x, converted)
+    report = verify(lambda x, mask: -x, converted, on_device([floats(2, 4), floats(1, 4)]))
+    assert not report and "fails where eager does not" in str(report)
 
 
 def test_the_tolerance_fits_the_precision_and_the_values(against):

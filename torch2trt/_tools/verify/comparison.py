@@ -85,8 +85,8 @@ class _Comparison:
         return self._compared(call, self.model.oracle(self.subject, call, call.tensors[0].device, self.rounding))
 
     def on_random_inputs(self) -> Iterator[Compared]:
-        kinds = list(ORDINARY)
-        across = random_calls.shapes_across(self.subject.signature.without_state(), self.subject.is_foreign)
+        kinds, signature, skipped = list(ORDINARY), self.subject.signature.without_state(), 0
+        across = random_calls.shapes_across(signature, ties_axes=self.subject.is_foreign)
         for seed, (label, shapes) in enumerate(across.items()):
             found = self._random(label, shapes, seed, kinds)
             if self.rounding.precision == "int8" and not seed and found[0].differs:
@@ -95,7 +95,13 @@ class _Comparison:
                     if (again := self._random(label, shapes, seed, [kind]))[0].agrees:
                         found, kinds = again, [kind]
                         break
+            skipped += bool(found[0].skipped)
             yield found
+        # A model may need two batches to be equal, and never ask whether they are.
+        tied = random_calls.shapes_across(signature, ties_axes=True) if skipped else {}
+        untried = [(label, shapes) for label, shapes in tied.items() if shapes not in across.values()]
+        for seed, (label, shapes) in enumerate(untried[:skipped], len(across)):
+            yield self._random(f"{label}, with equal axes", shapes, seed, kinds)
 
     def _random(self, label: str, shapes: random_calls.Shapes, seed: int, kinds: Sequence[str]) -> Compared:
         def ask(values: list[torch.Tensor]) -> random_calls.Asked:
@@ -125,9 +131,12 @@ class _Comparison:
         try:
             results = self.subject.results(call)
         except REFUSALS as error:
-            if is_made_up and oracle.decisions.has_nan:
-                return replace(outcome, skipped=f"The model makes NaN of random values: {error}"), []
-            return replace(outcome, problem=f"The {self.subject.ran} fails where eager does not: {error}"), []
+            if not is_made_up:
+                return replace(outcome, problem=f"The {self.subject.ran} fails where eager does not: {error}"), []
+            # A call that fails and says why is no wrong result, and the user's inputs may never do this.
+            refuses = f"The {self.subject.ran} refuses these random values, which eager takes"
+            reason = "The model makes NaN of random values" if oracle.decisions.has_nan else refuses
+            return replace(outcome, skipped=f"{reason}: {error}"), []
         self.state = results[len(results) - len(self.state) :]
         findings = compare(oracle, self.subject.signature.outputs, results, self.subject.is_foreign)
         return replace(outcome, outputs=[finding.figures for finding in findings]), findings

@@ -30,7 +30,7 @@ class Model:
         for name, module in model.named_modules() if is_module else ():
             drops = isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
             learns = isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats
-            if module.training and (drops or learns):
+            if (drops or learns) and module.training:  # a frozen script has no mode
                 raise ValueError(f"{name or type(module).__name__} is in training mode. Call model.eval() first.")
         self.function, self._sandbox, self._is_stateless = model, Sandbox(model, SavedPrograms().followed), False
         self.weight = next(iter([*model.parameters(), *model.buffers()]), None) if is_module else None

@@ -22,21 +22,21 @@ _BETWEEN = 3
 _FIRST_SEED = 7919  # not one that the sample is likely to have come from
 
 
-def shapes_across(signature: Signature, is_foreign: bool) -> dict[str, Shapes]:
+def shapes_across(signature: Signature, ties_axes: bool) -> dict[str, Shapes]:
     """By their labels: the three named shapes, and a few between. A fixed shape comes twice."""
     ports = signature.inputs
     if signature.profile_count > 1:
         across = {}
         for number in range(signature.profile_count):
             alone = replace(signature, inputs=[port.in_profile(number) for port in ports])
-            across.update({f"{label} of profile {number}": x for label, x in shapes_across(alone, is_foreign).items()})
+            across.update({f"{label} of profile {number}": x for label, x in shapes_across(alone, ties_axes).items()})
         return across
     named = {f"{end}_shapes": [getattr(port, f"{end}_shape") for port in ports] for end in ("opt", "min", "max")}
     low, high = (axis_lengths(ports, named[end]) for end in ("min_shapes", "max_shapes"))
     if not low:
         return {"random values": named["opt_shapes"], "other random values": named["opt_shapes"]}
     tests, random = [condition.test for condition in signature.conditions], np.random.default_rng(0)
-    groups = _shared_axes(low, high, tests, is_foreign)
+    groups = _shared_axes(low, high, tests, ties_axes)
     # All axes growing together meets most conditions. From there, each moves alone as far as they allow.
     line = {name: np.rint(np.linspace(low[name], high[name], 4097)).astype(np.int64) for name in low}
     allowed = np.flatnonzero(all_hold(tests, line, 4097))
@@ -55,9 +55,9 @@ def shapes_across(signature: Signature, is_foreign: bool) -> dict[str, Shapes]:
     return distinct
 
 
-def _shared_axes(low: Lengths, high: Lengths, tests: Sequence[Size], is_foreign: bool) -> list[list[str]]:
-    """An engine built elsewhere does not say which are equal, so there all with one range are."""
-    keys: dict[str, Any] = {name: (low[name], high[name]) if is_foreign else name for name in low}
+def _shared_axes(low: Lengths, high: Lengths, tests: Sequence[Size], ties_axes: bool) -> list[list[str]]:
+    """`ties_axes` takes all with one range for equal, as for an engine built elsewhere, which does not say."""
+    keys: dict[str, Any] = {name: (low[name], high[name]) if ties_axes else name for name in low}
     for test in tests:
         if test.op == "==" and all(isinstance(side, Size) and side.op == "axis" for side in test.args):
             kept, dropped = (keys[side.args[0]] for side in test.args)
