@@ -19,7 +19,7 @@ from support import (
     refusal,
     runner,
 )
-from torch2trt import tensorrt_converter
+from torch2trt import _trt, tensorrt_converter
 
 pytest.importorskip("onnx")
 
@@ -60,6 +60,49 @@ def test_the_model_is_left_as_it_was():
     model[0].train()
     torch2trt.torch2trt(model, [on_device(floats(3))], use_onnx=True)
     assert [module.training for module in model.modules()] == [False, True, False]
+
+
+class Rows(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6))
+
+    def forward(self, x, factor: int = 2):
+        return self.body(x).reshape(x.shape[0], 2, 3) * factor
+
+
+SAVED = {
+    "traced": torch.jit.trace,
+    "scripted": lambda model, _: torch.jit.script(model),
+    "frozen": lambda model, _: torch.jit.freeze(torch.jit.script(model)),
+    "method": lambda model, _: torch.jit.script(model).forward,
+    "training": lambda model, _: torch.jit.script(model.body[0].train()),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.parametrize("form", SAVED)
+def test_torchscript_keeps_its_dynamic_sizes_and_its_mode(form):
+    x = on_device(floats(2, 4))
+    script = SAVED[form](as_module(Rows()), x)
+    assert torch2trt.verify(script, torch2trt.torch2trt(script, [x], use_onnx=True, max_batch_size=3))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_what_the_tracer_would_lose_of_a_saved_program_is_refused():
+    def verdict(model, **options):
+        return torch2trt.check(model, [x], use_onnx=True, **options)
+
+    model, x = as_module(Rows()), on_device(floats(2, 4))
+    script = torch.jit.script(model)
+    assert verdict(lambda x: script(x, x.shape[0]))
+    assert "argument factor" in str(verdict(lambda x: script(x, x.shape[0]), max_batch_size=3))
+    assert "weights that are not its own" in str(verdict(lambda x: model(x)))
+    if _trt.is_strongly_typed():
+        assert "cannot run in half" in str(verdict(script, fp16_mode=True))
+    if torch.__version__ >= "2.5":
+        program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("rows", max=3)}])
+        assert verdict(program) and "exported program" in str(verdict(program, max_batch_size=3))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, ContextManager
+from typing import Any, ContextManager, Iterator
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -24,14 +24,19 @@ def unused_draws_untraced(captured: Capture) -> ContextManager[Any]:
     return _Untraced() if has_drawn and not is_used else contextlib.nullcontext()
 
 
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
 class _Untraced(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(function, "__name__", "") not in _DRAWS:
             return function(*args, **(kwargs or {}))
-        state = torch._C._get_tracing_state()
-        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-        try:
-            with writes_undone():
-                return function(*args, **(kwargs or {}))
-        finally:
-            torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+        with untraced(), writes_undone():
+            return function(*args, **(kwargs or {}))
