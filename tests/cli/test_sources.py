@@ -257,6 +257,8 @@ def test_from_a_file_to_a_repository_and_back(images, command, tmp_path):
     assert command(f"{line} --triton pets -o models --json")["path"] == "models/pets"
     config = (tmp_path / "models" / "pets" / "config.pbtxt").read_text()
     assert all(text in config for text in ("max_batch_size: 4", '"image"', '"odds"'))
+    (tmp_path / "models" / "pets" / "config.pbtxt").write_text(config + "instance_group {")
+    assert "Mend or delete it" in command("convert absent.pt --shape 1x3 --triton pets -o models", Exit.USAGE)
     command(f"{line} -o pets.pth")
     assert len(command("verify pets.pth script.pt --inputs images --scale 1/255 --json")["report"]["calls"]) == 3
 
@@ -277,6 +279,14 @@ def test_each_option_reaches_the_function(images, command, monkeypatch):
     assert [kind.name for kind in given["device_types"].values()] == ["GPU"]
     wanted = {"int8_mode": True, "dla_core": 1, "gpu_fallback": False, "keep_float32": ["3"], "build_cache": False}
     assert {key: given[key] for key in wanted} == wanted and len(given["int8_calib_dataset"]) == 3
+
+
+def test_a_tolerance_is_a_share_or_a_percentage(command):
+    np.save("x.npy", X.numpy())
+    for text, share in {"0.01": 0.01, "1%": 0.01, "0": 0, "1": 1}.items():
+        assert arguments(f"--inputs x.npy --int8 --int8-tolerance {text}")["int8_tolerance"] == share
+    line = "check script.pt --inputs x.npy --int8 --int8-tolerance 0"
+    assert command(f"{line} --json")["converts"]
 
 
 def test_profiles_give_each_inputs_range_by_its_keyword(command):
@@ -342,6 +352,9 @@ def test_check_gives_the_reasons_and_what_a_dla_would_take(command):
         ("script.pt --shape 1x3x4x6 --int8", "--calibration"),
         ("script.pt --shape 1x3x8x8 --int8 --calibration x.npy", "x.npy holds float32[1, 3, 4, 6]"),
         ("script.pt --shape 1x3x4x6 --calibration x.npy", "no effect without --int8"),
+        ("script.pt --shape 1x3x4x6 --int8-tolerance 0", "no effect without --int8"),
+        ("script.pt --inputs x.npy --int8 --int8-tolerance 5", "such as 0.01 or 1%"),
+        ("script.pt --inputs x.npy --int8 --int8-tolerance nan%", "such as 0.01 or 1%"),
         ("script.pt --shape 1x3x4x6 --fp16 --on-dla head", "no submodule head"),
         ("script.pt --shape 1x3x4x6 --triton a/b", "Give a plain name"),
         ("script.pt --shape 1x3x4x6 --deepstream", "--deepstream needs its scaling"),

@@ -30,7 +30,7 @@ def tell_which_got_which(options: argparse.Namespace, module: TRTModule, inputs:
     """Where several names went by their order alone."""
     signature = engine_of(module).signature
     assert signature
-    sides = {
+    sides: dict[str, Any] = {
         "--input-names": (options.input_names, signature.inputs, keys_of_inputs(options, inputs)),
         "--output-names": (options.output_names, signature.outputs, signature.output_structure.keys()),
     }

@@ -44,7 +44,7 @@ def check(path: Path, kind: str, triton_name: str | None = None) -> None:
         raise Failure(f"{path} is not a {'folder' if kind == 'export' else 'plain file'}.")
     if triton_name is not None:
         with failing_on(ValueError, OSError):
-            folder.check_room(triton.folder_in(real, triton_name), [folder.TRITON_CONFIG], {}, keeps_versions=True)
+            triton.check_room(triton.folder_in(real, triton_name))
     elif kind == "export":
         with failing_on(FileExistsError, prefix=f"{path} holds a file that this would replace. "):
             folder.check_room(real, [folder.ENGINE], {})

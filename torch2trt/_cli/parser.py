@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import ast
+import contextlib
 import re
 from functools import partial
 from pathlib import Path
@@ -141,12 +142,14 @@ def _add_conversion(parser: argparse.ArgumentParser) -> None:
     add("--calibration-cache", type=_new_path, metavar="FILE", help="keeps the calibration, and stands in for the data")
     add("--calibration-algorithm", choices=["entropy", "minmax"], help="minmax clips no value")
     add("--int8-route", choices=["auto", "calibrator", "qdq"], default="auto", help="TensorRT's calibrator, or Q/DQ")
+    purpose = "the error that INT8 may give a result, such as 0.01 or 1%%. Sensitive layers stay in floats to meet it"
+    add("--int8-tolerance", type=_share, metavar="SHARE", help=purpose)
 
     add = parser.add_argument_group("a Jetson's DLA").add_argument
     add("--dla", action="store_true", help="place every layer on it")
     names("--on-dla", "place only these submodules on it", default=[])
     names("--on-gpu", "keep these submodules off it", default=[])
-    add("--dla-core", type=partial(_count, 0), default=0, metavar="N", help="which DLA")
+    add("--dla-core", type=partial(_count, 0), metavar="N", help="which DLA (0)")
     add("--no-gpu-fallback", action="store_false", dest="gpu_fallback", help="fail if a layer cannot run on it")
 
 
@@ -169,6 +172,13 @@ def _number(text: str) -> float:
         return float(above) / float(below if slash else 1)
     except (ValueError, ZeroDivisionError):
         raise argparse.ArgumentTypeError(f"{text} is not a number such as 0.5 or 1/255") from None
+
+
+def _share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (share := float(text[:-1]) / 100 if text.endswith("%") else float(text)) <= 1:
+            return share
+    raise argparse.ArgumentTypeError(f"{text} is not a share from 0 to 1, such as 0.01 or 1%")
 
 
 def _numbers(text: str) -> list[float]:

@@ -15,7 +15,7 @@ from .outcome import Exit, Failure
 
 _PASSED_ON = (
     *("keep_float32", "widen_sums", "resize", "plugins", "target", "verify", "workspace_limit", "optimization_level"),
-    *("for_profiling", "max_batch_size", "int8_route", "gpu_fallback", "onnx_opset"),
+    *("for_profiling", "max_batch_size", "int8_route", "int8_tolerance", "gpu_fallback", "onnx_opset"),
     *("avg_timing_iterations", "build_cache", "refittable"),
 )
 _RENAMED = {"fp16": "fp16_mode", "int8": "int8_mode", "onnx": "use_onnx", "calibration_cache": "int8_calib_cache"}
@@ -59,12 +59,14 @@ def with_the_model(options: argparse.Namespace, model: Any) -> dict[str, Any]:
 
 
 def _check_each_has_an_effect(options: argparse.Namespace) -> None:
-    given = {f"--{name.replace('_', '-')}" for name, value in vars(options).items() if value not in (None, False, [])}
+    typed = (name for name, value in vars(options).items() if value not in (None, []) and value is not False)
+    given = {f"--{name.replace('_', '-')}" for name in typed}
     given |= {"--no-gpu-fallback"} if not options.gpu_fallback else set()
     needs = {
         "--keep-float32": ["--fp16", "--int8"],
         **{f"--calibration{ending}": ["--int8"] for ending in ("", "-cache", "-algorithm")},
         **{name: ["--dla", "--on-dla"] for name in ("--dla-core", "--on-gpu", "--no-gpu-fallback")},
+        "--int8-tolerance": ["--int8"],
         "--onnx-opset": ["--onnx"],
     }
     for name, others in needs.items():

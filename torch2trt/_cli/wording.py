@@ -14,6 +14,7 @@ _OPTIONS = {
     "int8_mode=True": "--int8",
     "int8_mode": "--int8",
     "int8_calib_dataset": "--calibration",
+    "int8_tolerance": "--int8-tolerance",
     "use_onnx=True": "--onnx",
     "plugins=True": "--plugins",
     "widen_sums=True": "--widen-sums",

@@ -29,6 +29,12 @@ def folder_in(repository: Path, name: object) -> Path:
     return repository / name
 
 
+def check_room(model: Path) -> None:
+    """Raises for what would stop any engine. Whether an edit conflicts depends on the engine's tensors and batch."""
+    if folder.TRITON_CONFIG in folder.check_room(model, [folder.TRITON_CONFIG], {}, keeps_versions=True):
+        edits.read(model / folder.TRITON_CONFIG)
+
+
 def add_version(
     model: Path, plan: bytes, others: Mapping[str, bytes], entry: Entry, signature: Signature | None, checks: bool
 ) -> None:

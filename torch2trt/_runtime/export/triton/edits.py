@@ -18,14 +18,19 @@ class _Field(NamedTuple):
     value: list[str]
 
 
-def merged(path: Path, olds: Sequence[str], new: str) -> bytes:
-    """`olds` are what exports may have written there. A field that both the user and the engine changed is an error."""
+def read(path: Path) -> str:
+    """Empty if the file has no fields."""
     text = path.read_bytes().decode("utf-8-sig", "surrogateescape")
     try:
-        if not list(_fields(text)):
-            return new.encode()
+        return text if list(_fields(text)) else ""
     except ValueError as error:
         raise FileExistsError(f"{path} cannot be read, so nothing was exported: {error}. Mend or delete it.") from error
+
+
+def merged(path: Path, olds: Sequence[str], new: str) -> bytes:
+    """`olds` are what exports may have written there. A field that both the user and the engine changed is an error."""
+    if not (text := read(path)):
+        return new.encode()
     for name in dict.fromkeys(field.name for each in (new, *olds) for field in _fields(each)):
         theirs, ours, before = _value(text, name), _value(new, name), [_value(old, name) for old in olds]
         if theirs == ours:
