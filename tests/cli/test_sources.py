@@ -79,6 +79,14 @@ def test_so_does_one_from_pickle_itself(model, command, tmp_path):
         assert computes_like(f"{name} --allow-pickle", model)
 
 
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_plain_pickle_that_starts_with_a_tensor_is_told_from_torchs_old_format(protocol, tmp_path):
+    (tmp_path / "plain.pkl").write_bytes(pickle.dumps({"x": X}, protocol))
+    torch.save({"x": X}, "old.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=False)
+    for name in ("plain.pkl", "old.pt"):
+        assert torch.equal(arguments(f"--inputs {name} --allow-pickle")["inputs"]["x"].cpu(), X)
+
+
 @pytest.mark.parametrize(
     "contents, words",
     [

@@ -22,6 +22,7 @@ _ARGUMENT_KEYS = ("hyper_parameters", "hparams", "model_args", "model_kwargs")
 _OTHER_ARGUMENTS = "If the model was made with other arguments, give them as in --model-arg num_classes=21."
 _ZIP_START, _PICKLE_START, _TAR_MARK = b"PK", b"\x80", b"ustar"
 _TORCH_MARK = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")  # which begins its format from before 1.6
+_MARK_END = 23  # in any protocol. A plain pickle has the mark too, further in, with each tensor
 _OTHER_FILES = {
     rb"\Z": "is empty",
     rb"version https://git-lfs": "is only a pointer of Git LFS. Fetch the file with git lfs pull",
@@ -39,7 +40,7 @@ def read(path: Path, allow_pickle: bool, others: str = "") -> Any:
         if not (is_safetensors or start.startswith((_ZIP_START, _PICKLE_START)) or _TAR_MARK in start):
             known = (what for pattern, what in _OTHER_FILES.items() if re.match(pattern, start))
             raise Failure(f"{path} {next(known, f'is not from torch.save or safetensors{others}')}.")
-        is_plain = not is_safetensors and start.startswith(_PICKLE_START) and _TORCH_MARK not in start
+        is_plain = not is_safetensors and start.startswith(_PICKLE_START) and _TORCH_MARK not in start[:_MARK_END]
         if is_plain and not allow_pickle:
             raise Failure(f"{path} is a pickle, and reading that can run code. If you trust it, pass --allow-pickle.")
         reader = machine.imported("safetensors.torch", f"Reading {path}") if is_safetensors else None
