@@ -8,6 +8,7 @@ from torch import nn
 
 import torch2trt
 from support import (
+    HAS_HALF,
     Net,
     as_module,
     assert_points_at,
@@ -98,7 +99,7 @@ def test_what_the_tracer_would_lose_of_a_saved_program_is_refused():
     assert verdict(lambda x: script(x, x.shape[0]))
     assert "argument factor" in str(verdict(lambda x: script(x, x.shape[0]), max_batch_size=3))
     assert "weights that are not its own" in str(verdict(lambda x: model(x)))
-    if _trt.is_strongly_typed():
+    if HAS_HALF and _trt.is_strongly_typed():
         assert "cannot run in half" in str(verdict(script, fp16_mode=True))
     if torch.__version__ >= "2.5":
         program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("rows", max=3)}])
