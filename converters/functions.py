@@ -8,11 +8,14 @@ from typing import Sequence
 
 import torch
 
+from torch2trt._trt import quirks
+
 from ._vocabulary import Net, Operand, Precision, Refused, Tensor, aten, converter
 
 _LARGEST_MULTIPLIED_OUT = 64
 _SERIES_RANGE = 1 / 16  # nearer to 0, adding 1 would lose digits
 _FLOAT_MAX = torch.finfo(torch.float32).max
+_PARTS_OF_PI = 3.140625, 2029 / 2**21, math.pi - 3.140625 - 2029 / 2**21  # the first two multiply exactly
 in_float32 = partial(converter, precision=Precision.FLOAT32)
 
 
@@ -25,8 +28,22 @@ def unary(net: Net, x: Tensor, *, steps: tuple[str, ...]) -> Tensor:
     return x
 
 
-for _name in "exp log sqrt erf sin cos tan sinh cosh asin acos atan asinh acosh atanh".split():  # noqa: SIM905
+for _name in "exp log sqrt erf sin cos sinh cosh asin acos atan asinh acosh atanh".split():  # noqa: SIM905
     in_float32(getattr(aten, _name).default, steps=(_name.upper(),))(unary)
+
+
+@in_float32(aten.tan.default)
+def tan(net: Net, x: Tensor) -> Tensor:
+    x = net.cast(x, net.result_dtype)
+    y = net.unary("TAN", x)
+    if net.env.options.has_first_layers or not quirks.TAN_LOSES_DIGITS_AT_POLES:
+        return y
+    turns, rest = net.add(net.unary("FLOOR", net.mul(x, 1 / math.pi)), 0.5), x
+    for part in _PARTS_OF_PI:
+        rest = net.sub(rest, net.mul(turns, part))
+    series = net.sub(net.mul(rest, net.add(net.mul(net.mul(rest, rest), 1 / 45), 1 / 3)), net.unary("RECIP", rest))
+    is_near = net.all_of([net.lt(net.unary("ABS", rest), 1 / 8), net.lt(net.unary("ABS", turns), 2**11)])
+    return net.where(is_near, series, y)
 
 
 def _near_zero(net: Net, x: Tensor, terms: Sequence[float], otherwise: Tensor) -> Tensor:

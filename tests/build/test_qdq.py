@@ -131,6 +131,31 @@ def test_the_fastest_choice_within_the_tolerance_is_taken(side, errors, toleranc
     assert [place for place, origin in enumerate(origins) if origin not in chosen] == in_floats
 
 
+@pytest.mark.parametrize("fp16_mode", [False, pytest.param(True, marks=needs_half)])
+def test_relu6_clips_values_and_not_levels(fp16_mode):
+    def forward(x, a, b):
+        return b(F.relu6(a(F.relu6(x * 5)) * 3))
+
+    model = as_module(Net(forward, a=nn.Conv2d(16, 16, 1), b=nn.Conv2d(16, 16, 1)))
+    converted = convert(model, IMAGES, int8_mode=True, int8_tolerance=1, fp16_mode=fp16_mode, verify=False)
+    activations = [layer for layer in _trt.layers_of(converted.network) if _trt.layer_type(layer) == "ACTIVATION"]
+    assert [_trt.downcast(layer).type.name for layer in activations] == ["RELU"] * 2
+    assert error(converted, model, IMAGES * 1.5) < 0.03
+
+
+@pytest.mark.parametrize("activation", [nn.LeakyReLU(0.3), nn.SiLU(), nn.Hardsigmoid()], ids=str)
+def test_other_activations_meet_values_too(activation):
+    model = as_module(nn.Sequential(activation, nn.Conv2d(16, 16, 1, bias=False)))
+    assert error(convert(model, IMAGES, int8_mode=True, verify=False), model, IMAGES) < 0.02
+
+
+def test_a_clip_that_floats_read_too_keeps_its_bounds():
+    model = as_module(Net(lambda x, conv: (y := F.hardtanh(x, 0, 1.5)) + conv(y), conv=nn.Conv2d(16, 16, 1)))
+    converted = convert(model, IMAGES, int8_mode=True, verify=False)
+    assert "ACTIVATION" not in layer_types(converted)
+    assert error(converted, model, IMAGES) < 0.03
+
+
 def test_a_sum_that_only_floats_follow_reads_floats(resnet):
     converted = convert(resnet, IMAGES, int8_mode=True, keep_float32=["c", "head"])
     assert ["DEQUANTIZE" in kinds for kinds in sources(converted, "ELEMENTWISE")[:2]] == [True, False]

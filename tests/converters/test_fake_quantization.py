@@ -7,7 +7,6 @@ from torch import nn
 from torch.ao import quantization
 
 from support import (
-    HAS_GPU,
     Net,
     as_module,
     assert_matches_eager,
@@ -21,17 +20,11 @@ from support import (
 from support.qdq import in_int8, steps
 from torch2trt import BuildError, _trt
 from torch2trt._build import building, probes
-from torch2trt._build.int8 import assumptions
 from torch2trt._evaluator.table import LAYERS
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*reduce_range")
 X = floats(2, 16, 4, 4)
 SCALES, ZEROS = torch.linspace(0.01, 0.1, 16), torch.arange(16, dtype=torch.int32)
-
-
-def is_kept(assumption):
-    """Where it is not, the results are still eager's."""
-    return not HAS_GPU or probes.verdict_on(assumption, on_gpu=True)
 
 
 def settled(model):
@@ -52,7 +45,7 @@ def test_levels_that_int8_has_become_qdq_layers():
         return [rounded(x, 0.01 + number / 1000, *each) for number, each in enumerate(settings)]
 
     converted = assert_matches_eager(forward, X, tolerance=1e-6)
-    assert layer_types(converted).count("QUANTIZE") == 6 * is_kept(assumptions.ROUNDS_AS_TORCH)
+    assert layer_types(converted).count("QUANTIZE") == 6
 
 
 def test_other_levels_are_computed_by_plain_layers():
@@ -85,9 +78,8 @@ def test_a_product_is_int8_with_the_models_own_scales(per_channel):
     norm.running_var.copy_(SCALES)
     model = settled(Net(forward, weight=nn.Parameter(floats(16, 16, 1, 1)), norm=norm, round_weight=make()))
     converted = assert_matches_eager(model, X, tolerance=1e-5)
-    if is_kept(assumptions.KEEPS_ALL_LEVELS):
-        assert in_int8(converted) == [True]
-        assert steps(converted)[0] == pytest.approx([0.02])
+    assert in_int8(converted) == [True]
+    assert steps(converted)[0] == pytest.approx([0.02])
 
 
 def test_weights_that_the_model_leaves_alone_are_rounded_only_by_int8_mode():
@@ -95,7 +87,7 @@ def test_weights_that_the_model_leaves_alone_are_rounded_only_by_int8_mode():
     assert in_int8(assert_matches_eager(model, X, tolerance=1e-3 if torch.cuda.is_available() else 1e-5)) == [False]
     converted = convert(model, X, int8_mode=True)
     assert in_int8(converted) == [True]
-    assert steps(converted)[:-1] == [pytest.approx([0.02])] or not is_kept(assumptions.ROUNDS_AS_TORCH)
+    assert steps(converted)[:-1] == [pytest.approx([0.02])]
 
 
 @pytest.mark.parametrize("version", [0, 1], ids=["plain", "fused"])
@@ -109,8 +101,9 @@ def test_a_model_that_torch_prepared_for_training(version):
     model = settled(quantization.prepare_qat(model))
     before = {name: x.clone() for name, x in model.state_dict().items()}
     converted = assert_matches_eager(model, X, tolerance=1e-5)
-    assert in_int8(converted) == [True, True] or not is_kept(assumptions.KEEPS_ALL_LEVELS)
-    assert layer_types(converted).count("ELEMENTWISE") == 1  # the linear layer's bias, and nothing of the norm
+    assert in_int8(converted) == [True, True]
+    # The bounds of three tensors, the linear layer's bias, and nothing of the norm.
+    assert layer_types(converted).count("ELEMENTWISE") == 7
     assert all(torch.equal(x, before[name]) for name, x in model.state_dict().items())
 
 
@@ -122,14 +115,14 @@ def test_a_call_that_would_round_nan_fails():
 
 @pytest.mark.rtx
 @pytest.mark.parametrize(
-    ("fault", "products"),
+    "fault",
     [
-        (lambda levels, is_weight: levels.clamp(min=-127) if is_weight else levels, [False, True]),
-        (lambda levels, is_weight: levels.clamp(min=-127), [False, False]),
+        lambda levels, is_weight: levels.clamp(min=-127) if is_weight else levels,
+        lambda levels, is_weight: levels if is_weight else levels.clamp(min=-127),
     ],
-    ids=["weights", "all"],
+    ids=["weights", "activations"],
 )
-def test_what_a_tensorrt_rounds_wrongly_stays_in_floats(fault, products, monkeypatch):
+def test_what_a_tensorrt_rounds_wrongly_stays_in_floats(fault, monkeypatch):
     def forward(x, weight):
         return [F.conv2d(rounded(x, 0.01), rounded(weight, 0.01, 0, low)) for low in (-128, -127)]
 
@@ -138,7 +131,7 @@ def test_what_a_tensorrt_rounds_wrongly_stays_in_floats(fault, products, monkeyp
     monkeypatch.setattr(probes, "_verdicts", {})
     with pytest.warns(UserWarning, match="slower, exact route"):
         converted = assert_matches_eager(Net(forward, weight=nn.Parameter(floats(8, 16, 1, 1))), X, tolerance=1e-5)
-    assert in_int8(converted) == products
+    assert in_int8(converted) == [False, False]
 
 
 def test_plain_layers_follow_a_failed_build(monkeypatch):
@@ -177,7 +170,7 @@ def test_so_is_one_that_was_quantised_dynamically():
 def test_a_traced_model():
     model = torch.jit.trace(settled(quantization.FusedMovingAvgObsFakeQuantize(quant_max=127)), on_device(X))
     converted = assert_matches_eager(model, X, tolerance=1e-6)
-    assert ("QUANTIZE" in layer_types(converted)) == is_kept(assumptions.ROUNDS_AS_TORCH)
+    assert "QUANTIZE" in layer_types(converted)
 
 
 @pytest.mark.parametrize("make", [quantization.FakeQuantize, quantization.FusedMovingAvgObsFakeQuantize])

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import special
 
-from support import assert_points_at, assert_same, convert, on_device, runner
+from support import assert_matches_eager, assert_points_at, assert_same, convert, on_device, runner
 
 SIZES = torch.cat([torch.logspace(-20, 20, 201), torch.linspace(0, 12, 1201), torch.tensor([math.inf, math.nan])])
 NEAR_ONE = 1 - torch.logspace(-7.2, 0, 200)
@@ -54,3 +54,18 @@ def test_nan_passes_where_its_sign_is_known_or_not_needed():
     run = runner(convert(model, x))
     for y in (x, x.roll(-1)):
         assert_same(run(y), model(y), 1e-6)
+
+
+def test_the_tangent_keeps_its_digits_at_the_poles():
+    poles = (torch.tensor([-700.0, -3, -1, 0, 1, 40], dtype=torch.float64) + 0.5) * math.pi
+    x = (poles[:, None] + torch.tensor([0, 6e-6, -1e-4, 1e-2, -0.12])).float()
+    got = runner(convert(torch.tan, x))(on_device(x))
+    torch.testing.assert_close(got.cpu().double(), x.double().tan(), rtol=1e-4, atol=0)
+
+
+def test_a_constant_nan_is_not_taken_for_another_number():
+    def model(x):
+        fills = [x.masked_fill(x > 0, fill) for fill in (0.0, math.nan, 1.0)]
+        return x >= 0.5, x == math.nan, x == 0.5, [x * number for number in (2.0, math.nan, 3.0)], fills
+
+    assert_matches_eager(model, torch.tensor([[-1.0, 0.5, 2.0]]))

@@ -24,7 +24,6 @@ class Environment:
     usual_lengths: Lengths = field(default_factory=dict)  # from `opt_shapes`
     greatest_lengths: Lengths = field(default_factory=dict)  # from `max_shapes`, and of a mask's rows
     assumed_finite: set[int] = field(default_factory=set)  # the origins that `assume_finite` was told of
-    lowest_weight: int = -127  # the level in INT8, unless a probe has shown that -128 is kept
 
     def non_finite_source(self, node: Node) -> str | None:
         """Where NaN or infinities among the node's operands may come from."""

@@ -11,7 +11,7 @@ import torch
 
 from .. import _trt
 from .._base.errors import Location, Problem, Refused
-from .._base.trees import map_leaves
+from .._base.trees import leaves, map_leaves
 from .._ir.dtypes import CARRIERS, PLAIN_DTYPES, carrier
 from .._ir.graph import Graph, Node, Value
 from .._ir.ops import ATTENTION
@@ -180,6 +180,9 @@ class Lowering:
         # Attention's scores are left in float32, as in eager.
         is_native = net.has_bfloat16 and node.op is not ATTENTION and not is_users(node)
         net.multiplies_in_bfloat16 = is_native and node.outputs[0].dtype == torch.bfloat16
+        net.hides_nan = (
+            bool(quirks.CONFUSES_NAN_WITH_NUMBERS) and not net.env.options.has_first_layers and _has_nan(node)
+        )
         try:
             for index, (value, result) in enumerate(zip(node.outputs, self._convert(node))):
                 if net.is_used(index):
@@ -189,7 +192,7 @@ class Lowering:
         except Refused as refusal:
             return refusal
         finally:
-            net.unpinned, net.least_shielded = (), math.inf
+            net.unpinned, net.least_shielded, net.hides_nan = (), math.inf, False
         for sites, checks in ((self.overflow_sites, net.magnitudes), (self.index_sites, net.index_faults)):
             sites += [node.location.with_source()] * (len(checks) - len(sites))
         return None
@@ -279,6 +282,12 @@ class Lowering:
         if in_eager == torch.bfloat16 and self.net.has_bfloat16:
             return torch.bfloat16
         return storage_dtype(dtype) if dtype == torch.uint8 and 0 in shape and quirks.CANNOT_CAST_EMPTY_BYTES else dtype
+
+
+def _has_nan(node: Node) -> bool:
+    """Among its numbers, or at the start of a constant."""
+    firsts = [x.constant[(slice(1),) * len(x.shape)] for x in node.inputs if x.constant is not None]
+    return any(map(math.isnan, leaves(float, (node.args, node.kwargs)))) or any(x.isnan().any() for x in firsts)
 
 
 def _is_known(dtype: torch.dtype) -> bool:

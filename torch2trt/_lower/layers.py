@@ -69,6 +69,7 @@ class Layers:
         self.has_plain_views = False  # with no care for `quirks.MISLAYS_DYNAMIC_VIEWS`, as 1.0.0 had from TensorRT 10
         self.shares_weights = True  # those that are equal
         self.least_shielded = math.inf  # for now, floats with this many values are kept from the graph compiler
+        self.hides_nan = False  # for now, so is a constant NaN
         self.has_bfloat16 = False  # TensorRT and the GPU both
         self.multiplies_in_bfloat16 = False  # for now, products take their float32 operands as that
         self._messages = messages
@@ -102,8 +103,9 @@ class Layers:
             assert x.constant is not None
             first = x.constant[(slice(1),) * x.constant.ndim]  # to flatten a transposed weight would copy it
             is_lost = first.isinf().any() and (x.constant == first).all() and quirks.LOSES_UNIFORM_INFINITIES
+            is_nan = self.hides_nan and first.isnan().any() and x.constant.isnan().all()
             is_shielded = x.dtype.is_floating_point and x.constant.numel() >= self.least_shielded
-            add = self._add_hidden if is_lost else self._add_shielded if is_shielded else self._add_constant
+            add = self._add_hidden if is_lost or is_nan else self._add_shielded if is_shielded else self._add_constant
             x.handle = add(x.constant)
         return x.handle
 
@@ -183,7 +185,7 @@ class Layers:
             layer.stride_nd, layer.pre_padding, layer.post_padding = (2, 2), (0, 0), (0, 0)
             return self.result(layer, value.dtype).handle
 
-        handle, ones = self.once(("hidden", value.dtype, float(value)), pooled), (1,) * len(shape)
+        handle, ones = self.once(("hidden", value.dtype, str(value.item())), pooled), (1,) * len(shape)
         if len(shape) != 4:
             layer = self.network.add_shuffle(handle)
             layer.zero_is_placeholder, layer.reshape_dims = False, ones

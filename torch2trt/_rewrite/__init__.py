@@ -12,10 +12,12 @@ from .._ir.environment import Environment
 from .._ir.graph import Graph, Node, Value
 from .._ir.quantization import Ranges
 from .._ir.registry import find_rewrite
+from .._trt import quirks
 from .complex_pairs import as_pairs
 from .decompose import decomposed
 from .fold import folded
 from .int8.balance import balanced
+from .int8.clips import without_clips
 from .int8.fake import with_norms_beside_convolutions, with_own_steps
 from .int8.marks import with_marks
 from .int8.weights import with_int8_weights
@@ -109,8 +111,12 @@ def _mark_fake_quantization(r: Rewriting) -> Rewriting:
     return replace(r, graph=around_users_ops(with_own_steps, r.graph, r.env))
 
 
+def _unclip(r: Rewriting) -> Rewriting:
+    return replace(r, graph=without_clips(r.graph)) if quirks.CLIPS_LEVELS_BESIDE_QDQ else r
+
+
 def _round_weights(r: Rewriting) -> Rewriting:
-    return replace(r, graph=with_int8_weights(r.graph, r.ranges, r.is_beyond_int8, r.env.lowest_weight))
+    return replace(r, graph=with_int8_weights(r.graph, r.ranges, r.is_beyond_int8))
 
 
 class For(enum.Flag):
@@ -136,6 +142,7 @@ PASSES: list[tuple[Pass, For]] = [
     (_of_converters("fold_batch_norms"), For.ENGINE | For.TORCH),
     (_mark_for_int8, For.ENGINE | For.TORCH),
     (_scale, For.ENGINE),
+    (_unclip, For.ENGINE),
     (_of_converters("spare_resizes"), For.ENGINE),  # it may bring a resize up to an argmax
     (_of_converters("fuse_resize_with_argmax"), For.ENGINE),
     (_of_converters("undilate_depthwise_convolutions"), For.ENGINE),

@@ -43,6 +43,14 @@ ADDS_IN_HALF = Quirk(
     "Sums that reach the results are widened. On other versions a probe decides.",
     _EIGHT,
 )
+CLIPS_LEVELS_BESIDE_QDQ = Quirk(
+    "8.5 moves a Q layer ahead of a CLIP activation, whose bounds then apply to the levels and not to the values.",
+    "A network with Q/DQ layers clips by a ReLU and saturation, or else by a maximum and a minimum.",
+)
+CONFUSES_NAN_WITH_NUMBERS = Quirk(
+    "8.5's graph compiler got x == 0.1 wrong, but only beside a comparison of x with a constant NaN.",
+    "A model's constant NaN passes through a pooling layer, which the compiler cannot see through.",
+)
 FLOOR_DIVIDES_IN_FLOAT32 = Quirk(
     "8.5's graph compiler does an integer FLOOR_DIV in float32.",
     "Integers are divided by DIV, with a correction.",
@@ -59,10 +67,6 @@ IGNORES_PINS_AT_REGION_EDGES = Quirk(
 LOSES_UNIFORM_INFINITIES = Quirk(
     "8.5's graph compiler turns a uniform infinity into 1e38, even one that it has to compute.",
     "The constant passes through a pooling layer, which the compiler cannot see through.",
-)
-MISCOMPUTES_FAKE_QUANTIZATION = Quirk(
-    "8.5 got a clip, Q/DQ layers and a convolution of two channels with weights of -128 wrong. Which part is unknown.",
-    "Probes try those layers, with and without such weights. Fake quantisation stays in floats as far as they fail.",
 )
 MISCOUNTS_CAST_BOOLS = Quirk(
     "Through a cast, 8.5's graph compiler miscounts x[:, None] < x[None].",
@@ -100,6 +104,10 @@ SKIPS_COMPILED_WEIGHTS_IN_A_REFIT = Quirk(
 SKIPS_ROUND_TRIPS_THROUGH_HALF = Quirk(
     "8.5's graph compiler drops a cast to half that a cast back to float32 follows.",
     "Where that rounding decides a whole number, it is done by arithmetic.",
+)
+TAN_LOSES_DIGITS_AT_POLES = Quirk(
+    "8.5's tangent of 1.57079 is over 1% off.",
+    "Near a pole, it is a series in the distance from there.",
 )
 TOPK_NEEDS_FINITE_KEYS = Quirk(
     "8.5's ITopKLayer skips NaN, and gives the index -1 for a row of -inf. No version documents NaN or ties.",

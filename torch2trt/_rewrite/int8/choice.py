@@ -13,7 +13,7 @@ from ..._ir.safeguards import is_users
 aten = torch.ops.aten
 _FEWEST_CHANNELS = 8
 _MOVES = ("cat", "clone", "_unsafe_view", "relu", "max_pool2d_with_indices", "max_pool3d_with_indices")
-_FUSED = ("add", "mul", "hardtanh", "leaky_relu", "sigmoid", "silu", "hardsigmoid", "hardswish")
+_FUSED = ("add", "mul", "hardtanh", "clamp", "leaky_relu", "sigmoid", "silu", "hardsigmoid", "hardswish")
 
 
 def weighted_operand(node: Node) -> Value | None:

@@ -108,7 +108,6 @@ def _number(x: Any) -> float | None:
 
 
 def _clipping(node: Node, step: float, low: int, high: int) -> list[Node]:
-    """By an activation, which fuses into the product before it."""
     x = node.args[0]
     if (low, high) == (LOWEST, HIGHEST):
         return []

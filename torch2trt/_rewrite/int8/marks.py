@@ -13,6 +13,7 @@ from typing import Callable
 from ..._ir.graph import Graph, Node, Value
 from ..._ir.quantization import HIGHEST, QUANTIZED, Range, Ranges
 from .choice import is_pooling, is_residual_sum, is_slower_in_int8, output_axis, quantizable, weighted_operand
+from .clips import bounds_of
 
 
 def with_marks(graph: Graph, ranges: Ranges, is_exempt: Callable[[Node], bool]) -> Graph:
@@ -53,7 +54,9 @@ def with_marks(graph: Graph, ranges: Ranges, is_exempt: Callable[[Node], bool]) 
             return [node], node.outputs
         if x not in twins:
             twins[x] = replace(x)
-            added = [Node(QUANTIZED, (x, measured[x].limit / HIGHEST), {}, [twins[x]], node.location)]
+            bounds = bounds_of(makers[x]) if x in makers else None
+            limit = min(measured[x].limit, max(map(abs, bounds))) if bounds else measured[x].limit
+            added = [Node(QUANTIZED, (x, limit / HIGHEST), {}, [twins[x]], node.location)]
         return [*added, node.with_values({x: twins[x]})], node.outputs
 
     return graph.replaced(mark)

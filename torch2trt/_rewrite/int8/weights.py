@@ -8,14 +8,14 @@ from typing import Callable, Sequence
 import torch
 
 from ..._ir.graph import Graph, Node, Value
-from ..._ir.quantization import HIGHEST, QUANTIZED, Ranges
+from ..._ir.quantization import HIGHEST, LOWEST, QUANTIZED, Ranges
 from .choice import output_axis, weighted_operand
 
 aten = torch.ops.aten
 _OFF_A_LEVEL = 1e-4  # of a step: what float32 loses when a norm is folded in
 
 
-def with_int8_weights(graph: Graph, ranges: Ranges, is_exempt: Callable[[Node], bool], lowest: int) -> Graph:
+def with_int8_weights(graph: Graph, ranges: Ranges, is_exempt: Callable[[Node], bool]) -> Graph:
     """The nodes keep their precisions."""
     marked: set[Value] = set()
     nodes = []
@@ -24,15 +24,15 @@ def with_int8_weights(graph: Graph, ranges: Ranges, is_exempt: Callable[[Node], 
             marked.update(node.outputs)
         axis = output_axis(node)
         is_int8 = axis is not None and weighted_operand(node) in marked and not is_exempt(node)
-        nodes.append(_quantized(node, axis or 0, ranges, lowest) if is_int8 else node)
+        nodes.append(_quantized(node, axis or 0, ranges) if is_int8 else node)
     return replace(graph, nodes=nodes)
 
 
-def _quantized(node: Node, axis: int, ranges: Ranges, lowest: int) -> Node:
+def _quantized(node: Node, axis: int, ranges: Ranges) -> Node:
     """Weights that the model has rounded keep their values. Others are rounded only in a calibrated product."""
     weight = node.args[1 if node.op is aten.convolution.default else -1]
     rows = weight.constant.detach().float().movedim(axis, 0)
-    if (steps := _own_steps(rows.flatten(1), lowest)) is not None:
+    if (steps := _own_steps(rows.flatten(1))) is not None:
         return replace(node, weight_steps=steps)
     if node.origin not in ranges.of_products or not rows.isfinite().all():
         return node
@@ -52,13 +52,13 @@ def _largest(rows: torch.Tensor) -> torch.Tensor:
     return largest.where(largest > torch.finfo(largest.dtype).tiny ** 0.5, 1)
 
 
-def _own_steps(rows: torch.Tensor, lowest: int) -> torch.Tensor | None:
+def _own_steps(rows: torch.Tensor) -> torch.Tensor | None:
     """For each row, a step of which all its values are INT8 multiples. They outlast folding, as scales would not."""
-    if len(rows) > 1 and _own_steps(rows[:1], lowest) is None:  # which spares most of the search
+    if len(rows) > 1 and _own_steps(rows[:1]) is None:  # which spares most of the search
         return None
     largest = _largest(rows)
     steps, pending = torch.empty_like(largest), torch.arange(len(rows), device=rows.device)
-    for level in range(-lowest, 0, -1):
+    for level in range(-LOWEST, 0, -1):
         steps[pending] = largest[pending] / level
         levels = rows[pending] / steps[pending, None]
         pending = pending[~((levels - levels.round().clamp(max=HIGHEST)).abs().amax(1) <= _OFF_A_LEVEL)]
