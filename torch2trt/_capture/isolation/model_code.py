@@ -37,6 +37,12 @@ def is_model_code(namespace: Mapping[str, Any]) -> bool:
     return any(sign in namespace for sign in _SIGNS_OF_TORCH) if is_installed(file) else not is_standard(file)
 
 
+def is_library(namespace: Mapping[str, Any]) -> bool:
+    """An installed module that uses no torch."""
+    is_never = str(namespace.get("__name__")).partition(".")[0] in _NEVER
+    return is_installed(namespace.get("__file__") or "") and not is_never and not is_model_code(namespace)
+
+
 def model_stack(frame: FrameType | None) -> list[FrameType]:
     """The frames from this one out to the model's call. None for an import, or what a notebook does to show text."""
     frames: list[FrameType] = []
@@ -94,7 +100,9 @@ def diverted(substitutes: Iterable[tuple[Any, str, Callable[..., Any]]]) -> Cont
 
 
 @contextlib.contextmanager
-def first_calls_shown(show: Callable[[FrameType], None], helpers: Helpers) -> Iterator[None]:
+def first_calls_shown(
+    show: Callable[[FrameType], None], helpers: Helpers, show_helper: Callable[[FrameType], None]
+) -> Iterator[None]:
     """Shows each function of the model's just before it first runs in this thread, and fills in `helpers`."""
     seen: dict[int, object] = {}
 
@@ -107,6 +115,7 @@ def first_calls_shown(show: Callable[[FrameType], None], helpers: Helpers) -> It
                 seen[id(frame.f_code)] = frame.f_code
                 if _is_helper(frame, helpers):
                     helpers[id(frame.f_code)] = frame.f_code, frame.f_globals
+                    show_helper(frame)
             elif _is_for_the_model(frame):
                 seen[id(frame.f_code)] = frame.f_code
                 show(frame)

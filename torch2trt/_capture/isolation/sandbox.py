@@ -18,9 +18,12 @@ from ..plain_forms import plain_form_of
 from ..rewiring import is_rewired
 from .chance import Chance, StandIn, is_source
 from .holders import Fields, Global, Holder, Queued
-from .model_code import STATE_ADVICE, Helpers, Stopped, first_calls_shown
+from .libraries import Variable, variables_of
+from .model_code import STATE_ADVICE, Helpers, Stopped, first_calls_shown, module_of
+from .opaque import SHARED
 from .raw_memory import RawMemory
 from .snapshot import Snapshot
+from .system_calls import is_used
 from .tensors import Contained, writes_undone
 
 
@@ -46,6 +49,8 @@ class Sandbox:
         self.code: dict[int, tuple[CodeType, dict[str, Any]]] = {}  # of the model's that has run, with its globals
         self.uses_opaque_code = False  # whose state leaves no mark
         self._helpers: Helpers = {}
+        self._used_helpers: Helpers = {}  # whose results the model does not drop, as it does a logger's
+        self._library_state: list[Variable] = []
 
     def python_run(self) -> list[tuple[CodeType, dict[str, Any]]]:
         """The model's code, and what it calls in libraries that use no torch."""
@@ -59,7 +64,17 @@ class Sandbox:
         return len({(code, code.co_filename.partition("<")[0]) for code in self.code_run()})
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.model, self.code.values())
+        return Snapshot(self.model, self.code.values(), self._library_state)
+
+    @contextlib.contextmanager
+    def library_state_found(self) -> Iterator[None]:
+        """Around a call that is not the first, and so fills no cache. What it changes is the model's from then on."""
+        variables = list(variables_of([*self.code.values(), *self._used_helpers.values()]))
+        yield
+        for variable in filter(Variable.has_changed, variables):
+            self._library_state.append(variable)
+            self.code.update({key: one for key, one in self._helpers.items() if one[0] is variable.code})
+            self.uses_opaque_code = True
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[Visit]:
@@ -86,7 +101,11 @@ class Sandbox:
                     holder.saved = unpatched(holder.saved)
                 _put_stand_ins(visit.snapshot.holders[known:], visit.chance)
 
-        return first_calls_shown(add_code, self._helpers)
+        def add_helper(frame: FrameType) -> None:
+            if module_of(frame).partition(".")[0] not in SHARED and is_used("", frame):
+                self._used_helpers[id(frame.f_code)] = frame.f_code, frame.f_globals
+
+        return first_calls_shown(add_code, self._helpers, add_helper)
 
     @contextlib.contextmanager
     def eager(self) -> Iterator[Visit]:

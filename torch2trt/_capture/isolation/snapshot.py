@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..locations import is_installed, is_standard
 from . import holders
 from .holders import Attributes, ClassAttributes, Global, Holder, Queued, Slots
+from .libraries import Variable
 from .model_code import instructions, is_model_code
 from .opaque import MEMOISED, MOST_ARRAY_BYTES, SHARED, is_opaque
 from .raw_memory import RAW_KINDS, RawMemory
@@ -40,7 +41,7 @@ _SHARED = (*SHARED, "logging", "ipykernel", "torch2trt")
 class Snapshot:
     """What the model reaches through its attributes and classes, and the globals and closures of the given code."""
 
-    def __init__(self, model: object, code: Iterable[Any] = ()) -> None:
+    def __init__(self, model: object, code: Iterable[Any] = (), library_state: Iterable[Variable] = ()) -> None:
         self.holders: list[Holder] = []
         self.modules: list[torch.nn.Module] = []
         self.raw_memory: list[RawMemory] = []
@@ -52,6 +53,10 @@ class Snapshot:
         self._pending: deque[tuple[Any, Holder | None, Any]] = deque([(model, None, "self")])
         hooks = torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks
         self._pending.extend((hook, None, "a global hook") for table in hooks for hook in table.values())
+        for variable in library_state:
+            self._add_globals(variable.namespace, (variable.name,))
+            if isinstance(kind := variable.namespace.get(variable.name), type):
+                self._add_class(kind)
         self._walk()
         for one in code:
             self.add_code(*one)
@@ -123,9 +128,8 @@ class Snapshot:
         kind = type(item)  # and not isinstance, which a proxy answers for what it stands for
         if issubclass(kind, type):
             for base in item.__mro__:
-                is_own = is_model_code(getattr(sys.modules.get(base.__module__), "__dict__", {}))
-                if is_own and not issubclass(base, Enum) and self._is_new((id(base), "attributes"), base):
-                    self._add(ClassAttributes(base, None, base.__name__))
+                if is_model_code(getattr(sys.modules.get(base.__module__), "__dict__", {})):
+                    self._add_class(base)
         elif kind is types.FunctionType:
             self._add_function(item)
         elif issubclass(kind, torch.Tensor):
@@ -145,6 +149,10 @@ class Snapshot:
             self._add_object(item, parent, key)
         elif issubclass(kind, torch.nn.Module) or not _is_shared(kind):
             self._add_object(item, parent, key)
+
+    def _add_class(self, kind: type) -> None:
+        if not issubclass(kind, Enum) and self._is_new((id(kind), "attributes"), kind):
+            self._add(ClassAttributes(kind, None, kind.__name__))
 
     def _add_object(self, item: Any, parent: Holder | None, key: Any) -> None:
         kind: Any = type(item)

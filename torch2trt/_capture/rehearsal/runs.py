@@ -208,7 +208,11 @@ class Rehearsal:
             visit.chance.clocks = None if self.steered is contextlib.nullcontext else HeldClocks()
             for run in runs:
                 # What a first call reads may only fill a cache.
-                with contextlib.nullcontext() if run is runs[0] else watched(self.note_reading, self._note_effect):
+                with contextlib.ExitStack() as watches:
+                    if run is not runs[0]:
+                        if runs[0].is_sample:
+                            watches.enter_context(self.sandbox.library_state_found())
+                        watches.enter_context(watched(self.note_reading, self._note_effect))
                     self._perform(run, visit)
                 self.has_left_marks = self.has_left_marks or visit.has_left_marks()
 
