@@ -228,3 +228,17 @@ def test_an_onnx_network_that_cannot_be_cured_warns():
     model = as_module(nn.Sequential(wide(), nn.ReLU(), narrow()))
     with pytest.warns(UserWarning, match="optimised against the weights"):
         convert(model, floats(4, WIDTH), use_onnx=True, fp16_mode=True)
+
+
+PLATEAUS = {
+    "round": torch.round,
+    "floor division": lambda x: x // 1,
+    "detach": torch.Tensor.detach,
+    "a saturated tanh": lambda x: 6 * (100 * x).tanh(),
+}
+
+
+@pytest.mark.parametrize("name", PLATEAUS)
+def test_the_ascent_passes_an_op_that_has_no_slope(name):
+    model = as_module(Net(lambda x, a, b: b(a(PLATEAUS[name](x))), a=wide(), b=narrow()))
+    assert_near_eager(convert(model, floats(4, WIDTH), **HALF), model, worst(model.a) * 6)

@@ -38,6 +38,11 @@ SQUARES = SPREADS | _names("var_mean native_layer_norm native_group_norm channel
 IGNORES_VALUES = _names("zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty zero")
 COMPARISONS = _names("eq ne lt le gt ge")
 SQUASHES = _names("sigmoid tanh exp elu")
+# Not the sigmoids: beside a saturated gate the gradient has a real way, from which a made-up slope would lead it off.
+WITH_PLATEAUS = _names(
+    "detach round floor ceil trunc floor_divide sign sgn relu threshold hardtanh hardshrink softshrink clamp clamp_min "
+    "clamp_max tanh"
+)
 CLEANERS = _names("where masked_fill clamp clamp_min clamp_max maximum minimum fmax fmin")
 WITH_A_POLE = _names("div reciprocal sqrt rsqrt pow log log2 log10 log1p atanh acos asin acosh tan")
 _LOSING_NAN = _names(

@@ -15,6 +15,7 @@ from .._base.trees import leaves, replace_leaves
 from .._capture.isolation.indices import check_indices
 from .._ir.graph import Node, Value, call_op
 from .._ir.ops import KERNELS
+from .._ir.quantization import FAKE_QUANTIZATIONS
 from .._numerics.eager import unless_eager_rejects
 from . import ops
 
@@ -55,7 +56,8 @@ class Tape:
                     _add(found, y, _at_the_peak(tensor, weights[y]))
             given = [None if y in self.units else found.pop(y, None) for y in node.outputs]
             if weights.get(node) or any(each is not None for each in given):
-                for x, gradient in _of_operands(node, args, given, weights.get(node, 0.0)):
+                own = _of_operands(node, args, given, weights.get(node, 0.0))
+                for x, gradient in _past_plateaus(node, args, given[0], own):
                     _add(found, (node, x) if (node, x) in self.units else x, gradient.nan_to_num(0.0, 0.0, 0.0))
             if not self._calls and not self._is_whole:
                 run_again()
@@ -73,6 +75,20 @@ def _at_the_peak(x: torch.Tensor, weight: float) -> torch.Tensor:
     sign = values[place].sign()
     values.zero_()[place] = sign * weight
     return values.view(x.shape)
+
+
+def _past_plateaus(
+    node: Node, args: Any, given: torch.Tensor | None, own: list[tuple[Value, torch.Tensor]]
+) -> list[tuple[Value, torch.Tensor]]:
+    """A rounding, a detach or a saturated activation has no slope at all, though its result follows its operand."""
+    may_be_flat = node.op_name in ops.WITH_PLATEAUS or node.op in FAKE_QUANTIZATIONS or node.kwargs.get("rounding_mode")
+    if given is None or not may_be_flat:
+        return own
+    x = node.args[0]
+    if not isinstance(x, Value) or x.constant is not None or args[0].shape != given.shape:
+        return own
+    slope = next((gradient for operand, gradient in own if operand is x), torch.zeros_like(given))
+    return [(x, torch.where(slope.any(), slope, given)), *(pair for pair in own if pair[0] is not x)]
 
 
 def _of_operands(
