@@ -350,3 +350,22 @@ def test_saved_programs(how):
     run = runner(torch2trt.torch2trt(SAVED[how](model, x), [x], plugins=False, **shapes))
     other = on_device(floats(*shapes.get("max_shapes", [x.shape])[0]))
     assert_same(run(other), model(other).detach(), 1e-5)
+
+
+def test_a_gate_near_one_does_not_stop_a_cell_that_keeps_its_state():
+    class Remembering(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell = nn.GRUCell(4, 8)
+            self.cell.bias_hh.data[8:16] = 10
+            self.register_buffer("hidden", torch.zeros(1, 8))
+
+        def forward(self, x):
+            self.hidden = self.cell(x, self.hidden)
+            return self.hidden
+
+    model, x = as_module(Remembering()), on_device(floats(1, 4))
+    run = runner(convert(model, x, fp16_mode=True))
+    for _ in range(10):
+        got, want = run(x), model(x).detach()
+    assert (got - want).abs().max() <= 0.02 * want.abs().max()

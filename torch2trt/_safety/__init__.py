@@ -18,7 +18,7 @@ from .._ir.safeguards import Safeguards
 from .._numerics import is_product
 from .._rewrite import as_computed
 from . import roles
-from .drift import drifting
+from .drift import drifting, gates_of_the_state
 from .float64 import with_float64_limits
 from .search import Search
 
@@ -45,7 +45,8 @@ def safeguards_for(
         raise ConversionError(f"In an ONNX network, {node} {fault}. It is {node.location.with_source()}\n{_ADVICE}")
     found = search.safeguards()
     if not options.use_onnx:
-        found = replace(found, beyond_half=found.beyond_half | drifting(graph, captured))
+        gates = gates_of_the_state(graph, min(len(captured.state), len(captured.written_inputs)))
+        found = replace(found, beyond_half=found.beyond_half | drifting(graph, captured) | gates)
     for node in search.at_risk[:1]:
         warn_caller(
             f"In an ONNX network, {node} may overflow in half precision for an input that is optimised against the "

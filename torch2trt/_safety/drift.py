@@ -12,13 +12,14 @@ from torch.overrides import TorchFunctionMode
 
 from .._base.trees import map_leaves
 from .._capture import Capture, run_graph
-from .._ir.graph import Graph, Node
+from .._ir.graph import Graph, Node, Value
 from .._ir.limits import peak
 from .._ir.recurrent import RECURRENCE, step_by_step
 from .._numerics import Rounding
 from .._numerics.eager import unless_eager_rejects
 from .._numerics.full_float32 import full_float32
 from .._numerics.simulation import varied_runs
+from . import ops
 
 _MOST_STEPS = 4096  # twice as many equal steps as half can add up
 _MOST_SEQUENCES = 4
@@ -49,6 +50,22 @@ def drifting(graph: Graph, captured: Capture) -> frozenset[int]:
     run, needed = varied_runs(captured)[0], graph.pruned([node.outputs[0] for node in loops])
     with unless_eager_rejects(), full_float32():
         run_graph(needed, run.inputs, run.lengths, captured.custom_calls, after)
+    return frozenset(found)
+
+
+def gates_of_the_state(graph: Graph, count: int) -> frozenset[int]:
+    """The origins of the half sigmoids that weigh the last `count` inputs, as a cell's do. Calls have no bound."""
+    remembered = set(graph.inputs[::-1][:count])
+    for node in filter(ops.passes_on, graph.nodes):
+        remembered.update(() if remembered.isdisjoint(node.inputs) else node.outputs)
+    weights: set[Value] = set()
+    found: set[int] = set()
+    for node in filter(ops.passes_on, reversed(graph.nodes)):
+        is_weight = not weights.isdisjoint(node.outputs)
+        if is_weight and node.op_name == "sigmoid":
+            found.update([node.origin] if node.precision == torch.float16 else [])
+        elif is_weight or (node.op_name in ("mul", "lerp", "addcmul") and not remembered.isdisjoint(node.inputs)):
+            weights.update(x for x in node.inputs if x not in remembered)
     return frozenset(found)
 
 
