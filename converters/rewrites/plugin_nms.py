@@ -1,7 +1,8 @@
 """Gives NMS to the plugin, which sorts, suppresses and counts in one layer.
 
 It needs no loop, so the engine can use half precision on TensorRT 8 and be replayed as a CUDA graph. The choice comes
-before counts are padded, since the layers take fewer boxes.
+before counts are padded, since the layers take fewer boxes. What stays with the layers learns where torchvision
+changes its method.
 """
 
 from __future__ import annotations
@@ -19,8 +20,9 @@ from torch2trt._ir.environment import Environment
 from torch2trt._ir.graph import Graph, Node
 from torch2trt._ir.ops import NMS
 from torch2trt._ir.registry import rewrite
+from torch2trt._ir.sizes import evaluate
 from torch2trt._lower.layers import storage_dtype
-from torch2trt._rewrite.padded.ops import PLUGIN_NMS, SUPPRESS
+from torch2trt._rewrite.padded.ops import LONG_NMS, MOST_BOXES, PLUGIN_NMS, SUPPRESS
 from torch2trt._trt.plugins.settings import FLOAT_LABELS, INTEGER_LABELS, NO_LABELS, Nms
 
 from .. import plugin_routes
@@ -30,8 +32,13 @@ from .._vocabulary import Net, Precision, Tensor, converter
 @rewrite
 def give_nms_to_the_plugin(graph: Graph, env: Environment) -> Graph:
     def chosen(node: Node) -> Node:
-        is_given = node.op is NMS and _suits_the_plugin(node) and not plugin_routes.obstacle(env, Nms, work=None)
-        return replace(node, op=PLUGIN_NMS) if is_given else node
+        if node.op is not NMS:
+            return node
+        if _suits_the_plugin(node) and not plugin_routes.obstacle(env, Nms, work=None):
+            return replace(node, op=PLUGIN_NMS)
+        room = min(evaluate(node.args[0].shape[0], env.greatest_lengths), MOST_BOXES)
+        is_long = node.args[2] and room > (most := _most_shifted())
+        return replace(node, op=LONG_NMS, args=(*node.args, most)) if is_long else node
 
     return graph if env.options.has_first_layers else replace(graph, nodes=list(map(chosen, graph.nodes)))
 

@@ -27,7 +27,7 @@ def compact(net: Net, mask: Tensor) -> Tensor:
 
 
 @converter(SURVIVORS, precision=Precision.FLOAT32)
-def survivors(net: Net, boxes: Tensor, is_real: Tensor, iou_threshold: float) -> Tensor:
+def survivors(net: Net, boxes: Tensor, is_real: Tensor, iou_threshold: float, groups: Tensor | None = None) -> Tensor:
     """A box survives unless a better one that survives overlaps it. Asking that of all at once, until nothing changes,
     gives the greedy result in as many rounds as the longest chain of overlaps.
     """
@@ -36,7 +36,10 @@ def survivors(net: Net, boxes: Tensor, is_real: Tensor, iou_threshold: float) ->
         raise Refused("its threshold is negative", "Pass one from 0 to 1.")
     if net.extremes(count)[1] > MOST_BOXES:
         raise Refused(f"without its plugin, NMS takes up to {MOST_BOXES} boxes", "Take the best with topk first.")
-    suppresses = net.cast(_overlaps_a_worse_box(net, boxes, iou_threshold), torch.float32)
+    overlaps = _overlaps_a_worse_box(net, boxes, iou_threshold)
+    if groups:
+        overlaps = net.logical("AND", overlaps, net.eq(net.along(groups, 0, 2), groups))
+    suppresses = net.cast(overlaps, torch.float32)
     candidates = net.reshape(net.cast(is_real, torch.float32), [1, count])
     settled = net.fixed_point(
         candidates, lambda kept: net.where(net.gt(net.matmul(kept, suppresses), 0.5), 0.0, candidates)

@@ -17,6 +17,7 @@ from support import (
     runner,
 )
 from torch2trt._rewrite.padded import along_rows
+from torch2trt.converters.rewrites import plugin_nms
 
 X = floats(7, 3)
 SOME_ALL_NONE = {
@@ -231,6 +232,26 @@ def test_a_detectors_last_steps(ops, fp16_mode):
     outputs = map(converted.network.get_output, range(converted.network.num_outputs))
     shapes = {y.name: tuple(y.shape) for y in outputs}
     assert [shapes[name] for name in ("output_0", "output_1", "output_lengths")] == [(20, 4), (20,), (1,)]
+
+
+@pytest.mark.parametrize("rows", ["fixed", "dynamic", "masked"])
+def test_beyond_torchvisions_number_each_class_is_taken_alone(ops, rows, monkeypatch):
+    """Shifted apart, boxes with negative corners meet those of other classes."""
+
+    def forward(boxes, scores, labels):
+        keep = scores > 0 if rows == "masked" else slice(None)
+        return ops.batched_nms(boxes[keep], scores[keep], labels[keep], 0.5)
+
+    def inputs(count, real):
+        steps = torch.arange(count)
+        corners = torch.tensor([-10.0, -10, 0, 0]) - (steps % 2)[:, None]
+        return on_device([corners, real - 0.5 - steps, steps % 2])
+
+    monkeypatch.setattr(plugin_nms, "_most_shifted", lambda: 5)
+    shapes = {"min_shapes": [(1, 4), (1,), (1,)]} if rows == "dynamic" else {}
+    run = runner(convert(forward, *inputs(8, 8), verify=False, **shapes))
+    for real in [8] if rows == "fixed" else [5, 6]:
+        assert run(*inputs(real if rows == "dynamic" else 8, real)).tolist() == ([0, 1] if real > 5 else [0])
 
 
 def test_too_many_boxes_are_refused(ops):

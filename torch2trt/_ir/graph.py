@@ -12,6 +12,8 @@ from .._base.errors import Location, tensor_text
 from .._base.trees import leaves, map_leaves
 from .sizes import Shape, Size
 
+_COUNTING = ("aten::nonzero", "torch2trt::nms", "torch2trt::long_nms", "torch2trt::plugin_nms")
+
 
 @dataclass(eq=False)
 class Value:
@@ -67,7 +69,7 @@ class Node:
     @property
     def count_made(self) -> str | None:
         """The name of its result's first length, if this op finds that from values."""
-        is_counting = self.op.name() in ("aten::nonzero", "torch2trt::nms", "torch2trt::plugin_nms")
+        is_counting = self.op.name() in _COUNTING
         length = self.outputs[0].shape[0] if is_counting else None
         return length.args[0] if isinstance(length, Size) else None
 

@@ -61,7 +61,7 @@ class Limit:
         return Limit(saved[0], tuple(saved[1]), *saved[2:])
 
     def __str__(self) -> str:
-        digits = format(self.magnitude, ".0f" if self.magnitude >= 6 else ".3g")
+        digits = format(self.magnitude // 1, ".0f") if self.magnitude >= 6 else format(self.magnitude, ".3g")
         finite = "finite" if self.magnitude > _UNHEARD_OF else f"up to {digits} in magnitude"
         return " or ".join([finite, *self.takes])
 

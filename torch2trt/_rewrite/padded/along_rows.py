@@ -190,18 +190,23 @@ def _nonzero(step: Step, node: Node) -> Any:
     return torch.stack([places, *coordinates], 1)[:, : x.ndim]
 
 
-@rule("nms")
+@rule("nms long_nms")
 def _nms(step: Step, node: Node) -> Any:
-    given, scores, labels, threshold = node.args
+    given, scores, labels, threshold, *most_shifted = node.args
     boxes, total = step.tensor(given), step.count(given.shape[0]) if step.is_counted(given.shape[0]) else None
+    groups = None
     if labels:  # as torchvision on CUDA, which moves each class's boxes apart
         offsets = step.tensor(labels).to(boxes.dtype) * (step.filled(given, -math.inf).max() + 1)
+        for most in most_shifted:  # beyond that many, it takes each class alone
+            is_alone = (boxes.new_full((), boxes.shape[0], dtype=torch.int32) if total is None else total) > most
+            offsets, groups = offsets.masked_fill(is_alone, 0), (step.tensor(labels) * is_alone).expand(boxes.shape[0])
         boxes = boxes + offsets[:, None]
     order = step.filled(scores, -math.inf).sort(descending=True, stable=True).indices
     if total is not None and isinstance(order.shape[0], int) and order.shape[0] > MOST_BOXES:
         order = CHECKED(order[:MOST_BOXES], total > MOST_BOXES, f"NMS was given more than {MOST_BOXES} boxes")
     places = torch.arange(order.shape[0], device=order.device)
-    survives = SURVIVORS(boxes.index_select(0, order), places >= 0 if total is None else places < total, threshold)
+    boxes, is_real = boxes.index_select(0, order), places >= 0 if total is None else places < total
+    survives = SURVIVORS(boxes, is_real, threshold, None if groups is None else groups.index_select(0, order))
     step.define_count(node.outputs[0].shape[0], survives.sum(), order.shape[0])
     return order.index_select(0, COMPACT(survives))
 

@@ -17,11 +17,11 @@ CHECKED = define(
 )
 # The places of a row's true elements, and then zeros.
 COMPACT = define("compact(Tensor mask) -> Tensor", None, lambda mask: mask.new_empty(mask.shape, dtype=torch.int64))
-# Which of the boxes, in falling order of score, survive.
+# Which of the boxes, in falling order of score, survive. Those of different groups leave each other alone.
 SURVIVORS = define(
-    "survivors(Tensor boxes, Tensor is_real, float iou_threshold) -> Tensor",
+    "survivors(Tensor boxes, Tensor is_real, float iou_threshold, Tensor? groups=None) -> Tensor",
     None,
-    lambda boxes, is_real, _: is_real.new_empty(is_real.shape),
+    lambda boxes, is_real, *_: is_real.new_empty(is_real.shape),
 )
 MOST_BOXES = 8400  # each pair has a float
 # The whole of NMS, for the plugin: the indices of the survivors among the first `count` rows and then zeros, and their
@@ -30,6 +30,10 @@ SUPPRESS = define(
     "suppress(Tensor boxes, Tensor scores, Tensor? labels, Tensor? count, float iou_threshold) -> (Tensor, Tensor)",
     None,
     lambda boxes, *_: tuple(boxes.new_empty(shape, dtype=torch.int64) for shape in (boxes.shape[:1], ())),
+)
+# An NMS by layers, with room for more than the `most` boxes up to which torchvision shifts the classes apart.
+LONG_NMS = define(
+    "long_nms(Tensor boxes, Tensor scores, Tensor labels, float threshold, int most) -> Tensor", None, None
 )
 # An NMS that is to become SUPPRESS. Its length is still a count.
 PLUGIN_NMS = define("plugin_nms(Tensor boxes, Tensor scores, Tensor? labels, float threshold) -> Tensor", None, None)
