@@ -12,14 +12,14 @@ from support import Net, as_module, assert_same, convert, floats, layer_types, n
 from support.qdq import in_int8, sources, steps
 from torch2trt import _trt, trt
 from torch2trt._build import definition
-from torch2trt._build.int8 import placement, ranges
+from torch2trt._build.int8 import placement, ranges, sensitivity
 from torch2trt._capture import capture, run_graph
 from torch2trt._ir.ports import Input
 from torch2trt._ir.quantization import Range, Ranges
 from torch2trt._ir.structure import Structure
 from torch2trt._lower import layers
 from torch2trt._rewrite import as_computed
-from torch2trt._rewrite.int8 import balance, weights
+from torch2trt._rewrite.int8 import balance, choice, weights
 from torch2trt._trt import weak_typing
 
 IMAGES = floats(8, 16, 8, 8)
@@ -63,6 +63,14 @@ def test_a_narrow_convolution_is_int8_only_beside_another_product():
     assert in_int8(convert(model, IMAGES[:, :3], int8_mode=True)) == [False, True, True]
 
 
+def test_narrow_convolutions_are_judged_in_one_walk(monkeypatch):
+    model, x = nn.Sequential(*(nn.Conv2d(3, 3, 1) for _ in range(30))), IMAGES[:, :3]
+    captured = capture(model.eval(), *Structure.of([x], ""), [Input("x", x.dtype, *[x.shape] * 3)])
+    monkeypatch.setattr(choice, "weighted_operand", asked := Mock(wraps=choice.weighted_operand))
+    assert not choice.slower_in_int8(captured.graph)
+    assert asked.call_count <= 2 * len(captured.graph.nodes)
+
+
 def test_a_sum_after_the_last_product_stays_exact():
     model = as_module(Net(lambda x, a, b: b(y := a(x)) + y + x, a=nn.Conv2d(16, 16, 1), b=nn.Conv2d(16, 16, 1)))
     nn.init.zeros_(model.b.weight)
@@ -95,13 +103,18 @@ def test_a_pin_that_the_builder_broke_is_told_from_its_warning_of_an_int8_convol
     assert weak_typing.disobeyed([*warnings, "layer #3 has small weights"], network) == ["layer #2"]
 
 
-def test_the_activations_that_cause_most_of_the_error_stay_in_floats(tmp_path):
+@pytest.fixture
+def delicate():
     """One channel of the third operand is large and matters little, so INT8 would lose all the others."""
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Conv2d(16, 16, 1, bias=False) for _ in range(5)))
     model[1].weight.data[0] *= 300
     model[2].weight.data[:, 0] /= 300
-    model, options = as_module(model), {"int8_mode": True, "int8_calib_cache": tmp_path / "ranges.json"}
+    return as_module(model)
+
+
+def test_the_activations_that_cause_most_of_the_error_stay_in_floats(delicate, tmp_path):
+    model, options = delicate, {"int8_mode": True, "int8_calib_cache": tmp_path / "ranges.json"}
     converted = convert(model, IMAGES[:1], int8_calib_dataset=IMAGES, **options)
     assert in_int8(converted) == [True, True, False, True, True]
     assert error(converted, model, IMAGES[:1]) < 0.04
@@ -110,14 +123,50 @@ def test_the_activations_that_cause_most_of_the_error_stay_in_floats(tmp_path):
     assert all(in_int8(convert(model, IMAGES[:1], int8_tolerance=1, verify=False, **options)))
 
 
+def test_errors_are_measured_where_the_side_that_is_not_taken_fails(delicate, monkeypatch):
+    def errors(*args):
+        measured.append(true_errors(*args))
+        return measured[-1]
+
+    def forward(x, labels, table, trunk):
+        return trunk(x + table(labels)[..., None, None]) if labels.max() < 4 else x * 2
+
+    measured, true_errors = [], sensitivity._errors
+    monkeypatch.setattr(sensitivity, "_errors", errors)
+    model, x = as_module(Net(forward, table=nn.Embedding(4, 16), trunk=delicate)), IMAGES[:1]
+    data = [(x, torch.tensor([label])) for label in (9, 1)]
+    convert(model, *data[1], int8_mode=True, int8_calib_dataset=data, verify=False)
+    assert [max(errors.values()) > 0.001 for errors in measured] == [False, True]
+
+
+def test_a_batch_whose_errors_cannot_be_measured_is_passed_over(delicate, monkeypatch):
+    def errors(*args):
+        if failures:
+            raise failures.pop()
+        return true_errors(*args)
+
+    true_errors, options = sensitivity._errors, {"int8_calib_dataset": list(IMAGES.chunk(2)), "verify": False}
+    monkeypatch.setattr(sensitivity, "_errors", errors)
+    failures = [RuntimeError("out of memory")]
+    assert not in_int8(convert(delicate, IMAGES[:4], int8_mode=True, **options))[2]
+    failures = [RuntimeError("out of memory")] * 2
+    with pytest.warns(UserWarning, match="no layer is left in floats for int8_tolerance.*out of memory"):
+        assert all(in_int8(convert(delicate, IMAGES[:4], int8_mode=True, **options)))
+
+
+def test_a_tolerance_of_one_leaves_nothing_out():
+    model = Net(lambda x, a, b: b(a(x)) - b(a(x * 1.0001)), a=nn.Conv2d(16, 16, 1), b=nn.Conv2d(16, 16, 1))
+    assert all(in_int8(convert(model, IMAGES, int8_mode=True, int8_tolerance=1, verify=False)))
+
+
 @pytest.mark.parametrize(
     ("side", "errors", "tolerance", "in_floats"),
     [
-        (4, {0: 9, 2: 9}, 1, [0, 2]),
-        (256, {0: 9, 2: 9}, 1, [0, 1, 2]),
+        (4, {0: 9, 2: 9}, 2, [0, 2]),
+        (256, {0: 9, 2: 9}, 2, [0, 1, 2]),
         (256, {0: 90, 2: 4}, 3, [0]),
         (256, {0: 9, 2: 9}, 5, []),
-        (256, {0: 9, 10: 4}, 1, [0, 10, 11]),
+        (256, {0: 9, 10: 4}, 1.5, [0, 10, 11]),
         (4, {place: 2.0**-place for place in range(12)}, 0, list(range(8))),
     ],
     ids=["a change is cheap", "it is dear", "more room", "enough room", "both ends", "a third stays"],

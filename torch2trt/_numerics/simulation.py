@@ -15,6 +15,7 @@ from .._capture.inputs import drawn, is_varied
 from .._ir.graph import Graph, Node, Value
 from .._ir.limits import peak
 from .._ir.ops import ATTENTION
+from .._ir.sides import needed_only_when
 from .eager import Given
 from .products import Sums, is_product, steps_of_a_score, without_bias
 from .rounding import error_of_a_half_sum, rounded_to_half, seeded
@@ -112,7 +113,8 @@ class Simulation:
 
     def _from(self, first: Node) -> Simulation:
         place = self._graph.nodes.index(first)
-        if any(node.count_made for node in self._graph.nodes[:place]):  # a count is not handed on as a value
+        on_a_side = needed_only_when(self._graph)  # such a node may fail, which only the whole branch excuses
+        if any(node.count_made or node in on_a_side for node in self._graph.nodes[:place]):  # a count is not a value
             return self
         rest = copy.copy(self)
         earlier, later = self._graph.split(place)

@@ -30,6 +30,8 @@ _OCTAVES, _BISECTIONS = 20, 10  # of the price, on each side of the mean
 def within_tolerance(captured: Capture, kept: Collection[str], ranges: Ranges, tolerance: float | None) -> Ranges:
     """Those of the tensors that are rounded."""
     tolerance = _DEFAULT_TOLERANCE if tolerance is None else tolerance
+    if tolerance == 1:  # an error can exceed the result, where that is a difference of large values
+        return ranges
     if math.fsum(each.error for by_origin in ranges for each in by_origin.values()) <= tolerance**2:
         return ranges
     choice = _Choice(captured, kept, ranges)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections import Counter
 from dataclasses import replace
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 import torch
 
+from ..._base.errors import warn_caller
 from ..._capture import Capture, Run
 from ..._ir.dtypes import as_real
 from ..._ir.graph import Graph, Node
@@ -44,16 +43,32 @@ def errors_by_reader(captured: Capture, ranges: Ranges, batches: Batches) -> dic
     """By its origin. The marks of a group share its error evenly."""
     graph = as_computed(captured, False, (), ranges)
     marks = calibrated_marks(graph, ranges)
-    errors: Counter[Any] = Counter()
-    runs = list(_runs(batches)) if len(marks) > 1 else []
-    # If the simulation fails, as for want of memory, the runs so far decide.
-    with contextlib.suppress(RuntimeError, IndexError), full_float32():
-        for run in runs:
-            trial = Simulation(replace(captured, graph=graph), run, {})
-            groups = in_groups(list(filter(trial.runs_through, marks)))
-            for group, rest in zip(groups, trial.from_each(groups)):
-                errors.update(dict.fromkeys(group, rest.error_of(group, _rounded) / len(runs) / len(group)))
+    if len(marks) < 2:
+        return {}
+    measured, failure = [], ""
+    for run in _runs(batches):
+        try:
+            measured.append(_errors(replace(captured, graph=graph), run, marks))
+        except (RuntimeError, IndexError) as error:  # as for want of memory. The other runs decide
+            failure = str(error).partition("\n")[0]
+    if not measured:
+        warn_caller(
+            "The errors of INT8 could not be measured, so no layer is left in floats for int8_tolerance, also with a "
+            f"calibration cache from this conversion. The cause: {failure}"
+        )
+        return {}
+    errors = {mark: math.fsum(each.get(mark, 0) for each in measured) / len(measured) for mark in marks}
     return {node.origin: errors[mark] for mark, readers in marks.items() for node in readers}
+
+
+def _errors(captured: Capture, run: Run, marks: Iterable[Node]) -> dict[Node, float]:
+    errors: dict[Node, float] = {}
+    with full_float32():
+        trial = Simulation(captured, run, {})
+        groups = in_groups(list(filter(trial.runs_through, marks)))
+        for group, rest in zip(groups, trial.from_each(groups)):
+            errors.update(dict.fromkeys(group, rest.error_of(group, _rounded) / len(group)))
+    return errors
 
 
 def _runs(batches: Batches) -> Iterator[Run]:

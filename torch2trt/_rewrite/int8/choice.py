@@ -38,15 +38,22 @@ def output_axis(node: Node) -> int | None:
     return 0 if not is_transposed else 1 if groups == 1 and set(dilation) == {1} else None
 
 
-def is_slower_in_int8(node: Node, graph: Graph) -> bool:
+def slower_in_int8(graph: Graph) -> set[Node]:
     """A narrow convolution leaves most of an INT8 kernel idle. With no product on either side, it helps no other."""
-    if node.op is not aten.convolution.default or any(
-        not isinstance(x.shape[1], int) or x.shape[1] >= _FEWEST_CHANNELS for x in (node.args[0], node.outputs[0])
-    ):
-        return False
-    earlier = graph.pruned(node.args[:1]).nodes
-    before_products = graph.pruned([x for x in map(weighted_operand, graph.nodes) if x]).nodes
-    return not any(map(weighted_operand, earlier)) and node not in before_products
+    after_products: set[Value] = set()
+    firsts = set()
+    for node in graph.nodes:
+        if _is_narrow(node) and node.args[0] not in after_products:
+            firsts.add(node)
+        if weighted_operand(node) or not after_products.isdisjoint(node.inputs):
+            after_products.update(node.outputs)
+    return firsts.difference(graph.pruned([x for x in map(weighted_operand, graph.nodes) if x]).nodes)
+
+
+def _is_narrow(node: Node) -> bool:
+    return node.op is aten.convolution.default and all(
+        isinstance(x.shape[1], int) and x.shape[1] < _FEWEST_CHANNELS for x in (node.args[0], node.outputs[0])
+    )
 
 
 def is_residual_sum(node: Node) -> bool:

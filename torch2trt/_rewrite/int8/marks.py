@@ -12,7 +12,7 @@ from typing import Callable
 
 from ..._ir.graph import Graph, Node, Value
 from ..._ir.quantization import HIGHEST, QUANTIZED, Range, Ranges
-from .choice import is_pooling, is_residual_sum, is_slower_in_int8, output_axis, quantizable, weighted_operand
+from .choice import is_pooling, is_residual_sum, output_axis, quantizable, slower_in_int8, weighted_operand
 from .clips import bounds_of
 
 
@@ -23,7 +23,8 @@ def with_marks(graph: Graph, ranges: Ranges, is_exempt: Callable[[Node], bool]) 
     makers = {y: node for node in graph.nodes for y in node.outputs}
     nodes = [node for node in graph.nodes if not is_exempt(node)]
     products = [node for node in nodes if node.origin in ranges.of_products and output_axis(node) is not None]
-    products = [node for node in products if not is_slower_in_int8(node, graph)]
+    slower = slower_in_int8(graph)
+    products = [node for node in products if node not in slower]
     measured: dict[Value, Range] = {}
     read_as_int8: dict[Value, Value] = {}  # by the reader's result
     for node in products:
