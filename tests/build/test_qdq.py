@@ -168,8 +168,19 @@ def test_a_tolerance_of_one_leaves_nothing_out():
         (256, {0: 9, 2: 9}, 5, []),
         (256, {0: 9, 10: 4}, 1.5, [0, 10, 11]),
         (4, {place: 2.0**-place for place in range(12)}, 0, list(range(8))),
+        (256, dict.fromkeys(range(12), 1), 3, [0, 1, 2]),
+        (256, dict.fromkeys(range(12), 1), 0, list(range(8))),
     ],
-    ids=["a change is cheap", "it is dear", "more room", "enough room", "both ends", "a third stays"],
+    ids=[
+        "a change is cheap",
+        "it is dear",
+        "more room",
+        "enough room",
+        "both ends",
+        "a third stays",
+        "alike",
+        "no room",
+    ],
 )
 def test_the_fastest_choice_within_the_tolerance_is_taken(side, errors, tolerance, in_floats):
     model, x = nn.Sequential(*(nn.Conv2d(8, 8, 1) for _ in range(12))), torch.zeros(1, 8, side, side)

@@ -7,7 +7,7 @@ a minimum cut of the graph, at a price for error that is found by bisection.
 from __future__ import annotations
 
 import math
-from typing import Collection
+from typing import Any, Collection, Sequence
 
 import torch
 
@@ -46,7 +46,7 @@ def within_tolerance(captured: Capture, kept: Collection[str], ranges: Ranges, t
             high, finer = middle, marks
         else:
             low, faster = middle, marks
-    dropped = choice.marks.keys() - (finer if choice.has_enough_work(finer) else faster)
+    dropped = choice.marks.keys() - (finer if choice.has_enough_work(finer) else choice.thinned(faster, tolerance))
     in_floats = {node.origin for mark in dropped for node in choice.marks[mark]}
     return Ranges(*({origin: each for origin, each in by.items() if origin not in in_floats} for by in ranges))
 
@@ -76,7 +76,42 @@ class _Choice:
         return self.work(marks) >= _LEAST_WORK * self.work(self.marks)
 
     def cheapest(self, price: float) -> set[Node]:
-        """The marks that stay. A change beside a layer that never takes INT8 is not counted."""
+        """The marks that stay."""
+        import networkx
+
+        flows = self._changes()
+        for mark in self.marks:  # in whole numbers, since a flow of floats may not add up
+            flows.add_edge("int8", mark, capacity=self._savings[mark])
+            flows.add_edge(mark, "floats", capacity=round(price * self._errors[mark]))
+        _, (in_int8, _) = networkx.minimum_cut(flows, "int8", "floats")
+        return set(self.marks).intersection(in_int8)
+
+    def thinned(self, marks: set[Node], tolerance: float) -> set[Node]:
+        """For where no price gives a choice between these and too few: from either end, or the worst first."""
+        harmful = [mark for mark in self.marks if mark in marks and self._errors[mark]]
+        worst_first = sorted(harmful, key=lambda mark: self._savings[mark] / self._errors[mark])
+        tried = [self._without(marks, order, tolerance) for order in (harmful, harmful[::-1], worst_first)]
+        return min(tried, key=lambda each: (self.error(each) > tolerance**2, self._time(each)))
+
+    def _without(self, marks: set[Node], order: Sequence[Node], tolerance: float) -> set[Node]:
+        left, error, work, least = set(marks), self.error(marks), self.work(marks), _LEAST_WORK * self.work(self.marks)
+        for mark in order:
+            if error > tolerance**2 and work - self._savings[mark] >= least:
+                left.remove(mark)
+                error, work = error - self._errors[mark], work - self._savings[mark]
+        return left
+
+    def _time(self, marks: set[Node]) -> int:
+        """Beside that of floats alone."""
+        import networkx
+
+        flows = self._changes()
+        flows.add_nodes_from(["int8", "floats"])
+        flows.add_edges_from(("int8", mark) if mark in marks else (mark, "floats") for mark in self.marks)
+        return int(networkx.minimum_cut_value(flows, "int8", "floats")) - self.work(marks)
+
+    def _changes(self) -> Any:
+        """What each would cost. One beside a layer that never takes INT8 is not counted."""
         import networkx
 
         flows = networkx.DiGraph()
@@ -89,11 +124,7 @@ class _Choice:
                 is_tied = node in self._products and makers[x] in self.marks
                 cost = {} if is_tied else {"capacity": _COST_OF_A_CHANGE * self._like(x).numel()}
                 flows.add_edges_from([(makers[x], node), (node, makers[x])], **cost)
-        for mark in self.marks:  # in whole numbers, since a flow of floats may not add up
-            flows.add_edge("int8", mark, capacity=self._savings[mark])
-            flows.add_edge(mark, "floats", capacity=round(price * self._errors[mark]))
-        _, (in_int8, _) = networkx.minimum_cut(flows, "int8", "floats")
-        return set(self.marks).intersection(in_int8)
+        return flows
 
     def _cost(self, product: Node) -> int:
         return Sums(product, map_leaves(Value, self._like, product.args), self._like(product.outputs[0])).cost
