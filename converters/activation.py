@@ -8,7 +8,7 @@ import torch
 
 from torch2trt._trt import quirks
 
-from ._vocabulary import Net, Precision, Tensor, aten, axis_of, converter, fixed
+from ._vocabulary import Net, Precision, Refused, Tensor, aten, axis_of, converter, fixed
 from .non_finite import keeping_nan
 from .pointwise import clamp
 
@@ -20,7 +20,9 @@ def relu(net: Net, x: Tensor) -> Tensor:
 
 @converter(aten.leaky_relu.default)
 def leaky_relu(net: Net, x: Tensor, negative_slope: float = 0.01) -> Tensor:
-    return net.activation("LEAKY_RELU", x, fixed(negative_slope, "slope"))
+    if not math.isfinite(slope := fixed(negative_slope, "slope")):
+        raise Refused("its slope is not finite")
+    return net.activation("LEAKY_RELU", x, slope)
 
 
 @converter(aten._prelu_kernel.default)

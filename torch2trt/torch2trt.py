@@ -128,8 +128,8 @@ def torch2trt(
             unless a test shows that this TensorRT adds in float32 there.
         int8_route: `"qdq"` is Q/DQ layers, and `"calibrator"` is TensorRT's own, before version 11. `"auto"` takes
             Q/DQ, unless a DLA, `use_onnx`, a calibrator's cache or a failed build needs the calibrator.
-        int8_tolerance: The RMS error that Q/DQ layers may give a result, as a share of its largest value. Sensitive
-            layers stay in floats until the estimate is within it. The default is 0.004, and 1 is the fastest.
+        int8_tolerance: The RMS error to aim for with Q/DQ layers, as a share of a result's largest value. Up to two
+            thirds of the work stays in floats to meet it, by an estimate. The default is 0.004, and 1 is the fastest.
         workspace_limit: The most scratch memory that a layer may use, in bytes. By default TensorRT may take all of
             the GPU's memory.
         optimization_level: From 0, the quickest build, to 5, the longest search for kernels. From TensorRT 8.6.

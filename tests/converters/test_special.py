@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import special
 
-from support import assert_matches_eager, assert_points_at, assert_same, convert, on_device, runner
+from support import assert_matches_eager, assert_points_at, assert_same, convert, on_device, refusal, runner
 
 SIZES = torch.cat([torch.logspace(-20, 20, 201), torch.linspace(0, 12, 1201), torch.tensor([math.inf, math.nan])])
 NEAR_ONE = 1 - torch.logspace(-7.2, 0, 200)
@@ -69,3 +69,7 @@ def test_a_constant_nan_is_not_taken_for_another_number():
         return x >= 0.5, x == math.nan, x == 0.5, [x * number for number in (2.0, math.nan, 3.0)], fills
 
     assert_matches_eager(model, torch.tensor([[-1.0, 0.5, 2.0]]))
+
+
+def test_a_slope_that_is_not_finite_is_refused():
+    assert "slope is not finite" in refusal(torch.nn.LeakyReLU(math.nan), torch.randn(3))
