@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import gc
 import signal
@@ -8,7 +9,9 @@ import pytest
 import torch
 
 import torch2trt.converters  # noqa: F401 (some tests call a stage directly)
-from support import backends, floor
+from support import HAS_GPU, backends, floor
+from support.few_kernels import few_kernels
+from support.turns import taking_turns
 from torch2trt import _trt
 from torch2trt._base import cache
 from torch2trt._build import engine_cache
@@ -22,6 +25,7 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="fail, rather than skip, where there is no GPU")
     parser.addoption("--need-plugins", action="store_true", help="fail, rather than skip, without the plugin library")
     parser.addoption("--all-samples", action="store_true", help="run all of PyTorch's OpInfo samples, not a slice")
+    parser.addoption("--few-kernels", action="store_true", help="let TensorRT 8 time only some of its kernels")
     parser.addoption("--floor", action="store_true", help="run only what tells of an old Python or torch")
 
 
@@ -75,6 +79,16 @@ def own_cache(tmp_path_factory, request):
     with pytest.MonkeyPatch.context() as patch:
         move_caches(patch, folder, "probes", "timings", "engines")
         patch.setattr(engine_cache, "MOST_BYTES", 0)  # a test that patches a stage must reach the builder
+        yield
+
+
+@pytest.fixture(autouse=True)
+def quicker_builds(tmp_path_factory, request):
+    with contextlib.ExitStack() as ways:
+        if HAS_GPU and hasattr(request.config, "workerinput"):
+            ways.enter_context(taking_turns(tmp_path_factory.getbasetemp().parent / "turn"))
+        if request.config.getoption("--few-kernels"):
+            ways.enter_context(few_kernels())
         yield
 
 

@@ -102,8 +102,9 @@ def test_a_model_that_torch_prepared_for_training(version):
     before = {name: x.clone() for name, x in model.state_dict().items()}
     converted = assert_matches_eager(model, X, tolerance=1e-5)
     assert in_int8(converted) == [True, True]
-    # The bounds of three tensors, the linear layer's bias, and nothing of the norm.
-    assert layer_types(converted).count("ELEMENTWISE") == 7
+    layers = [layer for layer in _trt.layers_of(converted.network) if _trt.layer_type(layer) == "ELEMENTWISE"]
+    arithmetic = [op for layer in layers if (op := _trt.downcast(layer).op.name) in ("SUM", "SUB", "PROD", "DIV")]
+    assert arithmetic == ["SUM"]  # the linear layer's bias, and nothing of the norm
     assert all(torch.equal(x, before[name]) for name, x in model.state_dict().items())
 
 

@@ -48,7 +48,7 @@ CLIPS_LEVELS_BESIDE_QDQ = Quirk(
     "A network with Q/DQ layers clips by a ReLU and saturation, or else by a maximum and a minimum.",
 )
 CONFUSES_NAN_WITH_NUMBERS = Quirk(
-    "8.5's graph compiler got x == 0.1 wrong, but only beside a comparison of x with a constant NaN.",
+    "8.5's graph compiler takes a constant NaN for another number that meets the same tensor, as in x * 2 and x * nan.",
     "A model's constant NaN passes through a pooling layer, which the compiler cannot see through.",
 )
 FLOOR_DIVIDES_IN_FLOAT32 = Quirk(
@@ -118,7 +118,7 @@ TOPK_NEEDS_FINITE_KEYS = Quirk(
 ABORTS_ON_NESTED_JOINS = Quirk(
     "8.5's builder ended the process on three networks in which slices and joins rolled two tensors that were then "
     "stacked. The last also had rolls by gathers. It built one tensor's roll along three axes.",
-    "A roll along more than two axes, or of a complex tensor, is made of gathers. That has not been shown to help.",
+    "A roll along more than two axes, or of a complex tensor, is made of gathers. That form builds.",
 )
 ABORTS_ON_PROJECTIONS_IN_LOOPS = Quirk(
     "With dynamic shapes, 8.5's builder aborted the process for an LSTM with projections, and built the same without.",
