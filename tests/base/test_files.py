@@ -146,7 +146,7 @@ def test_an_export_killed_at_any_point_blocks_no_other_and_loses_nothing(first, 
                 assert saved.read(left / "m").data in (first, b"second", b"third Torch2trtTopK")
             except Failure as failure:
                 assert "stopped before its end" in str(failure)
-            output.check(left / "m", "export")
+            output.check(left if triton else left / "m", "export", triton)
         last = export(b"last", left)
         assert saved.read(last).data == b"last"
         if triton is None:
