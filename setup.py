@@ -85,6 +85,6 @@ setup(
     cmdclass={"build_py": BuildAfresh},
     # On a Jetson, TensorRT comes from apt, and pip must never swap NVIDIA's torch for one that cannot use the GPU.
     # NVIDIA's builds of torch have versions such as 2.1.0a0.
-    install_requires=["networkx", "numpy", 'torch>=2.1.0a0; "tegra" not in platform_release'],
+    install_requires=["numpy", 'torch>=2.1.0a0; "tegra" not in platform_release'],
     extras_require={"rtx": ["tensorrt-rtx"], "onnx": ["onnx"]},
 )

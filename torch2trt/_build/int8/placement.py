@@ -77,7 +77,7 @@ class _Choice:
 
     def cheapest(self, price: float) -> set[Node]:
         """The marks that stay."""
-        import networkx
+        import networkx  # torch requires it, as it does sympy
 
         flows = self._changes()
         for mark in self.marks:  # in whole numbers, since a flow of floats may not add up
