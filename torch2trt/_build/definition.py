@@ -131,7 +131,7 @@ def _uncalibrated(request: Request, messages: list[str], builds: bool) -> Defini
     else:
         is_for_this_gpu = builds and request.target is None
         usual = {name: port.opt_shape[axis] for port in request.ports for axis, name in port.dynamic_axes.items()}
-        greatest = {name: most for name, (_, most) in captured.symbols.ranges.bounds.items()}
+        greatest = captured.symbols.ranges.greatest
         env = Environment(options, is_for_this_gpu, request.safeguards, captured.custom_calls, config, usual, greatest)
         if may_have_own_steps(captured.graph, options):
             env = as_far_as_probes_show(env)

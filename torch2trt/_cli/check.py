@@ -15,7 +15,7 @@ def run(options: argparse.Namespace) -> Outcome:
     model = models.load(options)
     try:
         with convert.exit_codes():
-            arguments.update(settings.with_the_model(options, model))
+            arguments.update(settings.for_devices(options, model))
             text, code = rehearsed(model, arguments.pop("inputs"), arguments), Exit.OK
     except Failure as failure:
         if failure.code != Exit.REFUSED:

@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> Outcome:
     exporting = serving(options, lambda: samples.ports_of(arguments))
     need_builder(options.target)
     model = models.load(options)
-    arguments.update(settings.with_the_model(options, model))
+    arguments.update(settings.for_devices(options, model))
     was_calibrated = Options(int8_calib_cache=(cache := options.calibration_cache)).has_saved_calibration()
     module = converted(model, **arguments)
     names.tell_which_got_which(options, module, arguments["inputs"])

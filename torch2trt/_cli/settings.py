@@ -44,7 +44,7 @@ def before_the_model(options: argparse.Namespace) -> dict[str, Any]:
     return arguments
 
 
-def with_the_model(options: argparse.Namespace, model: Any) -> dict[str, Any]:
+def for_devices(options: argparse.Namespace, model: Any) -> dict[str, Any]:
     if not (options.dla or options.on_dla):
         return {}
     modules = dict(model.named_modules()) if isinstance(model, torch.nn.Module) else {}

@@ -178,6 +178,10 @@ class AxisRanges:
 
     bounds: dict[str, tuple[int, int]] = field(default_factory=dict)
 
+    @property
+    def greatest(self) -> dict[str, int]:
+        return {name: most for name, (_, most) in self.bounds.items()}
+
     def grid(self, size: Size) -> tuple[dict[str, Any], bool]:
         """Lengths of the axes that `size` depends on, and whether those are all the combinations there are.
 

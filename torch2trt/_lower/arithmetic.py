@@ -245,7 +245,8 @@ def _carried(layers: Layers, x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def rounded(layers: Layers, x: Tensor, dtype: torch.dtype) -> Tensor:
     """Float32 with the digits of a narrower type. The logarithm errs only beside a power of two, on both steps."""
-    if layers.has_bfloat16 if dtype == torch.bfloat16 else not quirks.SKIPS_ROUND_TRIPS_THROUGH_HALF:
+    can_cast = layers.has_bfloat16 if dtype == torch.bfloat16 else not quirks.SKIPS_ROUND_TRIPS_THROUGH_HALF
+    if can_cast:
         return replace(x, handle=layers.convert(layers.convert(layers.handle(x), dtype), x.dtype))
     bits, least = _DIGITS[dtype]
     steps = torch.tensor([2.0 ** (n - bits) for n in range(least, 128)], dtype=x.dtype, device="cpu")

@@ -7,6 +7,7 @@ a minimum cut of the graph, at a price for error that is found by bisection.
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Any, Collection, Sequence
 
 import torch
@@ -56,8 +57,7 @@ class _Choice:
 
     def __init__(self, captured: Capture, kept: Collection[str], ranges: Ranges) -> None:
         self._graph = as_computed(captured, False, kept, ranges)
-        self._lengths = {name: most for name, (_, most) in captured.symbols.ranges.bounds.items()}
-        self._lengths.update(captured.runs[0].lengths)
+        self._lengths = {**captured.symbols.ranges.greatest, **captured.runs[0].lengths}
         self.marks = calibrated_marks(self._graph, ranges)
         self._errors = {mark: range_read_by(readers[0], ranges).error for mark, readers in self.marks.items()}
         self._products = {node for each in self.marks.values() for node in each if node.origin in ranges.of_products}
@@ -79,7 +79,7 @@ class _Choice:
         """The marks that stay."""
         import networkx  # torch requires it, as it does sympy
 
-        flows = self._changes()
+        flows = self._changes.copy()
         for mark in self.marks:  # in whole numbers, since a flow of floats may not add up
             flows.add_edge("int8", mark, capacity=self._savings[mark])
             flows.add_edge(mark, "floats", capacity=round(price * self._errors[mark]))
@@ -105,11 +105,12 @@ class _Choice:
         """Beside that of floats alone."""
         import networkx
 
-        flows = self._changes()
+        flows = self._changes.copy()
         flows.add_nodes_from(["int8", "floats"])
         flows.add_edges_from(("int8", mark) if mark in marks else (mark, "floats") for mark in self.marks)
         return int(networkx.minimum_cut_value(flows, "int8", "floats")) - self.work(marks)
 
+    @cached_property
     def _changes(self) -> Any:
         """What each would cost. One beside a layer that never takes INT8 is not counted."""
         import networkx

@@ -197,8 +197,9 @@ def _nms(step: Step, node: Node) -> Any:
     groups = None
     if labels:  # as torchvision on CUDA, which moves each class's boxes apart
         offsets = step.tensor(labels).to(boxes.dtype) * (step.filled(given, -math.inf).max() + 1)
-        for most in most_shifted:  # beyond that many, it takes each class alone
-            is_alone = (boxes.new_full((), boxes.shape[0], dtype=torch.int32) if total is None else total) > most
+        if most_shifted:  # beyond that many, it takes each class alone
+            rows = boxes.new_full((), boxes.shape[0], dtype=torch.int32) if total is None else total
+            is_alone = rows > most_shifted[0]
             offsets, groups = offsets.masked_fill(is_alone, 0), (step.tensor(labels) * is_alone).expand(boxes.shape[0])
         boxes = boxes + offsets[:, None]
     order = step.filled(scores, -math.inf).sort(descending=True, stable=True).indices
