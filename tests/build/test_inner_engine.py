@@ -1,6 +1,10 @@
-"""On TensorRT 8, what follows a detector's half-precision layers is an engine of its own."""
+"""On TensorRT 8, the float32 parts of a half-precision network are engines of their own.
+
+The products here have small whole numbers, whose sums half precision holds exactly.
+"""
 
 import copy
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -8,136 +12,261 @@ import torch
 from torch import nn
 
 import torch2trt
-from support import Net, assert_same, convert, floats, layer_types, needs_half, on_device, runner
+from support import Net, assert_same, convert, layer_types, needs_half, on_device, runner
 from support.machine import HAS_GPU
-from torch2trt import _trt
-from torch2trt._build import building, inner_engine
-from torch2trt._evaluator import Evaluator
-from torch2trt._evaluator.table import LAYERS
-from torch2trt._rewrite.tail import front_and_tail
+from torch2trt import _evaluator, _trt
+from torch2trt._build import building, definition, inner_engine, selector_groups
+from torch2trt._runtime import executor_for
 from torch2trt._trt import quirks
-from torch2trt._trt.weak_typing import UnsafeInHalf
+from torch2trt._trt.plugins import inner_engine as plugin
+from torch2trt._trt.weak_typing import UnsafeInHalf, may_compile_float32
+from torch2trt.trt_module import engine_of
 
 pytestmark = [needs_half, pytest.mark.filterwarnings("error:torch2trt tries", "ignore:This engine uses")]
 PLACES = 1000 + torch.arange(64) / 8  # half precision has only the halves
+IN_HALF = {"fp16_mode": True, "widen_sums": False, "plugins": None}
 
 
 @pytest.fixture(autouse=True)
-def tails(monkeypatch):
-    """The inner networks. A first build fails as on TensorRT 8. With no GPU, a layer stands in for the plugin."""
+def builds(monkeypatch):
+    """What each build had. One that needs a selector fails, as a larger model's would on TensorRT 8."""
     if HAS_GPU and not quirks.OFFERS_LARGE_REGIONS_ONLY_IN_HALF:
         pytest.skip("this TensorRT is strongly typed")
-    made, plan, built = [], inner_engine._plan if HAS_GPU else lambda inner, *_: inner.net, building.built
+    tried, built = [], building.built
 
-    def built_only_with_a_tail(definition, messages):
-        if definition.possible_tail:
+    def built_only_without_a_selector(made, messages):
+        inner = [x for x in made.borrowed[1] if isinstance(x, plugin.InnerEngine)]
+        if made.is_rounded or tried:
+            tried.append([each.network for each in inner])
+        if made.is_rounded and may_compile_float32(made.network):
             raise UnsafeInHalf("only in half precision")
-        return built(definition, messages)
+        return built(made, messages)
 
-    monkeypatch.setattr(building, "built", built_only_with_a_tail)
-    monkeypatch.setattr(inner_engine, "_plan", lambda inner, *rest: made.append(inner.net) or plan(inner, *rest))
+    monkeypatch.setattr(building, "built", built_only_without_a_selector)
     if not HAS_GPU:
         stand_in_for_the_plugin(monkeypatch)
-    return made
+    return tried
 
 
 def stand_in_for_the_plugin(monkeypatch):
-    """Its tensors are joined into one of float32, which is as long going in as coming out."""
-    calls, unary = {}, LAYERS["UNARY"]
+    """Each result is a layer of zeros, shaped by the layout. There the evaluator computes the inner network."""
+    calls, input_names, compute, is_possible = {}, _evaluator.input_names, _evaluator._compute, inner_engine.is_possible
 
-    def add_plugin(net, inner, operands, results):
-        assert {_trt.from_trt_dtype(net.handle(x).dtype) for x in operands} <= {torch.float32, torch.int64}
-        sizes = [[torch.Size(x.shape).numel() for x in part] for part in (operands, results)]
-        flat = [net.reshape(net.cast(x, torch.float32), [size]) for x, size in zip(operands, sizes[0])]
-        joined = net.concat([*flat, net.constant(torch.zeros(sum(sizes[1])))], 0)
-        layer = net.network.add_unary(joined.handle, net.trt.UnaryOperation.NEG)
-        given = net.result(layer, torch.float32)
-        calls[layer.name] = Evaluator(inner.network, inner), operands, sizes[0]
-        starts = torch.tensor([0, *sizes[1]]).cumsum(0).tolist()
-        parts = (net.narrow(given, 0, start, size) for start, size in zip(starts, sizes[1]))
-        return (net.cast(net.reshape(part, y.shape), y.dtype) for part, y in zip(parts, results))
+    def add_plugin(net, inner, inputs):
+        assert all(x.shape and x.dtype in (torch.float32, torch.int32, torch.int64) for x in inputs)
+        net.arrays.append(inner)
+        handles, results = list(map(net.handle, inputs)), []
+        for number, lengths in enumerate(inner.layout.shapes):
+            shape = [axis if place == plugin.FIXED else inputs[place].shape[axis] for place, axis in lengths]
+            dtype = _trt.from_trt_dtype(inner.network.get_output(number).dtype)
+            results.append(net.identity(net.expand(net.cast(0, dtype), shape)).handle)
+            calls[net.network.get_layer(net.network.num_layers - 1).name] = inner, handles, number
+        return results
 
-    def compute(layer, x):
-        if layer.name not in calls:
-            return unary(layer, x)
-        evaluator, operands, sizes = calls[layer.name]
-        parts = zip(evaluator.input_dtypes.items(), x[: sum(sizes)].split(sizes), operands)
-        results = evaluator({name: part.view(like.shape).to(dtype) for (name, dtype), part, like in parts})
-        return torch.cat([*(y.flatten().float() for y in results.values()), x[: sum(sizes)]])
+    def names_with_the_plugins(layer):
+        return input_names(layer) + [x.name for x in calls.get(getattr(layer, "name", None), (None, []))[1]]
 
-    monkeypatch.setattr(inner_engine, "InnerEngine", lambda net, *_: SimpleNamespace(network=net.network, digest=""))
+    def computed(layer, tensors):
+        if getattr(layer, "name", None) not in calls:
+            return compute(layer, tensors)
+        inner, handles, number = calls[layer.name]
+        result = _evaluator._inner_engine(inner, *(tensors[x.name] for x in handles))[number]
+        assert result.shape == tensors[input_names(layer)[0]].shape
+        return {layer.get_output(0).name: result}
+
+    monkeypatch.setattr(quirks, "OFFERS_LARGE_REGIONS_ONLY_IN_HALF", True)
+    monkeypatch.setattr(quirks, "CANNOT_PIN_LINEAR_LAYERS", True)
+    monkeypatch.setattr(inner_engine, "is_possible", lambda r, env: is_possible(r, replace(env, is_for_this_gpu=True)))
+    monkeypatch.setattr(inner_engine, "has_plugin", lambda: True)
     monkeypatch.setattr(inner_engine, "_add_plugin", add_plugin)
-    monkeypatch.setattr(inner_engine.library, "load", lambda names: True)
-    monkeypatch.setattr(inner_engine, "possible_split", lambda request, graph, env: front_and_tail(graph))
-    monkeypatch.setitem(LAYERS, "UNARY", compute)
+    monkeypatch.setattr(plugin, "_created", lambda data: SimpleNamespace(serialize=lambda: data))
+    monkeypatch.setattr(_evaluator, "input_names", names_with_the_plugins)
+    monkeypatch.setattr(_evaluator, "_compute", computed)
 
 
-def two_stages(images, rows, head, second, places):
-    scores = head(images).flatten(2)[0].t()
-    keep = scores[:, 0] > 0
-    moved = (places + scores[:, 1])[keep]
-    return scores, moved, second(scores[keep]), moved > 1004, keep.sum(), places[rows]
-
-
-def whole_numbers():
-    """Half precision holds such sums exactly."""
-    model = Net(two_stages, head=nn.Conv2d(8, 8, 1, bias=False), second=nn.Linear(8, 2, bias=False), places=PLACES)
+def with_whole_weights(function, **members):
+    model = Net(function, **members)
     for weight in model.parameters():
         weight.data.copy_(torch.randint(-2, 3, weight.shape))
-    return on_device(model), on_device(torch.randint(-3, 4, (3, 1, 8, 8, 8)).float())
+    return on_device(model)
 
 
-def test_the_tail_is_exact_and_keeps_its_checks(tails, tmp_path):
-    (model, images), rows = whole_numbers(), on_device(torch.tensor([0, 63]))
-    converted = convert(model, images[0], rows, fp16_mode=True, plugins=True if HAS_GPU else None)
-    (tail,) = tails
+def whole(*shape):
+    return on_device(torch.randint(-3, 4, shape).float())
+
+
+def conv(**settings):
+    return nn.Conv2d(8, 8, 1, **settings)
+
+
+def counts(builds):
+    return list(map(len, builds))
+
+
+def two_stages():
+    def forward(images, rows, head, second, places):
+        scores = head(images).flatten(2)[0].t()
+        keep = scores[:, 0] > 0
+        return scores, (places + scores[:, 1])[keep], second(scores[keep]), keep, keep.sum(), places[rows]
+
+    model = with_whole_weights(forward, head=conv(), second=nn.Linear(8, 2, bias=False), places=PLACES)
+    return model, whole(3, 1, 8, 8, 8), on_device(torch.tensor([0, 63]))
+
+
+def test_an_island_is_exact_and_keeps_its_checks(builds, tmp_path):
+    model, images, rows = two_stages()
+    converted = convert(model, images[0], rows, **IN_HALF)
+    assert counts(builds) == [0, 1]
     assert "precision: half" in repr(converted) and converted.routes[-1].route == "plugin"
-    assert layer_types(converted).count("CONVOLUTION") == 1
-    assert not any(layer.get_output(0).dtype.name == "HALF" for layer in _trt.layers_of(tail.network))
+    assert layer_types(converted).count("CONVOLUTION") == 2
+    assert not any(layer.get_output(0).dtype.name == "HALF" for layer in _trt.layers_of(builds[1][0]))
     calls = [runner(converted)]
     if HAS_GPU:
         converted.save(tmp_path / "two_stages.pth")
         loaded = torch2trt.TRTModule.load(tmp_path / "two_stages.pth")
         calls += [loaded, copy.deepcopy(converted), torch2trt.reference(converted)]
     for call in calls:
-        for x in [*images, images[0] * 0] * 5:
+        for x in [*images, images[0] * 0] * (5 if HAS_GPU else 1):
             assert_same(call(x, rows), model(x, rows), 0)
         with pytest.raises(IndexError, match=r"places\[rows\]"):
             call(images[0], rows + 1)
 
 
-def test_a_refit_leaves_the_tail_alone_so_one_with_parameters_is_not_split_off(tails):
-    (model, images), rows = whole_numbers(), on_device(torch.tensor([0, 63]))
-    with pytest.warns(UserWarning, match="tries again without fp16_mode"):
-        convert(model, images[0], rows, fp16_mode=True, refittable=True, plugins=True if HAS_GPU else None)
-    assert not tails
+def test_the_products_between_islands_stay_in_half_in_each_profile(builds):
+    """The second island takes a length that none of its operands has, and gives another."""
 
-    model.second = nn.Identity()
-    converted = convert(model, images[0], rows, fp16_mode=True, refittable=True, plugins=True if HAS_GPU else None)
-    model.head.weight.data.neg_()
+    def forward(ids, table, first, places):
+        y = first(table[ids].permute(0, 3, 1, 2))[:, 0].flatten(1)
+        return torch.where(y > 0, places[0], places[1]).view(ids.shape)[:, 1:]
+
+    model = with_whole_weights(forward, table=whole(5, 8), first=conv(), places=PLACES)
+    ids = [on_device(torch.randint(5, shape)) for shape in ((1, 4, 4), (2, 3, 5), (3, 6, 2), (2, 3, 5))]
+    profiles = [[(1, 4, 4)], {"min_shapes": [(2, 2, 2)], "opt_shapes": [(2, 4, 4)], "max_shapes": [(3, 6, 6)]}]
+    converted = convert(model, ids[0], shape_profiles=profiles, **IN_HALF)
+    assert counts(builds) == [0, 2] and "CONVOLUTION" in layer_types(converted)
+    for x in ids * 2:
+        for _ in range(5 if HAS_GPU else 1):
+            assert_same(runner(converted)(x), model(x), 0)
+
+
+def test_a_detector_with_dynamic_images_stays_in_half(builds):
+    ops = pytest.importorskip("torchvision.ops")
+
+    def forward(images, head, origin):
+        rows = head(images)[0].flatten(1).t()
+        corners = rows[:, :2] + origin  # half precision has only the even numbers there
+        boxes, keep = torch.cat([corners, corners + 9], 1), rows[:, 2] > 0
+        boxes, scores = boxes[keep], rows[:, 3][keep]
+        return boxes[ops.nms(boxes, scores, 0.4)]
+
+    model = with_whole_weights(forward, head=conv(stride=2), origin=torch.full((2,), 3001.0))
+    images = [whole(1, 8, *size) for size in ((8, 8), (4, 12), (9, 5))]
+    converted = convert(model, images[0], min_shapes=[(1, 8, 4, 4)], max_shapes=[(1, 8, 12, 12)], **IN_HALF)
+    assert counts(builds) == ([1] if HAS_GPU else [0, 1]) and "precision: half" in repr(converted)
+    for x in (*images, images[0] * 0):
+        assert_same(runner(converted)(x), model(x), 0)
+    for x in images if HAS_GPU else ():
+        assert_same(executor_for(engine_of(converted)).replayed([x]), model(x), 0)
+
+
+def test_a_float32_loop_before_a_convolution(builds):
+    def forward(x, rnn, head):
+        return head(rnn(x)[0][..., None, None].flatten(0, 1))
+
+    model, x = on_device(Net(forward, rnn=nn.RNN(8, 8), head=conv())), whole(3, 2, 8)
+    converted = convert(model, x, keep_float32=["rnn"], **IN_HALF)
+    assert counts(builds) == [0, 1] and "LOOP_OUTPUT" not in layer_types(converted)
+    assert_same(runner(converted)(x), model(x), 1e-2)
+
+
+def test_a_check_in_an_island_counts_only_on_its_side_of_a_branch(builds):
+    def forward(x, rows, head, places):
+        return places[rows] if head(x).sum() > 0 else places[:8]
+
+    model, x = with_whole_weights(forward, head=conv(), places=PLACES), whole(1, 8, 2, 2).abs() + 1
+    model.head.weight.data.abs_()
+    rows = on_device(torch.arange(8) * 3)
+    run = runner(convert(model, x, rows, **IN_HALF))
+    assert counts(builds) == [0, 1]
+    assert_same(run(x, rows), model(x, rows), 0)
+    assert_same(run(-x, rows + 64), model(-x, rows + 64), 0)
+    with pytest.raises(IndexError):
+        run(x, rows + 64)
+
+
+def test_what_is_half_in_eager_stays_outside(builds, monkeypatch):
+    def forward(x, pixels, head, places):
+        y = head(x).flatten().float()
+        return torch.where(y > 0, places, -places), torch.where(y > 0, pixels, pixels[0])
+
+    monkeypatch.setitem(globals(), "may_compile_float32", lambda network: len(builds) == 1)  # uint8 always may
+    model, x = with_whole_weights(forward, head=conv().half(), places=PLACES), whole(1, 8, 2, 4).half()
+    pixels = on_device(torch.arange(192, 256).byte())
+    converted = convert(model, x, pixels, plugins=None)
+    assert counts(builds) == [0, 1]
+    assert_same(runner(converted)(x, pixels), model(x, pixels), 0)
+
+
+@pytest.mark.backend
+class TestWhereTheLibraryIsNeededAnyway:
+    @pytest.fixture(autouse=True)
+    def with_a_plugin(self, monkeypatch):
+        wanted = definition._wanted_at_once
+        if not HAS_GPU:
+            monkeypatch.setattr(definition, "_wanted_at_once", lambda made: wanted(replace(made, has_plugins=True)))
+
+    def converted(self, forward, x):
+        model = with_whole_weights(forward, table=whole(5, 8), head=conv())
+        converted = convert(model, x, **{**IN_HALF, "plugins": HAS_GPU or None})
+        assert_same(runner(converted)(x), model(x), 0)
+
+    @staticmethod
+    def embedded(ids, table, head):
+        return head(table[ids].permute(0, 3, 1, 2)).argmax(1)
+
+    def test_the_first_build_has_no_selector(self, builds):
+        self.converted(self.embedded, on_device(torch.randint(5, (1, 4, 4))))
+        assert counts(builds) == [1]
+
+    def test_too_many_islands_wait_for_a_failure(self, builds, monkeypatch):
+        monkeypatch.setattr(selector_groups, "MOST_BY_CHOICE", 0)
+        self.converted(self.embedded, on_device(torch.randint(5, (1, 4, 4))))
+        assert counts(builds) == [0, 1]
+
+    def test_a_half_matrix_product_waits_for_a_failure(self, builds):
+        self.converted(lambda x, table, head: ((x @ x) + table[0, 0]).argmax(1), whole(1, 8, 4, 4))
+        assert counts(builds)[0] == 0
+
+    def test_none_is_made_if_the_selector_would_stay(self, builds, monkeypatch):
+        monkeypatch.setitem(globals(), "may_compile_float32", lambda network: False)
+        self.converted(lambda x, table, head: head(x * 2.0).argmax(1), whole(1, 8, 4, 4).abs().byte())
+        assert counts(builds) == [0]
+
+    def test_convolutions_and_an_argmax_get_none(self, builds):
+        self.converted(lambda x, table, head: head(x).argmax(1), whole(1, 8, 4, 4))
+        assert counts(builds) == [0]
+
+
+def test_a_refit_reaches_the_products_on_both_sides_of_an_island(builds):
+    model, images, rows = two_stages()
+    converted = convert(model, images[0], rows, refittable=True, **IN_HALF)
+    model.head.weight.data.neg_(), model.second.weight.data.neg_()
     torch2trt.refit(model, converted, [images[0], rows])
     assert "precision: half" in repr(converted) and converted.routes[-1].route == "plugin"
     assert_same(runner(converted)(images[1], rows), model(images[1], rows), 0)
-    if HAS_GPU:  # the stand-in hides the tail's constants
+    if HAS_GPU:  # the stand-in hides the island's constants
         model.places += 1
         with pytest.raises(torch2trt.ConversionError, match="other layers"):
             torch2trt.refit(model, converted, [images[0], rows])
 
 
-@pytest.mark.parametrize("is_half, options", [(True, {}), (False, {"max_batch_size": 2})], ids=["half", "dynamic"])
-def test_a_tail_that_cannot_stand_alone_is_not_split_off(is_half, options, monkeypatch):
-    splits, dtype = [], torch.float16 if is_half else torch.float32
-    monkeypatch.setattr(inner_engine, "possible_split", lambda _, graph, env: splits.append(front_and_tail(graph)))
-    model = on_device(nn.Sequential(nn.Conv2d(2, 2, 1), nn.Softmax(1)).to(dtype))
-    torch2trt.check(model, [on_device(floats(1, 2, 4, 4).to(dtype))], fp16_mode=True, **options)
-    assert splits == [None]
+@pytest.mark.parametrize("lacks", ["the library", "a build"])
+def test_without_an_inner_engine_the_model_is_built_in_float32(builds, monkeypatch, lacks):
+    def fail(*_):
+        raise torch2trt.BuildError("no implementation")
 
-
-def test_without_the_library_half_precision_is_tried_only_once(tails, monkeypatch):
-    (model, images), tried, built = whole_numbers(), [], building.built
-    monkeypatch.setattr(inner_engine, "has_plugin", lambda: False)
-    monkeypatch.setattr(inner_engine, "possible_split", lambda request, graph, env: front_and_tail(graph))
-    monkeypatch.setattr(building, "built", lambda made, said: tried.append(made.is_rounded) or built(made, said))
+    model, images, rows = two_stages()
+    monkeypatch.setattr(inner_engine, *(("build", fail) if lacks == "a build" else ("has_plugin", lambda: False)))
     with pytest.warns(UserWarning, match="tries again without fp16_mode"):
-        convert(model, images[0], on_device(torch.tensor([0, 63])), fp16_mode=True)
-    assert (tried, tails) == ([True, False], [])
+        convert(model, images[0], rows, build_cache=False, **IN_HALF)
+    assert counts(builds) == [0] * (3 if lacks == "a build" else 2)

@@ -10,7 +10,7 @@ from typing import Any, Callable, ContextManager, Iterator, Sequence
 import torch
 
 from .. import _trt
-from .._base.errors import BuildError, ConversionError, report
+from .._base.errors import BuildError, ConversionError, Refused, report
 from .._capture import Capture
 from .._ir.environment import Environment
 from .._ir.limits import Limit
@@ -27,9 +27,10 @@ from .._rewrite import rewrite
 from .._rewrite.fold import folded
 from .._rewrite.int8.choice import quantizable, trunk
 from .._rewrite.int8.fake import may_have_own_steps
+from .._rewrite.islands import in_parts, movable
 from .._trt import weak_typing
 from .._trt.plugins.settings import KINDS
-from . import engine_cache, inner_engine, onnx, tf32
+from . import engine_cache, inner_engine, onnx, selector_groups, tf32
 from .builder import configure
 from .int8.assumptions import as_far_as_probes_show
 from .int8.batches import Batches
@@ -58,7 +59,7 @@ class Definition:
     routes: Sequence[Route] = ()
     digest: str | None = None  # the graph's, if its engine may be cached
     steps: Sequence[Step] = ()  # none for an ONNX model
-    possible_tail: frozenset[int] = frozenset()  # the origins of what could go to an inner engine, but has not
+    movable: frozenset[int] = frozenset()  # the origins that may go to inner engines
     around_the_build: Callable[[], ContextManager[Any]] = contextlib.nullcontext
 
     @property
@@ -71,6 +72,9 @@ def define(request: Request, messages: list[str], builds: bool = True) -> Defini
     if request.calibration and not (request.calibrates or request.ranges or request.options.use_onnx):
         request = replace(request, ranges=_ranges(request, request.calibration))
     made = _uncalibrated(request, messages, builds)
+    if not request.options.islands and (first := with_islands(made, _wanted_at_once(made))):
+        del made  # with its copies of the weights
+        made = _uncalibrated(first, messages, builds)
     if not (request.calibration and request.calibrates):
         return made
     cache = _table_file(made)
@@ -80,6 +84,19 @@ def define(request: Request, messages: list[str], builds: bool = True) -> Defini
     algorithm = request.options.int8_calib_algorithm
     calibrate = partial(calibrating, made.builder, made.config, request.calibration, algorithm, cache)
     return replace(made, around_the_build=calibrate)
+
+
+def with_islands(made: Definition, origins: set[int]) -> Request | None:
+    """None if it would have no more than it has. Only captured origins are the same in each rewriting."""
+    request = made.request
+    more = (origins & made.movable & {node.origin for node in request.captured.graph.nodes}) - request.options.islands
+    return request.changed(islands=request.options.islands | more) if more and inner_engine.has_plugin() else None
+
+
+def _wanted_at_once(made: Definition) -> set[int]:
+    """An engine that does not need the library anyway must first have failed without."""
+    is_free = made.movable and made.has_plugins
+    return selector_groups.wanted_at_once(made.network, made.steps, made.movable) if is_free else set()
 
 
 def _by_other_layers(request: Request) -> Iterator[Request]:
@@ -159,15 +176,17 @@ def _lowered(request: Request, captured: Capture, builder: Any, env: Environment
     if any(node.op is QUANTIZED for node in graph.nodes) and not _trt.is_strongly_typed():
         quantised = trunk(graph)
     lowering = Lowering(net, left_to_the_builder=quantised)
-    split = inner_engine.possible_split(request, graph, env)
-    front, tail = split if split and inner_engine.is_taken(request, split[1]) else (graph, None)
-    lowering.add_nodes(front, [port.name for port in request.ports], skipped=check(front))
-    nets = [net]
-    if tail:
+    may_move: frozenset[int] = frozenset()
+    if has_half and inner_engine.is_possible(request, env):
+        may_move = movable(graph, quantised, request.options.refittable)
+    nets, parts = [net], in_parts(graph, request.options.islands, may_move)
+    if len(parts) == 1:
+        lowering.add_nodes(graph, [port.name for port in request.ports], skipped=check(graph))
+    else:
         try:
-            nets += [inner_engine.add_tail(lowering, tail, request, builder, messages, is_cached=digest is not None)]
-        except BuildError:  # the fallbacks of a whole network know what to do
-            return _uncalibrated(request.changed(has_inner_engine=False), messages, builds=True)
+            nets += inner_engine.Islands(lowering, request, builder, messages, digest is not None).add(graph, parts)
+        except (BuildError, Refused):  # the fallbacks of a whole network know what to do
+            return _uncalibrated(request.changed(may_have_islands=False), messages, builds=True)
     if request.on_lowered:
         request.on_lowered(lowering)
     problems = [*lowering.problems, *rewritten.problems, *captured.problems]
@@ -209,7 +228,7 @@ def _lowered(request: Request, captured: Capture, builder: Any, env: Environment
         routes=net.routes,
         digest=digest,
         steps=lowering.steps,
-        possible_tail=frozenset(node.origin for node in split[1].nodes) if split and not tail else frozenset(),
+        movable=may_move,
     )
 
 

@@ -7,8 +7,8 @@ from typing import Callable, NamedTuple
 
 from .. import _trt
 from .._base.errors import BuildError, ConversionError, Location, WrongEngine
-from .._build import faults, inner_engine
-from .._build.definition import Definition
+from .._build import faults, selector_groups
+from .._build.definition import Definition, with_islands
 from .._build.int8.route import may_change_to_the_calibrator
 from .._build.request import Request
 from .._numerics import is_product
@@ -23,10 +23,14 @@ class Fallback(NamedTuple):
     gives_up: str = ""  # for a warning. A wrong engine has its own, and a resize's route tells of itself
 
 
-def _with_an_inner_engine(made: Definition, error: ConversionError) -> Request | None:
-    blamed = {step.origin for step in faults.named_steps(str(error), made.network, made.steps)}
-    is_of_use = made.possible_tail and made.request.options.has_inner_engine is None and blamed <= made.possible_tail
-    return made.request.changed(has_inner_engine=True) if is_of_use and inner_engine.has_plugin() else None
+def _with_more_islands(made: Definition, error: ConversionError) -> Request | None:
+    blamed = faults.named_steps(str(error), made.network, made.steps)
+    return with_islands(made, selector_groups.wanted_after(made.network, made.steps, blamed)) if made.movable else None
+
+
+def _without_islands(made: Definition, error: ConversionError) -> Request | None:
+    is_of_use = made.movable and made.request.options.islands and not isinstance(error, UnsafeInHalf)
+    return made.request.changed(may_have_islands=False) if is_of_use else None
 
 
 def _without_half(made: Definition, error: ConversionError) -> Request | None:
@@ -102,9 +106,10 @@ def _with_all_sums_widened(made: Definition, error: ConversionError) -> Request 
 
 
 FALLBACKS = (
-    Fallback(UnsafeInHalf, _with_an_inner_engine),
+    Fallback(UnsafeInHalf, _with_more_islands),
     Fallback(UnsafeInHalf, _without_half, "fp16_mode"),
     Fallback(BuildError, _avoiding_blamed_resizes),
+    Fallback(BuildError, _without_islands),
     Fallback(BuildError, _without_half_in_loops, "fp16_mode"),
     Fallback(BuildError, _without_plugins, "its plugins"),
     Fallback(BuildError, _without_half_beside_qdq, "fp16_mode"),

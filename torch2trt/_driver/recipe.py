@@ -22,7 +22,7 @@ class Recipe:
     """Plain containers, which a checkpoint holds as they are. A node is known by its place in the captured graph."""
 
     keywords: dict[str, Any]  # after any fallback
-    has_inner_engine: bool | None
+    may_have_islands: bool
     kept: list[str]
     nodes: dict[str, list[int]]  # those that each decision was made for
     non_finite: dict[int, str]
@@ -48,9 +48,10 @@ class Recipe:
         decisions = {name: places(getattr(safeguards, name)) for name in _SETS}
         decisions["to_widen"] = places(location.origin for location in request.to_widen)
         decisions["unbuilt_resizes"] = places(node.origin for node in nodes if node.location in options.unbuilt_resizes)
+        decisions["islands"] = places(options.islands)
         return Recipe(
             {name: getattr(options, name) for name in _KEYWORDS},
-            options.has_inner_engine,
+            options.may_have_islands,
             sorted(request.kept),
             decisions,
             by_place(safeguards.non_finite),
@@ -64,11 +65,12 @@ class Recipe:
 
     def with_decisions(self, request: Request) -> Request:
         """For a request with the same operations, before its safeguards are measured."""
-        to_widen, unbuilt = (
+        to_widen, unbuilt, islands = (
             [request.captured.graph.nodes[place].location for place in self.nodes[name]]
-            for name in ("to_widen", "unbuilt_resizes")
+            for name in ("to_widen", "unbuilt_resizes", "islands")
         )
-        request = request.changed(has_inner_engine=self.has_inner_engine, unbuilt_resizes=frozenset(unbuilt))
+        request = request.changed(may_have_islands=self.may_have_islands, unbuilt_resizes=frozenset(unbuilt))
+        request = request.changed(islands=frozenset(location.origin for location in islands))
         return replace(request, kept=frozenset(self.kept), to_widen=to_widen)
 
     def with_earlier_safeguards(self, request: Request) -> Request:

@@ -87,4 +87,6 @@ def _compute(layer: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Te
 def _inner_engine(layer: Any, *inputs: Any) -> list[torch.Tensor]:
     inner = InnerEngine.of(layer.plugin)
     evaluator = Evaluator(inner.network, inner.borrowed)
-    return list(evaluator(dict(zip(evaluator.input_dtypes, inputs))).values())
+    count = inner.layout.operands
+    given = [*inputs[:count], *(torch.zeros(x.shape[1]) for x in inputs[count:])]
+    return list(evaluator(dict(zip(evaluator.input_dtypes, given))).values())

@@ -53,7 +53,8 @@ class Options:
     others: Mapping[str, Any] = field(default_factory=dict)  # the module, the inputs and unknown keywords
     unbuilt_resizes: frozenset[Location] = frozenset()  # these must avoid the layer, after a failed build
     has_first_layers: bool = False  # those of version 1.0.0, to know its calibrations. Never built
-    has_inner_engine: bool | None = None  # set after a failed build
+    islands: frozenset[int] = frozenset()  # the origins that go to inner engines
+    may_have_islands: bool = True  # until one has failed to build
     rounds_in_floats: bool = False  # fake quantisation gets no Q/DQ layers, after those have failed
 
     def keywords(self) -> dict[str, Any]:

@@ -68,9 +68,21 @@ class Lowering:
     _tensors: dict[Value, Tensor] = field(default_factory=dict)
     _casts: dict[tuple[Value, torch.dtype], Tensor] = field(default_factory=dict)
     _unrounded: set[Value] = field(default_factory=set)  # bfloat16 in eager, and so far with all of float32's digits
+    _checks: list[tuple[Node, list[Tensor], int]] = field(default_factory=list)  # each one's maker, list and place
 
     def add_nodes(self, graph: Graph, input_names: Sequence[str], skipped: Mapping[Node, Problem]) -> None:
-        """Empties the nodes of their arguments, so that a folded weight is freed once the network has its copy."""
+        on_one_side = needed_only_when(graph)
+        self.add_inputs(graph, input_names)
+        self.add_part(graph.nodes, skipped)
+        self.excuse_checks(on_one_side)
+
+    def into(self, net: Net) -> Lowering:
+        """Goes on in another network, which has none of the tensors. Steps, problems and checks join those here."""
+        for name in ("used", "routes", "magnitudes", "index_faults", "fault_reasons"):
+            setattr(net, name, getattr(self.net, name))
+        return replace(self, net=net, _tensors={}, _casts={})
+
+    def add_inputs(self, graph: Graph, input_names: Sequence[str]) -> None:
         reads = Counter(value for value in graph.used_values() if value.constant is None)
         for value, name in zip(graph.inputs, input_names):
             x = self.add_input(name, value)
@@ -79,10 +91,11 @@ class Lowering:
                 x = self.net.identity(x)
             self._tensors[value] = x
         self.net.used = set(reads)
+
+    def add_part(self, nodes: Sequence[Node], skipped: Mapping[Node, Problem]) -> None:
+        """Empties the nodes of their arguments, so that a folded weight is freed once the network has its copy."""
         made: list[tuple[str, Location, list[Tensor]]] = []
-        on_one_side = needed_only_when(graph)
-        excused: list[tuple[When, list[Tensor], int]] = []
-        for node in graph.nodes:
+        for node in nodes:
             self.net.unconfirmed = []
             earlier = [(checks, len(checks)) for checks in (self.net.magnitudes, self.net.index_faults)]
             first_layer = self.net.network.num_layers
@@ -97,10 +110,13 @@ class Lowering:
                     self._tensors[value] = self.add_input(f"stand-in {self.net.network.num_inputs}", value)
             else:
                 made.append((str(node), node.location, self.net.unconfirmed))
-            if node in on_one_side:
-                excused += [(on_one_side[node], own, n) for own, first in earlier for n in range(first, len(own))]
+            self._checks += [(node, own, n) for own, first in earlier for n in range(first, len(own))]
             node.drop_arguments()
         self._confirm(made)
+
+    def excuse_checks(self, on_one_side: Mapping[Node, When]) -> None:
+        """Those of a side that is not taken must not fail the call."""
+        excused = [(on_one_side[node], own, number) for node, own, number in self._checks if node in on_one_side]
         self.net.label = "checks on one side of a branch"
         is_needed = {when: self._holds(when) for when in dict.fromkeys(when for when, _, _ in excused)}
         for when, checks, number in excused:

@@ -168,7 +168,7 @@ COMPILES_TINY_LOOPS_SLOWLY = Quirk(
 OFFERS_LARGE_REGIONS_ONLY_IN_HALF = Quirk(
     "Where half precision is allowed, 8.5 offers a compiled region in float32 only if it has at most 16 edges, of any "
     "type. The steps after NMS have more.",
-    "They become a float32 engine of their own, which a plugin runs.",
+    "Such a region becomes a float32 engine of its own, which a plugin runs.",
     _EIGHT,
 )
 

@@ -154,28 +154,43 @@ def select_float32_edges(context: Any, choices: list[Any], only_in_half: list[st
 
 
 def may_compile_float32(network: Any) -> bool:
-    """Whether the graph compiler may get a float32 tensor. Its regions grow from bools, integers and products."""
+    return any(float32_groups(network))
+
+
+def float32_groups(network: Any) -> Iterator[tuple[set[int], set[int]]]:
+    """Where the graph compiler may get a float32 tensor. Its regions grow from bools, integers and products.
+
+    For each group of connected layers, it gives the indices of those that bring floats into a region, and then those
+    together with the ones that have a float32 tensor.
+    """
     trt = _trt.library()
-    neighbours: dict[str, list[Any]] = defaultdict(list)
-    pending, passed_on = [], set()
+    floats, passed_on = {trt.float32, trt.float16}, set()
+    dtypes: list[dict[str, Any]] = []  # of each layer's tensors
+    touching, products = defaultdict(list), set()
     has_pinned_loops = not _trt.is_strongly_typed() and _trt.count_layers(network, "LOOP_OUTPUT")
-    for layer in _trt.layers_of(network):
+    for index, layer in enumerate(_trt.layers_of(network)):
         kind = _trt.layer_type(layer)
         # Its reported type says nothing: quirks.MISREPORTS_HALF_IN_LOOPS
         if kind in _LOOP_BOUNDARIES or (has_pinned_loops and _is_pinned_to_give_half(layer)):
             passed_on.add(layer.get_output(0).name)
+        if kind == "MATRIX_MULTIPLY":
+            products.add(index)
         # Q/DQ layers start no region, and where they join one, the layers beside them have their floats.
         tensors = [] if kind in (*_NEVER_COMPILED, "QUANTIZE", "DEQUANTIZE") else _tensors(layer)
-        for tensor in tensors:
-            neighbours[tensor.name] += tensors
-            if kind == "MATRIX_MULTIPLY" or tensor.dtype not in (trt.float32, trt.float16):
-                pending.append(tensor)
-    while pending:
-        tensor = pending.pop()
-        if tensor.dtype == trt.float32 and tensor.name not in passed_on:
-            return True
-        pending += neighbours.pop(tensor.name, ())
-    return False
+        dtypes.append({tensor.name: tensor.dtype for tensor in tensors})
+        for name in dtypes[index]:
+            touching[name].append(index)
+    starts = products | {index for index, own in enumerate(dtypes) if not floats.issuperset(own.values())}
+    for start in sorted(starts):
+        group, pending = set(), list(dtypes[start])
+        while pending:
+            for index in touching.pop(pending.pop(), ()):
+                group.add(index)
+                pending += dtypes[index]
+        wide = {i for i in group for name, dtype in dtypes[i].items() if dtype == trt.float32 and name not in passed_on}
+        if wide:
+            starting = {index for index in group & starts if not floats.isdisjoint(dtypes[index].values())}
+            yield starting, starting | wide
 
 
 def _is_pinned_to_give_half(layer: Any) -> bool:
