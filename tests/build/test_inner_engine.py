@@ -270,3 +270,26 @@ def test_without_an_inner_engine_the_model_is_built_in_float32(builds, monkeypat
     with pytest.warns(UserWarning, match="tries again without fp16_mode"):
         convert(model, images[0], rows, build_cache=False, **IN_HALF)
     assert counts(builds) == [0] * (3 if lacks == "a build" else 2)
+
+
+def test_only_the_blamed_group_and_its_like_are_wanted(monkeypatch):
+    def forward(ids, table, first, second, places):
+        x = table[ids].permute(0, 3, 1, 2)
+        for head in (first, second):
+            x = torch.where(head(x) > 0, places[0], places[1])
+        return x
+
+    def note(made, messages):
+        network, steps = made.network, made.steps
+        embedding, *wheres = [step for step in steps if step.op.overloadpacket.__name__ in ("index", "where")]
+        after = selector_groups.wanted_after(network, steps, wheres[:1])
+        assert [step.origin in after for step in (embedding, *wheres)] == [False, True, True]
+        monkeypatch.setattr(selector_groups, "MOST_BY_CHOICE", 0)
+        monkeypatch.setattr(selector_groups, "SUPPRESS", wheres[0].op)
+        assert selector_groups.wanted_at_once(network, steps, made.movable) == after
+        raise InterruptedError
+
+    monkeypatch.setattr(building, "built", note)
+    model = with_whole_weights(forward, table=whole(5, 8), first=conv(), second=conv(), places=PLACES / 1000)
+    with pytest.raises(InterruptedError):
+        convert(model, on_device(torch.randint(5, (1, 4, 4))), **IN_HALF)
