@@ -327,10 +327,42 @@ def test_a_share_that_equals_its_threshold_compares_as_in_python(test):
     assert_matches_eager(lambda x: x * 2 if test(x) else x, *calls[0], also=calls[1:])
 
 
-def test_a_tie_that_rounding_decides_fails_the_call():
-    run = runner(convert(lambda x: x * 2 if (x > 0).sum().item() * 0.1 > 0.3 else x, torch.ones(5)))
+def per_cent(hits, total):
+    return hits / total * 100 > 30
+
+
+TIES = {
+    "a product": lambda x: (x > 0).sum().item() * 0.1 > 0.3,
+    "two numbers": lambda x: per_cent((x > 0).sum().item(), (x < 99).sum().item()),
+    "counted in floats": lambda x: per_cent((x > 0).float().sum().item(), 10),
+    "two counts": lambda x: per_cent(len(x[x > 0]), len(x[x < 99])),
+    "cancelled": lambda x: -abs(min((x > 0).sum().item() / 10 - 0.3, 0.5)) < 0,
+}
+
+
+@pytest.mark.parametrize("name", TIES)
+def test_a_tie_that_rounding_decides_fails_the_call(name):
+    model = lambda x: x * 2 if TIES[name](x) else x  # noqa: E731
+    run = runner(convert(model, torch.ones(10)))
+    for x in on_device([hits - 0.5 - torch.arange(10.0) for hits in (0, 2, 4, 10)]):
+        assert_same(run(x), model(x), 0)
     with pytest.raises(ValueError, match="Rounding decides"):
-        run(*on_device([torch.arange(5.0) - 1]))
+        run(on_device(2.5 - torch.arange(10.0)))
+
+
+def test_a_tie_with_no_rounding_is_as_in_python():
+    def model(x):
+        hits, total = len(x[x > 0]), len(x[x < 99])
+        return x * 2 if hits / total >= 0.7 or (x > 0).sum().item() / 10 * 100 == 50 or hits == total * 0.5 + 1 else x
+
+    calls = [[hits - 0.5 - torch.arange(10.0)] for hits in range(11)]
+    assert_matches_eager(model, *calls[0], also=calls[1:])
+
+
+def test_a_number_equals_the_bound_that_it_was_held_to_and_other_floats_need_no_check():
+    model = lambda x: x * 2 if max(x.item(), 0.3) > 0.3 or x.item() * 0.1 < -1 else x  # noqa: E731
+    converted = assert_matches_eager(model, torch.tensor([0.1]), also=[[torch.tensor([0.4])]])
+    assert converted.network.num_outputs == 1
 
 
 class Hysteresis(nn.Module):

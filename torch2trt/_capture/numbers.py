@@ -5,21 +5,20 @@ from __future__ import annotations
 import math
 import operator
 import sys
-from fractions import Fraction
 from typing import Any, Callable
 
 import numpy
+import sympy
 import torch
 
 from .._base.trees import leaves, map_leaves
 from .._ir.schemas import SYMBOLIC
 from .isolation.messages import goes_only_into_a_message
 from .isolation.model_code import model_stack
+from .slack import TIED, Estimate, are_tied, cross_products, is_rounded, slack_of
 
 MOST_LISTED = 64  # by `tolist`
-_MOST_PARTS = 1000  # of a threshold that is taken for a fraction
-_ROUNDING = 2.0**-21
-_TIED = "Rounding decides this comparison, and an engine rounds otherwise than Python. Compare whole numbers"
+_EXACT_ON_SIZES = ("RoundedSum", "RoundedProduct", "ToFloat", "FloorDiv")
 _PLAIN = (int, float, torch.SymInt, torch.SymFloat)
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "true_divide", "pow"}
 _TAKE_TENSORS = {
@@ -45,13 +44,17 @@ class Number:
     Whatever needs a plain number asks the tensor for one, and the trace stops there.
     """
 
-    __slots__ = ("is_computed", "may_tie", "quotient", "tensor")
+    __slots__ = ("bounds", "is_computed", "is_of_whole_numbers", "quotient", "slack", "tensor")
     __array_ufunc__ = None  # so that NumPy's scalars leave arithmetic to it
 
-    def __init__(self, tensor: torch.Tensor, is_computed: bool = False) -> None:
-        self.tensor = tensor
-        self.is_computed = is_computed and tensor.is_floating_point()  # in float32, where Python has a double
-        self.may_tie = False  # it is a whole number times one such as 0.1, so rounding often decides a comparison
+    def __init__(self, tensor: torch.Tensor, *sources: Any, is_computed: bool = False, slack: Any = None) -> None:
+        """`sources` are the numbers that it is made of."""
+        numbers, is_float = [one for one in sources if type(one) is Number], tensor.is_floating_point()
+        self.tensor, self.slack = tensor, slack
+        # In float32, where Python has a double.
+        self.is_computed: bool = is_float and (is_computed or any(one.is_computed for one in numbers))
+        self.is_of_whole_numbers: bool = not is_float or all(one.is_of_whole_numbers for one in numbers)
+        self.bounds: list[Any] = []  # the plain numbers that `min` or `max` may have made it
         self.quotient: tuple[torch.Tensor, torch.Tensor] | None = None  # of two numbers that are not computed
 
     @property  # type: ignore[misc]
@@ -78,10 +81,10 @@ class Number:
     __repr__ = __format__
 
     def __neg__(self) -> Number:
-        return Number(-self.tensor, self.is_computed)
+        return Number(-self.tensor, self, slack=self.slack)
 
     def __abs__(self) -> Number:
-        return Number(self.tensor.abs(), self.is_computed)
+        return Number(self.tensor.abs(), self, slack=self.slack)
 
     def __round__(self, digits: int | None = None) -> Any:
         return self.rounded(round) if digits is None else round(float(self), digits)
@@ -103,13 +106,15 @@ class Number:
         return with_numbers(lambda function, args, kwargs: function(*args, **kwargs), function, args, kwargs or {})
 
 
-def listed(x: torch.Tensor) -> Any:
+def listed(x: torch.Tensor, is_of_whole_numbers: bool = False) -> Any:
     """For `item` and `tolist`. A bool is decided at once, since `is True` must work."""
     if x.ndim:
-        return [listed(row) for row in x.unbind()]
+        return [listed(row, is_of_whole_numbers) for row in x.unbind()]
     if x.dtype == torch.bool:
         return bool(x)
-    return Number(x.to(torch.float32 if x.is_floating_point() else torch.int64, copy=True))
+    number = Number(x.to(torch.float32 if x.is_floating_point() else torch.int64, copy=True))
+    number.is_of_whole_numbers = is_of_whole_numbers or not x.is_floating_point()
+    return number
 
 
 def with_numbers(call: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
@@ -156,21 +161,17 @@ def followed(function: Any, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     x = args[0]
     if function in (min, max) and len(args) > 1 and len({type(_like(one)) for one in args}) == 1:
-        like = next(one.tensor for one in args if type(one) is Number)
-        best, *others = (_tensor(one, like) for one in args)
-        for other in others:
-            best = torch.where(other < best if function is min else other > best, other, best)
-        return Number(best, any(type(one) is not Number or one.is_computed for one in args))
+        return _extreme(operator.lt if function is min else operator.gt, args)
     if len(args) > 1:
         return function(*args)
     if function in _FUNCTIONS:
         result = _FUNCTIONS[function](x.tensor)
         _require(result.isfinite() | ~x.tensor.isfinite(), f"{function.__name__} has no finite result")
-        return Number(result, is_computed=True)
+        return _computed(result, _FUNCTIONS[function], x)
     if function is type:
         return x.__class__
     if function is float:
-        return Number(x.tensor.float(), x.is_computed)
+        return Number(x.tensor.float(), x, slack=x.slack)
     return x.rounded(function) if function in _ROUNDINGS else function(x)
 
 
@@ -183,6 +184,37 @@ def _tensor(number: Any, like: torch.Tensor) -> torch.Tensor:
     if type(number) is Number:
         return number.tensor.to(like.device)
     return torch.full((), number, dtype=torch.float32 if type(_like(number)) is float else None, device=like.device)
+
+
+def _estimate(number: Any, like: torch.Tensor) -> Estimate:
+    if type(number) is Number:
+        return Estimate(_tensor(number, like), None if number.slack is None else number.slack.to(like.device))
+    if type(number) is not torch.SymFloat:
+        return Estimate.rounded(_tensor(number, like), is_rounded(number))
+    size = number.node.expr
+    rounds = any(type(step).__name__ not in _EXACT_ON_SIZES for step in size.atoms(sympy.Function, sympy.Pow))
+    return Estimate.rounded(_tensor(number, like), rounds or any(is_rounded(float(n)) for n in size.atoms(sympy.Float)))
+
+
+def _computed(result: torch.Tensor, function: Any, *operands: Any) -> Number:
+    number = Number(result, *operands, is_computed=True)
+    if number.is_computed and number.is_of_whole_numbers:
+        number.slack = slack_of(result, function, *(_estimate(one, result) for one in operands))
+    return number
+
+
+def _extreme(beats: Any, args: Any) -> Number:
+    like = next(one.tensor for one in args if type(one) is Number)
+    (best, slack), *others = (_estimate(one, like) for one in args)
+    for value, own in others:
+        is_better = beats(value, best)
+        if slack is not None or own is not None:
+            slack = torch.where(is_better, *(torch.zeros_like(best) if one is None else one for one in (own, slack)))
+        best = torch.where(is_better, value, best)
+    number = Number(best, *args, is_computed=any(type(one) is not Number for one in args))
+    number.slack = slack if number.is_of_whole_numbers else None
+    number.bounds = [bound for one in args for bound in (one.bounds if type(one) is Number else [one])]
+    return number
 
 
 def _filled(data: Any, like: torch.Tensor) -> torch.Tensor:
@@ -213,11 +245,8 @@ def _arithmetic(name: str, is_reflected: bool) -> Any:
             _require(y != 0, "division by zero")
         if name == "pow" and not is_natural:
             _require(~((x < 0) & (y != y.trunc())) & ~((x == 0) & (y < 0)), "the power is not a real number")
-        result = Number(function(x, b if name == "pow" and type(b) in (int, float) else y), is_computed=True)
-        numbers = [one for one in (a, b) if type(one) is Number]
-        is_rounded = type(other) is float and float(numpy.float32(other)) != other
-        result.may_tie = any(one.may_tie or (is_rounded and not one.tensor.is_floating_point()) for one in numbers)
-        if name == "truediv" and not is_rounded and not any(one.is_computed for one in numbers):
+        result = _computed(function(x, b if name == "pow" and type(b) in (int, float) else y), function, a, b)
+        if name == "truediv" and not any(one.is_computed if type(one) is Number else is_rounded(one) for one in (a, b)):
             result.quotient = x.float(), y.float()
         return result
 
@@ -230,15 +259,16 @@ def _comparison(name: str) -> Any:
         if not isinstance(other, _PLAIN):
             return NotImplemented
         function = getattr(operator, name)
-        if self.quotient and type(other) is float and 0 < abs(other) < _MOST_PARTS:
-            top, bottom = Fraction(other).limit_denominator(_MOST_PARTS).as_integer_ratio()
-            if top / bottom == other:  # 7 / 10 >= 0.7 holds in Python, and products need no rounding to show it
-                x, y = self.quotient
-                return bool(function(torch.where(y < 0, -x, x) * bottom, y.abs() * top))
-        if self.may_tie or (type(other) is Number and other.may_tie):
-            x, y = self.tensor, _tensor(other, self.tensor)
-            torch._assert_async(~((x - y).abs() < y.abs() * _ROUNDING), _TIED)
-        if type(other) is float and not math.isnan(other) and (nearest := float(numpy.float32(other))) != other:
+        if self.quotient and (products := cross_products(*self.quotient, other)):
+            return bool(function(*products))
+        if all(one.is_of_whole_numbers for one in (self, other) if type(one) is Number):
+            # The rounding of a plain threshold is made up for below.
+            threshold = Estimate(_tensor(other, self.tensor)) if type(other) is float else _estimate(other, self.tensor)
+            if (tied := are_tied(_estimate(self, self.tensor), threshold)) is not None:
+                torch._assert_async(~tied, TIED)
+        is_bound = type(other) is float and any(type(bound) is float and bound == other for bound in self.bounds)
+        if is_rounded(other) and not math.isnan(other) and not is_bound:
+            nearest = float(numpy.float32(other))
             # Python compares in double. No float32 lies between the two, so only `nearest` itself needs care.
             if name in ("eq", "ne"):
                 return name == "ne"

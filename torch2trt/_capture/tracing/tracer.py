@@ -265,6 +265,15 @@ class Tracer(TorchFunctionMode):
     def _is_computed(self, tensor: torch.Tensor) -> bool:
         return self.recorder.real_value(tensor) is None
 
+    def _is_of_whole_numbers(self, tensor: torch.Tensor) -> bool:
+        """As a count that is added up in floats is. No float input and no table of floats goes into it."""
+        floats = {self.recorder.value_of(tensor)}
+        for node in reversed(self.recorder.graph.nodes):
+            if floats.intersection(node.outputs):
+                floats.difference_update(node.outputs)
+                floats.update(x for x in node.inputs if x.dtype.is_floating_point)
+        return all(x.constant is not None and not x.shape for x in floats if x.dtype.is_floating_point)
+
     def _read(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
         """A truth is left to the recorder, which also sees those that torch's own functions read."""
         self.reads_values, x = True, args[0]
@@ -274,7 +283,7 @@ class Tracer(TorchFunctionMode):
             x = x.reshape(()) if name == "item" else x
             if not x.is_complex() and not leaves(torch.SymInt, x.shape) and x.numel() <= MOST_LISTED:
                 self.path.number_lines.add(self._locator.here())
-                return listed(x)
+                return listed(x, self._is_of_whole_numbers(x))
         return self.recorder.read_values(function, args, kwargs)
 
     def _truth(self, function: Any, x: torch.Tensor) -> Any:

@@ -11,6 +11,7 @@ import torch
 
 from ..._base.errors import Location, Refused
 from ..._base.trees import leaves, map_leaves
+from ..._capture.slack import TIED, Estimate, are_tied, cross_products, is_rounded, slack_of
 from ..._capture.tracing import Recorder, Symbols, counterexamples
 from ..._ir.graph import Node, Value, call_op
 from ..._ir.schemas import by_name
@@ -34,6 +35,7 @@ _OF_TENSORS: dict[str, Callable[..., Any]] = {
     **{"==": torch.eq, "!=": torch.ne, "<": torch.lt, "<=": torch.le},
     **{"and": torch.logical_and, "or": torch.logical_or, "not": torch.logical_not},
 }
+_ON_FLOATS: dict[str, Callable[..., Any]] = {**_OF_TENSORS, "+": operator.add, "*": operator.mul}
 
 
 def rule(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -101,6 +103,8 @@ class Step:
             return found
         if size.op not in _OF_TENSORS:
             raise Refused(f"an engine cannot compute {size}")
+        if _compares_floats(size):
+            return self._compared(size)
         return _OF_TENSORS[size.op](*map(self.count, size.args))  # type: ignore[no-any-return]
 
     def is_real(self, value: Value, axes: Any = None) -> torch.Tensor:
@@ -156,7 +160,7 @@ class Step:
 
     def _in_integers(self, test: Size) -> Size:
         """3 * 0.1 > 0.3 holds in Python and not in float32, so the counts at which such a test holds are listed."""
-        if test.op not in ("<", "<=", "==", "!=") or not any(map(is_float, test.args)) or len(test.axes) != 1:
+        if not _compares_floats(test) or len(test.axes) != 1:
             return test
         grid, is_exhaustive = self._symbols.ranges.grid(test)
         ((name, lengths),) = grid.items()
@@ -166,6 +170,26 @@ class Step:
         length, spans = Size.axis(name), turns.reshape(-1, 2).tolist() or [[0, 0]]
         within = (Size("and", (Size("<=", (first, length)), Size("<", (length, end)))) for first, end in spans)
         return Size.chain("or", within)  # type: ignore[no-any-return]
+
+    def _compared(self, test: Size) -> Any:
+        """Floats that could not be listed. The call fails where their rounding would decide."""
+        function = _OF_TENSORS[test.op]
+        for order in (1, -1):
+            share, threshold = test.args[::order]
+            if isinstance(share, Size) and share.op == "/":
+                (x, of_x), (y, of_y) = map(self._estimate, share.args)
+                if of_x is of_y is None and (products := cross_products(x.float(), y.float(), threshold)):
+                    return function(*products[::order])
+        a, b = map(self._estimate, test.args)
+        truth, tied = function(a.value, b.value), are_tied(a, b)
+        return truth if tied is None else CHECKED(truth, tied, TIED)
+
+    def _estimate(self, size: Any) -> Estimate:
+        if not isinstance(size, Size) or not is_float(size) or size.op not in _ON_FLOATS:
+            return Estimate.rounded(self.count(size), is_float(size) if isinstance(size, Size) else is_rounded(size))
+        function, operands = _ON_FLOATS[size.op], list(map(self._estimate, size.args))
+        value = function(*(one.value for one in operands))
+        return Estimate(value, operands[0].slack if size.op == "float" else slack_of(value, function, *operands))
 
     def _bound(self, size: Any, is_upper: bool) -> Any:
         """The greatest or the least that a size can be, whatever the counts are."""
@@ -199,6 +223,10 @@ def _with_count(size: Any, count: Size) -> Any:
     if not isinstance(size, Size):
         return size
     return count if size.op == "axis" else Size(size.op, tuple(_with_count(arg, count) for arg in size.args))
+
+
+def _compares_floats(size: Size) -> bool:
+    return size.op in ("<", "<=", "==", "!=") and any(map(is_float, size.args))
 
 
 def _is_arithmetic(size: Any) -> bool:
