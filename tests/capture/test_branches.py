@@ -357,6 +357,8 @@ def test_a_tie_with_no_rounding_is_as_in_python():
 
     calls = [[hits - 0.5 - torch.arange(10.0)] for hits in range(11)]
     assert_matches_eager(model, *calls[0], also=calls[1:])
+    most = lambda x: x * 2 if (x > 0).sum().item() > x.shape[0] / 2 else x  # noqa: E731
+    assert_matches_eager(most, *calls[0], also=calls[1:], max_shapes=[(20,)])
 
 
 def test_a_number_equals_the_bound_that_it_was_held_to_and_other_floats_need_no_check():

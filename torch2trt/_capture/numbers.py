@@ -19,6 +19,7 @@ from .slack import TIED, Estimate, are_tied, cross_products, is_rounded, slack_o
 
 MOST_LISTED = 64  # by `tolist`
 _EXACT_ON_SIZES = ("RoundedSum", "RoundedProduct", "ToFloat", "FloorDiv")
+_HALVINGS = [2**power for power in range(11)]
 _PLAIN = (int, float, torch.SymInt, torch.SymFloat)
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "true_divide", "pow"}
 _TAKE_TENSORS = {
@@ -192,8 +193,13 @@ def _estimate(number: Any, like: torch.Tensor) -> Estimate:
     if type(number) is not torch.SymFloat:
         return Estimate.rounded(_tensor(number, like), is_rounded(number))
     size = number.node.expr
-    rounds = any(type(step).__name__ not in _EXACT_ON_SIZES for step in size.atoms(sympy.Function, sympy.Pow))
+    rounds = any(map(_may_round, size.atoms(sympy.Function, sympy.Pow)))
     return Estimate.rounded(_tensor(number, like), rounds or any(is_rounded(float(n)) for n in size.atoms(sympy.Float)))
+
+
+def _may_round(step: Any) -> bool:
+    name = type(step).__name__
+    return name not in _EXACT_ON_SIZES and not (name.endswith("TrueDiv") and step.args[1] in _HALVINGS)
 
 
 def _computed(result: torch.Tensor, function: Any, *operands: Any) -> Number:
@@ -209,7 +215,8 @@ def _extreme(beats: Any, args: Any) -> Number:
     for value, own in others:
         is_better = beats(value, best)
         if slack is not None or own is not None:
-            slack = torch.where(is_better, *(torch.zeros_like(best) if one is None else one for one in (own, slack)))
+            zero = torch.zeros_like(best)
+            slack = torch.where(is_better, zero if own is None else own, zero if slack is None else slack)
         best = torch.where(is_better, value, best)
     number = Number(best, *args, is_computed=any(type(one) is not Number for one in args))
     number.slack = slack if number.is_of_whole_numbers else None

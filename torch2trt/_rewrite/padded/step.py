@@ -171,9 +171,9 @@ class Step:
         within = (Size("and", (Size("<=", (first, length)), Size("<", (length, end)))) for first, end in spans)
         return Size.chain("or", within)  # type: ignore[no-any-return]
 
-    def _compared(self, test: Size) -> Any:
+    def _compared(self, test: Size) -> torch.Tensor:
         """Floats that could not be listed. The call fails where their rounding would decide."""
-        function = _OF_TENSORS[test.op]
+        function: Callable[..., torch.Tensor] = _OF_TENSORS[test.op]
         for order in (1, -1):
             share, threshold = test.args[::order]
             if isinstance(share, Size) and share.op == "/":
