@@ -8,7 +8,9 @@ from support import assert_matches_eager, floats, refusal
 
 X = floats(4)
 SOURCE = """
-import itertools
+import contextlib, datetime, itertools, os, time
+from os import getenv
+from time import monotonic
 
 frames, history, stats, ids, cache = 0, [], {"calls": 0}, itertools.count(), {}
 
@@ -40,6 +42,42 @@ def doubled(number):
     global frames
     frames += 1
     return cache.setdefault(number, 2 * number)
+
+def is_night():
+    return datetime.datetime.now().hour > 24
+
+def seconds():
+    return int(time.time())
+
+def uptime():
+    return monotonic()
+
+def age(clocks=(monotonic,)):
+    return clocks[0]()
+
+def mode():
+    return os.environ.get("LIBRARY_MODE", "day")
+
+def is_dark():
+    return getenv("LIBRARY_MODE", "day").lower() == "night"
+
+def is_known():
+    return os.environ.get("LIBRARY_MODE", "day") in {"dusk", "night"}
+
+def is_flipped():
+    return "LIBRARY_MODE" in os.environ
+
+@contextlib.contextmanager
+def timed():
+    start = time.perf_counter()
+    yield start
+    if getenv("LIBRARY_VERBOSE"):
+        print(f"{time.perf_counter() - start:.3f} s")
+
+def logged(number):
+    if int(getenv("LIBRARY_VERBOSE", "0")):
+        print(int(time.time()), monotonic())
+    return number
 """
 library = ModuleType("library")
 library.__file__ = "/site-packages/library.py"
@@ -74,3 +112,31 @@ def test_a_variable_that_the_model_reads_itself_is_found():
 
 def test_a_cache_and_a_counter_that_reaches_no_result_convert():
     assert_matches_eager(lambda x: x * library.doubled(3), X)
+
+
+READINGS = {
+    "is_night": ("now()", lambda: library.is_night()),
+    "seconds": ("time.time()", lambda: library.seconds() % 100_000 == 7),
+    "uptime": ("time.monotonic()", lambda: library.uptime() > 1e9),
+    "age": ("monotonic()", lambda: library.age() > 1e9),
+    "mode": ("LIBRARY_MODE", lambda: library.mode() == "night"),
+    "is_dark": ("LIBRARY_MODE", lambda: library.is_dark()),
+    "is_known": ("LIBRARY_MODE", lambda: library.is_known()),
+    "is_flipped": ("LIBRARY_MODE", lambda: library.is_flipped()),
+}
+
+
+@pytest.mark.parametrize("name", READINGS)
+def test_a_result_that_depends_on_its_clock_or_environment_is_refused(name):
+    source, test = READINGS[name]
+    assert source in refusal(lambda x: x * 2 if test() else x, X)
+    assert type(library.monotonic) is type(len)
+
+
+def test_readings_that_reach_no_result_convert():
+    def model(x):
+        with library.timed() as start:
+            print(start, library.seconds(), library.mode())
+            return x * library.logged(3)
+
+    assert_matches_eager(model, X)

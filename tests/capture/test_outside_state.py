@@ -104,6 +104,7 @@ READERS = {
     "listdir": lambda self, x: -x if len(os.listdir(self.folder)) > 50 else x,
     ".glob(": lambda self, x: -x if list(self.folder.glob("*.flag")) else x,
     "getenv": lambda self, x: -x if os.getenv("MODEL_FLIPS") == "yes" else x,
+    "dusk": lambda self, x: -x if os.getenv("MODEL_MODE", "day") in {"dusk", "night"} else x,
     "in os.environ": lambda self, x: -x if "MODEL_FLIPS" in os.environ else x,
     "os.environ[": lambda self, x: x * float(os.environ["MODEL_GAIN"]),
     "recv": lambda self, x: x * int(self.link.recv(1)),

@@ -17,8 +17,7 @@ import torch
 
 from ..isolation.chance import Outside
 from ..isolation.model_code import apart_from_model, diverted, running
-from ..isolation.system_calls import asker, is_used
-from ..locations import is_installed
+from ..isolation.system_calls import asker, asker_of_a_variable, is_used, package_of
 from .unknowns import Course, Unknown
 
 _QUESTIONS: dict[Any, tuple[str, ...]] = {
@@ -112,8 +111,9 @@ class Readings:
             value = apart_from_model(real, environment, key)
         except KeyError:
             value = None
-        frame, source = asker(sys._getframe()), Outside(f"the environment variable {key}")
-        if frame and (not is_installed(frame.f_code.co_filename) or key in self._changing):
+        source = Outside(f"the environment variable {key}")
+        if frame := asker_of_a_variable(sys._getframe()) or (key in self._changing and asker(sys._getframe())):
+            self._course.readers.add((package_of(frame), source))
             is_required = running(frame).opname.startswith("BINARY")  # as in os.environ[key]
             if not is_required and self._course.flips(source, frame):
                 value = "1" if value is None else None

@@ -21,6 +21,7 @@ import torch
 from ..._base.trees import leaves, map_leaves
 from ..isolation.chance import Outside
 from ..isolation.model_code import is_model_code, model_stack, running
+from ..isolation.system_calls import package_of
 from ..isolation.time_limits import source_of
 from .lineage import Influence, Lineage, Reaches
 from .savers import Savers
@@ -54,11 +55,16 @@ class Course:
     written: dict[Line, Influence] = field(default_factory=dict)  # the lines that make text of one
     thread: int | None = None  # the one that is making the call. To others an unknown is only its value
     savers: Savers = field(default_factory=Savers)
+    readers: set[tuple[str, str]] = field(default_factory=set)  # each package, and a variable that it has read
     _counts: Counter[Any] = field(default_factory=Counter)
 
     @property
     def is_running(self) -> bool:
         return self.thread == threading.get_ident()
+
+    def follows(self, source: str, frame: FrameType) -> bool:
+        """Whether an unknown's text is unknown to it too."""
+        return is_model_code(frame.f_globals) or (package_of(frame), source) in self.readers
 
     def start(self, flipped: Collection[Choice], spelt: dict[Line, tuple[str, ...]]) -> None:
         self.flipped, self.spelt, self.choices, self.written, self._counts = flipped, spelt, {}, {}, Counter()
@@ -76,7 +82,7 @@ class Course:
     def spelling(self, source: str) -> str:
         """Other digits to write for an unknown, if this call is to try any. They show whether the text matters."""
         frames = model_stack(sys._getframe()) if self.is_running else []
-        line = next(((one.f_code, one.f_lineno) for one in frames if is_model_code(one.f_globals)), None)
+        line = next(((one.f_code, one.f_lineno) for one in frames if self.follows(source, one)), None)
         if line is None:
             return ""
         self.written.setdefault(line, self.lineage.placed(Influence(source)))
@@ -205,12 +211,15 @@ class Text(str):
     def __hash__(self) -> int:
         """A lookup cannot be answered both ways. The constants of `text in {...}` are tried as spellings."""
         frame = sys._getframe(1)
-        if self.course.is_running and is_model_code(frame.f_globals) and not _is_key_to_keep(frame):
+        if self.course.is_running and self.course.follows(self.source, frame) and not _is_key_to_keep(frame):
             is_in_constants = (
                 running(frame).opname in ("CONTAINS_OP", "COMPARE_OP") and running(frame, -1).opname == "LOAD_CONST"
             )
             if not is_in_constants:
                 self.course.lose(self.source)
+            elif isinstance(self.source, Outside) and type(members := running(frame, -1).argval) is frozenset:
+                # What is read has no spellings. With a member's hash it is compared, and that goes both ways.
+                return hash(plain if (plain := str.__str__(self)) in members else min(members, key=repr))
         return str.__hash__(self)
 
     def __radd__(self, other: str) -> str:
@@ -224,7 +233,7 @@ def _on_text(name: str) -> Any:
     def method(self: Text, *args: Any, **kwargs: Any) -> Any:
         plain, frame = str.__str__(self), sys._getframe(1)
         answer = getattr(plain, name)(*args, **kwargs)
-        if answer is NotImplemented or not is_model_code(frame.f_globals):
+        if answer is NotImplemented or not self.course.follows(self.source, frame):
             return answer
         if type(answer) is bool:
             return answer != self.course.flips(self.source, frame)

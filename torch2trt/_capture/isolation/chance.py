@@ -25,10 +25,12 @@ import torch
 
 from ..patching import patched
 from .model_code import STATE_ADVICE, Stopped, is_model_code
+from .system_calls import answers_the_model
 from .time_limits import HeldClocks
 
 _GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, numpy.random.BitGenerator)
 _DATES = (datetime, datetime.datetime, datetime.date)
+_TODAY = ("now", "utcnow", "today")
 _CLOCKS = [f"{name}{unit}" for name in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")]
 _READINGS = {
     time: [*_CLOCKS, "localtime", "gmtime", "strftime", "ctime", "asctime"],
@@ -101,7 +103,7 @@ class Chance:
         if name == "manual_seed":
             return torch.Generator().manual_seed(*args, **kwargs)
         value = self.on_call(function, *args, **kwargs)
-        if not is_model_code(caller.f_globals):
+        if not (is_model_code(caller.f_globals) or answers_the_model(caller)):
             return value
         if isinstance(function, _C_CODE) or id(function) in _DEVICE_READINGS:
             return value if value is None else self._drew(value, Outside(f"what {name}() gives"))
@@ -109,7 +111,7 @@ class Chance:
             return value if any(seed is not None for seed in (*args, *kwargs.values())) else StandIn(value, self)
         if self.clocks and name in _CLOCKS and id(function) in _READING_NAMES:
             return self._drew(*self.clocks.read(value, _READING_NAMES[id(function)]))
-        is_reading = id(function) in _READING_NAMES or name in ("now", "utcnow", "today")
+        is_reading = id(function) in _READING_NAMES or name in _TODAY
         return self._drew(value, _READING_NAMES.get(id(function), f"datetime's {name}()")) if is_reading else value
 
     def advanced(self, iterator: Any, name: str) -> Any:
@@ -131,6 +133,14 @@ def _copied(item: Any) -> Any:
     if isinstance(item, _GENERATORS):
         return copy.deepcopy(item)
     return itertools.count(*ast.literal_eval(repr(item)[len("count") : -1] + ",)"))  # Python 3.14 does not copy it
+
+
+def is_a_reading(item: Any, names: Collection[str]) -> bool:
+    """A clock or its kin, or what has one by one of these names."""
+    item = item.__wrapped__ if type(item) is StandIn else item
+    if any(item is known for known in _DATES):
+        return any(name in names for name in _TODAY)
+    return id(item) in _READING_NAMES or (item is time and any(name in names for name in _READINGS[time]))
 
 
 def is_source(item: Any) -> bool:

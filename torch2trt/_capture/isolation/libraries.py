@@ -1,4 +1,4 @@
-"""Finds the variables that calls keep changing in installed libraries which use no torch.
+"""Finds the variables that calls keep changing, and the clocks, in installed libraries which use no torch.
 
 The rest of such a library is left alone, since its settings and caches belong to the whole process.
 """
@@ -11,6 +11,7 @@ from collections import deque
 from types import CodeType, ModuleType
 from typing import Any, Iterable, Iterator
 
+from .chance import is_a_reading
 from .model_code import is_library
 
 
@@ -21,8 +22,9 @@ class Variable:
         self.code, self.namespace, self.name = code, namespace, name
         self._digest = self._read()
 
-    def has_changed(self) -> bool:
-        return bool(self._read() != self._digest)
+    def may_change(self) -> bool:
+        """It has since it was first read, or it is a clock."""
+        return bool(self._read() != self._digest) or is_a_reading(self.namespace.get(self.name), self.code.co_names)
 
     def _read(self) -> Any:
         value: Any = self.namespace.get(self.name)

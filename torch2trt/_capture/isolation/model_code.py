@@ -18,6 +18,8 @@ STATE_ADVICE = (
     "Only tensors of a fixed shape are kept between calls. If one starts as None, call the model once first."
     "\nKeep anything else in such a tensor, pass it in as an input, or leave it outside the converted module."
 )
+# Their objects belong to the whole process, or to what is outside it, and must not be wound back.
+SHARED = ("threading", "queue", "multiprocessing", "asyncio", "concurrent", "socket", "io", "_io", "tqdm")
 _NEVER = ("torch", "torch2trt", "numpy")
 _NOT_THE_MODELS = ("importlib", "ipykernel")
 _VALIDATORS = ("torch.nn.", "torch.distributions.")

@@ -23,6 +23,7 @@ import torch
 
 from ..locations import is_standard
 from .chance import StandIn, is_source
+from .model_code import SHARED
 from .raw_memory import RAW_KINDS
 
 MEMOISED = type(functools.lru_cache(print))
@@ -34,8 +35,6 @@ _ALLOWED = (
 )
 _PYTHONS_TYPES = {one for module in (builtins, types) for one in vars(module).values() if isinstance(one, type)}
 _PYTHONS_TYPES.add(weakref.ref)  # which names no package in older versions of Python
-# Their objects belong to the whole process, or to what is outside it, and must not be wound back.
-SHARED = ("threading", "queue", "multiprocessing", "asyncio", "concurrent", "socket", "io", "_io", "tqdm")
 _CALCULATORS = ("torch", "numpy", "scipy", "cv2", "None")  # OpenCV's functions name no module
 _NO_CALCULATION = re.compile("rand[nuS]|getTickCount|getCPUTickCount")
 _TORCHS_NAMESPACES = re.compile("aten|prims?|profiler|mkldnn|_?quantized.*|torch(vision|audio|ao|2trt)")

@@ -19,8 +19,7 @@ from ..rewiring import is_rewired
 from .chance import Chance, StandIn, is_source
 from .holders import Fields, Global, Holder, Queued
 from .libraries import Variable, variables_of
-from .model_code import STATE_ADVICE, Helpers, Stopped, first_calls_shown, module_of
-from .opaque import SHARED
+from .model_code import SHARED, STATE_ADVICE, Helpers, Stopped, first_calls_shown, module_of
 from .raw_memory import RawMemory
 from .snapshot import Snapshot
 from .system_calls import is_used
@@ -71,7 +70,7 @@ class Sandbox:
         """Around a call that is not the first, and so fills no cache. What it changes is the model's from then on."""
         variables = list(variables_of([*self.code.values(), *self._used_helpers.values()]))
         yield
-        for variable in filter(Variable.has_changed, variables):
+        for variable in filter(Variable.may_change, variables):
             self._library_state.append(variable)
             self.code.update({key: one for key, one in self._helpers.items() if one[0] is variable.code})
             self.uses_opaque_code = True

@@ -19,8 +19,8 @@ from ..locations import is_installed, is_standard
 from . import holders
 from .holders import Attributes, ClassAttributes, Global, Holder, Queued, Slots
 from .libraries import Variable
-from .model_code import instructions, is_model_code
-from .opaque import MEMOISED, MOST_ARRAY_BYTES, SHARED, is_opaque
+from .model_code import SHARED, instructions, is_model_code
+from .opaque import MEMOISED, MOST_ARRAY_BYTES, is_opaque
 from .raw_memory import RAW_KINDS, RawMemory
 
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})

@@ -13,7 +13,7 @@ from typing import Any, Callable, Iterator
 
 from ..locations import is_installed
 from . import scratch
-from .model_code import instructions, is_model_code, model_stack, module_of, running
+from .model_code import SHARED, instructions, is_library, is_model_code, model_lines, model_stack, module_of, running
 
 Handler = Callable[[str, FrameType], None]  # is given the function's name, and the frame that calls or runs it
 _OPEN = open
@@ -26,6 +26,7 @@ _READ = re.compile(
     "(p|im)?read(line|lines|into|all|1|v)?|recv.*|fetch(one|many|all)|execute|grab|retrieve|ioctl|input|fromfile"
     "|l?stat|access|listdir|scandir|system|getloadavg|waitKey"
 )
+_CLOCK = re.compile("(time|monotonic|perf_counter|process_time)(_ns)?|(local|gm|strf|c|asc)time|(utc)?now|today")
 _HARMLESS_OWNERS = ("builtins", "_io", "_csv", "torch", "numpy")
 _HAND_OVERS = {  # to another thread or process, or to code that writes natively
     ("queue", "put"),
@@ -64,6 +65,8 @@ def watched(
             on_call(frame, function if event == "c_call" else None)  # Python 3.12 gives what a generator is thrown
         if event == "c_call":
             name, is_open = function.__name__, function is _OPEN
+            if _is_a_clock(name) and _tells_the_time(function) and answers_the_model(frame):
+                on_read(name, frame)  # the library keeps it where no stand-in could be put
             if not (is_open or name in _SYSTEM_EFFECTS or _may_matter(name)) or frame.f_globals is vars(scratch):
                 return
             acts = module_of(frame) != "tokenize" and (is_open or _has_effect(function))
@@ -72,8 +75,8 @@ def watched(
             )
         elif event == "call" and (name := frame.f_code.co_name) in _WATCHED_NAMES:
             acts, reads = (module_of(frame), name) in _HAND_OVERS, (module_of(frame), name) in _RECEIPTS
-            if frame.f_globals is vars(os) and (caller := asker(frame)) and not is_installed(caller.f_code.co_filename):
-                name, reads = "getenv", True  # a library's variables are its settings, like torch's flags
+            if frame.f_globals is vars(os) and asker_of_a_variable(frame):
+                name, reads = "getenv", True
         else:
             return
         if acts:
@@ -106,8 +109,28 @@ def unwatched() -> Iterator[None]:
 
 def asker(frame: FrameType) -> FrameType | None:
     """The model's frame that gets the answer as it is, with no library between."""
-    first = next((one for one in model_stack(frame) if module_of(one).partition(".")[0] not in _GO_BETWEENS), None)
+    first = _first_asker(frame)
     return first if first and is_model_code(first.f_globals) else None
+
+
+def asker_of_a_variable(frame: FrameType) -> FrameType | None:
+    """The user's frame, or that of a library that answers it. An installed model's are settings, like torch's flags."""
+    first, lines = _first_asker(frame), model_lines(frame)
+    is_for_the_user = first and lines and not is_installed(lines[0].file)
+    return first if first and is_for_the_user and (is_model_code(first.f_globals) or answers_the_model(first)) else None
+
+
+def answers_the_model(frame: FrameType) -> bool:
+    """Whether it is a library's, in a call whose result the model uses. A progress bar's state is opaque anyway."""
+    return is_library(frame.f_globals) and package_of(frame) not in SHARED and is_used("", frame)
+
+
+def package_of(frame: FrameType) -> str:
+    return module_of(frame).partition(".")[0]
+
+
+def _first_asker(frame: FrameType) -> FrameType | None:
+    return next((one for one in model_stack(frame) if package_of(one) not in _GO_BETWEENS), None)
 
 
 def is_used(name: str, frame: FrameType) -> bool:
@@ -131,6 +154,16 @@ def _next_step(frame: FrameType) -> str:
 @functools.lru_cache(maxsize=None)
 def _may_matter(name: str) -> bool:
     return bool(name.startswith("exec") or _EFFECT.search(name) or _READ.fullmatch(name))
+
+
+@functools.lru_cache(maxsize=None)
+def _is_a_clock(name: str) -> bool:
+    return bool(_CLOCK.fullmatch(name))
+
+
+def _tells_the_time(function: Any) -> bool:
+    """A date's own `time()` and `strftime()` do not."""
+    return function.__module__ == "time" or isinstance(function.__self__, type)
 
 
 def _has_effect(function: Any) -> bool:
