@@ -142,7 +142,7 @@ class TRTModule(torch.nn.Module):
         arguments, run = executor.signature.bind(inputs, named), self._run or executor
         if self._carried is None:
             return run(arguments, self.cuda_graphs, self.check_int64)
-        return self._carried.step(run, arguments, self.cuda_graphs, self.check_int64)
+        return self._carried.step(executor.signature, run, arguments, self.cuda_graphs, self.check_int64)
 
     def get_state(self) -> dict[str, torch.Tensor]:
         """Copies of the tensors that it keeps from call to call, by the model's names for them, if it has any."""

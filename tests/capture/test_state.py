@@ -23,6 +23,7 @@ from support import (
     refusal,
     runner,
 )
+from support.stepping import evaluated_calls
 from torch2trt._build.int8.steps import Steps
 from torch2trt._driver.opening import opened
 from torch2trt._tools.entrance import options_for
@@ -122,6 +123,61 @@ def test_a_tensor_that_is_only_handed_on_is_state_too():
 
     model = Keeper(step, **dict.fromkeys(["first", "second", "third"], zeros()))
     assert_follows_eager(model, [floats(2, 3) for _ in range(5)])
+
+
+def keeps_its_input(self, x):
+    result, self.a = x - self.a, x
+    return result
+
+
+def returns_its_state(self, x):
+    self.a = self.a / 2 + x
+    return self.a
+
+
+@pytest.mark.parametrize("step", [keeps_its_input, returns_its_state])
+def test_the_callers_writes_reach_the_state_as_in_eager(step):
+    def results(run):
+        buffer = zeros()
+        with torch.inference_mode():
+            return [run(buffer.copy_(X * n)).mul_(3).clone() for n in range(1, 4)]
+
+    model = as_module(Keeper(step, a=zeros()))
+    assert_same(results(runner(convert(model, X))), results(model), 1e-6)
+
+
+def keeps_a_row(self, x):
+    result, self.row = x - self.row, x[0]
+    return result
+
+
+def keeps_two_frames(self, x):
+    result, self.a, self.b = x - self.b, x, self.a
+    return result
+
+
+def keeps_a_key_frame(self, x):
+    result = x - self.a
+    if x.mean() > 50:
+        self.a = x
+    return result
+
+
+@pytest.mark.backend
+@pytest.mark.parametrize(("step", "later"), [(keeps_a_row, 0), (keeps_two_frames, 1), (keeps_a_key_frame, 3)])
+def test_a_write_that_the_state_cannot_follow_fails_the_call(step, later):
+    model = as_module(Keeper(step, a=zeros(), b=zeros(), row=zeros(3)))
+    converted, frame = convert(model, X), on_device(X + 100)
+    with evaluated_calls(lambda: [converted]):
+        run = copy.deepcopy(converted)
+        for x in [frame, *(on_device(X * n) for n in range(later))]:
+            assert_same(run(x), model(x), 1e-6)
+        frame.data.neg_()
+        with pytest.raises(ValueError, match="An earlier call's input_0 has been written to") as caught:
+            run(frame)
+        assert "It is kept as self." in str(caught.value)
+        run.reset_state()
+        assert_same(run(frame), frame, 0)
 
 
 def test_a_function_may_keep_its_state_in_a_closure():

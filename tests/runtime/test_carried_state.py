@@ -59,7 +59,7 @@ def assert_has_made(module, calls):
 def test_the_state_can_be_read_set_and_reset(tally):
     first, _ = tally(*call())
     earlier = tally.get_state()
-    first.zero_()  # neither a result nor what was read is the state itself
+    tally.get_state()["total"].zero_()  # what was read is not the state itself
     x, place = call()
     tally(x, place=place)
     assert_has_made(tally, 2)
@@ -67,7 +67,7 @@ def test_the_state_can_be_read_set_and_reset(tally):
     assert_has_made(tally, 1)
     tally.reset_state()
     assert_has_made(tally, 0)
-    assert not first.any()
+    assert first.tolist() == [2, 3, 4]
     assert "state total: float32[3]" in repr(tally)
 
 

@@ -50,6 +50,7 @@ def signature_for(request: Request, graph: Graph, trims: Sequence[Any]) -> Signa
         [condition for condition in captured.conditions if condition.test.axes <= input_axes],
         written_inputs=captured.written_inputs,
         state=[slot.name for slot in captured.state],
+        aliases=captured.aliases,
         parameters=parameters,
         keyword_only=keyword_only,
         dla_core=request.placement.core if request.placement else 0,

@@ -7,7 +7,7 @@ asks eager what a trace cannot see, with the help of `hidden_state`. `isolation`
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Sequence
 
 import torch
@@ -56,6 +56,7 @@ class Capture:
     needs_dense: str = ""  # why the graph holds only for dense inputs
     follows_values_at: Location | None = None  # a branch or a number that ONNX's exporter would freeze
     state: Sequence[Slot] = ()  # the graph's last inputs, all of which are written
+    aliases: dict[str, dict[str, Any]] = field(default_factory=dict)  # as in a `Signature`
     reordered: Graph | None = None  # as 1.0.0 traced its float arithmetic on sizes, to know its calibrations
 
     def part(self, values: Sequence[Value]) -> Capture:
@@ -67,6 +68,7 @@ class Capture:
             output_structure=Structure(["list", [["tensor", number] for number in range(len(values))]]),
             conditions=[condition for condition in self.conditions if condition.test.axes <= axes],
             written_inputs=[],
+            aliases={},
         )
 
 
@@ -148,4 +150,5 @@ def _capture(
     bare = [Run(run.label, run.inputs, run.lengths, steps=run.steps, is_sample=run.is_sample) for run in runs]
     for run in runs:  # tracers refer to each other, and so keep these until the next garbage collection
         run.results, run.inputs_after = [], []
-    return replace(captured, runs=bare, state=state), rehearsal.ledger.further_slots()
+    ledger = rehearsal.ledger
+    return replace(captured, runs=bare, state=state, aliases=ledger.aliases()), ledger.further_slots()

@@ -50,6 +50,9 @@ class Signature:
     limits: dict[str, Limit] = field(default_factory=dict)  # by name, of the inputs that can make the engine go wrong
     from_plugins: list[str] = field(default_factory=list)  # the outputs that a plugin writes and no layer reads
     state: list[str] = field(default_factory=list)  # the names of the last inputs, which the module supplies and keeps
+    # By name, the state that shares memory in eager: "with" which given inputs and results, counted together; whether
+    # it "is_whole" and always the first of those; "from" which state it may be handed on; and "where" it is kept.
+    aliases: dict[str, dict[str, Any]] = field(default_factory=dict)
     mixes_rows: str | None = None  # why unrelated calls cannot share a batch. Empty if they can, None if not recorded
 
     @property
@@ -75,6 +78,7 @@ class Signature:
             written_inputs=self.written_inputs[:end],
             output_shapes=self.output_shapes[:end],
             state=[],
+            aliases={},
         )
 
     @property
@@ -258,7 +262,7 @@ class Signature:
     def to_dict(self) -> dict[str, Any]:
         """Plain containers only, so that `torch.load(weights_only=True)` reads it."""
         return {
-            **{name: value for name, value in vars(self).items() if name != "state" or value},
+            **{name: value for name, value in vars(self).items() if name not in ("state", "aliases") or value},
             "inputs": [port.to_dict() for port in self.inputs],
             "outputs": [{**vars(port), "dtype": dtype_name(port.dtype)} for port in self.outputs],
             "input_structure": self.input_structure.tree,

@@ -13,6 +13,8 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 import torch
 
 from .._base.errors import tensor_text
+from .._ir.signature import Signature
+from .aliases import Aliases
 
 
 class State:
@@ -21,16 +23,22 @@ class State:
         self.device = device or torch.device("cpu")
         self._lock = threading.Lock()
         self._tensors = _copies(values, self.device)
+        self._aliases = Aliases(self._tensors)
         self._stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
 
-    def step(self, run: Callable[..., Any], arguments: Sequence[Any], *options: Any) -> Any:
+    def step(self, signature: Signature, run: Callable[..., Any], arguments: Sequence[Any], *options: Any) -> Any:
         """`run` takes a call's arguments with the state after them, as an executor does."""
         with self._turn():
-            return run([*arguments, *self._tensors.values()], *options)
+            arguments = [*arguments, *self._tensors.values()]
+            if signature.aliases and not self._is_captured():
+                return self._aliases.step(signature, run, arguments, *options)
+            self._aliases.forget(signature.aliases)  # a graph's replays go on from the state itself
+            return run(arguments, *options)
 
     def read(self, device: torch.device | None = None) -> dict[str, torch.Tensor]:
         """Copies, of one moment between calls."""
         with self._turn():
+            self._aliases.catch_up()
             return _copies(self._tensors, device or self.device)
 
     def write(self, values: Mapping[str, torch.Tensor]) -> None:
@@ -38,6 +46,10 @@ class State:
         with self._turn(), torch.no_grad():
             for name, value in _copies(values, self.device).items():
                 self._tensors[name].copy_(value)
+            self._aliases.forget(values)
+
+    def _is_captured(self) -> bool:
+        return self._stream is not None and torch.cuda.is_current_stream_capturing()
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
@@ -45,9 +57,9 @@ class State:
         with self._lock:
             if self._stream is not None:
                 stream = torch.cuda.current_stream(self.device)
-                if stream != self._stream and not torch.cuda.is_current_stream_capturing():
+                if stream != self._stream and not self._is_captured():
                     stream.wait_stream(self._stream)
-                    for tensor in self._tensors.values():
+                    for tensor in (*self._tensors.values(), *self._aliases.tensors()):
                         tensor.record_stream(stream)
                     self._stream = stream
             yield

@@ -36,7 +36,11 @@ def reference(converted: TRTModule) -> Callable[..., Any]:
         )
     signature, evaluate = engine.signature, with_digits_checked(engine.signature, evaluated(engine))
     state = State(converted.get_state(), None)
-    return lambda *inputs, **named: state.step(evaluate, signature.bind(inputs, named), converted.check_int64)
+
+    def call(*inputs: Any, **named: Any) -> Any:
+        return state.step(signature, evaluate, signature.bind(inputs, named), converted.check_int64)
+
+    return call
 
 
 def evaluated(engine: Engine) -> Callable[..., Any]:

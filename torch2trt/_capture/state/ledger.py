@@ -28,6 +28,8 @@ class Ledger:
     written_slots: set[int] = field(default_factory=set)
     handed_on: set[tuple[int, int]] = field(default_factory=set)  # the first one's memory is left in the second
     left_shared: set[int] = field(default_factory=set)
+    # For each path, the caller's inputs and results that have a slot's memory, and whether each is that very tensor.
+    callers: dict[int, list[dict[int, bool]]] = field(default_factory=dict)
 
     def further_slots(self) -> list[Slot]:
         """Those that are written, or read and replaced. One that is only moved into a slot shows once that is known."""
@@ -47,6 +49,24 @@ class Ledger:
                 for one in place.neighbours() or [place]:
                     if one.path in self.rebound or one.original is place.original:
                         yield [one], self.rebound.get(one.path, (one, location))[1]
+
+    def aliases(self) -> dict[str, dict[str, Any]]:
+        """The slots that the caller can write to, through a tensor of this call or an earlier one."""
+        exposed = [number for number, paths in self.callers.items() if any(paths)]
+        for number in exposed:  # which grows by the slots that those are handed on to
+            exposed += sorted({new for old, new in self.handed_on if old == number} - set(exposed))
+        found = {}
+        for number in exposed:
+            slot, (first, *others) = self.slots[number], self.callers[number]
+            is_last = all(new == number for old, new in self.handed_on if old == number)
+            is_whole = is_last and list(first.values()) == [True] and all(path == first for path in others)
+            found[slot.name] = {
+                "with": sorted(set(first).union(*others)),
+                "is_whole": is_whole,
+                "from": [self.slots[old].name for old in exposed if (old, number) in self.handed_on and not is_whole],
+                "where": f"as {slot.places[0].name} {slot.location.with_source()}",
+            }
+        return found
 
     def shared_writes(self) -> Iterator[Problem]:
         """An engine keeps each slot apart. In eager, a write in place shows in all that share its memory."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any, Sequence
 
+import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ..._base.errors import Location
@@ -29,8 +30,8 @@ def note_other_tensors(ledger: Ledger, holders: Sequence[Holder], recorder: Reco
         ledger.rebound.setdefault(place.path, (place, _origin(place.read(), recorder)))
 
 
-def note_slots(ledger: Ledger, carrier: Carrier, recorder: Recorder) -> None:
-    """After a call that has returned."""
+def note_slots(ledger: Ledger, carrier: Carrier, recorder: Recorder, callers: Sequence[torch.Tensor]) -> None:
+    """After a call that has returned. `callers` are the inputs that it was given, and its results."""
     before, after = (list(map(recorder.storage_of, side)) for side in (carrier.before, carrier.after))
     for number, (old, new) in enumerate(zip(carrier.before, carrier.after)):
         if recorder.first_write_to(old):
@@ -39,6 +40,8 @@ def note_slots(ledger: Ledger, carrier: Carrier, recorder: Recorder) -> None:
             ledger.handed_on.add((before.index(after[number]), number))
         if after.count(after[number]) > 1 or recorder.is_held_elsewhere(new):
             ledger.left_shared.add(number)
+        shared = {place: x is new for place, x in enumerate(callers) if recorder.storage_of(x) == after[number]}
+        ledger.callers.setdefault(number, []).append(shared)
     if carrier.slots:  # a tensor that no holder has may share their memory too
         ledger.read.update((id(x.constant), x.constant) for x in recorder.graph.constants() if x.constant is not None)
 

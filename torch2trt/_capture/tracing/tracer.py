@@ -173,12 +173,13 @@ class Tracer(TorchFunctionMode):
                     recording, branching = self.recorder.recording(), self._branching(visit)
                     with followed, disguised, files_spared(), routed, recording, self, branching:
                         result = self._rehearsal.call(fakes)
-                    self._take_result(result)
+                    results = self._take_result(result)
                 finally:  # a trace may have stopped only because it took the state for constants
                     note_other_tensors(ledger, holders, self.recorder)
                 for holder in holders:
                     self._refuse_rebindings(holder)
-                note_slots(ledger, self._rehearsal.carrier, self.recorder)
+                given = fakes[: len(fakes) - len(ledger.slots)]
+                note_slots(ledger, self._rehearsal.carrier, self.recorder, [*given, *results])
         except CaptureStopped as stop:
             self.recorder.problems.append(stop.problem)
         except Stopped as stop:  # on a path that no eager run took
@@ -299,22 +300,23 @@ class Tracer(TorchFunctionMode):
             self.symbols.new_axis(name, port.min_shape[axis], port.max_shape[axis], port.max_shape[axis])
         return port.shape
 
-    def _take_result(self, result: Any) -> None:
+    def _take_result(self, result: Any) -> list[torch.Tensor]:
         where = self.path.questions[-1].location if self.path.questions else Location()
         try:
-            structure, tensors = Structure.of(result, "result")
+            structure, results = Structure.of(result, "result")
         except NotRepresentable as error:
             kind = "a dynamic size" if isinstance(error.value, SYMBOLIC) else f"a {error.value.__class__.__name__}"
             what = f"The model's {error.path} is {kind}, which an engine cannot return."
             raise CaptureStopped(Problem(what, where, _RESULT_ADVICE)) from error
-        if not tensors:
+        if not results:
             raise CaptureStopped(Problem("The model returns no tensor.", where))
         with self.recorder.recording(), self.symbols.inside_torch():
-            tensors = self.path.with_empties(tensors)
+            tensors = self.path.with_empties(results)
         if self._assertions and self.path.is_straight:
             tensors = self._with_assertions(tensors)
         self.recorder.graph.outputs = [self.recorder.value_of(tensor) for tensor in tensors]
         self.output_structure = structure
+        return results
 
     def _with_assertions(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """The smallest result carries them, since that costs a pass over it."""
