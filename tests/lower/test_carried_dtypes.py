@@ -190,6 +190,12 @@ def test_float64_whose_rounding_decides_a_step_of_whole_numbers_is_refused(name)
     assert_points_at(text, name)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_float_input_is_taken_for_whole_numbers_if_its_sample_holds_those(dtype):
+    assert "needs float64 to round" in refusal(TIED["truncated"], torch.tensor([1, 2], dtype=dtype))
+    assert_matches_eager(TIED["truncated"], torch.tensor([1.5, 2.5], dtype=dtype))
+
+
 def test_float64_of_whole_numbers_converts_where_float32_takes_the_same_steps():
     def model(n):
         wide = n.double()

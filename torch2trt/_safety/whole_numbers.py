@@ -8,7 +8,7 @@ numbers alone gets a pool of the values that it may hold, and the ops run on tho
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Collection, NamedTuple, Sequence
 
 import torch
 
@@ -39,15 +39,17 @@ class _Pool(NamedTuple):
     narrow: torch.Tensor
 
 
-def first_tie(graph: Graph, ranges: AxisRanges, lengths: Lengths, most_values: int) -> Tie | None:
-    """Among the results that have fewer than `most_values` values at these lengths."""
+def first_tie(
+    graph: Graph, ranges: AxisRanges, lengths: Lengths, most_values: int, whole: Collection[Value]
+) -> Tie | None:
+    """Among the results with fewer than `most_values` values at these lengths. `whole` floats count as integers."""
 
     def is_small(y: Value) -> bool:
         shape = (evaluate(n, {**dict.fromkeys(ranges.bounds, 1), **lengths}) for n in y.shape)
         return bool(math.prod(shape) < most_values)
 
     suspects = {node for node in graph.nodes if _is_a_step(node) and is_small(node.outputs[0])}
-    nodes, trial = graph.pruned([node.outputs[0] for node in suspects]).nodes, _Trial(ranges)
+    nodes, trial = graph.pruned([node.outputs[0] for node in suspects]).nodes, _Trial(ranges, whole)
     last_readers = {x: node for node in nodes for x in node.inputs}
     for node in nodes:
         with unless_eager_rejects(ArithmeticError):  # such as an integer divided by 0
@@ -66,8 +68,8 @@ def _is_a_step(node: Node) -> bool:
 
 
 class _Trial:
-    def __init__(self, ranges: AxisRanges) -> None:
-        self._ranges = ranges
+    def __init__(self, ranges: AxisRanges, whole: Collection[Value]) -> None:
+        self._ranges, self._whole = ranges, whole
         self._pools: dict[Value, _Pool] = {}
         self._lengths: dict[str, Any] = {}
         self._generator = torch.Generator().manual_seed(0)
@@ -159,6 +161,8 @@ class _Trial:
         if x.constant is not None and x.constant.numel():
             places = torch.randint(x.constant.numel(), (2, _DRAWS), generator=self._generator, device="cpu")
             self._set(x, _of(x.constant.detach().cpu().flatten()[places]))
+        elif x in self._whole:
+            self._set(x, self._drawn(_DRAWS))
         elif not x.dtype.is_floating_point:
             self._set(x, self._drawn(1 if x.dtype == torch.bool else torch.iinfo(x.dtype).max))
         return self._pools.get(x)
