@@ -242,3 +242,34 @@ PLATEAUS = {
 def test_the_ascent_passes_an_op_that_has_no_slope(name):
     model = as_module(Net(lambda x, a, b: b(a(PLATEAUS[name](x))), a=wide(), b=narrow()))
     assert_near_eager(convert(model, floats(4, WIDTH), **HALF), model, worst(model.a) * 6)
+
+
+def assigned(x):
+    y = torch.full_like(x, -6.0)
+    y[x > 0] = 6.0
+    return y
+
+
+SWITCHES = {
+    "a choice": lambda x: torch.where(x > 0, 6.0, -6.0),
+    "an assignment": assigned,
+    "arithmetic": lambda x: ((x > 0) & (x != 2)).float() * 12 - 6,
+    "a saturated sigmoid": lambda x: (100 * x).sigmoid() * 12 - 6,
+    "a saturated gate": lambda x: (100 * x).sigmoid() * (12 + x / 100) - 6,
+    "a mask that is an input": lambda x: x * 12.0 - 6,
+}
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_a_mask_may_line_up_with_the_weights(name):
+    model = as_module(Net(lambda x, a, b: b(a(SWITCHES[name](x))), a=wide(), b=narrow()))
+    x, hostile = (x > 0 if "input" in name else x for x in (floats(4, WIDTH), worst(model.a)))
+    assert_near_eager(convert(model, x, **HALF), model, hostile)
+
+
+def test_a_gate_needs_no_second_ascent(monkeypatch):
+    given, make = [], tape.Tape.__init__
+    monkeypatch.setattr(tape.Tape, "__init__", lambda *args: given.append(args[2]) or make(*args))
+    model = Net(lambda x, a, b: b((y := a(x)) * y.sigmoid()) > 0, a=narrow(), b=narrow())
+    convert(as_module(model), floats(4, 4), **HALF)
+    assert given == [{}]

@@ -8,6 +8,7 @@ from typing import Callable, Iterator, Mapping
 
 import torch
 
+from .._ir.graph import Value
 from .exposure import Exposure
 from .headroom import Magnitudes
 from .tape import Drawn, Place, Tape
@@ -26,9 +27,11 @@ _STEPS_AHEAD, _STALLED, _MOST_GROWTH = 16, 1.2, 4
 class Ascent:
     """Raises the sum of the loads' squares. The largest load alone would stay on the hill where it began."""
 
-    def __init__(self, trials: Trials, exposure: Exposure, loads_of: Callable[[Outcome], Loads]) -> None:
+    def __init__(
+        self, trials: Trials, exposure: Exposure, loads_of: Callable[[Outcome], Loads], switches: Mapping[Value, float]
+    ) -> None:
         self._trials, self._exposure, self._loads_of = trials, exposure, loads_of
-        self._tape = Tape(trials.device)
+        self._tape = Tape(trials.device, switches)
         self._velocities: dict[Drawn, torch.Tensor] = {}
         self._doubt = 1.0
 

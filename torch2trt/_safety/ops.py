@@ -38,7 +38,8 @@ SQUARES = SPREADS | _names("var_mean native_layer_norm native_group_norm channel
 IGNORES_VALUES = _names("zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty zero")
 COMPARISONS = _names("eq ne lt le gt ge")
 SQUASHES = _names("sigmoid tanh exp elu")
-# Not the sigmoids: beside a saturated gate the gradient has a real way, from which a made-up slope would lead it off.
+SWITCHES = {"sigmoid": 0.0, "hardsigmoid": 0.0, "erf": -1.0}  # with their least values. The greatest is 1
+# Not the switches: beside a saturated gate the gradient has a real way, from which a made-up slope would lead it off.
 WITH_PLATEAUS = _names(
     "detach round floor ceil trunc floor_divide sign sgn relu threshold hardtanh hardshrink softshrink clamp clamp_min "
     "clamp_max tanh"
@@ -91,6 +92,16 @@ def steering(node: Node) -> list[Value]:
 def data_of(node: Node) -> list[Value]:
     others = steering(node)
     return [x for x in node.inputs if x not in others]
+
+
+def choosing(node: Node) -> dict[Value, int]:
+    """The masks that choose or weigh its result place by place, and how many of the result's axes follow theirs."""
+    y, masks = node.outputs[0], [x for x in leaves(Value, node.args) if x.dtype == torch.bool]
+    if y.dtype == torch.bool or not masks:
+        return {}
+    if node.op_name == "index_put" and leaves(Value, node.args[1]) == masks and not node.args[2].shape:
+        return {x: len(y.shape) - node.args[1].index(x) - len(x.shape) for x in masks if len(masks) == 1}
+    return dict.fromkeys(masks, 0) if is_pointwise(node) or node.op_name == "_to_copy" else {}
 
 
 def computed_floats(node: Node) -> list[Value]:

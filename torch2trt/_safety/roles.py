@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Collection
+from typing import Collection, Mapping
 
 import torch
 
@@ -10,6 +10,9 @@ from .._ir.graph import Graph, Node, Value
 from .._ir.safeguards import factors_of
 from .._numerics import is_product
 from . import ops
+from .extents import Extent
+
+_SHARP = 64  # of a sigmoid's operand on the sample, about four times what saturates float32
 
 
 def near_poles(graph: Graph) -> list[Node]:
@@ -64,6 +67,28 @@ def conditions_before(graph: Graph, nodes: Collection[Node]) -> set[Value]:
         if node in nodes or not needed.isdisjoint(node.outputs):
             needed.update(ops.data_of(node))
     return {x for x in needed & varying(graph) if x.dtype == torch.bool}.difference(graph.inputs)
+
+
+def switches_before(graph: Graph, nodes: Collection[Node], seen: Mapping[Value, Extent]) -> dict[Value, float]:
+    """The masks and sigmoids that follow the inputs' values and shape these products' factors, with their least values.
+
+    A sigmoid that weighs another such value, as in a SiLU, counts only if it is as sharp as a comparison.
+    Otherwise the gradient has its way through that value.
+    """
+    follows, found = varying(graph), {}
+    factors = {x for node in nodes if is_product(node) for x in factors_of(node)}
+    ungated = set(factors)
+    for node in reversed(graph.nodes):
+        y, operands = node.outputs[0], [x for x in ops.data_of(node) if x in follows]
+        if factors.isdisjoint(node.outputs) or not (ops.passes_on(node) or node.op_name in ops.AVERAGES | ops.WRITES):
+            continue
+        if node.op_name in ops.SWITCHES and operands and (y in ungated or seen[operands[0]].peak > _SHARP):
+            found[y] = ops.SWITCHES[node.op_name]
+        found.update((x, 0.0) for x in ops.choosing(node) if x in follows)
+        factors.update(x for x in operands if x.dtype != torch.bool)
+        if not ungated.isdisjoint(node.outputs) and (node.op_name != "mul" or len(operands) < 2):
+            ungated.update(operands)
+    return found
 
 
 def masks_among(graph: Graph) -> set[Value]:

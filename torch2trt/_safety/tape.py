@@ -19,13 +19,14 @@ from .._ir.quantization import FAKE_QUANTIZATIONS
 from .._numerics.eager import unless_eager_rejects
 from . import ops
 
-Drawn = Union[Value, Tuple[Node, Value]]  # an input, the rows from a table, or a checked product's operand
+Drawn = Union[Value, Tuple[Node, Value]]  # an input, a switch, rows from a table, or a checked product's operand
 Place = Union[Value, Node]  # a node stands for the scores inside it
 _LEAST_BYTES, _SHARE_OF_THE_FREE = 1 << 28, 0.25
 
 
 class Tape:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, switches: Mapping[Value, float]) -> None:
+        self.switches = switches  # which take the tape's values too, whatever their operands
         self.units: dict[Drawn, torch.Tensor] = {}  # what the trial takes, from -1 to 1
         free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
         self._most_bytes = max(_LEAST_BYTES, free * _SHARE_OF_THE_FREE)
@@ -57,6 +58,7 @@ class Tape:
             given = [None if y in self.units else found.pop(y, None) for y in node.outputs]
             if weights.get(node) or any(each is not None for each in given):
                 own = _of_operands(node, args, given, weights.get(node, 0.0))
+                own += _of_masks(node, args, given[0], self.switches)
                 for x, gradient in _past_plateaus(node, args, given[0], own):
                     _add(found, (node, x) if (node, x) in self.units else x, gradient.nan_to_num(0.0, 0.0, 0.0))
             if not self._calls and not self._is_whole:
@@ -89,6 +91,27 @@ def _past_plateaus(
         return own
     slope = next((gradient for operand, gradient in own if operand is x), torch.zeros_like(given))
     return [(x, torch.where(slope.any(), slope, given)), *(pair for pair in own if pair[0] is not x)]
+
+
+def _of_masks(
+    node: Node, args: Any, given: torch.Tensor | None, switches: Mapping[Value, float]
+) -> list[tuple[Value, torch.Tensor]]:
+    """A mask's slope is what its other answer changes."""
+    masks = {x: axes for x, axes in ops.choosing(node).items() if x in switches} if switches else {}
+    if given is None or not masks:
+        return []
+    found, operands = [], dict(zip(leaves(Value, node.args), leaves(torch.Tensor, args)))
+
+    def result(mask: Value, answer: bool) -> torch.Tensor:
+        tensors = {**operands, mask: torch.full_like(operands[mask], answer)}
+        changed = replace_leaves(torch.Tensor, [tensors[x] for x in leaves(Value, node.args)], args)
+        return call_op(node, changed, node.kwargs)[0].float()
+
+    for x, axes in masks.items():
+        with unless_eager_rejects():
+            slope, shape = (given * (result(x, True) - result(x, False))).nan_to_num_(), operands[x].shape
+            found.append((x, slope.sum_to_size((*shape, *[1] * axes)).reshape(shape)))
+    return found
 
 
 def _of_operands(

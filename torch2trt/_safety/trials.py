@@ -107,7 +107,7 @@ class Trials:
                 return torch.ones_like(tensor) if node.op_name == "nonzero" else tensor[:1]
             if node.op is RECURRENCE and x is node.args[2]:  # any sequence may be as long as the batch
                 return torch.ones_like(tensor)
-            if x in self._steering[node]:
+            if x in self._steering[node] and not (tape and x in tape.switches and x in ops.choosing(node)):
                 if ops.is_opaque(node) and x.constant is None and x.dtype.is_floating_point:
                     gains[node] = max(gains.get(node, 0.0), peak(tensor) / (peak(self._held[x]) or math.inf))
                 return _tiled(self._held[x], tensor.shape)
@@ -126,6 +126,9 @@ class Trials:
             return _in_float32(node, args) if tape and not ops.is_opaque(node) else args
 
         def measured(node: Node | None, y: Value, tensor: torch.Tensor) -> torch.Tensor:
+            if tape and y in tape.switches:
+                share = (harsh(y, tensor.float(), 1) + 1) / 2
+                tensor = share > 0.5 if y.dtype == torch.bool else share + (1 - share) * tape.switches[y]
             if tensor.dtype == torch.bool and y in planted:
                 return tensor.masked_fill(drawn(pattern, tensor.float(), generator) > 0, planted[y])
             if tensor.dtype == torch.bool and tensor.numel():

@@ -7,11 +7,11 @@ from functools import partial
 import torch
 
 from .._capture import Capture
-from .._ir.graph import Graph
+from .._ir.graph import Graph, Value
 from .._ir.options import Options
 from .._ir.quantization import FAKE_QUANTIZATIONS
 from .._rewrite.scaling import scaled
-from . import lengths
+from . import lengths, roles
 from .ascent import Ascent, Loads, top
 from .exposure import Exposure
 from .headroom import Headroom, Magnitudes, largest_bearable
@@ -44,9 +44,20 @@ class WorstCase:
         """The largest magnitudes that are safe. If not even the least are, also the loads there.
 
         Values are scaled to keep the `wanted` magnitudes, if that is enough, and otherwise for the least.
+
+        No gradient passes a comparison or a saturated sigmoid. So a second ascent sets those as it likes.
         """
+        magnitudes, loads = self._limits(most, wanted, least, exposure, {})
+        if loads or not (switches := roles.switches_before(self._graph, self._headroom.watched, self._trials.seen)):
+            return magnitudes, loads
+        wanted = {source: min(size, magnitudes[source]) for source, size in wanted.items()}
+        return self._limits(magnitudes, wanted, least, exposure, switches)
+
+    def _limits(
+        self, most: Magnitudes, wanted: Magnitudes, least: Magnitudes, exposure: Exposure, switches: dict[Value, float]
+    ) -> tuple[Magnitudes, Loads]:
         while True:
-            ascent = Ascent(self._trials, exposure, self._loads)
+            ascent = Ascent(self._trials, exposure, self._loads, switches)
             load_at = partial(_top_at, ascent)
             magnitudes, load = ascent.climb(most, wanted, partial(self._scale, exposure, True))
             if load <= 1:
