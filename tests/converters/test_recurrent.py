@@ -22,6 +22,7 @@ from support import (
     refusal,
     runner,
 )
+from torch2trt._capture.tracing.replacements import recurrent
 from torch2trt._driver.opening import opened
 from torch2trt._driver.precautions import with_precautions
 from torch2trt._ir.options import Options
@@ -357,7 +358,7 @@ def test_a_gate_near_one_does_not_stop_a_cell_that_keeps_its_state():
         def __init__(self):
             super().__init__()
             self.cell = nn.GRUCell(4, 8)
-            self.cell.bias_hh.data[8:15] = 10  # with no ordinary unit, CUDA's own rounding shows in capture
+            self.cell.bias_hh.data[8:16] = 10
             self.register_buffer("hidden", torch.zeros(1, 8))
 
         def forward(self, x):
@@ -367,5 +368,61 @@ def test_a_gate_near_one_does_not_stop_a_cell_that_keeps_its_state():
     model, x = as_module(Remembering()), on_device(floats(1, 4))
     run = runner(convert(model, x, fp16_mode=True))
     for _ in range(10):
-        got, want = run(x)[:, :7], model(x).detach()[:, :7]
+        got, want = run(x), model(x).detach()
     assert (got - want).abs().max() <= 0.02 * want.abs().max()
+
+
+def remembering(layer):
+    """Its gates are near 1, or for an LSTM near 1 and 0."""
+    bias = next(weight for name, weight in layer.named_parameters() if name.startswith("bias_hh")).data
+    bias[:4], bias[4:8] = -10, 10
+    return as_module(layer)
+
+
+def assert_near(got, want):
+    assert (got - want).abs().max() <= 0.02 * want.abs().max()
+
+
+@pytest.mark.filterwarnings("ignore:.*tries again without fp16_mode")  # on TensorRT 8
+@pytest.mark.parametrize(
+    "kind",
+    [nn.GRUCell, nn.GRU, pytest.param(nn.GRUCell, id="half", marks=pytest.mark.gpu)],
+    ids=["cell", "layer", None],
+)
+def test_a_gate_near_one_does_not_stop_a_state_that_the_caller_carries(kind, request):
+    dtype = torch.float16 if "half" in request.node.name else torch.float32
+    model, x = remembering(kind(3, 4)).to(dtype), on_device(floats(1, 3).to(dtype))
+    got = want = x.new_zeros(1, 4)
+    run = runner(convert(model, x, got, fp16_mode=True, widen_sums=False))
+    for _ in range(5):
+        got, want = (y[1] if kind is nn.GRU else y for y in (run(x, got), model(x, want)))
+    assert_near(got, want)
+
+
+def test_a_gate_near_one_does_not_stop_an_unrolled_cell():
+    def forward(x, cell):
+        hidden = None
+        for step in x:
+            hidden = cell(step, hidden)
+        return hidden
+
+    model, x = as_module(Net(forward, cell=remembering(nn.GRUCell(3, 4)))), on_device(floats(10, 1, 3))
+    assert_near(runner(convert(model, x, fp16_mode=True, widen_sums=False))(x), model(x))
+
+
+@needs_half
+def test_a_long_memory_leaves_half_precision_where_eager_rounds_only_its_states():
+    model, x = remembering(nn.GRU(3, 4)).half(), on_device(floats(20, 1, 3).half())
+    with opened(model, [x], Options()) as request:
+        assert with_precautions(request).safeguards.beyond_half
+
+
+@pytest.mark.parametrize(("gain", "is_right"), [(1, True), (1.01, False)])
+def test_a_replay_may_differ_from_a_fused_kernel_only_by_rounding(gain, is_right, monkeypatch):
+    def gru_step(given, own, hidden):
+        keep, fresh = (own[1] + given[1]).sigmoid(), (given[2] + own[2] * (own[0] + given[0]).sigmoid()).tanh()
+        return (hidden * keep + (1 - keep) * fresh) * gain
+
+    monkeypatch.setattr(recurrent, "gru_step", gru_step)
+    inputs = on_device([floats(8, 3), torch.zeros(8, 4)])
+    assert bool(torch2trt.check(remembering(nn.GRUCell(3, 4)), inputs)) == is_right

@@ -18,7 +18,7 @@ from .._ir.safeguards import Safeguards
 from .._numerics import is_product
 from .._rewrite import as_computed
 from . import roles
-from .drift import drifting, gates_of_the_state
+from .drift import drifting, long_memories
 from .float64 import with_float64_limits
 from .search import Search
 
@@ -44,9 +44,14 @@ def safeguards_for(
     for node, fault in search.faults_without_safeguards() if options.use_onnx else ():
         raise ConversionError(f"In an ONNX network, {node} {fault}. It is {node.location.with_source()}\n{_ADVICE}")
     found = search.safeguards()
+    remembering = drifting(graph, captured) | long_memories(graph, captured, search.seen)
     if not options.use_onnx:
-        gates = gates_of_the_state(graph, min(len(captured.state), len(captured.written_inputs)))
-        found = replace(found, beyond_half=found.beyond_half | drifting(graph, captured) | gates)
+        found = replace(found, beyond_half=found.beyond_half | remembering)
+    elif first := next((node for node in graph.nodes if node.origin in remembering), None):
+        warn_caller(
+            f"In an ONNX network, {first} may remember for so long that half precision's roundings add up. It is "
+            f"{first.location.with_source()}\nConvert without use_onnx to have that cured."
+        )
     for node in search.at_risk[:1]:
         warn_caller(
             f"In an ONNX network, {node} may overflow in half precision for an input that is optimised against the "

@@ -46,7 +46,7 @@ class Search:
         self._trials = list(filter(None, [at_the_sample, lengths.trials_at_the_greatest(graph, captured)]))
         others = [Trials(graph, run, captured.custom_calls).seen for run in lengths.other_runs(captured)]
         views = [*(trials.seen for trials in self._trials), *others]
-        self._seen = {x: Extent.around(view[x] for view in views) for x in views[0]}
+        self.seen = {x: Extent.around(view[x] for view in views) for x in views[0]}
         smallest, self._masks = lengths.smallest_lengths(captured), roles.masks_among(graph)
         taken = {x: views[0][x].plus(*["-inf"] * (x in self._masks)).non_finite for x in graph.inputs}
         count = min(len(captured.state), len(captured.written_inputs))  # a part of a model writes none
@@ -57,7 +57,7 @@ class Search:
         self._unmet = set(itertools.product(roles.conditions_before(graph, self._headroom.in_half), (False, True)))
         self._underflowing = underflowing(graph, captured)
         self._beyond_half = list(self._underflowing)
-        self._exposure = Exposure(graph, views[0], self._seen, taken, smallest, doubted, self._has_half)
+        self._exposure = Exposure(graph, views[0], self.seen, taken, smallest, doubted, self._has_half)
         for _ in range(_MOST_ROUNDS):
             self._least = self._required()
             if not (found := self._make_room() - self._exposure.overflowing):
@@ -129,7 +129,7 @@ class Search:
         sources += [node for node, is_unbounded in self._exposure.checked.items() if is_unbounded]
         required = {}
         for source in sources:
-            seen = max(self._seen[x].peak for x in _values_of(source))
+            seen = max(self.seen[x].peak for x in _values_of(source))
             ordinary = _BYTE if _values_of(source)[0].dtype == torch.uint8 else _ORDINARY
             required[source] = min(max(_BEYOND_THE_SAMPLE * seen, ordinary), _most(source))
         return self._with_room_for_the_state(required) if self._next_state else required
@@ -146,7 +146,7 @@ class Search:
         """Returns the values that may overflow in eager itself."""
         by_pattern = {pattern: self._run(pattern, self._least) for pattern in self._patterns}
         outcomes = list(itertools.chain(*by_pattern.values()))
-        outcomes += [Outcome({x: extent.peak for x, extent in self._seen.items()})] * self._has_half
+        outcomes += [Outcome({x: extent.peak for x, extent in self.seen.items()})] * self._has_half
         delicate = (node for node in self._near_poles if node.precision == torch.float16)
         crowded = self._headroom.make_room(outcomes, also=delicate)
         self._beyond_half += crowded

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 from typing import Any, Callable, Sequence
 
@@ -9,17 +11,21 @@ import torch
 
 from ..._base.autocast import without_autocast
 from ..._base.errors import Location, Problem, tensor_text
+from ..._base.trees import map_leaves
 from ..._ir.custom_calls import CustomCall
 from ..._ir.dtypes import as_real
 from ..._ir.graph import Graph, Node, Value, call_op
+from ..._ir.limits import peak
 from ..._ir.ops import ASSERTED, CUSTOM
 from ..._ir.sizes import Lengths, evaluate
+from ..isolation.indices import IndexGuard
 from ..isolation.untaken import UntakenSides
 from ..rehearsal.runs import Run
 from ..tracing.tracer import Tracer
 from .races import has_race
 
 Before = Callable[[Node, Any], Any]
+_MARGIN = 4  # of eager's error to the replay's
 _DIVERGENCE_ADVICE = (
     "Look for state kept between calls, or a test such as x.__class__ is torch.Tensor,\n"
     "which is false for a tensor while it is traced."
@@ -60,8 +66,9 @@ def difference_from_eager(
     expected = [*run.results, *(run.inputs_after[number] for number in tracer.written_inputs)]
     if run.structure != tracer.output_structure:
         return _divergence(run, _first_detour(run, tracer) or Location())
+    exact = functools.lru_cache(None)(lambda: _in_float64(graph, tracer, run, before))
     for value, got, want in zip(graph.outputs, outputs, expected):
-        if value not in undefined and not agree(got, want):
+        if value not in undefined and not agree(got, want) and not _is_rounding(got, want, exact().get(value)):
             suspect = next((path.suspect for path in tracer.paths if path.suspect), None)
             return suspect or _divergence(run, _first_detour(run, tracer) or graph.location_of(value))
     return None
@@ -95,6 +102,31 @@ def run_graph(
         outputs = graph.run(known, call, lambda size: evaluate(size, lengths))
         sides.raise_what_matters()
     return outputs
+
+
+def _in_float64(graph: Graph, tracer: Tracer, run: Run, before: Before) -> dict[Value, torch.Tensor]:
+    """The graph's results with next to no rounding. There are none if an op or a user's function refuses float64."""
+
+    def widened(node: Node, args: Any) -> Any:
+        return map_leaves(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, before(node, args))
+
+    with contextlib.suppress(Exception), IndexGuard():  # type: ignore[no-untyped-call]
+        return dict(zip(graph.outputs, run_graph(graph, run.inputs, run.lengths, tracer.calls, before=widened)))
+    return {}
+
+
+def _is_rounding(got: torch.Tensor, want: torch.Tensor, exact: torch.Tensor | None) -> bool:
+    """Whether eager is about as near the exact result as the replay is. Its kernel may fuse what the graph does not,
+    and that shows where terms cancel.
+    """
+    if exact is None or not (got.shape == want.shape == exact.shape and got.dtype == want.dtype):
+        return False
+    if not want.is_floating_point():
+        return False
+    errors = (got.double() - exact).abs().nan_to_num(0.0, 0.0)
+    # A near-tie that falls the other way moves a few values far, and must not excuse the rest.
+    noise = min(peak(errors), _MARGIN * float(errors.mean()))
+    return torch.allclose(want.double(), exact.double(), rtol=0, atol=_MARGIN * noise, equal_nan=True)
 
 
 def _divergence(run: Run, location: Location) -> Problem:

@@ -40,15 +40,25 @@ def _as_under_cpu_autocast(kind: str, is_packed: bool, x: Tensor, states: list[T
     return map_leaves(Tensor, lambda tensor: tensor.to(dtype), (x, states, weights))
 
 
+def _as_when_fused(*tensors: Tensor) -> list[Tensor]:
+    """CUDA's cells compute their gates in float32, where half would round 0.9999 to 1."""
+    return [x.float() if x.is_cuda and x.dtype == torch.float16 else x for x in tensors]
+
+
 def lstm_cell(input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Any:
     """As on the CPU. On CUDA, torch has a fused op for each cell."""
     x, (hidden, cell), of_input, of_state = _as_under_autocast(input, hx, (w_ih, b_ih), (w_hh, b_hh))
-    return lstm_step(F.linear(hidden, *of_state) + F.linear(x, *of_input), cell)
+    own, given, wide = _as_when_fused(F.linear(hidden, *of_state), F.linear(x, *of_input), cell)
+    ends = lstm_step(own + given, wide)
+    return ends if wide is cell else tuple(end.to(cell.dtype) for end in ends)
 
 
 def gru_cell(input: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Any:
     x, hidden, of_input, of_state = _as_under_autocast(input, hx, (w_ih, b_ih), (w_hh, b_hh))
-    return gru_step(split_gates(F.linear(x, *of_input), 3), split_gates(F.linear(hidden, *of_state), 3), hidden)
+    given = split_gates(_as_when_fused(F.linear(x, *of_input))[0], 3)
+    own, wide = _as_when_fused(F.linear(hidden, *of_state), hidden)
+    end = gru_step(given, split_gates(own, 3), wide)
+    return end if wide is hidden else end.to(hidden.dtype)
 
 
 def _check_unless_packed(real: Any, layer: Any, input: Tensor, hidden: Any, batch_sizes: Tensor | None) -> None:
