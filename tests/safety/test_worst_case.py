@@ -255,7 +255,7 @@ SWITCHES = {
     "an assignment": assigned,
     "arithmetic": lambda x: ((x > 0) & (x != 2)).float() * 12 - 6,
     "a saturated sigmoid": lambda x: (100 * x).sigmoid() * 12 - 6,
-    "a saturated gate": lambda x: (100 * x).sigmoid() * (12 - x / 100) - 6,
+    "a saturated gate": lambda x: (100 * x).sigmoid() * (12 + x.clamp(-1, 1) * 0) - 6,
     "a mask that is an input": lambda x: x * 12.0 - 6,
 }
 
