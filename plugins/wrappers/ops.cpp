@@ -29,12 +29,6 @@ Indices indices_for(void* output) {
   return {output, false};
 }
 
-int64_t volume(const Dims& dims, int first, int end) {
-  int64_t product = 1;
-  for (int axis = first; axis < end; ++axis) product *= dims.d[axis];
-  return product;
-}
-
 bool has_short_axes(const Dims& dims) {
   return std::all_of(dims.d, dims.d + dims.nbDims, [](int64_t length) { return length <= INT32_MAX; });
 }
@@ -45,6 +39,38 @@ void reduce_axis(DimsExprs& shape, int axis, bool keeps_axis, IExprBuilder& buil
   std::copy(shape.d + axis + 1, shape.d + shape.nbDims, shape.d + axis);
   --shape.nbDims;
 }
+
+// Completes an op whose floats all have one type. Its outputs are values, indices and a count, where it gives them.
+template <typename Op>
+struct OfOneType : Op {
+  int outputs() const { return Op::kGivesValues + Op::kGivesIndices + Op::kGivesCount; }
+  Port input(int at) const { return port(Op::is_float_input(at)); }
+  Port output(int at) const { return port(at < Op::kGivesValues); }
+  Port port(bool is_float) const {
+    return {!is_float ? DataType::kINT32 : Op::is_half ? DataType::kHALF : DataType::kFLOAT};
+  }
+
+  bool find_shape(DimsExprs& shape, int output, const DimsExprs* in, int count, IExprBuilder& builder) const {
+    if (!Op::takes_inputs(count) || !Op::set_shape(shape, count > 1 ? &in[1] : nullptr, builder)) return false;
+    if (Op::kGivesCount && output == outputs() - 1) shape.nbDims = 1, shape.d[0] = builder.constant(1);
+    return true;
+  }
+
+  cudaError_t enqueue(const Call& call) const {
+    if (call.in[0].type != port(true).type || !Op::accepts(call.in)) return cudaErrorInvalidValue;
+    return Op::run(call.in[0].dims, call.out[0].dims, call.x, call.y, call.workspace, call.stream);
+  }
+};
+
+// What most ops are like. The first input has the data. A plugin cannot read a shape tensor, so sizes that vary come
+// as the shape [0, sizes...] of an empty second input.
+struct OfOneTensor {
+  static constexpr bool kGivesCount = false;
+
+  bool is_float_input(int) const { return true; }
+  bool accepts(const PluginTensorDesc*) const { return true; }
+  bool takes_inputs(int count) const { return count == 1 || count == 2; }
+};
 
 // The settings that both resizing plugins start with.
 struct Resizing : OfOneTensor {
@@ -211,11 +237,11 @@ struct NmsOp {
   }
 };
 
-PluginRegistrar<Creator<ResizeOp>> resize_registrar;
-PluginRegistrar<Creator<ResizeArgmaxOp>> resize_argmax_registrar;
-PluginRegistrar<Creator<ArgmaxOp>> argmax_registrar;
-PluginRegistrar<Creator<TopKOp>> topk_registrar;
-PluginRegistrar<Creator<NmsOp>> nms_registrar;
+PluginRegistrar<Creator<OfOneType<ResizeOp>>> resize_registrar;
+PluginRegistrar<Creator<OfOneType<ResizeArgmaxOp>>> resize_argmax_registrar;
+PluginRegistrar<Creator<OfOneType<ArgmaxOp>>> argmax_registrar;
+PluginRegistrar<Creator<OfOneType<TopKOp>>> topk_registrar;
+PluginRegistrar<Creator<OfOneType<NmsOp>>> nms_registrar;
 
 }  // namespace
 

@@ -1,7 +1,6 @@
 // Makes a TensorRT plugin and its creator out of an op. IPluginV2DynamicExt is the one interface in 8.5 to 11.
 //
-// An op is a struct of 32-bit settings, with the members that ops.cpp shows. Its outputs are values, indices and a
-// count, where it gives them.
+// An op is a struct of 32-bit settings, with a `kName`, its `kFields` and the methods that `Plugin` calls.
 #pragma once
 
 #include <NvInferRuntime.h>
@@ -27,15 +26,25 @@ struct Field {
   PluginFieldType type = PluginFieldType::kINT32;
 };
 
-// What most ops are like. The first input has the data. A plugin cannot read a shape tensor, so sizes that vary come
-// as the shape [0, sizes...] of an empty second input.
-struct OfOneTensor {
-  static constexpr bool kGivesCount = false;
-
-  bool is_float_input(int) const { return true; }
-  bool accepts(const PluginTensorDesc*) const { return true; }
-  bool takes_inputs(int count) const { return count == 1 || count == 2; }
+// One type and format for each tensor, so that a weakly typed builder cannot choose another precision.
+struct Port {
+  DataType type;
+  TensorFormat format = TensorFormat::kLINEAR;
 };
+
+struct Call {
+  const PluginTensorDesc *in, *out;
+  Inputs x;
+  void* const* y;
+  void* workspace;
+  cudaStream_t stream;
+};
+
+inline int64_t volume(const Dims& dims, int first, int end) {
+  int64_t product = 1;
+  for (int axis = first; axis < end; ++axis) product *= dims.d[axis];
+  return product;
+}
 
 template <typename Op>
 bool is_valid(const Op& op) {
@@ -71,27 +80,22 @@ class Plugin final : public IPluginV2DynamicExt {
     std::memcpy(static_cast<char*>(buffer) + sizeof kMagic, &op_, sizeof op_);
   }
 
-  int32_t getNbOutputs() const noexcept override { return Op::kGivesValues + Op::kGivesIndices + Op::kGivesCount; }
+  int32_t getNbOutputs() const noexcept override { return op_.outputs(); }
 
   DataType getOutputDataType(int32_t output, const DataType*, int32_t) const noexcept override {
-    return type_of(Op::kGivesValues && output == 0);
+    return op_.output(output).type;
   }
 
   DimsExprs getOutputDimensions(int32_t output, const DimsExprs* in, int32_t count,
                                 IExprBuilder& builder) noexcept override {
     DimsExprs shape = in[0];
-    if (!op_.takes_inputs(count) || !op_.set_shape(shape, count > 1 ? &in[1] : nullptr, builder)) {
-      shape.nbDims = -1;
-    } else if (Op::kGivesCount && output == getNbOutputs() - 1) {
-      shape.nbDims = 1, shape.d[0] = builder.constant(1);
-    }
+    if (!op_.find_shape(shape, output, in, count, builder)) shape.nbDims = -1;
     return shape;
   }
 
-  // One type for each tensor, so that a weakly typed builder cannot choose another precision.
   bool supportsFormatCombination(int32_t at, const PluginTensorDesc* all, int32_t inputs, int32_t) noexcept override {
-    bool is_float = at < inputs ? op_.is_float_input(at) : at < inputs + Op::kGivesValues;
-    return all[at].format == TensorFormat::kLINEAR && all[at].type == type_of(is_float);
+    Port port = at < inputs ? op_.input(at) : op_.output(at - inputs);
+    return all[at].format == port.format && all[at].type == port.type;
   }
 
   void configurePlugin(const DynamicPluginTensorDesc*, int32_t, const DynamicPluginTensorDesc*,
@@ -104,15 +108,10 @@ class Plugin final : public IPluginV2DynamicExt {
 
   int32_t enqueue(const PluginTensorDesc* in, const PluginTensorDesc* out, const void* const* inputs,
                   void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
-    if (in[0].type != type_of(true) || !op_.accepts(in)) return cudaErrorInvalidValue;
-    return op_.run(in[0].dims, out[0].dims, inputs, outputs, workspace, stream);
+    return op_.enqueue({in, out, inputs, outputs, workspace, stream});
   }
 
  private:
-  DataType type_of(bool is_float) const {
-    return !is_float ? DataType::kINT32 : op_.is_half ? DataType::kHALF : DataType::kFLOAT;
-  }
-
   Op op_;
   std::string namespace_;
 };

@@ -178,9 +178,17 @@ class Net(Layers):
         return self.as_indices(self.cast(index, torch.int32), length)
 
     def plugin(
-        self, settings: Settings, x: Tensor, sizes: Sequence[Dim] = (), others: Sequence[Tensor] = ()
+        self,
+        settings: Settings,
+        x: Tensor,
+        sizes: Sequence[Dim] = (),
+        others: Sequence[Tensor] = (),
+        shape: Shape | None = None,
     ) -> list[Tensor]:
-        """One of our plugins. `sizes` are those in its settings, which get another way in if any is dynamic."""
+        """One of our plugins. `sizes` are those in its settings, which get another way in if any is dynamic.
+
+        One that gives only floats comes with their `shape`, so that TensorRT is not asked for it.
+        """
         operands = [self.handle(operand) for operand in (x, *others)]
         if any(isinstance(length, Size) for length in sizes):
             nothing = self.constant(torch.empty(0, dtype=storage_dtype(x.dtype), device="cpu"))
@@ -188,7 +196,12 @@ class Net(Layers):
         plugin = library.create(settings)
         self.arrays.append(plugin)
         layer = self.network.add_plugin_v2(operands, plugin)
-        self.finish(layer, functools.partial(weak_typing.pin_own_plugin, is_half=settings.is_half))
+        self.finish(layer, functools.partial(weak_typing.pin_own_plugin, half_results=settings.half_results))
         self.own_plugin_layers += 1
-        outputs = map(layer.get_output, range(layer.num_outputs))
+        outputs = list(map(layer.get_output, range(layer.num_outputs)))
+        if shape is not None:
+            dtypes = [torch.float16] * settings.half_results + [torch.float32]
+            made = [self.with_shape(Tensor(dtype, (), y), shape) for y, dtype in zip(outputs, dtypes)]
+            self.unconfirmed += made
+            return made
         return [self.wrap(y, torch.int32 if y.dtype == self.trt.int32 else x.dtype) for y in outputs]

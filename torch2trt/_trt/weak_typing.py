@@ -58,11 +58,10 @@ def pin_loop_in_half(layers: Sequence[Any]) -> None:
                 layer.set_output_type(0, trt.float16)
 
 
-def pin_own_plugin(layer: Any, is_half: bool) -> None:
+def pin_own_plugin(layer: Any, half_results: int) -> None:
     """Ours take one type, and cannot be built with a precision set. A half result would be reported as float32."""
-    trt = _trt.library()
-    if is_half and layer.get_output(0).dtype != trt.int32:
-        layer.set_output_type(0, trt.float16)
+    for index in range(half_results):
+        layer.set_output_type(index, _trt.library().float16)
 
 
 def allow_int8(config: Any, network: Any) -> None:

@@ -1,0 +1,135 @@
+// What the kernels of layers.h share: eight channels at a time, activations, and the launch.
+#pragma once
+
+#include "layers.h"
+#include "numbers.cuh"
+
+namespace torch2trt {
+
+// Divides a number below 2**31 by a multiplication and a shift. A GPU takes twenty instructions over a division.
+struct Divisor {
+  unsigned value, shift, factor;
+
+  Divisor(int64_t number)
+      : value(std::max<int64_t>(number, 1)),
+        shift(ceil_log2(value)),
+        factor((((uint64_t(1) << shift) - value) << 32) / value + 1) {}
+
+  // Leaves the quotient in `number`.
+  __host__ __device__ unsigned take_remainder(unsigned& number) const {
+    unsigned whole = number;
+    number = (unsigned(uint64_t(whole) * factor >> 32) + whole) >> shift;
+    return whole - number * value;
+  }
+};
+
+struct Eight {
+  float of[8];
+};
+
+template <typename Each>
+__device__ inline void for_eight(Each each) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) each(i);
+}
+
+// These are plain loads. One through the read-only cache could be moved ahead of `await_inputs`.
+__device__ inline Eight load_eight(const float* address) {
+  float4 a = reinterpret_cast<const float4*>(address)[0], b = reinterpret_cast<const float4*>(address)[1];
+  return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+}
+
+__device__ inline Eight widened(uint4 bits) {
+  Eight x;
+  for_eight([&](int i) { x.of[i] = __half2float(reinterpret_cast<const __half*>(&bits)[i]); });
+  return x;
+}
+
+__device__ inline Eight load_eight(const __half* address) { return widened(*reinterpret_cast<const uint4*>(address)); }
+
+__device__ inline Eight load_eight(Scalar type, const void* data, int place) {
+  return type == Scalar::kHalf ? load_eight(static_cast<const __half*>(data) + place)
+                               : load_eight(static_cast<const float*>(data) + place);
+}
+
+__device__ inline unsigned halves(float first, float second) {
+  __half2 pair = __floats2half2_rn(first, second);
+  return reinterpret_cast<unsigned&>(pair);
+}
+
+__device__ inline uint4 narrowed(const Eight& y) {
+  return {halves(y.of[0], y.of[1]), halves(y.of[2], y.of[3]), halves(y.of[4], y.of[5]), halves(y.of[6], y.of[7])};
+}
+
+__device__ inline void store_eight(Scalar type, void* data, int place, const Eight& y) {
+  const float* v = y.of;
+  if (type == Scalar::kHalf) {
+    *reinterpret_cast<uint4*>(static_cast<__half*>(data) + place) = narrowed(y);
+  } else {
+    auto to = reinterpret_cast<float4*>(static_cast<float*>(data) + place);
+    to[0] = {v[0], v[1], v[2], v[3]}, to[1] = {v[4], v[5], v[6], v[7]};
+  }
+}
+
+// Unlike fmaxf and fminf, it keeps NaN.
+__device__ inline float clipped(float x, float most) { return x < 0 ? 0 : x > most ? most : x; }
+__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+__device__ inline float hardsigmoid(float x) { return clipped(x + 3, 6) * (1.f / 6); }
+
+__device__ inline void activate(Eight& y, const Convolving& form) {
+  auto apply = [&](auto function) { for_eight([&](int i) { y.of[i] = function(y.of[i]); }); };
+  switch (form.activation) {
+    case Activation::kNone:
+      return;
+    case Activation::kRelu:
+      return apply([](float x) { return x < 0 ? 0 : x; });
+    case Activation::kRelu6:
+      return apply([](float x) { return clipped(x, 6); });
+    case Activation::kLeakyRelu:
+      return apply([&](float x) { return x < 0 ? x * form.slope : x; });
+    case Activation::kSigmoid:
+      return apply([](float x) { return sigmoid(x); });
+    case Activation::kSilu:
+      return apply([](float x) { return x * sigmoid(x); });
+    case Activation::kHardsigmoid:
+      return apply([](float x) { return hardsigmoid(x); });
+    case Activation::kHardswish:
+      return apply([](float x) { return x * hardsigmoid(x); });
+    case Activation::kGelu:
+      return apply([](float x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); });
+    case Activation::kTanhGelu:
+      return apply([](float x) { return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); });
+  }
+}
+
+// From Hopper on, a kernel starts while the one before it runs. It may touch no tensor before this call.
+__device__ inline void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+template <typename Arguments>
+cudaError_t launch(void (*kernel)(Arguments), int64_t blocks, int threads, int shared_bytes, const Arguments& arguments,
+                   cudaStream_t stream) {
+  cudaFuncAttributes compiled;
+  if (cudaError_t error = cudaFuncGetAttributes(&compiled, kernel)) return error;
+  if (compiled.ptxVersion < 80) return cudaErrorNoKernelImageForDevice;
+  if (blocks == 0) return cudaSuccess;
+  if (shared_bytes > compiled.maxDynamicSharedSizeBytes) {
+    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+  }
+#if CUDART_VERSION >= 12030  // an earlier one cannot put an early start in a graph
+  cudaLaunchAttribute starts_early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  starts_early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{unsigned(blocks), unsigned(threads), size_t(shared_bytes), stream, &starts_early};
+  config.numAttrs = compiled.ptxVersion >= 90;
+  cudaLaunchKernelEx(&config, kernel, arguments);
+#else
+  kernel<<<unsigned(blocks), threads, shared_bytes, stream>>>(arguments);
+#endif
+  return cudaGetLastError();
+}
+
+}  // namespace torch2trt
