@@ -12,6 +12,7 @@ from . import creation, indexing, layout, padding, patches, rearranging, scatter
 from . import fourier, linalg, recurrent, reduction, scans  # along axes
 from . import deformable, roi_align, roi_pool, sampling  # between pixels
 from . import composed, custom
+from .own_layers import replacing
 from .resize import interpolate
 from .rewrites import around_resizes, batch_norms, dilated_depthwise, plugin_nms, resize_argmax, thresholds
 from .selection import argmax, counted, ranking, searching

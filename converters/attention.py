@@ -6,10 +6,14 @@ import math
 
 import torch
 
-from torch2trt._ir.ops import ATTENTION, zeroes_masked_rows
+from torch2trt._ir.ops import ATTENTION, define, zeroes_masked_rows
 
 from ._vocabulary import Dim, Net, Precision, Tensor, converter
 
+# What a mask adds to the scores of the attention plugin.
+ATTENTION_BIAS = define(
+    "attention_bias(Tensor? mask, bool is_causal, SymInt queries, SymInt keys, bool is_checked) -> Tensor", None, None
+)
 _NOTHING_TO_ATTEND_TO = (
     "A row's mask hides everything, which this torch answers with NaN. Convert the model on such a sample. It is"
 )
@@ -40,6 +44,16 @@ def attention(
         net.once(("checked rows", bias), lambda: net.fail_where(net.eq(sees_any, 0), _NOTHING_TO_ATTEND_TO))
         return result
     return net.where(sees_any, result, net.cast(0, result.dtype)) if sees_any else result
+
+
+@converter(ATTENTION_BIAS, precision=Precision.EAGER)
+def attention_bias(net: Net, mask: Tensor | None, is_causal: bool, queries: Dim, keys: Dim, is_checked: bool) -> Tensor:
+    bias = _bias(net, mask, is_causal, queries, keys)
+    assert bias
+    if is_checked and (sees_any := _open_rows(net, bias)):
+        net.fail_where(net.eq(sees_any, 0), _NOTHING_TO_ATTEND_TO)
+    bias = net.with_rank(bias, 4)
+    return net.expand(bias, net.result_shape) if bias.shape[3] == 1 else bias
 
 
 def _open_rows(net: Net, bias: Tensor) -> Tensor | None:

@@ -15,10 +15,11 @@ from torch2trt._build.probes import Assumption, Probe, first_doubt, tried_on
 from torch2trt._ir.environment import Environment
 from torch2trt._ir.sizes import Dim, Size, evaluate
 from torch2trt._trt.plugins import library, specification
-from torch2trt._trt.plugins.settings import FILTERS, SOFTMAX, Argmax, Nms, Resize, ResizeArgmax, Settings, TopK
+from torch2trt._trt.plugins.settings import FILTERS, SOFTMAX, Argmax, Layer, Nms, Resize, ResizeArgmax, Settings, TopK
 
 from . import nms_probe
 from ._vocabulary import Net, Tensor
+from .own_layers import probe as layer_probe
 
 # Below this, layers take the time of their launches, and a plugin saves microseconds on any GPU.
 LEAST_WORK = 250_000
@@ -50,6 +51,11 @@ def obstacle(env: Environment, kind: type[Settings], work: Sequence[Dim] | None)
     return first_doubt(env, [assumption(kind, digest)])
 
 
+def runs_here(kind: type[Settings]) -> bool:
+    """The layers' kernels need Ampere's tensor cores."""
+    return not issubclass(kind, Layer) or (_trt.has_gpu() and torch.cuda.get_device_capability() >= (8, 0))
+
+
 def _is_small(env: Environment, work: Sequence[Dim]) -> bool:
     """A length that only a user's layer knows may be any."""
     if any(isinstance(length, Size) and not length.axes <= env.greatest_lengths.keys() for length in work):
@@ -72,8 +78,8 @@ def assumption(kind: type[Settings], digest: str) -> Assumption:
 @functools.lru_cache(maxsize=None)
 def _tell_once(reason: str) -> None:
     warn_caller(
-        "torch2trt goes on with TensorRT's layers. Its plugins would run part of this model several times faster, with "
-        f"the same results, but {reason}\nPass plugins=False to do without them and this message."
+        "torch2trt goes on with TensorRT's layers. Its plugins would run part of this model faster, "
+        f"but {reason}\nPass plugins=False to do without them and this message."
     )
 
 
@@ -93,6 +99,8 @@ def _forms(kind: type[Settings], is_half: bool) -> Iterator[Settings]:
 
 
 def _probe(kind: type[Settings]) -> Probe:
+    if issubclass(kind, Layer):
+        return layer_probe.probe(kind)
     if kind is Nms:
         return nms_probe.probe()
     shape = _SCORES if issubclass(kind, Resize) else (3, 20000)

@@ -21,8 +21,10 @@ from torch2trt._ir.graph import Graph, Node, Value
 from torch2trt._ir.ops import ADAPTIVE_AVG_POOL
 from torch2trt._ir.registry import rewrite
 from torch2trt._trt import quirks
+from torch2trt._trt.plugins.settings import Depthwise
 
 from .._vocabulary import Dim, aten
+from ..own_layers import choice
 from .patterns import ARITHMETIC, is_pointwise_convolution
 
 Steps = Tuple[int, int]
@@ -35,7 +37,7 @@ _ELEMENTWISE = (*ARITHMETIC, *(op.default for op in _ACTIVATIONS))
 def undilate_depthwise_convolutions(graph: Graph, env: Environment) -> Graph:
     if not quirks.DILATES_SLOWLY:
         return graph
-    return graph.replaced(_Splitter(Counter(graph.used_values()), env.options.fp16_mode).replacement)
+    return graph.replaced(_Splitter(Counter(graph.used_values()), env).replacement)
 
 
 @dataclass
@@ -43,7 +45,7 @@ class _Splitter:
     """Every value keeps its usual form beside its split one. Whichever is not read is pruned."""
 
     uses: Counter[Value]
-    fp16_mode: bool
+    env: Environment
     _makers: dict[Value, Node] = field(default_factory=dict)
     _splits: dict[tuple[Value, Steps], Value] = field(default_factory=dict)
     _split_by: dict[Value, Steps] = field(default_factory=dict)
@@ -74,8 +76,12 @@ class _Splitter:
         if weight.constant is None:
             return None
         is_depthwise = weight.shape[:2] == (groups, 1) and not is_transposed and set(stride) == {1}
-        is_slow = (self.fp16_mode or x.dtype == torch.float16) and max(weight.shape[2:]) > 3 and max(dilation) > 1
+        is_half = self.env.options.fp16_mode or x.dtype == torch.float16
+        is_slow = is_half and max(weight.shape[2:]) > 3 and max(dilation) > 1
         if not (is_depthwise and is_slow and len(padding) == len(dilation) == 2):
+            return None
+        has_a_kernel = weight.shape[3] in (3, 5, 7) and groups % 8 == 0 and choice.are_possible(self.env)
+        if has_a_kernel and choice.takes(self.env, Depthwise, x.shape):
             return None
         lengths = zip((*x.shape[2:], *padding), (*dilation, *dilation))
         is_whole = all(isinstance(length, int) and length % step == 0 for length, step in lengths)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._trt.plugins import specification
-from .._trt.plugins.settings import KINDS, Nms, deserialised
+from .._trt.plugins import layer_specification, specification
+from .._trt.plugins.settings import KINDS, Layer, Nms, OfOneType, deserialised
 from .table import computes
 
 
@@ -17,6 +17,9 @@ def plugin(layer: Any, x: torch.Tensor, *others: torch.Tensor) -> list[torch.Ten
     if name not in KINDS:
         raise NotImplementedError(f"The reference evaluator cannot compute {layer.name}, the plugin {name}.")
     settings = deserialised(name, bytes(layer.plugin.serialize()))
+    if isinstance(settings, Layer):
+        return layer_specification.results(settings, x, *others)
+    assert isinstance(settings, OfOneType)
     if isinstance(settings, Nms):
         return specification.survivors(settings, x, *others)
     x = x.to("cuda", torch.float16 if settings.is_half else torch.float32)

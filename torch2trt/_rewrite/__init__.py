@@ -148,6 +148,7 @@ PASSES: list[tuple[Pass, For]] = [
     (_of_converters("undilate_depthwise_convolutions"), For.ENGINE),
     (_choose_precisions, For.ENGINE | For.TORCH),
     (_round_weights, For.ENGINE),
+    (_of_converters("use_own_layers"), For.ENGINE),
 ]
 
 

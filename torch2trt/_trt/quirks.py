@@ -183,6 +183,12 @@ LACKS_DLA = Quirk(
     "Asking for a DLA is an error.",
     Versions("10.8 to 11.3", lambda: (10, 8) <= tuple(map(int, _trt.library().__version__.split(".")[:2])) < (11, 4)),
 )
+LEAVES_TIME_IN_HALF_LAYERS = Quirk(
+    "8.5 has no layer for a norm and did not fuse attention. It gives linear layers and tokens different layouts, and "
+    "compiles each activation that it cannot fuse.",
+    "Our own kernels take such layers, and the small convolutions among them.",
+    _EIGHT,
+)
 REFITS_ONLY_ON_A_GPU = Quirk(
     "With no GPU, RTX fails to build any refittable engine, and loads none.",
     "An engine for a target is built without the flag. A refit makes all its checks, and then builds it again.",

@@ -37,7 +37,7 @@ def _product(settings: Product, *operands: torch.Tensor) -> Any:
     shortcut = sources.pop() if settings.has_shortcut else None
     if settings.is_planar:
         filters = weights[:, : settings.channels * math.prod(window)].unflatten(1, (-1, *window))
-        y = F.conv2d(sources[0], filters, bias, *geometry).movedim(1, -1)
+        y = F.conv2d(sources[0].half().double(), filters, bias, *geometry).movedim(1, -1)
     else:
         x = torch.cat([each.reshape(*sources[0].shape[:-1], each.shape[-1]) for each in sources], -1)
         x, filters = x.narrow(-1, settings.first_channel, settings.channels), weights.reshape(len(bias), *window, -1)

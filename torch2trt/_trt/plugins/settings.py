@@ -9,7 +9,7 @@ from typing import ClassVar
 VERSION = "1"
 FILTERS = ("nearest", "nearest-exact", "linear", "cubic", "area", "antialiased linear", "antialiased cubic")
 ACTIVATIONS = ("", "relu", "relu6", "leaky_relu", "sigmoid", "silu", "hardsigmoid", "hardswish", "gelu", "tanh gelu")
-MOST_SOURCES, MOST_DEPTH = 8, 128
+MOST_SOURCES, LONGEST_WINDOW, MOST_DEPTH = 8, 16, 128
 NO_SOFTMAX, SOFTMAX, LOG_SOFTMAX = range(3)
 NO_LABELS, INTEGER_LABELS, FLOAT_LABELS = range(3)
 

@@ -1,0 +1,77 @@
+"""Chooses the nodes that go to our kernels."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections import Counter
+from typing import Sequence
+
+import torch
+
+from torch2trt._build import dla
+from torch2trt._ir.environment import Environment
+from torch2trt._ir.graph import Graph, Node
+from torch2trt._ir.quantization import QUANTIZED
+from torch2trt._ir.sizes import Dim, evaluate
+from torch2trt._trt import quirks
+from torch2trt._trt.plugins.settings import Layer, LayerNorm, Product
+
+from .. import plugin_routes
+from .forms import Form, form_of
+
+# Multiplications for each of the GPU's multiprocessors. Up to about this, a convolution's time is mostly its start and
+# its end, which are shorter in our kernel. Beyond it, TensorRT's is faster.
+_MOST_WORK = 4e6
+
+
+def chosen(graph: Graph, env: Environment) -> dict[Node, Form]:
+    if not are_possible(env) or any(node.op is QUANTIZED for node in graph.nodes):
+        return {}
+    uses = Counter(graph.used_values())
+    nodes = [
+        n for n in graph.nodes if n.origin not in env.safeguards.checked and not any(uses[y] for y in n.outputs[1:])
+    ]
+    forms = {node: form for node in nodes if (form := form_of(node)) and _gains(node, form, env)}
+    if all(isinstance(form.settings, LayerNorm) for form in forms.values()):
+        return {}
+    work = max(
+        (x.shape for node in forms for x in (*node.inputs, node.outputs[0])), key=lambda shape: _usual(shape, env)
+    )
+    is_free = functools.lru_cache(maxsize=None)(functools.partial(takes, env, work=work))
+    return {node: form for node, form in forms.items() if is_free(type(form.settings))}
+
+
+def are_possible(env: Environment) -> bool:
+    """A refitter does not reach a plugin's weights in the form that it needs, and INT8 and a DLA have no such layers."""
+    options = env.options
+    is_ours = not (options.refittable or options.int8_mode or options.has_first_layers or dla.is_asked_for(options))
+    return is_ours and env.is_for_this_gpu and plugin_routes.runs_here(Layer)
+
+
+def takes(env: Environment, kind: type[Layer], work: Sequence[Dim]) -> bool:
+    return plugin_routes.obstacle(env, kind, work) is None
+
+
+def _gains(node: Node, form: Form, env: Environment) -> bool:
+    if node.is_widened or not quirks.LEAVES_TIME_IN_HALF_LAYERS:
+        return node.is_widened
+    settings = form.settings
+    if not isinstance(settings, Product) or settings.is_planar or not settings.gives_image:
+        return True
+    assert form.weights is not None
+    work = _usual(node.outputs[0].shape, env) * form.weights[0].numel()
+    return work <= float(os.environ.get("OWN_WORK", _MOST_WORK)) * _multiprocessors()
+
+
+def _multiprocessors() -> int:
+    return int(torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count)
+
+
+def _usual(shape: Sequence[Dim], env: Environment) -> float:
+    """Its number of values. A length that only a user's layer knows counts as 1."""
+    lengths = {**env.greatest_lengths, **env.usual_lengths}
+    return math.prod(
+        float(evaluate(n, lengths)) if isinstance(n, int) or n.axes <= lengths.keys() else 1 for n in shape
+    )

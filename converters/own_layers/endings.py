@@ -1,0 +1,90 @@
+"""Moves an activation, a bias or a shortcut into the kernel that makes its operand."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from torch2trt._ir.graph import Node, Value
+from torch2trt._trt.plugins.settings import Convolving, Product
+
+from .._vocabulary import aten
+from .forms import activation_of, is_half
+from .operands import Draft
+from .ops import OWN_LAYER
+from .trail import Channels, is_move, trail
+
+
+def sole_way_to(draft: Draft, x: Value) -> list[Node]:
+    """One of our layers and the moves that lead from it to `x`, if nothing reads any of them but the next."""
+    nodes: list[Node] = []
+    while (maker := draft.makers.get(x)) and draft.uses[x] <= 1:
+        nodes.insert(0, maker)
+        if maker.op is OWN_LAYER:
+            return nodes
+        if not is_move(maker):
+            break
+        x = maker.args[0]
+    return []
+
+
+def absorbs(draft: Draft, node: Node) -> bool:
+    if activation := activation_of(node):
+        way = sole_way_to(draft, node.args[0])
+        settings = way[0].args[1] if way else None
+        if isinstance(settings, Convolving) and settings.gives_half and not settings.activation:
+            _end_with(draft, way, node, way[0].args[0], replace(settings, **activation))
+            return True
+    is_sum = node.op is aten.add.Tensor and node.kwargs.get("alpha", 1) == 1 and len(node.inputs) == 2
+    if not is_sum or node.is_exact or any(x.dtype != node.outputs[0].dtype for x in node.inputs):
+        return False
+    return _adds(draft, node, *node.inputs) or _adds(draft, node, *node.inputs[::-1])
+
+
+def _adds(draft: Draft, node: Node, x: Value, other: Value) -> bool:
+    way = sole_way_to(draft, x)
+    operands, settings = way[0].args if way else ([], None)
+    if not isinstance(settings, Product) or settings.has_shortcut or x.shape != node.outputs[0].shape:
+        return False
+    own = Channels.of(way[0].outputs[0], 1 if settings.gives_image else -1)
+    axis = next((axis for axis in range(len(x.shape)) if _leads_to(draft, Channels.of(x, axis), own)), None)
+    if axis is None or (settings.gives_image and not is_half(node)):
+        return False
+    if other.constant is not None and other.constant.numel() == own.count:
+        is_bias = other.shape[axis - len(x.shape) :][:1] == (own.count,) and len(other.shape) >= len(x.shape) - axis
+        if is_bias and is_half(node) and not settings.activation:
+            bias = operands[-1].constant + other.constant.detach().flatten().cpu().repeat(settings.enlargement**2)
+            _end_with(draft, way, node, [*operands[:-1], Value.of(bias, is_learned=True)], settings)
+            return True
+
+    def type_of(found: Channels) -> torch.dtype:
+        return torch.float16 if is_half(node) or draft.is_in_half(found.x) else torch.float32
+
+    if other.shape != x.shape:
+        return False
+    found = draft.earliest(Channels.of(other, axis), lambda each: type_of(each) == torch.float16 or not each.is_image)
+    if found is None:
+        return False
+    shortcut: dict[str, Any] = {"shortcut_channel": found.first, "adds_last": bool(settings.activation)}
+    shortcut.update(images=settings.images | found.is_image << len(operands) - 2, has_shortcut=True)
+    settings = replace(settings, **shortcut, gives_half=is_half(node), gives_float=not is_half(node))
+    _end_with(draft, way, node, [*operands[:-2], draft.operand(found, type_of(found)), *operands[-2:]], settings)
+    return True
+
+
+def _leads_to(draft: Draft, start: Channels, end: Channels) -> bool:
+    return start.count == end.count and end in trail(start, draft.makers)
+
+
+def _end_with(draft: Draft, way: list[Node], ending: Node, operands: list[Value], settings: Convolving) -> None:
+    """The layer and its moves go to the end, since a shortcut may have been made after them."""
+    layer, first, *moves = way
+    dtype = torch.float16 if settings.gives_half else torch.float32
+    result = replace(layer.outputs[0], dtype=dtype)
+    del draft.makers[layer.outputs[0]]
+    draft.add(replace(layer, args=(operands, settings), outputs=[result]))
+    for move in (replace(first, args=(result, *first.args[1:])), *moves):
+        draft.add(replace(move, precision=dtype))
+    draft.call(aten.alias.default, (way[-1].outputs[0],), ending.outputs[0], dtype)

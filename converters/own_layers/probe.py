@@ -1,0 +1,56 @@
+"""What each of our layers' plugins must get right on this machine before it is used."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Sequence
+
+import torch
+
+from torch2trt._build.probes import Probe
+from torch2trt._trt.plugins import layer_specification
+from torch2trt._trt.plugins.settings import ACTIVATIONS, Attention, Depthwise, Layer, LayerNorm, Product
+
+from .._vocabulary import Net, Tensor, noise
+
+_HALF, _FLOAT = torch.float16, torch.float32
+_WINDOW: dict[str, Any] = {"vertical_length": 3, "horizontal_length": 3, "vertical_stride": 2, "horizontal_padding": 1}
+_WINDOW.update(gives_image=True, activation=ACTIVATIONS.index("silu"))
+_IMAGE, _ROWS = (2, 16, 9, 7), (2, 70, 16)
+# Each call's settings, and the shapes of its inputs.
+_CALLS: list[tuple[Layer, list[tuple[int, ...]]]] = [
+    (Product(images=0b11, floats=0b1000, **_WINDOW, channels=32), [_IMAGE, _IMAGE, (24, 288), (24,)]),
+    (Product(floats=0b101, **_WINDOW, channels=3, is_planar=True), [(2, 3, 9, 7), (24, 32), (24,)]),
+    (
+        Product(floats=0b1010, gives_half=False, gives_float=True, channels=16, has_shortcut=True),
+        [_ROWS, _ROWS, (16, 16), (16,)],
+    ),
+    (Depthwise(images=0b1, floats=0b100, **_WINDOW), [_IMAGE, (3, 3, 16), (16,)]),
+    (LayerNorm(floats=0b111, gives_float=True, epsilon=1e-5), [_ROWS, (16,), (16,)]),
+    (Attention(floats=0b1000, heads=2, key_channel=16), [_ROWS, (2, 70, 32), _ROWS, (2, 1, 1, 70)]),
+]
+
+
+def probe(kind: type[Layer]) -> Probe:
+    calls = [(replace(settings, inputs=len(shapes)), shapes) for settings, shapes in _CALLS if type(settings) is kind]
+    given = [
+        noise(shape, _FLOAT if settings.floats >> place & 1 else _HALF).flip(-1 if place else 0).sub(0.5)
+        for settings, shapes in calls
+        for place, shape in enumerate(shapes)
+    ]
+
+    def each_call(inputs: Sequence[Any]) -> list[tuple[Layer, list[Any]]]:
+        rest = iter(inputs)
+        return [(settings, [next(rest) for _ in shapes]) for settings, shapes in calls]
+
+    wanted = [layer_specification.results(settings, *own) for settings, own in each_call(given)]
+
+    def add_layers(net: Net, *inputs: Tensor) -> list[Tensor]:
+        pairs = zip(each_call(inputs), wanted)
+        return [y for (form, (x, *rest)), like in pairs for y in net.plugin(form, x, (), rest, tuple(like[0].shape))]
+
+    def is_right(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> bool:
+        pairs = zip(outputs, (y for own in wanted for y in own))
+        return all(a.shape == b.shape and torch.allclose(a.cpu().float(), b.float(), 2e-3, 1e-3) for a, b in pairs)
+
+    return Probe(add_layers, [given], is_right)
