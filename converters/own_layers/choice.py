@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 from collections import Counter
@@ -39,12 +38,12 @@ def chosen(graph: Graph, env: Environment) -> dict[Node, Form]:
     work = max(
         (x.shape for node in forms for x in (*node.inputs, node.outputs[0])), key=lambda shape: _usual(shape, env)
     )
-    is_free = functools.lru_cache(maxsize=None)(functools.partial(takes, env, work=work))
-    return {node: form for node, form in forms.items() if is_free(type(form.settings))}
+    kinds = [kind for kind in dict.fromkeys(type(form.settings) for form in forms.values()) if takes(env, kind, work)]
+    return {node: form for node, form in forms.items() if type(form.settings) in kinds}
 
 
 def are_possible(env: Environment) -> bool:
-    """A refitter does not reach a plugin's weights in the form that it needs, and INT8 and a DLA have no such layers."""
+    """Refitting, INT8 and a DLA all need TensorRT's own layers."""
     options = env.options
     is_ours = not (options.refittable or options.int8_mode or options.has_first_layers or dla.is_asked_for(options))
     return is_ours and env.is_for_this_gpu and plugin_routes.runs_here(Layer)

@@ -84,7 +84,8 @@ def _convolution(node: Node) -> Form | None:
         return None
     window, geometry = list(weight.shape[2:]), [per_axis(part, 2, "geometry") for part in (stride, padding, dilation)]
     channels, weights, biases = x.shape[1], weight.constant, bias and bias.constant
-    if node.outputs[0].shape[1] % 8 or max(window) > LONGEST_WINDOW or max(map(max, geometry)) > _MOST_SETTING:
+    columns: Any = node.outputs[0].shape[1]
+    if columns % 8 or max(window) > LONGEST_WINDOW or max(map(max, geometry)) > _MOST_SETTING:
         return None
     if is_transposed:
         side = window[0]

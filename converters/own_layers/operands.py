@@ -15,7 +15,6 @@ from torch2trt._ir.schemas import by_name
 from torch2trt._trt.plugins.settings import MOST_SOURCES
 
 from .._vocabulary import Dim, aten
-from .forms import is_half
 from .trail import Channels, trail
 
 
@@ -49,7 +48,7 @@ class Draft:
         return self._shared[key]
 
     def is_in_half(self, x: Value) -> bool:
-        return x.dtype == torch.float16 or (x in self.makers and is_half(self.makers[x]))
+        return x.dtype == torch.float16 or (x in self.makers and self.makers[x].precision == torch.float16)
 
     def earliest(self, start: Channels, suits: Callable[[Channels], bool] = lambda _: True) -> Channels | None:
         """A part is not read out of a tensor that would first have to be cast."""

@@ -14,6 +14,7 @@ from torch import nn
 import torch2trt
 from support import Net, assert_same, convert, layer_types, needs_half, on_device, runner
 from support.machine import HAS_GPU
+from support.in_a_plugins_place import placeholders
 from torch2trt import _evaluator, _trt
 from torch2trt._build import building, definition, inner_engine, selector_groups
 from torch2trt._runtime import executor_for
@@ -49,30 +50,18 @@ def builds(monkeypatch):
 
 
 def stand_in_for_the_plugin(monkeypatch):
-    """Each result is a layer of zeros, shaped by the layout. There the evaluator computes the inner network."""
-    calls, input_names, compute, is_possible = {}, _evaluator.input_names, _evaluator._compute, inner_engine.is_possible
+    add, is_possible = placeholders(monkeypatch), inner_engine.is_possible
 
     def add_plugin(net, inner, inputs):
         assert all(x.shape and x.dtype in (torch.float32, torch.int32, torch.int64) for x in inputs)
         net.arrays.append(inner)
-        handles, results = list(map(net.handle, inputs)), []
-        for number, lengths in enumerate(inner.layout.shapes):
+
+        def result(number, lengths):
             shape = [axis if place == plugin.FIXED else inputs[place].shape[axis] for place, axis in lengths]
             dtype = _trt.from_trt_dtype(inner.network.get_output(number).dtype)
-            results.append(net.identity(net.expand(net.cast(0, dtype), shape)).handle)
-            calls[net.network.get_layer(net.network.num_layers - 1).name] = inner, handles, number
-        return results
+            return add(net, inputs, shape, dtype, lambda *given: _evaluator._inner_engine(inner, *given)[number])
 
-    def names_with_the_plugins(layer):
-        return input_names(layer) + [x.name for x in calls.get(getattr(layer, "name", None), (None, []))[1]]
-
-    def computed(layer, tensors):
-        if getattr(layer, "name", None) not in calls:
-            return compute(layer, tensors)
-        inner, handles, number = calls[layer.name]
-        result = _evaluator._inner_engine(inner, *(tensors[x.name] for x in handles))[number]
-        assert result.shape == tensors[input_names(layer)[0]].shape
-        return {layer.get_output(0).name: result}
+        return [result(*each).handle for each in enumerate(inner.layout.shapes)]
 
     monkeypatch.setattr(quirks, "OFFERS_LARGE_REGIONS_ONLY_IN_HALF", True)
     monkeypatch.setattr(quirks, "CANNOT_PIN_LINEAR_LAYERS", True)
@@ -80,8 +69,6 @@ def stand_in_for_the_plugin(monkeypatch):
     monkeypatch.setattr(inner_engine, "has_plugin", lambda: True)
     monkeypatch.setattr(inner_engine, "_add_plugin", add_plugin)
     monkeypatch.setattr(plugin, "_created", lambda data: SimpleNamespace(serialize=lambda: data))
-    monkeypatch.setattr(_evaluator, "input_names", names_with_the_plugins)
-    monkeypatch.setattr(_evaluator, "_compute", computed)
 
 
 def with_whole_weights(function, **members):

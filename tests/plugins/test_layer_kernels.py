@@ -45,9 +45,9 @@ def assert_right(kernels, settings, operands, rounding=2e-5):
                 torch.testing.assert_close(got, want, **tolerances, msg=said.__add__)
 
 
-def spoiled(x, pick):
+def spoiled(x, pick, values=(nan, inf, -inf)):
     if pick.random() < 0.3:
-        x.view(-1)[pick.randrange(x.numel())] = nan
+        x.view(-1)[pick.randrange(x.numel())] = pick.choice(values)
     return x
 
 
@@ -154,6 +154,6 @@ def test_attention(kernels, seed):
         names = "query_channel", "key_channel", "value_channel"
         form = {"heads": heads, "depth": depth, "value_depth": value_depth, **dict(zip(names, firsts))}
         settings = Attention(**form, scale=pick.choice([0.5, 2]) / depth**0.5, zeroes_empty_rows=pick.random() < 0.5)
-        spoiled(operands[pick.randrange(2)], pick)
+        spoiled(operands[pick.randrange(2)], pick, [nan])
         # The weights are rounded to half, as in eager.
         assert_right(kernels, settings, operands, rounding=2**-11 * float(operands[2].abs().max()))

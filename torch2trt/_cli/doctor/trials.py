@@ -24,7 +24,8 @@ plugin_routes = importlib.import_module("torch2trt.converters.plugin_routes")
 def of_probes() -> dict[str, Trial]:
     claims = [*assumptions.of_layers(torch.float32), *assumptions.of_layers(torch.float16)]
     if digest := _plugins_digest():
-        claims += [plugin_routes.assumption(kind, digest) for name, kind in KINDS.items() if library.creator(name)]
+        kinds = [kind for name, kind in KINDS.items() if library.creator(name) and plugin_routes.runs_here(kind)]
+        claims += [plugin_routes.assumption(kind, digest) for kind in kinds]
     return {each.claim: partial(_probe, each) for each in claims}
 
 

@@ -26,7 +26,7 @@ def _geometry(settings: Convolving) -> list[Any]:
 
 
 def _activated(settings: Convolving, y: torch.Tensor) -> Any:
-    special = {"": torch.clone, "tanh gelu": partial(F.gelu, approximate="tanh")}
+    special: dict[str, Any] = {"": torch.clone, "tanh gelu": partial(F.gelu, approximate="tanh")}
     special["leaky_relu"] = partial(F.leaky_relu, negative_slope=settings.slope)
     name = ACTIVATIONS[settings.activation]
     return (special.get(name) or getattr(F, name))(y)
@@ -52,9 +52,10 @@ def _product(settings: Product, *operands: torch.Tensor) -> Any:
 
 
 def _depthwise(settings: Depthwise, x: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor) -> Any:
-    window, *geometry = _geometry(settings)
+    window, stride, padding, dilation = _geometry(settings)
     filters = weights.reshape(*window, 1, -1).permute(3, 2, 0, 1)
-    return _activated(settings, torch.conv2d(x.movedim(-1, 1), filters, bias, *geometry, len(bias)).movedim(1, -1))
+    y = F.conv2d(x.movedim(-1, 1), filters, bias, stride, padding, dilation, len(bias))
+    return _activated(settings, y.movedim(1, -1))
 
 
 def _layer_norm(settings: LayerNorm, x: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor) -> Any:
@@ -62,7 +63,7 @@ def _layer_norm(settings: LayerNorm, x: torch.Tensor, weights: torch.Tensor, bia
 
 
 def _attention(settings: Attention, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: Any = 0) -> Any:
-    def heads(x: torch.Tensor, first: int, depth: int) -> torch.Tensor:
+    def heads(x: torch.Tensor, first: int, depth: int) -> Any:
         tokens = x.narrow(-1, first, settings.heads * depth).unsqueeze(1).flatten(1, -2)
         return tokens.unflatten(2, (settings.heads, depth)).transpose(1, 2)
 
