@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 
 import report
-from workloads import COMPILED, WORKLOADS
+from workloads import COMPILED, PEERS, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
 TURNS, SAMPLING_SECONDS = 5, 0.01
@@ -32,6 +32,7 @@ PROCESSES = {
 }
 SHARED_CACHES = {"threaded": "ours", "upstream": "ONNX"}  # so that both get the same kernels
 WEIGHED = ("torch2trt", "ONNX", "upstream")  # each is the first in its process
+PROFILED = ("torch2trt", "ONNX graph", "torch.compile")
 BUILT_ON = {"ONNX graph": "ONNX", **dict.fromkeys(("engine", "unchecked", "beside a thread"), "torch2trt")}
 # It is saved with the figures, so that the page describes the run that they came from.
 METHOD = [
@@ -97,8 +98,8 @@ class Worker:
             process.communicate()
 
 
-def prepare(worker, name, contender, row):
-    """Converts and checks, unless that is done."""
+def prepare(worker, name, contender, row, is_alone=True):
+    """Converts and checks, unless that is done. Beside other work, the GPU's memory says nothing."""
     facts = row[contender]
     if "failed" in row.get(BUILT_ON.get(contender), {}):  # or it would spend as long again on failing
         facts["failed"] = f"{BUILT_ON[contender]} failed"
@@ -108,6 +109,7 @@ def prepare(worker, name, contender, row):
     is_first = is_weighed and contender != "upstream" and not ("seconds" in facts and worker.cache.exists())
     if is_first:  # a build that was stopped may have left some timings
         shutil.rmtree(worker.cache, ignore_errors=True)
+    sides = ("host", "gpu") if is_alone else ("host",)
     for step in ("load", "convert", "run", "check"):
         peak = worker.memory() if before and step != "check" else None
         reply = worker.ask(step, name, contender, peak=peak)
@@ -118,7 +120,7 @@ def prepare(worker, name, contender, row):
         if is_weighed and step == "load":
             before = worker.memory()
         if peak and (is_first or step == "run"):
-            facts[f"{step}_bytes"] = {side: most - was for side, most, was in zip(("host", "gpu"), peak, before)}
+            facts[f"{step}_bytes"] = {side: most - was for side, most, was in zip(sides, peak, before)}
         if peak and is_first and step == "convert":
             facts["seconds"] = {"first": seconds}
     else:
@@ -126,14 +128,27 @@ def prepare(worker, name, contender, row):
     print(f"{name}, {contender}, took {time.perf_counter() - start:.0f} s:", facts, flush=True)
 
 
-def side_by_side(function, jobs):
-    """Each job starts with its worker, which takes its own in order."""
-    shares = [[job for job in jobs if job[0] is worker] for worker in {job[0] for job in jobs}]
+def side_by_side(function, jobs, queue_of=lambda worker: worker):
+    """Each job starts with its worker. Those of one queue are done in order."""
+    queues = [queue_of(job[0]) for job in jobs]
+    shares = [[job for job, own in zip(jobs, queues) if own == queue] for queue in set(queues)]
     pool = ThreadPoolExecutor(max(len(shares), 1))
     try:
         list(pool.map(lambda share: [function(*job) for job in share], shares))
     finally:
         pool.shutdown(wait=False)  # a stopped run must get on to ending its workers
+
+
+def prepare_at_once(jobs):
+    """The peers. Eager comes first, for cuDNN's search. Those that share a new cache wait for each other."""
+
+    def prepared(worker, name, contender, row):
+        prepare(worker, name, contender, row, is_alone=False) if contender in PEERS else worker.ask(
+            "load", name, contender
+        )
+
+    in_order = sorted(jobs, key=lambda job: job[2] != "eager")
+    side_by_side(prepared, in_order, lambda worker: worker if worker.cache.exists() else worker.cache)
 
 
 def time_in_turns(jobs):
@@ -163,7 +178,7 @@ def reopened(rows, name):
     return row
 
 
-def measure(worker_for, names, rows, save, at_once=False):
+def measure(worker_for, names, rows, save, at_once=False, keep_profile=None):
     """Fills in `rows`. `worker_for(name, contender)` is None for a contender that is left out."""
     chosen = {name: reopened(rows, name) for name in names}
     jobs = {
@@ -178,10 +193,9 @@ def measure(worker_for, names, rows, save, at_once=False):
         row.setdefault(contender, {})
     models = [name for name in names if WORKLOADS[name].section == "model"]
     for name, row in chosen.items():
-        if at_once and name in models:  # torch.compile works on the CPU. TensorRT times kernels, so it builds alone
-            side_by_side(
-                prepare, [job for later in models[models.index(name) :] for job in jobs[later] if job[2] in COMPILED]
-            )
+        if at_once and [name] == models[:1]:
+            prepare_at_once([job for model in models for job in jobs[model]])
+            save()
         side_by_side(lambda worker, name, contender, _: worker.ask("load", name, contender), jobs[name])
         for job in jobs[name]:
             prepare(*job)
@@ -192,6 +206,9 @@ def measure(worker_for, names, rows, save, at_once=False):
         if "us" in ours and [*ours.get("seconds", ())] == ["first"]:
             reply = worker.ask("convert_again", name, "torch2trt")
             ours.update({"failed again": reply["failed"]}) if "failed" in reply else ours["seconds"].update(reply)
+        for each, _, contender, _ in jobs[name] if keep_profile else ():  # last, since it slows later launches
+            if contender in PROFILED and (name, contender) in each.ready:
+                keep_profile(name, contender, each.ask("profile", name, contender))
         row["is_finished"] = True
         save()
         shutil.rmtree(worker.cache / "torch2trt" / "engines", ignore_errors=True)  # they are large
@@ -207,7 +224,8 @@ def read_options():
     parser.add_argument("--only", nargs="+", help="workloads with one of these texts in the name, or as the section")
     parser.add_argument("--again", action="store_true", help="measure finished rows too, but for their first builds")
     parser.add_argument("--patience", type=int, default=900, help="seconds after which a step has failed")
-    parser.add_argument("--at-once", action="store_true", help="run torch.compile on all the models side by side")
+    parser.add_argument("--at-once", action="store_true", help="prepare the peers of all the models side by side")
+    parser.add_argument("--profile", action="store_true", help="also write each kernel's time to profiles.jsonl")
     options = parser.parse_args()
     texts = options.only or [""]
     options.names = [name for name, w in WORKLOADS.items() if w.section in texts or any(t in name for t in texts)]
@@ -246,6 +264,7 @@ class Workers(contextlib.AbstractContextManager):
             "PYTHONPATH": os.pathsep.join(filter(None, [str(package), os.environ.get("PYTHONPATH")])),
             "TORCH2TRT_PLUGINS": self._library,
             "XDG_CACHE_HOME": str(cache),
+            **({"TURNS": str(self._options.folder.resolve() / "turn")} if self._options.at_once else {}),
         }
         return Worker([python, str(HERE / "worker.py")], environment, self._options.patience, cache)
 
@@ -276,6 +295,11 @@ def main():
         path.with_suffix(".part").write_text(json.dumps(results, indent=1) + "\n")
         path.with_suffix(".part").replace(path)
 
+    def keep_profile(name, contender, reply):
+        with open(options.folder / "profiles.jsonl", "a") as file:
+            print(json.dumps({"name": name, "contender": contender, **reply}), file=file)
+
+    options.folder.mkdir(parents=True, exist_ok=True)
     with Workers(options, found.stdout.decode().strip()) as worker_for:
         machine = worker_for("", "torch2trt").ask("machine")
         if "failed" in machine:
@@ -285,9 +309,10 @@ def main():
         )
         if results["machine"] != machine:
             sys.exit(f"{path} is from {results['machine']}, and this is {machine}. Name another folder.")
-        options.folder.mkdir(parents=True, exist_ok=True)
         rows = results["workloads"]
-        measure(worker_for, list(still_to_do(options, rows)), rows, save, options.at_once)
+        measure(
+            worker_for, list(still_to_do(options, rows)), rows, save, options.at_once, options.profile and keep_profile
+        )
     print(report.targets_table(rows))
     if failed := [row["name"] for row in rows if {"failed", "failed again"} & {*row["contenders"]["torch2trt"]}]:
         sys.exit(f"torch2trt failed on {failed}")

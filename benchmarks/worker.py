@@ -1,7 +1,9 @@
 """A process that holds contenders ready for compare.py. Each line in and out is JSON."""
 
+import contextlib
 import copy
 import ctypes
+import functools
 import gc
 import json
 import os
@@ -14,9 +16,26 @@ import torch
 
 import timing
 from contenders import CONTENDERS, converted
+from turns import Turns
 from workloads import BUILT_PEERS, PEERS, WORKLOADS
 
 instances, ready = {}, {}
+turns = Turns(os.environ["TURNS"]) if "TURNS" in os.environ else None
+PROFILED_CALLS = 5
+
+
+@functools.lru_cache(maxsize=None)
+def have_builders_take_turns():
+    """TensorRT reports to the first builder's logger for as long as that lives."""
+    import tensorrt as trt
+
+    class Logger(trt.ILogger):
+        def log(self, severity, message):
+            turns.follow(message)
+            if int(severity) <= int(trt.ILogger.ERROR):
+                print(message, file=sys.stderr)
+
+    return trt.Builder(logger := Logger()), logger
 
 
 def release_memory():
@@ -38,12 +57,15 @@ def load(name, contender):
 
 
 def convert(name, contender):
-    instance, start = instances[name], time.perf_counter()
+    instance, start, waited = instances[name], time.perf_counter(), turns.seconds_waited if turns else 0
+    if turns and contender in BUILT_PEERS:
+        have_builders_take_turns()
     if WORKLOADS[name].section == "model" and contender in PEERS:
         torch.backends.cudnn.benchmark = is_torch = contender not in BUILT_PEERS
         instance = instance.halved(torch.channels_last if is_torch else torch.contiguous_format)
-    ready[name, contender] = CONTENDERS[contender](instance), instance.examples
-    seconds, instance = time.perf_counter() - start, None
+    with turns or contextlib.nullcontext():
+        ready[name, contender] = CONTENDERS[contender](instance), instance.examples
+    seconds, instance = time.perf_counter() - start - (turns.seconds_waited - waited if turns else 0), None
     if WORKLOADS[name].section == "model":
         release_memory()
     return {"seconds": round(seconds, 2)}
@@ -59,7 +81,8 @@ def settled(function, inputs):
 
 def run(name, contender):
     function, examples = ready[name, contender]
-    settled(function, examples[-1])
+    with turns.take() if turns and contender == "eager" else contextlib.nullcontext():  # for cuDNN's search
+        settled(function, examples[-1])
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     function(*examples[-1])
@@ -81,6 +104,19 @@ def clock(name, contender):
     return {"times": chosen(function, *examples[-1])}
 
 
+def profile(name, contender):
+    """Each kernel of a call, with the microseconds from the end of the one before it to its own end."""
+    function, examples = ready[name, contender]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        for _ in range(PROFILED_CALLS):
+            function(*examples[-1])
+            torch.cuda.synchronize()
+    kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    kernels = sorted(kernels, key=lambda event: event.time_range.end)[-(len(kernels) // PROFILED_CALLS) :]
+    ends = [kernels[0].time_range.start, *(event.time_range.end for event in kernels)]
+    return {"kernels": [[round(b - a, 1), event.name[:160]] for a, b, event in zip(ends, ends[1:], kernels)]}
+
+
 def convert_again(name, contender):
     """The same model, and then one in which every weight has moved, as after more training."""
     retrained, seconds = copy.deepcopy(instances[name].model), {}
@@ -99,7 +135,9 @@ def machine():
     return {"gpu": torch.cuda.get_device_name(), "tensorrt": torch2trt.trt.__version__, "torch": torch.__version__}
 
 
-COMMANDS = {command.__name__: command for command in (load, convert, run, check, clock, convert_again, machine)}
+COMMANDS = {
+    command.__name__: command for command in (load, convert, run, check, clock, profile, convert_again, machine)
+}
 
 if __name__ == "__main__":
     replies = os.fdopen(os.dup(1), "w")

@@ -6,8 +6,10 @@
 namespace torch2trt {
 namespace {
 
+constexpr int kMostSharedBytes = 99 << 10;  // that every GPU from Ampere on gives a block
+
 // A block's part of the result, and the terms of one stage. Its warps lie in a grid, and `kSlices` such grids share
-// the terms, so that a small result still has work for a large GPU.
+// the terms, so that a small result still has work for a large GPU. A multiprocessor has room for `kBlocks` of them.
 template <int kRows_, int kColumns_, int kDepth_, int kWarpsDown_, int kWarpsAcross_, int kSlices_, int kStages_,
           int kBlocks_>
 struct Tile {
@@ -54,7 +56,7 @@ __global__ __launch_bounds__(T::kThreads, T::kBlocks) void multiply(Plan p) {
   unsigned first_row = blockIdx.x, first_column = p.tiles_across.take_remainder(first_row) * T::kColumns;
   first_row *= T::kRows;
   Rows windows(p, first_row);
-  Filters<T> filters(p, first_column);
+  Filters<T> filters{first_column};
 
   using Buffer = SharedRows<T::kDepth>;
   Buffer filled, read;
@@ -149,82 +151,72 @@ int terms_of(const Product& p) {
 struct Choice {
   void (*kernel)(Plan);
   bool is_planar;
-  int rows, columns, depth, threads, stages, stage_bytes, sums_bytes;
+  int rows, columns, depth, threads, stages, blocks_at_once, stage_bytes, sums_bytes;
 
   int64_t blocks(const Product& p) const { return ceil_div(rows_of(p), rows) * ceil_div(p.columns, columns); }
+  int stages_of(const Product& p) const { return ceil_div(terms_of(p), depth); }
+
+  // A short sum leaves room for more blocks.
+  int shared_bytes(const Product& p) const {
+    return std::max(sums_bytes, std::min(stages, stages_of(p)) * stage_bytes);
+  }
+
+  // For the busiest multiprocessor, in the time that a value takes to load. The numbers are a fit to timings on an
+  // H200.
+  double cost(const Product& p, int multiprocessors) const {
+    int64_t own = ceil_div(blocks(p), multiprocessors), waves = ceil_div(own, blocks_at_once);
+    return (waves + 0.7 * (own - waves)) * stages_of(p) * ((rows + columns + rows * columns / 50.0) * depth + 1000);
+  }
 
   Plan plan(const Product& p) const {
     int across = p.form.horizontal.length, side = p.enlargement;
     Divisor firsts = is_planar ? across : p.channels, seconds = is_planar ? p.form.vertical.length : across;
-    return {p,
-            unsigned(rows_of(p)),
-            unsigned(terms_of(p)),
-            int(ceil_div(terms_of(p), depth)),
-            Term(depth, firsts, seconds),
-            firsts,
-            seconds,
-            p.out.width,
-            p.out.height,
-            ceil_div(p.columns, columns),
-            side,
-            p.columns / (side * side)};
-  }
-
-  // A short sum leaves room for more blocks.
-  int shared_bytes(const Product& p) const {
-    return std::max<int>(sums_bytes, std::min<int>(stages, ceil_div(terms_of(p), depth)) * stage_bytes);
+    // clang-format off
+    return {p, unsigned(rows_of(p)), unsigned(terms_of(p)), stages_of(p), Term(depth, firsts, seconds), firsts, seconds,
+            p.out.width, p.out.height, ceil_div(p.columns, columns), side, p.columns / (side * side)};
+    // clang-format on
   }
 };
 
 template <typename T, template <typename> typename Rows = Windows>
 constexpr Choice choice() {
+  static_assert(std::max(T::kStages * T::kStageBytes, T::kSumsBytes) <= kMostSharedBytes);
   bool is_planar = std::is_same_v<Rows<T>, PlanarWindows<T>>;
-  return {multiply<T, Rows<T>>, is_planar,  T::kRows,       T::kColumns,  T::kDepth,
-          T::kThreads,          T::kStages, T::kStageBytes, T::kSumsBytes};
+  return {multiply<T, Rows<T>>, is_planar,  T::kRows,   T::kColumns,    T::kDepth,
+          T::kThreads,          T::kStages, T::kBlocks, T::kStageBytes, T::kSumsBytes};
 }
 
 const Choice kChoices[] = {
-    choice<Tile<128, 128, 64, 2, 4, 1, 3, 1>>(),
     choice<Tile<128, 128, 64, 2, 2, 1, 3, 2>>(),
-    choice<Tile<128, 128, 64, 2, 2, 2, 3, 1>>(),
-    choice<Tile<128, 96, 64, 2, 2, 1, 3, 2>>(),
-    choice<Tile<128, 96, 64, 2, 2, 2, 3, 1>>(),
-    choice<Tile<128, 64, 64, 4, 2, 1, 3, 2>>(),
-    choice<Tile<128, 64, 64, 2, 2, 2, 4, 1>>(),
-    choice<Tile<128, 64, 32, 2, 2, 1, 4, 3>>(),
+    choice<Tile<128, 96, 64, 4, 2, 1, 3, 1>>(),
     choice<Tile<64, 64, 64, 2, 2, 1, 4, 3>>(),
     choice<Tile<64, 64, 128, 2, 2, 2, 3, 2>>(),
-    choice<Tile<64, 64, 128, 1, 2, 4, 3, 1>>(),
-    choice<Tile<64, 48, 128, 2, 1, 4, 3, 2>>(),
     choice<Tile<64, 32, 64, 2, 1, 2, 4, 4>>(),
-    choice<Tile<64, 32, 128, 2, 1, 4, 4, 2>>(),
-    choice<Tile<32, 64, 128, 1, 2, 4, 4, 2>>(),
-    choice<Tile<32, 32, 128, 1, 1, 8, 4, 2>>(),
     choice<Tile<32, 32, 128, 2, 1, 2, 4, 3>>(),
-    choice<Tile<32, 32, 256, 1, 1, 8, 3, 2>>(),
     choice<Tile<16, 32, 256, 1, 1, 8, 4, 2>>(),
     choice<Tile<16, 16, 256, 1, 1, 8, 6, 2>>(),
     choice<Tile<128, 32, 32, 4, 1, 1, 3, 4>>(),
-    choice<Tile<128, 32, 64, 4, 1, 1, 3, 4>>(),
     choice<Tile<128, 16, 32, 4, 1, 1, 3, 5>>(),
-    choice<Tile<64, 64, 32, 2, 2, 1, 3, 5>>(),
-    choice<Tile<64, 64, 128, 1, 1, 4, 3, 2>>(),
-    choice<Tile<128, 64, 64, 2, 1, 2, 4, 2>>(),
     choice<Tile<128, 16, 32, 4, 1, 1, 2, 6>, PlanarWindows>(),
     choice<Tile<128, 32, 32, 4, 1, 1, 2, 5>, PlanarWindows>(),
-    choice<Tile<128, 64, 32, 4, 1, 1, 2, 3>, PlanarWindows>(),
     choice<Tile<64, 64, 64, 4, 2, 1, 2, 3>, PlanarWindows>(),
-    choice<Tile<32, 32, 256, 1, 1, 8, 2, 2>, PlanarWindows>(),
     choice<Tile<16, 64, 256, 1, 2, 4, 2, 2>, PlanarWindows>(),
 };
+
+const Choice& fastest(const Product& p) {
+  int device = 0, multiprocessors = 1;
+  cudaGetDevice(&device), cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
+  auto cost = [&](const Choice& c) { return c.is_planar == bool(p.is_planar) ? c.cost(p, multiprocessors) : INFINITY; };
+  return *std::min_element(std::begin(kChoices), std::end(kChoices),
+                           [&](auto& a, auto& b) { return cost(a) < cost(b); });
+}
 
 }  // namespace
 
 cudaError_t product(const Product& p, int32_t tile, cudaStream_t stream) {
-  if (tile < 0) tile = p.is_planar ? 27 : 8;
   int longest = std::max(p.form.vertical.length, p.form.horizontal.length);
   if (tile >= int(std::size(kChoices)) || longest > kLongestWindow) return cudaErrorInvalidValue;
-  const Choice& chosen = kChoices[tile];
+  const Choice& chosen = tile < 0 ? fastest(p) : kChoices[tile];
   if (chosen.is_planar != bool(p.is_planar)) return cudaErrorNotSupported;
   return launch(chosen.kernel, chosen.blocks(p), chosen.threads, chosen.shared_bytes(p), chosen.plan(p), stream);
 }

@@ -100,17 +100,16 @@ struct Share {
 template <typename Tile>
 struct Filters {
   using Own = Share<Tile, Tile::kColumns>;
-  unsigned filters[Own::kCount], term = 8 * Own::eight();
-
-  // Past the last filter, the sums are never stored.
-  __device__ Filters(const Plan& p, unsigned first) {
-    Own::for_rows([&](int i) { filters[i] = min(first + Own::row(i), p.columns - 1); });
-  }
+  static constexpr bool kAreFew =
+      Tile::kDepth <= 32;  // then every block would queue for the same lines of the L2 cache
+  unsigned first, term = 8 * Own::eight();
 
   __device__ void load_next(const Plan& p, SharedRows<Tile::kDepth> to, bool is_wanted) {
     auto from = moved(p.weights, term, 2);
+    unsigned end = term < p.terms ? p.columns : 0;
     Own::for_rows([&](int i) {
-      start_copy(Own::address(to, i), moved(from, filters[i], 2 * p.terms), term < p.terms, is_wanted);
+      unsigned filter = first + Own::row(i);
+      start_copy<kAreFew>(Own::address(to, i), moved(from, filter, 2 * p.terms), filter < end, is_wanted);
     });
     term += Tile::kDepth;
   }

@@ -45,9 +45,18 @@ struct SharedRows {
 
 // Eight halves, or else zeros, for which `from` is not read. A branch around it would keep it from overlapping
 // products.
+template <bool kIsCached = false>
 __device__ inline void start_copy(unsigned to, const void* from, bool exists, bool is_wanted = true) {
-  FROM_AMPERE("{.reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2;}" ::"r"(to),
-              "l"(from), "r"(exists ? 16 : 0), "r"(int(is_wanted)));
+#define COPY(cache)                                                     \
+  FROM_AMPERE("{.reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async." cache \
+              ".shared.global [%0], [%1], 16, %2;}" ::"r"(to),          \
+              "l"(from), "r"(exists ? 16 : 0), "r"(int(is_wanted)))
+  if constexpr (kIsCached) {
+    COPY("ca");
+  } else {
+    COPY("cg");
+  }
+#undef COPY
 }
 
 __device__ inline void end_stage() { FROM_AMPERE("cp.async.commit_group;"); }

@@ -13,8 +13,8 @@ from torch import nn
 
 import torch2trt
 from support import Net, assert_same, convert, layer_types, needs_half, on_device, runner
-from support.machine import HAS_GPU
 from support.in_a_plugins_place import placeholders
+from support.machine import HAS_GPU
 from torch2trt import _evaluator, _trt
 from torch2trt._build import building, definition, inner_engine, selector_groups
 from torch2trt._runtime import executor_for
