@@ -17,9 +17,8 @@ from torch2trt._ir.sizes import Dim, Size, evaluate
 from torch2trt._trt.plugins import library, specification
 from torch2trt._trt.plugins.settings import FILTERS, SOFTMAX, Argmax, Layer, Nms, Resize, ResizeArgmax, Settings, TopK
 
-from . import nms_probe
+from . import layer_probe, nms_probe
 from ._vocabulary import Net, Tensor
-from .own_layers import probe as layer_probe
 
 # Below this, layers take the time of their launches, and a plugin saves microseconds on any GPU.
 LEAST_WORK = 250_000

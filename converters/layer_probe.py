@@ -11,7 +11,7 @@ from torch2trt._build.probes import Probe
 from torch2trt._trt.plugins import layer_specification
 from torch2trt._trt.plugins.settings import ACTIVATIONS, Attention, Depthwise, Layer, LayerNorm, Product
 
-from .._vocabulary import Net, Tensor, noise
+from ._vocabulary import Net, Tensor, noise
 
 _HALF, _FLOAT = torch.float16, torch.float32
 _WINDOW: dict[str, Any] = {"vertical_length": 3, "horizontal_length": 3, "vertical_stride": 2, "horizontal_padding": 1}
