@@ -39,9 +39,12 @@ METHOD = [
     "The torch2trt column is the default call, with every default check on. The plugin library is built beforehand.",
     "A whole model has random weights. torch2trt gets it in float32, with `fp16_mode=True`. The peers get a `.half()` "
     "model and half inputs, which for PyTorch are channels-last.",
+    "As after training, SegFormer's biases are not 0, and DeepLabV3's residual branches are damped. Otherwise their "
+    "values leave half's range for some inputs, and torch2trt keeps many layers in float32.",
     "The peers leave YOLOv8n's threshold and NMS to PyTorch. All take the 1,000 best boxes, of which 500 pass.",
     "NVIDIA's torch2trt takes the U-Net, YOLOv8n and the transformers by its `use_onnx`.",
-    "BERT-base's engines take every shape in its range, and are timed at one.",
+    "BERT-base's engines take every shape in its range, and are timed at one. For ONNX its mask is made by arithmetic, "
+    "since TensorRT 8.5 cannot build the one that transformers exports.",
     "An error is the distance from eager float32's result. A model that errs more than twice as much as eager half "
     "misses its speed target too.",
     "Each first build runs alone in a new process, with empty caches, and includes imports and the export. NVIDIA's "
@@ -98,8 +101,8 @@ class Worker:
             process.communicate()
 
 
-def prepare(worker, name, contender, row, is_alone=True):
-    """Converts and checks, unless that is done. Beside other work, the GPU's memory says nothing."""
+def prepare(worker, name, contender, row):
+    """Converts and checks, unless that is done."""
     facts = row[contender]
     if "failed" in row.get(BUILT_ON.get(contender), {}):  # or it would spend as long again on failing
         facts["failed"] = f"{BUILT_ON[contender]} failed"
@@ -109,7 +112,6 @@ def prepare(worker, name, contender, row, is_alone=True):
     is_first = is_weighed and contender != "upstream" and not ("seconds" in facts and worker.cache.exists())
     if is_first:  # a build that was stopped may have left some timings
         shutil.rmtree(worker.cache, ignore_errors=True)
-    sides = ("host", "gpu") if is_alone else ("host",)
     for step in ("load", "convert", "run", "check"):
         peak = worker.memory() if before and step != "check" else None
         reply = worker.ask(step, name, contender, peak=peak)
@@ -120,7 +122,7 @@ def prepare(worker, name, contender, row, is_alone=True):
         if is_weighed and step == "load":
             before = worker.memory()
         if peak and (is_first or step == "run"):
-            facts[f"{step}_bytes"] = {side: most - was for side, most, was in zip(sides, peak, before)}
+            facts[f"{step}_bytes"] = {side: most - was for side, most, was in zip(("host", "gpu"), peak, before)}
         if peak and is_first and step == "convert":
             facts["seconds"] = {"first": seconds}
     else:
@@ -128,27 +130,14 @@ def prepare(worker, name, contender, row, is_alone=True):
     print(f"{name}, {contender}, took {time.perf_counter() - start:.0f} s:", facts, flush=True)
 
 
-def side_by_side(function, jobs, queue_of=lambda worker: worker):
-    """Each job starts with its worker. Those of one queue are done in order."""
-    queues = [queue_of(job[0]) for job in jobs]
-    shares = [[job for job, own in zip(jobs, queues) if own == queue] for queue in set(queues)]
+def side_by_side(function, jobs):
+    """Each job starts with its worker, which takes its own in order."""
+    shares = [[job for job in jobs if job[0] is worker] for worker in {job[0] for job in jobs}]
     pool = ThreadPoolExecutor(max(len(shares), 1))
     try:
         list(pool.map(lambda share: [function(*job) for job in share], shares))
     finally:
         pool.shutdown(wait=False)  # a stopped run must get on to ending its workers
-
-
-def prepare_at_once(jobs):
-    """The peers. Eager comes first, for cuDNN's search. Those that share a new cache wait for each other."""
-
-    def prepared(worker, name, contender, row):
-        prepare(worker, name, contender, row, is_alone=False) if contender in PEERS else worker.ask(
-            "load", name, contender
-        )
-
-    in_order = sorted(jobs, key=lambda job: job[2] != "eager")
-    side_by_side(prepared, in_order, lambda worker: worker if worker.cache.exists() else worker.cache)
 
 
 def time_in_turns(jobs):
@@ -193,9 +182,10 @@ def measure(worker_for, names, rows, save, at_once=False, keep_profile=None):
         row.setdefault(contender, {})
     models = [name for name in names if WORKLOADS[name].section == "model"]
     for name, row in chosen.items():
-        if at_once and [name] == models[:1]:
-            prepare_at_once([job for model in models for job in jobs[model]])
-            save()
+        if at_once and name in models:  # torch.compile works on the CPU. TensorRT times kernels, so it builds alone
+            side_by_side(
+                prepare, [job for later in models[models.index(name) :] for job in jobs[later] if job[2] in COMPILED]
+            )
         side_by_side(lambda worker, name, contender, _: worker.ask("load", name, contender), jobs[name])
         for job in jobs[name]:
             prepare(*job)
@@ -206,8 +196,8 @@ def measure(worker_for, names, rows, save, at_once=False, keep_profile=None):
         if "us" in ours and [*ours.get("seconds", ())] == ["first"]:
             reply = worker.ask("convert_again", name, "torch2trt")
             ours.update({"failed again": reply["failed"]}) if "failed" in reply else ours["seconds"].update(reply)
-        for each, _, contender, _ in jobs[name] if keep_profile else ():  # last, since it slows later launches
-            if contender in PROFILED and (name, contender) in each.ready:
+        for each, _, contender, _ in jobs[name] if keep_profile and name in models else ():
+            if contender in PROFILED and (name, contender) in each.ready:  # last, since it slows later launches
                 keep_profile(name, contender, each.ask("profile", name, contender))
         row["is_finished"] = True
         save()
@@ -224,8 +214,9 @@ def read_options():
     parser.add_argument("--only", nargs="+", help="workloads with one of these texts in the name, or as the section")
     parser.add_argument("--again", action="store_true", help="measure finished rows too, but for their first builds")
     parser.add_argument("--patience", type=int, default=900, help="seconds after which a step has failed")
-    parser.add_argument("--at-once", action="store_true", help="prepare the peers of all the models side by side")
-    parser.add_argument("--profile", action="store_true", help="also write each kernel's time to profiles.jsonl")
+    parser.add_argument("--at-once", action="store_true", help="run torch.compile on all the models side by side")
+    parser.add_argument("--profile", action="store_true", help="write the models' kernels' times to profiles.jsonl")
+    parser.add_argument("--without", nargs="+", default=[], choices=PEERS, help="peers to leave out")
     options = parser.parse_args()
     texts = options.only or [""]
     options.names = [name for name, w in WORKLOADS.items() if w.section in texts or any(t in name for t in texts)]
@@ -245,7 +236,8 @@ class Workers(contextlib.AbstractContextManager):
         self._options, self._library, self._started = options, library, {}
 
     def __call__(self, name, contender):
-        if contender == "upstream" and not self._options.upstream:
+        is_unwanted = {contender, BUILT_ON.get(contender)}.intersection(self._options.without)
+        if is_unwanted or (contender == "upstream" and not self._options.upstream):
             return None
         is_model = name in WORKLOADS and WORKLOADS[name].section == "model"
         # A model's eager turns on cuDNN's search, as torch.compile does.
@@ -264,7 +256,6 @@ class Workers(contextlib.AbstractContextManager):
             "PYTHONPATH": os.pathsep.join(filter(None, [str(package), os.environ.get("PYTHONPATH")])),
             "TORCH2TRT_PLUGINS": self._library,
             "XDG_CACHE_HOME": str(cache),
-            **({"TURNS": str(self._options.folder.resolve() / "turn")} if self._options.at_once else {}),
         }
         return Worker([python, str(HERE / "worker.py")], environment, self._options.patience, cache)
 
@@ -299,7 +290,6 @@ def main():
         with open(options.folder / "profiles.jsonl", "a") as file:
             print(json.dumps({"name": name, "contender": contender, **reply}), file=file)
 
-    options.folder.mkdir(parents=True, exist_ok=True)
     with Workers(options, found.stdout.decode().strip()) as worker_for:
         machine = worker_for("", "torch2trt").ask("machine")
         if "failed" in machine:
@@ -309,6 +299,7 @@ def main():
         )
         if results["machine"] != machine:
             sys.exit(f"{path} is from {results['machine']}, and this is {machine}. Name another folder.")
+        options.folder.mkdir(parents=True, exist_ok=True)
         rows = results["workloads"]
         measure(
             worker_for, list(still_to_do(options, rows)), rows, save, options.at_once, options.profile and keep_profile

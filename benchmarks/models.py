@@ -41,6 +41,13 @@ class Picked(nn.Module):
         return self.model(*inputs)[self.key]
 
 
+class Encoder(Picked):
+    def forward(self, tokens, mask):
+        if torch.onnx.is_in_onnx_export():
+            mask = (1 - mask[:, None, None].to(self.model.dtype)) * torch.finfo(self.model.dtype).min
+        return super().forward(tokens, mask)
+
+
 @dataclass
 class Instance:
     model: Model
@@ -147,6 +154,11 @@ def segmenter(name, size):
     import torchvision
 
     body = Picked(torchvision.models.get_model(name, weights_backbone=None), "out")
+    for place, layer in body.named_modules():
+        if place.endswith(".bn3"):  # the end of a residual branch
+            nn.init.constant_(layer.weight, 0.25)
+        if isinstance(layer, torchvision.models.segmentation.deeplabv3.ASPPPooling):
+            layer[2] = nn.Identity()  # four images' averages are too alike to settle this norm
     return on_images(Model(body, labels), size, differing_labels, suits_upstream=True)
 
 
@@ -160,6 +172,9 @@ def segformer(size):
     from transformers import SegformerConfig, SegformerForSemanticSegmentation
 
     scores = Picked(SegformerForSemanticSegmentation(SegformerConfig(num_labels=150)), "logits")
+    for name, parameter in scores.named_parameters():
+        if name.endswith("bias"):
+            nn.init.normal_(parameter, std=0.02)
     body = nn.Sequential(scores, nn.Upsample(size, mode="bilinear"))
     return on_images(Model(body, labels), size, differing_labels)
 
@@ -178,7 +193,7 @@ def bert(least, usual, most):
         lengths = torch.randint(length // 2, length, (count, 1))
         return torch.randint(30000, (count, length)), (torch.arange(length) < lengths).long()
 
-    model = Model(Picked(BertModel(BertConfig(), add_pooling_layer=False), "last_hidden_state"))
+    model = Model(Encoder(BertModel(BertConfig(), add_pooling_layer=False), "last_hidden_state"))
     shapes = {"min_shapes": [least] * 2, "opt_shapes": [usual] * 2, "max_shapes": [most] * 2}
     return whole(model, [tokens(*most), tokens(*usual)], values_error, **shapes)
 

@@ -1,9 +1,7 @@
 """A process that holds contenders ready for compare.py. Each line in and out is JSON."""
 
-import contextlib
 import copy
 import ctypes
-import functools
 import gc
 import json
 import os
@@ -16,26 +14,10 @@ import torch
 
 import timing
 from contenders import CONTENDERS, converted
-from turns import Turns
 from workloads import BUILT_PEERS, PEERS, WORKLOADS
 
-instances, ready = {}, {}
-turns = Turns(os.environ["TURNS"]) if "TURNS" in os.environ else None
 PROFILED_CALLS = 5
-
-
-@functools.lru_cache(maxsize=None)
-def have_builders_take_turns():
-    """TensorRT reports to the first builder's logger for as long as that lives."""
-    import tensorrt as trt
-
-    class Logger(trt.ILogger):
-        def log(self, severity, message):
-            turns.follow(message)
-            if int(severity) <= int(trt.ILogger.ERROR):
-                print(message, file=sys.stderr)
-
-    return trt.Builder(logger := Logger()), logger
+instances, ready = {}, {}
 
 
 def release_memory():
@@ -57,15 +39,12 @@ def load(name, contender):
 
 
 def convert(name, contender):
-    instance, start, waited = instances[name], time.perf_counter(), turns.seconds_waited if turns else 0
-    if turns and contender in BUILT_PEERS:
-        have_builders_take_turns()
+    instance, start = instances[name], time.perf_counter()
     if WORKLOADS[name].section == "model" and contender in PEERS:
         torch.backends.cudnn.benchmark = is_torch = contender not in BUILT_PEERS
         instance = instance.halved(torch.channels_last if is_torch else torch.contiguous_format)
-    with turns or contextlib.nullcontext():
-        ready[name, contender] = CONTENDERS[contender](instance), instance.examples
-    seconds, instance = time.perf_counter() - start - (turns.seconds_waited - waited if turns else 0), None
+    ready[name, contender] = CONTENDERS[contender](instance), instance.examples
+    seconds, instance = time.perf_counter() - start, None
     if WORKLOADS[name].section == "model":
         release_memory()
     return {"seconds": round(seconds, 2)}
@@ -81,8 +60,7 @@ def settled(function, inputs):
 
 def run(name, contender):
     function, examples = ready[name, contender]
-    with turns.take() if turns and contender == "eager" else contextlib.nullcontext():  # for cuDNN's search
-        settled(function, examples[-1])
+    settled(function, examples[-1])
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     function(*examples[-1])

@@ -9,7 +9,7 @@ import torch
 
 from torch2trt._build.probes import Probe
 from torch2trt._trt.plugins import layer_specification
-from torch2trt._trt.plugins.settings import ACTIVATIONS, Attention, Depthwise, Layer, LayerNorm, Product
+from torch2trt._trt.plugins.settings import ACTIVATIONS, Attention, Convolving, Depthwise, Layer, LayerNorm, Product
 
 from ._vocabulary import Net, Tensor, noise
 
@@ -19,25 +19,29 @@ _WINDOW.update(gives_image=True, activation=ACTIVATIONS.index("silu"))
 _IMAGE, _ROWS = (2, 16, 9, 7), (2, 70, 16)
 # Each call's settings, and the shapes of its inputs.
 _CALLS: list[tuple[Layer, list[tuple[int, ...]]]] = [
-    (Product(images=0b11, floats=0b1000, **_WINDOW, channels=32), [_IMAGE, _IMAGE, (24, 288), (24,)]),
-    (Product(floats=0b101, **_WINDOW, channels=3, is_planar=True), [(2, 3, 9, 7), (24, 32), (24,)]),
+    (Product(images=0b11, floats=0b1100, **_WINDOW, channels=32), [_IMAGE, _IMAGE, (24, 288), (24,)]),
+    (Product(floats=0b111, **_WINDOW, channels=3, is_planar=True), [(2, 3, 9, 7), (24, 32), (24,)]),
     (
-        Product(floats=0b1010, gives_half=False, gives_float=True, channels=16, has_shortcut=True),
+        Product(floats=0b1110, gives_half=False, gives_float=True, channels=16, has_shortcut=True),
         [_ROWS, _ROWS, (16, 16), (16,)],
     ),
-    (Depthwise(images=0b1, floats=0b100, **_WINDOW), [_IMAGE, (3, 3, 16), (16,)]),
+    (Depthwise(images=0b1, floats=0b110, **_WINDOW), [_IMAGE, (3, 3, 16), (16,)]),
     (LayerNorm(floats=0b111, gives_float=True, epsilon=1e-5), [_ROWS, (16,), (16,)]),
+    (LayerNorm(images=0b1, floats=0b110, epsilon=1e-5), [_IMAGE, (16,), (16,)]),
     (Attention(floats=0b1000, heads=2, key_channel=16), [_ROWS, (2, 70, 32), _ROWS, (2, 1, 1, 70)]),
 ]
 
 
+def _operand(settings: Layer, place: int, shape: tuple[int, ...]) -> torch.Tensor:
+    x = noise(shape, _HALF).roll(place) - 0.5
+    if isinstance(settings, Convolving) and place == settings.inputs - 2:
+        return x.view(_FLOAT)
+    return x.float() if settings.floats >> place & 1 else x
+
+
 def probe(kind: type[Layer]) -> Probe:
     calls = [(replace(settings, inputs=len(shapes)), shapes) for settings, shapes in _CALLS if type(settings) is kind]
-    given = [
-        noise(shape, _FLOAT if settings.floats >> place & 1 else _HALF).flip(-1 if place else 0).sub(0.5)
-        for settings, shapes in calls
-        for place, shape in enumerate(shapes)
-    ]
+    given = [_operand(settings, place, shape) for settings, shapes in calls for place, shape in enumerate(shapes)]
 
     def each_call(inputs: Sequence[Any]) -> list[tuple[Layer, list[Any]]]:
         rest = iter(inputs)

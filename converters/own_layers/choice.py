@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections import Counter
 from typing import Sequence
 
@@ -57,11 +56,11 @@ def _gains(node: Node, form: Form, env: Environment) -> bool:
     if node.is_widened or not quirks.LEAVES_TIME_IN_HALF_LAYERS:
         return node.is_widened
     settings = form.settings
-    if not isinstance(settings, Product) or settings.is_planar or not settings.gives_image:
+    if not isinstance(settings, Product) or not settings.gives_image:
         return True
     assert form.weights is not None
     work = _usual(node.outputs[0].shape, env) * form.weights[0].numel()
-    return work <= float(os.environ.get("OWN_WORK", _MOST_WORK)) * _multiprocessors()
+    return work <= _MOST_WORK * _multiprocessors()
 
 
 def _multiprocessors() -> int:

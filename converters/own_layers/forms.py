@@ -59,7 +59,8 @@ def constants_of(form: Form) -> list[Value]:
         weights = weights.flatten(1)
         weights = F.pad(weights, (0, -weights.shape[1] % 8)) if form.settings.is_planar else weights
     bias = weights.new_zeros(weights.shape[-is_depthwise]) if form.bias is None else form.bias.detach()
-    return [Value.of(weights, is_learned=True), Value.of(bias.float().cpu(), is_learned=True)]
+    in_pairs = weights.view(torch.float32)  # quirks.CASTS_HALF_CONSTANTS_FOR_PLUGINS
+    return [Value.of(in_pairs, is_learned=True), Value.of(bias.float().cpu(), is_learned=True)]
 
 
 def activation_of(node: Node) -> dict[str, Any] | None:

@@ -112,7 +112,7 @@ void convolve_shape(DimsExprs& shape, const Convolving& form, int32_t enlargemen
   }
 }
 
-// Its inputs are the sources, any shortcut, the weights and the bias.
+// Its inputs are the sources, any shortcut, the weights and the bias. The weights are pairs of halves, as float32.
 struct ProductOp : OnChannels<ProductOp> {
   Convolving form;
   int32_t channels, first_channel;  // it reads all of each source, but for a lone one
@@ -158,12 +158,12 @@ struct ProductOp : OnChannels<ProductOp> {
     if (has_shortcut)
       fits &= x[sources].find(shortcut_channel, y.channels(), p.shortcut) && x[sources].rows() == y.rows();
     int64_t terms = (int64_t(channels) * form.vertical.length * form.horizontal.length + 7) / 8 * 8;
-    fits &= found == channels && weights.size() == terms * p.columns;
+    fits &= found == channels && weights.type == Scalar::kFloat && weights.size() == terms / 2 * p.columns;
     return fits ? product(p, -1, stream) : cudaErrorInvalidValue;
   }
 };
 
-// Its inputs are the image, the weights and the bias.
+// Its inputs are the image, the weights as for a product, and the bias.
 struct DepthwiseOp : OnChannels<DepthwiseOp> {
   Convolving form;
 
@@ -177,8 +177,8 @@ struct DepthwiseOp : OnChannels<DepthwiseOp> {
 
   cudaError_t run(Operand* x, const Operand& y, void* const* outputs, cudaStream_t stream) const {
     int32_t channels = x->channels();
-    bool fits = channels % 8 == 0 && x[2].size() == channels && floats == 4 && y.type == Scalar::kHalf;
-    if (!fits || x[1].size() != int64_t(channels) * form.vertical.length * form.horizontal.length) {
+    bool fits = channels % 8 == 0 && x[2].size() == channels && floats == 6 && y.type == Scalar::kHalf;
+    if (!fits || x[1].size() != int64_t(channels) / 2 * form.vertical.length * form.horizontal.length) {
       return cudaErrorInvalidValue;
     }
     return depthwise({form, x->pixels(), y.pixels(), channels, x->data, x[1].data, x[2].floats(), *outputs}, stream);

@@ -12,6 +12,7 @@ from torch import nn
 import torch2trt
 from support import HAS_GPU, Net, as_module, assert_same, convert, layer_types, needs_half, on_device, runner
 from support.in_a_plugins_place import placeholders
+from torch2trt._build import probes
 from torch2trt._ir.graph import Node, Value, call_op
 from torch2trt._lower import net as lowering
 from torch2trt._trt import quirks
@@ -48,7 +49,8 @@ def added(monkeypatch):
 def stand_in_for_the_plugins(monkeypatch):
     add, are_possible = placeholders(monkeypatch), choice.are_possible
 
-    def plugin(net, settings, x, others, shape):
+    def plugin(net, settings, x, sizes=(), others=(), shape=None):
+        assert net.uses_half
         net.own_plugin_layers += 1
 
         def result(number, dtype):
@@ -211,12 +213,18 @@ def test_tokens_and_pixels_share_their_memory(added):
 
 def test_attention_on_the_models_inputs_with_each_kind_of_mask(added):
     def forward(q, k, v, bias):
-        options = [{"is_causal": True}, {"attn_mask": bias}, {"attn_mask": bias[:, :1], "scale": 0.1}]
+        options = [{"is_causal": True}, {"attn_mask": bias}, {"attn_mask": bias[:1], "scale": 0.1}]
         return [F.scaled_dot_product_attention(q, k, v, **each) for each in options]
 
     bias = torch.randn(5, 7).index_fill(1, torch.tensor([2]), -inf)
     matching(forward, torch.randn(2, 3, 5, 8), torch.randn(2, 3, 7, 8), torch.randn(2, 3, 7, 24), bias)
     assert kinds(added) == [Attention] * 3
+
+
+@pytest.mark.parametrize("kind", [Product, Depthwise, LayerNorm, Attention])
+def test_the_probes(added, kind):
+    assert probes.holds(plugin_routes.assumption(kind, "of this library"), HAS_GPU)
+    assert set(kinds(added)) == {kind}
 
 
 def test_nan_passes_with_no_further_work(added):

@@ -42,6 +42,7 @@ class Net(Layers):
         self.index_faults: list[Tensor] = []  # each call fails unless all are 0
         self.fault_reasons: list[str] = []  # one for each; empty for an index that is out of range
         self.own_plugin_layers = 0
+        self._before_casts: dict[str, Any] = {}
 
     # What is known of sizes.
     extremes = shaping.extremes
@@ -189,7 +190,7 @@ class Net(Layers):
 
         One that gives only floats comes with their `shape`, so that TensorRT is not asked for it.
         """
-        operands = [self.handle(operand) for operand in (x, *others)]
+        operands = [self._before_casts.get(handle.name, handle) for handle in map(self.handle, (x, *others))]
         if any(isinstance(length, Size) for length in sizes):
             nothing = self.constant(torch.empty(0, dtype=storage_dtype(x.dtype), device="cpu"))
             operands.append(self.reshape(nothing, [0, *sizes]).handle)
@@ -199,6 +200,9 @@ class Net(Layers):
         self.finish(layer, functools.partial(weak_typing.pin_own_plugin, half_results=settings.half_results))
         self.own_plugin_layers += 1
         outputs = list(map(layer.get_output, range(layer.num_outputs)))
+        for place, y in enumerate(outputs[: settings.half_results]):  # quirks.MISREPORTS_HALF_FROM_PLUGINS
+            outputs[place] = self.convert(y, torch.float16)
+            self._before_casts[outputs[place].name] = y
         if shape is not None:
             dtypes = [torch.float16] * settings.half_results + [torch.float32]
             made = [self.with_shape(Tensor(dtype, (), y), shape) for y, dtype in zip(outputs, dtypes)]

@@ -173,6 +173,10 @@ OFFERS_LARGE_REGIONS_ONLY_IN_HALF = Quirk(
 )
 
 # Speed, and the rest.
+CASTS_HALF_CONSTANTS_FOR_PLUGINS = Quirk(
+    "8.5 stores a plugin's half constant in float32, and casts it on every call.",
+    "Such weights are given as float32 values, each of which holds two halves.",
+)
 DILATES_SLOWLY = Quirk(
     "In half precision, 8.5's kernel for a dilated depthwise convolution above 3x3 is four times slower.",
     "It becomes a plain convolution over a batch of smaller images.",
@@ -188,6 +192,11 @@ LEAVES_TIME_IN_HALF_LAYERS = Quirk(
     "compiles each activation that it cannot fuse.",
     "Our own kernels take such layers, and the small convolutions among them.",
     _EIGHT,
+)
+MISREPORTS_HALF_FROM_PLUGINS = Quirk(
+    "8.5 reports a plugin's half result as float32, so the layers after it were pinned to that.",
+    "They read it through a cast. Other plugins read it as it is.",
+    _WEAKLY_TYPED,
 )
 REFITS_ONLY_ON_A_GPU = Quirk(
     "With no GPU, RTX fails to build any refittable engine, and loads none.",

@@ -14,6 +14,8 @@ from .settings import ACTIVATIONS, Attention, Convolving, Depthwise, Layer, Laye
 
 def results(settings: Layer, *operands: torch.Tensor) -> list[torch.Tensor]:
     """In float64, which no flag of torch's moves to TF32."""
+    if isinstance(settings, Convolving):
+        operands = (*operands[:-2], operands[-2].contiguous().view(torch.float16), operands[-1])
     rows = [x.double().movedim(1, -1) if settings.images >> at & 1 else x.double() for at, x in enumerate(operands)]
     y = _FUNCTIONS[type(settings)](settings, *rows)
     y = y.movedim(-1, 1) if settings.gives_image else y

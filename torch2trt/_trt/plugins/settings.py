@@ -107,6 +107,8 @@ class Layer(Settings):
 
 @dataclass(frozen=True)
 class Convolving(Layer):
+    """Its last inputs are the weights, with two halves in each float32, and the bias."""
+
     vertical_length: int = 1
     vertical_stride: int = 1
     vertical_padding: int = 0
