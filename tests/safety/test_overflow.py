@@ -38,6 +38,13 @@ def test_only_the_layers_that_overflow_on_the_sample_leave_half_precision():
     assert_near_eager(converted, model, on_device(floats(*SHAPE) * 5))
 
 
+def test_a_large_index_keeps_no_layer_from_half_precision():
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.MaxPool2d(2))
+    converted = convert(model, floats(1, 1, 300, 300), fp16_mode=True, widen_sums=False)
+    (pool,) = (layer for layer in _trt.layers_of(converted.network) if _trt.layer_type(layer) == "POOLING")
+    assert pool.get_input(0).dtype == trt.float16
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.int64])
 def test_raw_16_bit_values_fail_until_the_sample_has_them(dtype):
     model = as_module(Net(lambda x, body: body(x.float()), body=stack(2, 2)))

@@ -94,7 +94,7 @@ def _is_held_to_half(node: Node) -> bool:
 
 
 def _floats(node: Node) -> list[Value]:
-    return [*ops.computed_floats(node), *node.outputs]
+    return [*ops.computed_floats(node), *(y for y in node.outputs if y.dtype.is_floating_point)]
 
 
 def largest_bearable(
