@@ -130,6 +130,15 @@ def prepare(worker, name, contender, row):
     print(f"{name}, {contender}, took {time.perf_counter() - start:.0f} s:", facts, flush=True)
 
 
+def load(worker, name, contender, row):
+    worker.ask("load", name, contender)
+
+
+def compile_or_load(worker, name, contender, row):
+    """torch.compile works on the CPU. TensorRT times kernels, and beside others takes ten times as long."""
+    (prepare if contender in COMPILED else load)(worker, name, contender, row)
+
+
 def side_by_side(function, jobs):
     """Each job starts with its worker, which takes its own in order."""
     shares = [[job for job in jobs if job[0] is worker] for worker in {job[0] for job in jobs}]
@@ -182,11 +191,9 @@ def measure(worker_for, names, rows, save, at_once=False, keep_profile=None):
         row.setdefault(contender, {})
     models = [name for name in names if WORKLOADS[name].section == "model"]
     for name, row in chosen.items():
-        if at_once and name in models:  # torch.compile works on the CPU. TensorRT times kernels, so it builds alone
-            side_by_side(
-                prepare, [job for later in models[models.index(name) :] for job in jobs[later] if job[2] in COMPILED]
-            )
-        side_by_side(lambda worker, name, contender, _: worker.ask("load", name, contender), jobs[name])
+        if at_once and [name] == models[:1]:
+            side_by_side(compile_or_load, [job for model in models for job in jobs[model]])
+        side_by_side(load, jobs[name])
         for job in jobs[name]:
             prepare(*job)
             save()
