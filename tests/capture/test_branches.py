@@ -350,6 +350,10 @@ def test_a_tie_that_rounding_decides_fails_the_call(name):
         run(on_device(2.5 - torch.arange(10.0)))
 
 
+def test_a_tie_on_the_sample_is_named():
+    assert "Compare whole numbers" in refusal(lambda x: x * 2 if TIES["a product"](x) else x, 2.5 - torch.arange(10.0))
+
+
 def test_a_tie_with_no_rounding_is_as_in_python():
     def model(x):
         hits, total = len(x[x > 0]), len(x[x < 99])

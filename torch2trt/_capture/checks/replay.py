@@ -21,6 +21,7 @@ from ..._ir.sizes import Lengths, evaluate
 from ..isolation.indices import IndexGuard
 from ..isolation.untaken import UntakenSides
 from ..rehearsal.runs import Run
+from ..slack import TIED
 from ..tracing.tracer import Tracer
 from .races import has_race
 
@@ -58,9 +59,11 @@ def difference_from_eager(
     try:
         outputs = run_graph(graph, run.inputs, run.lengths, tracer.calls, after, before)
     except (RuntimeError, IndexError, ValueError) as error:
+        node = vars(error)["node"]
+        if node.op is ASSERTED and TIED in node.args[1]:
+            return Problem(f"A comparison is tied on {run.label}.", node.location, f"{TIED}.")
         if detour := _first_detour(run, tracer):
             return _divergence(run, detour)
-        node = vars(error)["node"]
         what = f"{node} was captured in a form that does not hold on {run.label}: {error}"
         return Problem(what, node.location, _RANGE_ADVICE)
     expected = [*run.results, *(run.inputs_after[number] for number in tracer.written_inputs)]
