@@ -196,6 +196,10 @@ def test_a_float_input_is_taken_for_whole_numbers_if_its_sample_holds_those(dtyp
     assert_matches_eager(TIED["truncated"], torch.tensor([1.5, 2.5], dtype=dtype))
 
 
+def test_a_large_result_may_not_have_many_ties():
+    assert "needs float64 to round" in refusal(TIED["truncated"], torch.ones(2000, dtype=torch.uint8))
+
+
 def test_float64_of_whole_numbers_converts_where_float32_takes_the_same_steps():
     def model(n):
         wide = n.double()

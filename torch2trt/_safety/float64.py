@@ -101,7 +101,6 @@ def _check_samples(graph: Graph, captured: Capture, numbers: Sequence[int]) -> N
             node = next(node for node in graph.nodes if first in node.outputs)
             raise _refusal(node, f"needs more than float32's precision or range on {run.label}")
     whole = [x for x, sample in zip(graph.inputs, captured.runs[0].inputs) if _holds_whole_numbers(sample)]
-    # A larger result has enough values to show its ties above.
     if tie := first_tie(graph, captured.symbols.ranges, captured.runs[0].lengths, _VALUES_PER_NEAR_TIE, whole):
         raise ConversionError(
             f"{tie.node} needs float64 to round some whole numbers {tie.node.location.with_source()}\n"

@@ -42,19 +42,19 @@ class _Pool(NamedTuple):
 def first_tie(
     graph: Graph, ranges: AxisRanges, lengths: Lengths, most_values: int, whole: Collection[Value]
 ) -> Tie | None:
-    """Among the results with fewer than `most_values` values at these lengths. `whole` floats count as integers."""
+    """In a result of `most_values` values or more, one in that many may be tied. `whole` floats count as integers."""
 
     def is_small(y: Value) -> bool:
         shape = (evaluate(n, {**dict.fromkeys(ranges.bounds, 1), **lengths}) for n in y.shape)
         return bool(math.prod(shape) < most_values)
 
-    suspects = {node for node in graph.nodes if _is_a_step(node) and is_small(node.outputs[0])}
-    nodes, trial = graph.pruned([node.outputs[0] for node in suspects]).nodes, _Trial(ranges, whole)
+    steps = [node.outputs[0] for node in graph.nodes if _is_a_step(node)]
+    nodes, trial = graph.pruned(steps).nodes, _Trial(ranges, whole)
     last_readers = {x: node for node in nodes for x in node.inputs}
     for node in nodes:
         with unless_eager_rejects(ArithmeticError):  # such as an integer divided by 0
             trial.visit(node)
-        if _is_a_step(node) and (tie := trial.settled(node)) and node in suspects:
+        if _is_a_step(node) and (tie := trial.settled(node, 0 if is_small(node.outputs[0]) else _DRAWS // most_values)):
             return tie
         trial.forget([x for x in node.inputs if last_readers[x] is node])
     return None
@@ -103,7 +103,7 @@ class _Trial:
         elif ops.is_pointwise(node) or name in STEPPING:
             self._set(y, _Pool(*(self._call(node, precision) for precision in range(2))))
 
-    def settled(self, node: Node) -> Tie | None:
+    def settled(self, node: Node, most_ties: int) -> Tie | None:
         """Afterwards both precisions have eager's results, so that a tie counts only where it falls."""
         y = node.outputs[0]
         if y not in self._pools:
@@ -115,7 +115,7 @@ class _Trial:
         self._set(y, _Pool(want, want))
         for pool in filter(None, map(self._pool, node.inputs)):
             is_tie &= pool.wide.double().abs() < _LARGEST_STEPPED
-        if not is_tie.any():
+        if is_tie.sum(1).max() <= most_ties:
             return None
         least = want[is_tie].double().abs().argmin()
         return Tie(node, got[is_tie][least].item(), want[is_tie][least].item())
