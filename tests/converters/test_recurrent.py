@@ -399,6 +399,12 @@ def test_a_gate_near_one_does_not_stop_a_state_that_the_caller_carries(kind, req
     assert_near(got, want)
 
 
+def test_a_gate_near_one_does_not_stop_a_state_that_is_part_of_an_input():
+    model = as_module(Net(lambda both, cell: cell(*both.split([3, 4], 1)), cell=remembering(nn.GRUCell(3, 4))))
+    both = on_device(torch.cat([floats(1, 3), torch.zeros(1, 4)], 1))
+    assert_near(runner(convert(model, both, fp16_mode=True, widen_sums=False))(both), model(both))
+
+
 def test_a_gate_near_one_does_not_stop_an_unrolled_cell():
     def forward(x, cell):
         hidden = None

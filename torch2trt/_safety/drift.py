@@ -17,7 +17,6 @@ from .._capture import Capture, run_graph
 from .._ir.graph import Graph, Node, Value
 from .._ir.limits import peak
 from .._ir.recurrent import RECURRENCE, step_by_step
-from .._ir.sizes import Size
 from .._numerics import Rounding
 from .._numerics.eager import unless_eager_rejects
 from .._numerics.full_float32 import full_float32
@@ -90,15 +89,11 @@ def _ages(graph: Graph, captured: Capture) -> dict[Value, float]:
 
 
 def _passed_back(graph: Graph) -> list[Value]:
-    """The inputs that live on in a result of their shape, beside others that bring what is new."""
-    origins = {x: {x} for x in graph.inputs if x.dtype.is_floating_point and len(graph.inputs) > 1}
-    for node in graph.nodes if origins else ():
-        origins.update(dict.fromkeys(node.outputs, set().union(*(origins.get(x, ()) for x in _carried_by(node)))))
-    return [x for y in graph.outputs for x in origins.get(y, ()) if len(x.shape) == len(y.shape) and _may_fit(x, y)]
-
-
-def _may_fit(x: Value, y: Value) -> bool:
-    return all(a == b or isinstance(a, Size) or isinstance(b, Size) for a, b in zip(x.shape, y.shape))
+    """The inputs that live on in a result, with no product between."""
+    kept = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        kept.update(() if kept.isdisjoint(node.outputs) else _carried_by(node))
+    return [x for x in graph.inputs if x in kept and x.dtype.is_floating_point]
 
 
 def _carried_by(node: Node) -> Sequence[Value]:
