@@ -8,8 +8,9 @@ from support import assert_matches_eager, floats, refusal
 
 X = floats(4)
 SOURCE = """
-import contextlib, datetime, itertools, os, time
+import contextlib, datetime, itertools, os, random, time, types
 from os import getenv
+from numpy import datetime64
 from time import monotonic
 
 frames, history, stats, ids, cache = 0, [], {"calls": 0}, itertools.count(), {}
@@ -43,8 +44,44 @@ def doubled(number):
     frames += 1
     return cache.setdefault(number, 2 * number)
 
+places, tracker, generator = {"frames": [0]}, types.SimpleNamespace(count=0), random.Random()
+
+def nested():
+    places["frames"][0] += 1
+    return places["frames"][0]
+
+def _advanced(one):
+    one.count += 1
+    return one.count
+
+def passed_on():
+    return _advanced(tracker)
+
+def _counter(count=0):
+    def enclosed():
+        nonlocal count
+        count += 1
+        return count
+    return enclosed
+
+enclosed = _counter()
+
+def by_default(calls=[]):
+    calls.append(1)
+    return len(calls)
+
+def drawn():
+    return generator.randrange(101)
+
+def stamp():
+    import datetime
+    return datetime.datetime.now().isoformat()
+
 def is_night():
     return datetime.datetime.now().hour > 24
+
+def is_late():
+    return datetime64("now") > datetime64("2100")
 
 def seconds():
     return int(time.time())
@@ -114,8 +151,21 @@ def test_a_cache_and_a_counter_that_reaches_no_result_convert():
     assert_matches_eager(lambda x: x * library.doubled(3), X)
 
 
+@pytest.mark.parametrize("name", ["nested", "passed_on", "enclosed", "by_default", "drawn"])
+def test_state_is_found_wherever_it_is_kept(name):
+    function = getattr(library, name)
+
+    def logging(x):
+        print(function())
+        return x * 2
+
+    assert "may depend on" in refusal(lambda x: x * 2 if function() > 1000 else x, X)
+    assert_matches_eager(logging, X)
+
+
 READINGS = {
     "is_night": ("now()", lambda: library.is_night()),
+    "is_late": ("datetime64", lambda: library.is_late()),
     "seconds": ("time.time()", lambda: library.seconds() % 100_000 == 7),
     "uptime": ("time.monotonic()", lambda: library.uptime() > 1e9),
     "age": ("monotonic()", lambda: library.age() > 1e9),
@@ -136,7 +186,7 @@ def test_a_result_that_depends_on_its_clock_or_environment_is_refused(name):
 def test_readings_that_reach_no_result_convert():
     def model(x):
         with library.timed() as start:
-            print(start, library.seconds(), library.mode())
+            print(start, library.seconds(), library.mode(), library.stamp())
             return x * library.logged(3)
 
     assert_matches_eager(model, X)

@@ -24,16 +24,14 @@ import numpy.random
 import torch
 
 from ..patching import patched
-from .model_code import STATE_ADVICE, Stopped, is_model_code
-from .system_calls import answers_the_model
+from .model_code import STATE_ADVICE, Stopped, instructions, is_model_code
+from .system_calls import CALENDARS, CLOCKS, TODAY, answers_the_model
 from .time_limits import HeldClocks
 
 _GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, numpy.random.BitGenerator)
 _DATES = (datetime, datetime.datetime, datetime.date)
-_TODAY = ("now", "utcnow", "today")
-_CLOCKS = [f"{name}{unit}" for name in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")]
 _READINGS = {
-    time: [*_CLOCKS, "localtime", "gmtime", "strftime", "ctime", "asctime"],
+    time: [*CLOCKS, *CALENDARS],
     timeit: ["default_timer"],
     os: ["urandom"],
     uuid: ["uuid1", "uuid4"],
@@ -109,9 +107,9 @@ class Chance:
             return value if value is None else self._drew(value, Outside(f"what {name}() gives"))
         if name == "default_rng" or name in _MAKERS:
             return value if any(seed is not None for seed in (*args, *kwargs.values())) else StandIn(value, self)
-        if self.clocks and name in _CLOCKS and id(function) in _READING_NAMES:
+        if self.clocks and name in CLOCKS and id(function) in _READING_NAMES:
             return self._drew(*self.clocks.read(value, _READING_NAMES[id(function)]))
-        is_reading = id(function) in _READING_NAMES or name in _TODAY
+        is_reading = id(function) in _READING_NAMES or name in TODAY
         return self._drew(value, _READING_NAMES.get(id(function), f"datetime's {name}()")) if is_reading else value
 
     def advanced(self, iterator: Any, name: str) -> Any:
@@ -139,8 +137,18 @@ def is_a_reading(item: Any, names: Collection[str]) -> bool:
     """A clock or its kin, or what has one by one of these names."""
     item = item.__wrapped__ if type(item) is StandIn else item
     if any(item is known for known in _DATES):
-        return any(name in names for name in _TODAY)
+        return any(name in names for name in TODAY)
+    if issubclass(type(item), _GENERATORS):
+        return True
     return id(item) in _READING_NAMES or (item is time and any(name in names for name in _READINGS[time]))
+
+
+def refuse_numpys_clock(code: types.CodeType) -> None:
+    """A call of a compiled class is not seen, and a stand-in for this one would be no dtype."""
+    if "datetime64" in code.co_names:
+        words = [step.argval for step in instructions(code) if step.opname.startswith("LOAD_")]
+        if any(name == "datetime64" and argument in TODAY for name, argument in zip(words, words[1:])):
+            raise Stopped("numpy.datetime64 reads the clock", "Use datetime.datetime.now(), or pass the time in.")
 
 
 def is_source(item: Any) -> bool:

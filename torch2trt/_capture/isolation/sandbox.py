@@ -16,7 +16,7 @@ from ..locations import Locator
 from ..patching import ONE_THREAD, substituted, unpatched
 from ..plain_forms import plain_form_of
 from ..rewiring import is_rewired
-from .chance import Chance, StandIn, is_source
+from .chance import Chance, StandIn, is_source, refuse_numpys_clock
 from .holders import Fields, Global, Holder, Queued
 from .libraries import Variable, variables_of
 from .model_code import SHARED, STATE_ADVICE, Helpers, Stopped, first_calls_shown, module_of
@@ -66,13 +66,15 @@ class Sandbox:
         return Snapshot(self.model, self.code.values(), self._library_state)
 
     @contextlib.contextmanager
-    def library_state_found(self) -> Iterator[None]:
+    def library_state_found(self, visit: Visit) -> Iterator[None]:
         """Around a call that is not the first, and so fills no cache. What it changes is the model's from then on."""
         variables = list(variables_of([*self.code.values(), *self._used_helpers.values()]))
+        kept = (function for function in visit.snapshot.unopened if id(function.__code__) in self._used_helpers)
+        variables += [Variable(one.__code__, {one.__name__: one}, one.__name__) for one in kept]
         yield
         for variable in filter(Variable.may_change, variables):
             self._library_state.append(variable)
-            self.code.update({key: one for key, one in self._helpers.items() if one[0] is variable.code})
+            self.code.update({key: one for key, one in self._helpers.items() if variable.is_kept_by(one[0])})
             self.uses_opaque_code = True
 
     @contextlib.contextmanager
@@ -92,6 +94,7 @@ class Sandbox:
 
         def add_code(frame: FrameType) -> None:
             if id(frame.f_code) not in self.code and not is_rewired(frame.f_code):
+                refuse_numpys_clock(frame.f_code)
                 self.code[id(frame.f_code)] = frame.f_code, frame.f_globals
                 visit.chance.divert_classes(frame.f_code.co_names)
                 known = len(visit.snapshot.holders)
@@ -102,6 +105,7 @@ class Sandbox:
 
         def add_helper(frame: FrameType) -> None:
             if module_of(frame).partition(".")[0] not in SHARED and is_used("", frame):
+                refuse_numpys_clock(frame.f_code)
                 self._used_helpers[id(frame.f_code)] = frame.f_code, frame.f_globals
 
         return first_calls_shown(add_code, self._helpers, add_helper)

@@ -9,7 +9,7 @@ import types
 from collections import deque
 from contextvars import ContextVar
 from enum import Enum
-from typing import Any, Iterable
+from typing import Any, Collection, Iterable
 
 import numpy
 import torch
@@ -19,7 +19,7 @@ from ..locations import is_installed, is_standard
 from . import holders
 from .holders import Attributes, ClassAttributes, Global, Holder, Queued, Slots
 from .libraries import Variable
-from .model_code import SHARED, instructions, is_model_code
+from .model_code import SHARED, instructions, is_library, is_model_code
 from .opaque import MEMOISED, MOST_ARRAY_BYTES, is_opaque
 from .raw_memory import RAW_KINDS, RawMemory
 
@@ -41,14 +41,15 @@ _SHARED = (*SHARED, "logging", "ipykernel", "torch2trt")
 class Snapshot:
     """What the model reaches through its attributes and classes, and the globals and closures of the given code."""
 
-    def __init__(self, model: object, code: Iterable[Any] = (), library_state: Iterable[Variable] = ()) -> None:
+    def __init__(self, model: object, code: Collection[Any] = (), library_state: Iterable[Variable] = ()) -> None:
         self.holders: list[Holder] = []
         self.modules: list[torch.nn.Module] = []
         self.raw_memory: list[RawMemory] = []
+        self.unopened: list[types.FunctionType] = []  # a library's, whose closures are left alone
         self._tensors: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._arrays: list[tuple[Any, Any]] = []
         self._seen: dict[Any, object] = {}  # holds each object, so that its id stays its own
-        self._has_run: set[int] = set()  # the ids of code objects
+        self._has_run = {id(one) for one, namespace in code if is_library(namespace)}  # the ids of code objects
         self._waiting: dict[int, list[types.FunctionType]] = {}  # for their code to run
         self._pending: deque[tuple[Any, Holder | None, Any]] = deque([(model, None, "self")])
         hooks = torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks
@@ -176,6 +177,7 @@ class Snapshot:
             self._waiting.setdefault(id(code), []).append(function)
             return
         if id(code) not in self._has_run:  # a library's decorator
+            self.unopened.append(function)
             self._pending.append((vars(function).get("__wrapped__"), None, name))
             return
         for variable, cell in zip(code.co_freevars, function.__closure__ or ()):

@@ -13,6 +13,7 @@ from typing import Any, Callable, Iterator
 
 from ..locations import is_installed
 from . import scratch
+from .messages import goes_only_into_a_message
 from .model_code import SHARED, instructions, is_library, is_model_code, model_lines, model_stack, module_of, running
 
 Handler = Callable[[str, FrameType], None]  # is given the function's name, and the frame that calls or runs it
@@ -26,7 +27,9 @@ _READ = re.compile(
     "(p|im)?read(line|lines|into|all|1|v)?|recv.*|fetch(one|many|all)|execute|grab|retrieve|ioctl|input|fromfile"
     "|l?stat|access|listdir|scandir|system|getloadavg|waitKey"
 )
-_CLOCK = re.compile("(time|monotonic|perf_counter|process_time)(_ns)?|(local|gm|strf|c|asc)time|(utc)?now|today")
+CLOCKS = [f"{name}{unit}" for name in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")]
+CALENDARS, TODAY = ("localtime", "gmtime", "strftime", "ctime", "asctime"), ("now", "utcnow", "today")
+_TIME_TELLERS = {*CLOCKS, *CALENDARS, *TODAY}
 _HARMLESS_OWNERS = ("builtins", "_io", "_csv", "torch", "numpy")
 _HAND_OVERS = {  # to another thread or process, or to code that writes natively
     ("queue", "put"),
@@ -65,7 +68,7 @@ def watched(
             on_call(frame, function if event == "c_call" else None)  # Python 3.12 gives what a generator is thrown
         if event == "c_call":
             name, is_open = function.__name__, function is _OPEN
-            if _is_a_clock(name) and _tells_the_time(function) and answers_the_model(frame):
+            if _tells_the_time(function) and answers_the_model(frame) and not goes_only_into_a_message(frame):
                 on_read(name, frame)  # the library keeps it where no stand-in could be put
             if not (is_open or name in _SYSTEM_EFFECTS or _may_matter(name)) or frame.f_globals is vars(scratch):
                 return
@@ -156,14 +159,9 @@ def _may_matter(name: str) -> bool:
     return bool(name.startswith("exec") or _EFFECT.search(name) or _READ.fullmatch(name))
 
 
-@functools.lru_cache(maxsize=None)
-def _is_a_clock(name: str) -> bool:
-    return bool(_CLOCK.fullmatch(name))
-
-
 def _tells_the_time(function: Any) -> bool:
     """A date's own `time()` and `strftime()` do not."""
-    return function.__module__ == "time" or isinstance(function.__self__, type)
+    return function.__name__ in _TIME_TELLERS and (function.__module__ == "time" or isinstance(function.__self__, type))
 
 
 def _has_effect(function: Any) -> bool:

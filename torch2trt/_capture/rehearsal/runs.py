@@ -211,7 +211,7 @@ class Rehearsal:
                 with contextlib.ExitStack() as watches:
                     if run is not runs[0]:
                         if runs[0].is_sample:
-                            watches.enter_context(self.sandbox.library_state_found())
+                            watches.enter_context(self.sandbox.library_state_found(visit))
                         watches.enter_context(watched(self.note_reading, self._note_effect))
                     self._perform(run, visit)
                 self.has_left_marks = self.has_left_marks or visit.has_left_marks()
