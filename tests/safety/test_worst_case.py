@@ -256,6 +256,11 @@ SWITCHES = {
     "arithmetic": lambda x: ((x > 0) & (x != 2)).float() * 12 - 6,
     "a saturated sigmoid": lambda x: (100 * x).sigmoid() * 12 - 6,
     "a saturated gate": lambda x: (100 * x).sigmoid() * (12 + x.clamp(-1, 1) * 0) - 6,
+    "a gate that the sample does not saturate": lambda x: (10 * x).sigmoid() * (12 + x.clamp(-1, 1) * 0) - 6,
+    "a quotient": lambda x: 6 * x / (x.abs() + 1e-6),
+    "labels": lambda x: torch.stack([-x, x]).argmax(0) * 12.0 - 6,
+    "a softmax": lambda x: torch.stack([x * 50, x * -50]).softmax(0)[0] * 12 - 6,
+    "a wave": lambda x: 6 * (x * 102.1).sin(),
     "a mask that is an input": lambda x: x * 12.0 - 6,
 }
 
@@ -271,5 +276,5 @@ def test_a_gate_needs_no_second_ascent(monkeypatch):
     given, make = [], tape.Tape.__init__
     monkeypatch.setattr(tape.Tape, "__init__", lambda *args: given.append(args[2]) or make(*args))
     model = Net(lambda x, a, b: b((y := a(x)) * y.sigmoid()) > 0, a=narrow(), b=narrow())
-    convert(as_module(model), floats(4, 4), **HALF)
+    convert(as_module(model), floats(64, 4), **HALF)
     assert given == [{}]

@@ -8,10 +8,9 @@ from typing import Callable, Iterator, Mapping
 
 import torch
 
-from .._ir.graph import Value
 from .exposure import Exposure
 from .headroom import Magnitudes
-from .tape import Drawn, Place, Tape
+from .tape import Drawn, Place, Switches, Tape
 from .trials import Outcome, Trials
 
 Loads = Mapping[Place, float]  # above 1 where a value is too near overflow
@@ -28,7 +27,7 @@ class Ascent:
     """Raises the sum of the loads' squares. The largest load alone would stay on the hill where it began."""
 
     def __init__(
-        self, trials: Trials, exposure: Exposure, loads_of: Callable[[Outcome], Loads], switches: Mapping[Value, float]
+        self, trials: Trials, exposure: Exposure, loads_of: Callable[[Outcome], Loads], switches: Switches
     ) -> None:
         self._trials, self._exposure, self._loads_of = trials, exposure, loads_of
         self._tape = Tape(trials.device, switches)

@@ -44,6 +44,7 @@ WITH_PLATEAUS = _names(
     "detach round floor ceil trunc floor_divide sign sgn relu threshold hardtanh hardshrink softshrink clamp clamp_min "
     "clamp_max tanh"
 )
+STRAIGHT = COPIES | _names("add sub rsub neg")
 CLEANERS = _names("where masked_fill clamp clamp_min clamp_max maximum minimum fmax fmin")
 WITH_A_POLE = _names("div reciprocal sqrt rsqrt pow log log2 log10 log1p atanh acos asin acosh tan")
 _LOSING_NAN = _names(

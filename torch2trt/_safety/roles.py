@@ -69,26 +69,44 @@ def conditions_before(graph: Graph, nodes: Collection[Node]) -> set[Value]:
     return {x for x in needed & varying(graph) if x.dtype == torch.bool}.difference(graph.inputs)
 
 
-def switches_before(graph: Graph, nodes: Collection[Node], seen: Mapping[Value, Extent]) -> dict[Value, float]:
-    """The masks and sigmoids that follow the inputs' values and shape these products' factors, with their least values.
+def switches_before(
+    graph: Graph, nodes: Collection[Node], seen: Mapping[Value, Extent]
+) -> tuple[dict[Value, float], set[Value]]:
+    """The masks, sigmoids and waves that follow the inputs' values and shape these products' factors, with their least
+    values. Also the results of other curves there, which are switches too if they prove to be saturated.
 
     A sigmoid that weighs another such value, as in a SiLU, counts only if it is as sharp as a comparison.
-    Otherwise the gradient has its way through that value.
+    Otherwise the gradient has its way through that value, or else their product is saturated.
     """
-    follows, found = varying(graph), {}
+    follows, found, curves = varying(graph), {}, set()
     factors = {x for node in nodes if is_product(node) for x in factors_of(node)}
     ungated = set(factors)
     for node in reversed(graph.nodes):
         y, operands = node.outputs[0], [x for x in ops.data_of(node) if x in follows]
-        if factors.isdisjoint(node.outputs) or not (ops.passes_on(node) or node.op_name in ops.AVERAGES | ops.WRITES):
+        if factors.isdisjoint(node.outputs):
+            continue
+        curves.update([y] if operands and _is_a_curve(node, operands) else [])
+        if not (ops.passes_on(node) or node.op_name in ops.AVERAGES | ops.WRITES):
             continue
         if node.op_name in ops.SWITCHES and operands and (y in ungated or seen[operands[0]].peak > _SHARP):
             found[y] = ops.SWITCHES[node.op_name]
+        if node.op_name in ("sin", "cos") and operands:  # whose slope leads only to the nearest crest
+            found[y] = -1.0
         found.update((x, 0.0) for x in ops.choosing(node) if x in follows)
         factors.update(x for x in operands if x.dtype != torch.bool)
         if not ungated.isdisjoint(node.outputs) and (node.op_name != "mul" or len(operands) < 2):
             ungated.update(operands)
-    return found
+    return found, curves
+
+
+def _is_a_curve(node: Node, operands: list[Value]) -> bool:
+    """Other than those that an ascent has its own way past. Labels count, since they have no slope."""
+    name = node.op_name
+    if not (ops.is_pointwise(node) or name in ("_softmax", "_to_copy")) or not node.outputs[0].dtype.is_floating_point:
+        return False
+    is_straight = name in ops.STRAIGHT or (name in ("mul", "div") and operands == [node.args[0]])
+    is_passed = is_straight or name in ops.WITH_PLATEAUS or name in ops.SWITCHES
+    return not is_passed or any(x.dtype == torch.int64 for x in operands)
 
 
 def masks_among(graph: Graph) -> set[Value]:

@@ -6,7 +6,7 @@ memory, the last ones are kept, and the trial is run again for those before them
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, Sequence, Tuple, Union
+from typing import Any, Callable, Mapping, Optional, Sequence, Tuple, Union
 
 import torch
 
@@ -21,11 +21,12 @@ from . import ops
 
 Drawn = Union[Value, Tuple[Node, Value]]  # an input, a switch, rows from a table, or a checked product's operand
 Place = Union[Value, Node]  # a node stands for the scores inside it
+Switches = Mapping[Value, Optional[float]]  # each goes from that value to 1, or else over the range that it has
 _LEAST_BYTES, _SHARE_OF_THE_FREE = 1 << 28, 0.25
 
 
 class Tape:
-    def __init__(self, device: torch.device, switches: Mapping[Value, float]) -> None:
+    def __init__(self, device: torch.device, switches: Switches) -> None:
         self.switches = switches  # which take the tape's values too, whatever their operands
         self.units: dict[Drawn, torch.Tensor] = {}  # what the trial takes, from -1 to 1
         free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
@@ -94,7 +95,7 @@ def _past_plateaus(
 
 
 def _of_masks(
-    node: Node, args: Any, given: torch.Tensor | None, switches: Mapping[Value, float]
+    node: Node, args: Any, given: torch.Tensor | None, switches: Switches
 ) -> list[tuple[Value, torch.Tensor]]:
     """A mask's slope is what its other answer changes."""
     masks = {x: axes for x, axes in ops.choosing(node).items() if x in switches} if switches else {}

@@ -29,6 +29,7 @@ from .tape import Drawn, Place, Tape
 
 Source = Union[Value, Node]  # an input, or a product whose operands are checked
 _WITHIN_THE_MARGIN = 2
+_FEW = 32  # values, which may lie at two ends by chance
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Outcome:
     operands: dict[Node, float] = field(default_factory=dict)  # the magnitudes that checked products were given
     overflowed: set[Value] = field(default_factory=set)
     answers: set[tuple[Value, bool]] = field(default_factory=set)  # that each bool tensor had somewhere
+    saturated: set[Value] = field(default_factory=set)  # of the curves that were asked about
 
     def peak_at(self, place: Place) -> float:
         return self.peaks.get(place, 0.0) if isinstance(place, Value) else self.scores.get(place, 0.0)
@@ -84,6 +86,7 @@ class Trials:
         exposure: Exposure,
         planted: Mapping[Value, float],
         tape: Tape | None = None,
+        curves: Collection[Value] = (),
     ) -> Outcome:
         """NaN and infinities do not get past the checked products. A `planted` number fills half of its input, and
         a planted truth fills its condition where the pattern is positive.
@@ -127,8 +130,7 @@ class Trials:
 
         def measured(node: Node | None, y: Value, tensor: torch.Tensor) -> torch.Tensor:
             if tape and y in tape.switches:
-                share = (harsh(y, tensor.float(), 1) + 1) / 2
-                tensor = share > 0.5 if y.dtype == torch.bool else share + (1 - share) * tape.switches[y]
+                tensor = _switched(tensor, (harsh(y, tensor.float(), 1) + 1) / 2, tape.switches[y])
             if tensor.dtype == torch.bool and y in planted:
                 return tensor.masked_fill(drawn(pattern, tensor.float(), generator) > 0, planted[y])
             if tensor.dtype == torch.bool and tensor.numel():
@@ -137,6 +139,8 @@ class Trials:
                 return tensor
             tensor = tensor * min(gains[node], torch.finfo(tensor.dtype).max) if gains.get(node) else tensor
             extent = Extent.of(tensor)
+            if y in curves and _is_saturated(tensor):
+                outcome.saturated.add(y)
             outcome.peaks[y] = extent.peak
             if y in exposure.sources or not extent.non_finite:
                 return tensor
@@ -178,6 +182,24 @@ class Trials:
         with unless_eager_rejects(), guard:  # as for an integer divided by 0
             run_graph(self._graph, inputs, self._run.lengths, self._custom_calls, after, before)
         return outcome
+
+
+def _is_saturated(x: torch.Tensor) -> bool:
+    """Whether many of its values are at each end of their range, and few between."""
+    if x.numel() < _FEW:
+        return False
+    x = x.float().nan_to_num(0.0, 0.0, 0.0)
+    share = (x - x.min()) / (x.max() - x.min())
+    low, high = (float(end.float().mean()) for end in (share < 0.1, share > 0.9))
+    return min(low, high) > 0.1 and low + high > 0.8
+
+
+def _switched(x: torch.Tensor, share: torch.Tensor, least: float | None) -> torch.Tensor:
+    if x.dtype == torch.bool:
+        return share > 0.5
+    finite = x.float().nan_to_num(0.0, 0.0, 0.0)
+    low, high = finite.aminmax() if least is None and x.numel() else (least or 0.0, 1.0)
+    return share * high + (1 - share) * low
 
 
 def _steered(graph: Graph) -> list[Node]:

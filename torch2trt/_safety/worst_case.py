@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from .._capture import Capture
-from .._ir.graph import Graph, Value
+from .._ir.graph import Graph
 from .._ir.options import Options
 from .._ir.quantization import FAKE_QUANTIZATIONS
 from .._rewrite.scaling import scaled
@@ -16,6 +16,7 @@ from .ascent import Ascent, Loads, top
 from .exposure import Exposure
 from .headroom import Headroom, Magnitudes, largest_bearable
 from .scales import Scales, by_origin, scalable_groups, smaller_scales
+from .tape import Switches
 from .trials import Outcome, Trials
 from .underflow import underflowing
 
@@ -45,16 +46,21 @@ class WorstCase:
 
         Values are scaled to keep the `wanted` magnitudes, if that is enough, and otherwise for the least.
 
-        No gradient passes a comparison or a saturated sigmoid. So a second ascent sets those as it likes.
+        No gradient passes a comparison or a saturated curve. So a second ascent sets those as it likes.
         """
         magnitudes, loads = self._limits(most, wanted, least, exposure, {})
-        if loads or not (switches := roles.switches_before(self._graph, self._headroom.watched, self._trials.seen)):
+        if loads or not (switches := self._switches(magnitudes, exposure)):
             return magnitudes, loads
         wanted = {source: min(size, magnitudes[source]) for source, size in wanted.items()}
         return self._limits(magnitudes, wanted, least, exposure, switches)
 
+    def _switches(self, magnitudes: Magnitudes, exposure: Exposure) -> Switches:
+        known, curves = roles.switches_before(self._graph, self._headroom.watched, self._trials.seen)
+        saturated = self._trials.run("signs", magnitudes, exposure, {}, curves=curves).saturated if curves else ()
+        return {**dict.fromkeys(saturated), **known}
+
     def _limits(
-        self, most: Magnitudes, wanted: Magnitudes, least: Magnitudes, exposure: Exposure, switches: dict[Value, float]
+        self, most: Magnitudes, wanted: Magnitudes, least: Magnitudes, exposure: Exposure, switches: Switches
     ) -> tuple[Magnitudes, Loads]:
         while True:
             ascent = Ascent(self._trials, exposure, self._loads, switches)
