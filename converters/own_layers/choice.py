@@ -8,11 +8,12 @@ from typing import Sequence
 
 import torch
 
+from torch2trt._base.capacity import MOST_ELEMENTS
 from torch2trt._build import dla
 from torch2trt._ir.environment import Environment
 from torch2trt._ir.graph import Graph, Node
 from torch2trt._ir.quantization import QUANTIZED
-from torch2trt._ir.sizes import Dim, evaluate
+from torch2trt._ir.sizes import Dim, Lengths, evaluate
 from torch2trt._trt import quirks
 from torch2trt._trt.plugins.settings import Layer, LayerNorm, Product
 
@@ -52,6 +53,11 @@ def takes(env: Environment, kind: type[Layer], work: Sequence[Dim]) -> bool:
     return plugin_routes.obstacle(env, kind, work) is None
 
 
+def is_within_capacity(layer: Node, env: Environment) -> bool:
+    """The kernels count in 32 bits. A layer's tensors may be larger than those of the nodes that it stands for."""
+    return all(_count(x.shape, env.greatest_lengths) <= MOST_ELEMENTS for x in (*layer.inputs, *layer.outputs))
+
+
 def _gains(node: Node, form: Form, env: Environment) -> bool:
     if node.is_widened or not quirks.LEAVES_TIME_IN_HALF_LAYERS:
         return node.is_widened
@@ -68,8 +74,11 @@ def _multiprocessors() -> int:
 
 
 def _usual(shape: Sequence[Dim], env: Environment) -> float:
+    return _count(shape, {**env.greatest_lengths, **env.usual_lengths})
+
+
+def _count(shape: Sequence[Dim], lengths: Lengths) -> float:
     """Its number of values. A length that only a user's layer knows counts as 1."""
-    lengths = {**env.greatest_lengths, **env.usual_lengths}
     return math.prod(
         float(evaluate(n, lengths)) if isinstance(n, int) or n.axes <= lengths.keys() else 1 for n in shape
     )

@@ -26,6 +26,8 @@ from .._vocabulary import Size, aten, per_axis
 
 _MOST_SETTING = 2**15 - 1
 _PARTS = "length", "stride", "padding", "dilation"
+# Matched as ops, since one with a user's converter keeps its name.
+_ACTIVATIONS = [getattr(aten, name).default for name in (*ACTIVATIONS, "hardtanh") if name.isidentifier()]
 
 
 class Form(NamedTuple):
@@ -54,7 +56,8 @@ def constants_of(form: Form) -> list[Value]:
     """They wait on the host, where TensorRT needs them."""
     assert form.weights is not None
     is_norm, is_depthwise = isinstance(form.settings, LayerNorm), isinstance(form.settings, Depthwise)
-    weights = form.weights.detach().to(torch.float32 if is_norm else torch.float16).contiguous().cpu()
+    weights = form.weights.detach().to(torch.float32 if is_norm else torch.float16).contiguous()
+    weights = weights.to("cpu", copy=True)  # a part of a flat parameter may start in the middle of a pair
     if isinstance(form.settings, Product):
         weights = weights.flatten(1)
         weights = F.pad(weights, (0, -weights.shape[1] % 8)) if form.settings.is_planar else weights
@@ -65,14 +68,16 @@ def constants_of(form: Form) -> list[Value]:
 
 def activation_of(node: Node) -> dict[str, Any] | None:
     """As settings."""
+    if node.op not in _ACTIVATIONS or node.sizes or not is_half(node):
+        return None
     given, name = by_name(node.op, node.args, node.kwargs), node.op_name
     if name == "hardtanh" and (given.get("min_val"), given.get("max_val")) == (0, 6):
         name = "relu6"
     if name == "gelu" and given.get("approximate") == "tanh":
         name = "tanh gelu"
     slope = given.get("negative_slope", 0.01) if name == "leaky_relu" else 0.0
-    is_known = name in ACTIVATIONS and node.op.namespace == "aten" and not node.sizes and abs(slope) <= _MOST_SETTING
-    return {"activation": ACTIVATIONS.index(name), "slope": float(slope)} if is_known and is_half(node) else None
+    is_known = name in ACTIVATIONS and abs(slope) <= _MOST_SETTING
+    return {"activation": ACTIVATIONS.index(name), "slope": float(slope)} if is_known else None
 
 
 def _are_constant(*values: Value | None) -> bool:

@@ -16,7 +16,7 @@ from torch2trt._trt.plugins.settings import Attention, Convolving, Layer, LayerN
 
 from .._vocabulary import Dim, aten
 from ..attention import ATTENTION_BIAS
-from .choice import chosen
+from .choice import chosen, is_within_capacity
 from .endings import absorbs, sole_way_to
 from .forms import Form, constants_of
 from .operands import Draft
@@ -41,7 +41,8 @@ def use_own_layers(graph: Graph, env: Environment) -> Graph:
             _add_attention(draft, node, form.settings, node.origin in env.safeguards.checked_masks)
         else:
             (_add_norm if isinstance(form.settings, LayerNorm) else _add_product)(draft, node.outputs[0], form)
-    return Graph(graph.inputs, draft.nodes, graph.outputs).pruned()
+    made = Graph(graph.inputs, draft.nodes, graph.outputs).pruned()
+    return made if all(is_within_capacity(node, env) for node in made.nodes if node.op is OWN_LAYER) else graph
 
 
 def _no_longer_widened(draft: Draft, node: Node) -> Node:

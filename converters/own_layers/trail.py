@@ -124,7 +124,7 @@ def _before_a_part(later: Channels, node: Node) -> Channels | None:
     x, given = node.args[0], by_name(node.op, node.args, node.kwargs)
     cut, number = given.get("dim", 0) % len(x.shape), node.outputs.index(later.x)
     length, start, is_dropped = x.shape[cut], given.get("start", given.get("index")), len(x.shape) > len(later.x.shape)
-    if isinstance(length, Size) or isinstance(start, Size) or given.get("step", 1) != 1:
+    if isinstance(length, Size) or node.sizes or given.get("step", 1) != 1:
         return None
     if start is None:
         start = sum(1 if is_dropped else _fixed([y.shape[cut]]) for y in node.outputs[:number])

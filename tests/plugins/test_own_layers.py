@@ -247,6 +247,29 @@ def test_layers_of_other_forms_stay_with_tensorrt(added):
     assert sum(kind in PRODUCTS for kind in layer_types(converted)) == len(layers)
 
 
+def test_a_part_whose_start_is_dynamic_is_cut_out(added):
+    def forward(x, like, a, b):
+        return b(a(x).split([like.shape[0], 16 - like.shape[0], 16], 1)[2])
+
+    shapes = {"min_shapes": [(3, 16), (2,)], "max_shapes": [(3, 16), (8,)]}
+    matching(Net(forward, a=nn.Linear(16, 32), **linears("b")), torch.randn(3, 16), torch.randn(4), **shapes)
+    assert kinds(added) == [Product] * 2
+
+
+@needs_half
+def test_weights_may_start_anywhere_in_a_flat_parameter(added):
+    model = Net(lambda x, flat: F.linear(x, flat[1:].view(16, 16)), flat=nn.Parameter(torch.randn(257) / 4))
+    matching(model.half(), torch.randn(3, 16).half())
+    assert kinds(added) == [Product]
+
+
+@needs_half
+def test_an_activation_with_a_users_converter_is_not_fused(added):
+    torch2trt.aten_converter(aten.relu.default)(lambda net, x: net.where(net.gt(x, 0), x, 0))
+    matching(nn.Sequential(nn.Linear(16, 16), nn.ReLU()).half(), torch.randn(3, 16).half())
+    assert [settings.activation for settings in added] == [0]
+
+
 def test_a_widened_product_needs_no_float32_layers_on_any_tensorrt(added, monkeypatch):
     monkeypatch.setattr(quirks, "LEAVES_TIME_IN_HALF_LAYERS", False)
     model, x = nn.Sequential(conv(512, 8), nn.ReLU(), nn.MaxPool2d(2)), torch.randn(1, 512, 6, 6)
@@ -270,6 +293,13 @@ class TestTheChoice:
     def test_a_kept_layer_stays_in_float32(self, added):
         matching(nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 24)), torch.randn(4, 16), keep_float32=["1"])
         assert kinds(added) == [Product]
+
+    @pytest.mark.parametrize(("most", "count"), [(4 * 9 * 48, 2), (4 * 9 * 48 - 1, 0)])
+    def test_none_is_given_more_values_than_it_can_count(self, added, monkeypatch, most, count):
+        monkeypatch.setattr(choice, "MOST_ELEMENTS", most)
+        model = Net(lambda x, q, k, v: attended(*(by_heads(layer(x)) for layer in (q, k, v))), **linears(*"qkv"))
+        matching(model, torch.randn(2, 9, 16), min_shapes=[(1, 9, 16)], max_shapes=[(4, 9, 16)])
+        assert len(added) == count
 
     @pytest.mark.filterwarnings("ignore:This engine uses")
     def test_by_default_a_large_model_gives_them_all_but_its_large_convolutions(self, added):
