@@ -123,7 +123,7 @@ def torch2trt(
         int8_calib_cache: The path of a file that keeps the calibration. If it exists, no data is needed.
         keep_float32: Submodules that `fp16_mode` and `int8_mode` leave alone, with their children. Give the modules,
             or their names in `named_modules()`. `""` is the whole model.
-        widen_sums: TensorRT's half kernels also add in half. This runs in float32 or TF32 those products that would
+        widen_sums: TensorRT's half kernels also add in half. This adds in float32 those products that would
             make the error much more than eager half's. It is the default under `fp16_mode` on a GPU with TF32,
             unless a test shows that this TensorRT adds in float32 there.
         int8_route: `"qdq"` is Q/DQ layers, and `"calibrator"` is TensorRT's own, before version 11. `"auto"` takes
