@@ -52,8 +52,7 @@ def attention_bias(net: Net, mask: Tensor | None, is_causal: bool, queries: Dim,
     assert bias
     if is_checked and (sees_any := _open_rows(net, bias)):
         net.fail_where(net.eq(sees_any, 0), _NOTHING_TO_ATTEND_TO)
-    bias = net.with_rank(bias, 4)
-    return net.expand(bias, net.result_shape) if bias.shape[3] == 1 else bias
+    return net.with_rank(bias, 4)
 
 
 def _open_rows(net: Net, bias: Tensor) -> Tensor | None:

@@ -18,7 +18,7 @@ from typing import Callable, NamedTuple, Sequence
 
 _HERE = Path(__file__).resolve().parent
 KERNELS = sorted(_HERE.glob("kernels/*.cu"))
-WRAPPERS = _HERE / "wrappers" / "ops.cpp"
+WRAPPERS = sorted(_HERE.glob("wrappers/*.cpp"))
 SOURCES = sorted(path for path in _HERE.glob("*/*") if path.suffix in (".cu", ".cuh", ".cpp", ".h"))
 SCRATCH_PREFIX = ".compiling-"
 FETCH_COMMAND = "python -m torch2trt.plugins fetch"

@@ -107,9 +107,8 @@ def _add_attention(draft: Draft, node: Node, settings: Attention, is_checked: bo
     rows = [found.rows if found.rows[:1] == (batch,) else (batch, x.shape[2]) for found, x in zip(sources, given)]
     operands = [draft.operand(found, HALF, own) for found, own in zip(sources, rows)]
     if mask or is_causal:
-        *start, own_queries, own_keys = (1, 1, 1, 1, *(mask.shape if mask else ()))[-4:]
-        shape = *start, queries if is_causal else own_queries, keys if is_causal or own_keys == 1 else own_keys
-        bias = Value(shape, FLOAT, y.device)
+        shape = (1, 1, 1, 1, *(mask.shape if mask else ()))[-4:]
+        bias = Value((*shape[:2], queries, keys) if is_causal else shape, FLOAT, y.device)
         operands.append(draft.shared(ATTENTION_BIAS, (mask, is_causal, queries, keys, is_checked), bias))
     query, key, value = (found.first for found in sources)
     settings = replace(settings, images=_images(sources), query_channel=query, key_channel=key, value_channel=value)

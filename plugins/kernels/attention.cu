@@ -60,7 +60,7 @@ __global__ __launch_bounds__(kThreads) void attend(Attention a) {
 #pragma unroll
         for (int n = 0; n < kTokens / 4; ++n) {
           int key = own_key + n / 2 * 8 + n % 2;
-          biases[n / 2][2 * row + n % 2] = key >= a.keys ? -INFINITY : a.bias ? (a.bias + place)[key] : 0;
+          biases[n / 2][2 * row + n % 2] = key >= a.keys ? -INFINITY : a.bias ? a.bias[place + key * strides[3]] : 0;
         }
       }
     }

@@ -86,7 +86,7 @@ struct Attention {
   int32_t batch, heads, queries, keys;
   Channels query, key, value;
   const float* bias;        // or null
-  int32_t bias_strides[3];  // along the batch, the heads and the queries
+  int32_t bias_strides[4];  // along the batch, the heads, the queries and the keys
   float scale;
   int32_t zeroes_empty_rows;  // otherwise a query with nothing to attend to gives NaN
   void* y;

@@ -204,7 +204,7 @@ struct LayerNormOp : OnChannels<LayerNormOp> {
 };
 
 // Its inputs have the queries, the keys and the values among their channels, and a batch as their first axis. A
-// fourth is a bias, whose axes are the batch, the heads, the queries and the keys. All but the last may be broadcast.
+// fourth is a bias, whose axes are the batch, the heads, the queries and the keys. Each may be broadcast.
 struct AttentionOp : OnChannels<AttentionOp> {
   int32_t heads, depth, value_depth, query_channel, key_channel, value_channel;
   float scale;
@@ -235,9 +235,10 @@ struct AttentionOp : OnChannels<AttentionOp> {
     fits &= x[1].shape.d[0] == batch && x[2].rows() == x[1].rows() && floats == 8 * (inputs > 3) && gives_half;
     if (inputs > 3) {
       const Dims& bias = x[3].shape;
-      if (bias.nbDims != 4 || bias.d[3] != a.keys) return cudaErrorInvalidValue;
-      for (int axis = 0; axis < 3; ++axis) {
-        fits &= bias.d[axis] == 1 || bias.d[axis] == (axis == 0 ? batch : axis == 1 ? heads : a.queries);
+      if (bias.nbDims != 4) return cudaErrorInvalidValue;
+      const int32_t lengths[] = {batch, heads, a.queries, a.keys};
+      for (int axis = 0; axis < 4; ++axis) {
+        fits &= bias.d[axis] == 1 || bias.d[axis] == lengths[axis];
         a.bias_strides[axis] = bias.d[axis] == 1 ? 0 : volume(bias, axis + 1, 4);
       }
       a.bias = x[3].floats();

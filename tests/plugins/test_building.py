@@ -46,7 +46,7 @@ def test_an_engine_that_needs_the_library_has_it_built_once(jetson):
         assert jetson.registered == set(KINDS)
         jetson.restart()
     assert jetson.builds() == 1
-    assert {Path(call[-3]) for call in jetson.calls()[:-1]} >= {*_compile.KERNELS, _compile.WRAPPERS}
+    assert {Path(call[-3]) for call in jetson.calls()[:-1]} >= {*_compile.KERNELS, *_compile.WRAPPERS}
     assert all("-gencode=arch=compute_87,code=[sm_87,compute_87]" in call for call in jetson.calls())
     assert scratch_folders(jetson) == []
 
@@ -140,7 +140,7 @@ def test_a_cache_that_cannot_be_written_is_a_reason_like_any_other(jetson):
 
 def test_the_key_covers_each_source_and_the_flags(tmp_path, monkeypatch):
     kernels = _compile.KERNELS[0].parent
-    assert set(_compile.SOURCES) == {*kernels.iterdir(), *_compile.WRAPPERS.parent.iterdir()}
+    assert set(_compile.SOURCES) == {*kernels.iterdir(), *_compile.WRAPPERS[0].parent.iterdir()}
     monkeypatch.setattr(_compile, "SOURCES", [write(tmp_path / "numbers.cuh")])
     monkeypatch.setattr(_compile, "__file__", str(write(tmp_path / "_compile.py")))
     keys = {_builds._source_digest.__wrapped__()}

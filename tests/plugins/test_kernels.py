@@ -64,7 +64,7 @@ def test_the_kernels_compile_and_link_neither_torch_nor_python(architecture, nvc
 
 @pytest.mark.parametrize("include", HEADERS, ids=str)
 def test_the_wrappers_compile(include, tmp_path):
-    _compile.compile_library([_compile.WRAPPERS], tmp_path / "ops.so", [OLDEST], _compile.header_flags(include))
+    _compile.compile_library(_compile.WRAPPERS, tmp_path / "ops.so", [OLDEST], _compile.header_flags(include))
     assert b"Torch2trtResizeArgmax" in (tmp_path / "ops.so").read_bytes()
 
 

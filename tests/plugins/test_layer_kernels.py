@@ -148,7 +148,11 @@ def test_attention(kernels, seed):
         firsts, sizes = pick.choices([0, 24], k=3), [(queries, depth), (keys, depth), (keys, value_depth)]
         operands = [noise(batch, tokens, heads * own + 2 * first) for (tokens, own), first in zip(sizes, firsts)]
         if hidden := pick.choice([None, -inf, torch.finfo(FLOAT).min]):
-            bias = noise(*(pick.choice([1, length]) for length in (batch, heads, queries)), keys, dtype=FLOAT)
+            bias = noise(
+                *(pick.choice([1, length]) for length in (batch, heads, queries)),
+                pick.choice([1, keys, keys]),
+                dtype=FLOAT,
+            )
             bias[torch.rand_like(bias) < 0.5], bias[0, 0, 0, : pick.choice([70, keys])] = hidden, hidden
             operands.append(bias)
         names = "query_channel", "key_channel", "value_channel"

@@ -139,11 +139,12 @@ def test_a_cure_does_not_go_back_to_plugins_that_failed_to_build(plugins_of, fir
 
 
 def test_python_and_the_wrappers_agree_on_the_settings():
-    source = _compile.WRAPPERS.read_text()
-    shared = re.findall(r'"(\w+)",', source[source.index("#define RESIZING_FIELDS") : source.index("struct ResizeOp")])
+    command = ["g++", "-E", "-P", "-x", "c++", "-"]
+    text = re.sub(r"#include.*", "", "".join(path.read_text() for path in _compile.WRAPPERS))
+    source = subprocess.check_output(command, input=text, text=True).replace('" "', "")
     for name, kind in KINDS.items():
         table = re.search(rf'kName = "{name}".*?kFields\[\] =(.*?);', source, re.DOTALL)[1]
-        assert shared * ("RESIZING_FIELDS" in table) + re.findall(r'"(\w+)",', table) == list(number_codes(kind))
+        assert re.findall(r'"(\w+)",', table) == list(number_codes(kind))
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ RECORDS = {
     Product: record(*HEAD, CHANNELS * MOST_SOURCES, *[c_int32] * 8, c_void_p, c_void_p, CHANNELS, c_void_p),
     Depthwise: record(*HEAD, c_int32, *[c_void_p] * 4),
     LayerNorm: record(c_int32, c_int32, c_float, c_int32, *[c_void_p] * 5),
-    Attention: record(*[c_int32] * 4, *[CHANNELS] * 3, c_void_p, c_int32 * 3, c_float, c_int32, c_void_p),
+    Attention: record(*[c_int32] * 4, *[CHANNELS] * 3, c_void_p, c_int32 * 4, c_float, c_int32, c_void_p),
 }
 
 
@@ -78,7 +78,7 @@ def attention(settings, results, query, key, value, bias=None):
     firsts = settings.query_channel, settings.key_channel, settings.value_channel
     depths = settings.depth, settings.depth, settings.value_depth
     parts = [part(x, first, settings.heads * depth) for x, first, depth in zip((query, key, value), firsts, depths)]
-    biases = (None, (0, 0, 0)) if bias is None else (bias.data_ptr(), bias.expand(sizes).stride()[:3])
+    biases = (None, (0,) * 4) if bias is None else (bias.data_ptr(), bias.expand(sizes).stride())
     return *sizes, *parts, *biases, settings.scale, settings.zeroes_empty_rows, results[0].data_ptr()
 
 
