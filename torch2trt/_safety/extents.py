@@ -20,7 +20,7 @@ class Extent:
     @staticmethod
     def of(x: torch.Tensor) -> Extent:
         x = x.detach()
-        low, high = (float(x.amin()), float(x.amax())) if x.numel() else (0.0, 0.0)
+        low, high = map(float, torch.stack([x.amin(), x.amax()]).tolist() if x.numel() else (0, 0))  # one wait
         if math.isfinite(low) and math.isfinite(high):
             return Extent(low, high)
         finite = Extent.of(x[x.isfinite()])
