@@ -1,6 +1,7 @@
 """Replaying a CUDA graph must change nothing but the speed."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,27 +22,29 @@ NEIGHBOURS = {
 }
 
 
-def test_addresses_that_keep_changing_cost_few_captures(monkeypatch):
-    captures = []
+class TestWhenToCapture:
+    @pytest.fixture(autouse=True)
+    def with_no_gpu(self, monkeypatch):
+        self.captures, self.graphs = [], graphs.Graphs()
+        graph = SimpleNamespace(launch=lambda stream: True)
+        monkeypatch.setattr(graphs, "_Graph", lambda enqueue: self.captures.append(enqueue) or graph)
 
-    class Graph:
-        def __init__(self, enqueue):
-            captures.append(enqueue)
+    def is_replayed(self, address):
+        return self.graphs.replay((address,), 0) or bool(self.graphs.capture_if_due((address,), print, True))
 
-        def launch(self, stream):
-            return True
+    @pytest.mark.parametrize("count", [16, 24, 100])
+    def test_many_addresses_in_turn_cost_few_captures(self, count):
+        assert [self.is_replayed(-1) for _ in range(5)] == [False, False, False, True, True]
+        for number in range(20000):
+            self.is_replayed(number % count)
+        assert len(self.captures) < 30
+        assert count > 16 or all(map(self.is_replayed, range(count)))
 
-    monkeypatch.setattr(graphs, "_Graph", Graph)
-    replays = graphs.Graphs()
-
-    def call(address):
-        return replays.replay((address,), 0) or bool(replays.capture_if_due((address,), print, True))
-
-    assert [call(1) for _ in range(5)] == [False, False, False, True, True]
-    for number in range(20000):
-        call(number % 100)
-    assert len(captures) < 30
-    assert len(replays._graphs) == 16
+    def test_a_loop_is_soon_replayed_whatever_came_before(self):
+        for number in range(100 * 30):
+            self.is_replayed(number // 30)
+        assert len(self.graphs._graphs) == 16
+        assert sum(self.is_replayed(-1 - number % 2) for number in range(100)) >= 52
 
 
 @pytest.fixture(scope="module")

@@ -15,8 +15,9 @@ from . import cuda, threads
 
 Addresses = Tuple[int, ...]
 
-_MOST_GRAPHS, _MOST_COUNTED = 16, 256
-_FIRST_PATIENCE = 3  # calls with the same addresses, of which the last is captured
+_MOST_GRAPHS, _COUNTED_CALLS = 16, 64
+# Calls with the same addresses, of which the last is captured. A capture costs about what the larger number saves.
+_FIRST_PATIENCE, _MOST_PATIENCE = 3, 12
 _LONGEST_PAUSE = 2000  # calls between two looks at busy threads
 _THREAD_LOCAL = 1
 _KERNEL_NODE, _COPY_NODE, _FILL_NODE, _EMPTY_NODE = 0, 1, 2, 5
@@ -30,8 +31,8 @@ class Graphs:
         self._graphs: dict[Addresses, _Graph] = {}
         self._retired: list[_Graph] = []
         self._calls: Counter[Addresses] = Counter()
-        self._patience = _FIRST_PATIENCE
-        self._pause = 0
+        self._counted, self._patience = 0, _FIRST_PATIENCE
+        self._pause = self._paused_for = 0
         self._is_capturable = True
 
     def forget(self) -> None:
@@ -39,6 +40,7 @@ class Graphs:
         self._retired += self._graphs.values()
         self._graphs.clear()
         self._calls.clear()
+        self._counted = 0
 
     def replay(self, addresses: Addresses, stream: int) -> bool:
         """Returns False if the call is still to be enqueued. `stream` must not be capturing."""
@@ -47,9 +49,14 @@ class Graphs:
 
     def capture_if_due(self, addresses: Addresses, enqueue: Callable[[int], None], despite_threads: bool) -> None:
         """Counts a call that was not replayed. `enqueue` puts its work on the stream that it is given."""
-        if len(self._calls) >= _MOST_COUNTED:
+        if self._paused_for:
+            self._paused_for -= 1
+            return
+        if self._counted == _COUNTED_CALLS:  # so that many addresses in turn do not keep replacing each other's graphs
             self._calls.clear()
+            self._counted = 0
         self._calls[addresses] += 1
+        self._counted += 1
         if self._calls[addresses] < self._patience or not self._is_capturable:
             return
         with threads.held_back() as is_safe:
@@ -57,12 +64,11 @@ class Graphs:
                 del self._calls[addresses]
                 self.capture(addresses, enqueue)
             else:
-                self._pause = min(2 * self._pause + 1, _LONGEST_PAUSE)
-                self._calls[addresses] -= self._pause
+                self._pause = self._paused_for = min(2 * self._pause + 1, _LONGEST_PAUSE)
 
     def capture(self, addresses: Addresses, enqueue: Callable[[int], None]) -> None:
         if self._retired or len(self._graphs) >= _MOST_GRAPHS:
-            self._patience *= 2  # so that a program whose calls keep changing spends ever less on captures
+            self._patience = min(2 * self._patience, _MOST_PATIENCE)  # for a program whose calls keep changing
             self._retired.clear()
         if len(self._graphs) >= _MOST_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
