@@ -29,15 +29,12 @@ def chosen(graph: Graph, env: Environment) -> dict[Node, Form]:
     if not are_possible(env) or any(node.op is QUANTIZED for node in graph.nodes):
         return {}
     uses = Counter(graph.used_values())
-    nodes = [
-        n for n in graph.nodes if n.origin not in env.safeguards.checked and not any(uses[y] for y in n.outputs[1:])
-    ]
-    forms = {node: form for node in nodes if (form := form_of(node)) and _gains(node, form, env)}
+    plain = (n for n in graph.nodes if n.origin not in env.safeguards.checked and not any(map(uses.get, n.outputs[1:])))
+    forms = {node: form for node in plain if (form := form_of(node)) and _gains(node, form, env)}
     if all(isinstance(form.settings, LayerNorm) for form in forms.values()):
         return {}
-    work = max(
-        (x.shape for node in forms for x in (*node.inputs, node.outputs[0])), key=lambda shape: _usual(shape, env)
-    )
+    shapes = (x.shape for node in forms for x in (*node.inputs, node.outputs[0]))
+    work = max(shapes, key=lambda shape: _usual(shape, env))
     kinds = [kind for kind in dict.fromkeys(type(form.settings) for form in forms.values()) if takes(env, kind, work)]
     return {node: form for node, form in forms.items() if type(form.settings) in kinds}
 

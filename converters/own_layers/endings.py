@@ -1,9 +1,10 @@
-"""Moves an activation, a bias or a shortcut into the kernel that makes its operand."""
+"""Moves an activation, a bias, a shortcut or a change of layout into the kernel that makes its operand."""
 
 from __future__ import annotations
 
+from collections import ChainMap
 from dataclasses import replace
-from typing import Any
+from typing import Any, Mapping
 
 import torch
 
@@ -31,6 +32,8 @@ def sole_way_to(draft: Draft, x: Value) -> list[Node]:
 
 
 def absorbs(draft: Draft, node: Node) -> bool:
+    if is_move(node):
+        return _gives_an_image(draft, node)
     if activation := activation_of(node):
         way = sole_way_to(draft, node.args[0])
         settings = way[0].args[1] if way else None
@@ -43,13 +46,29 @@ def absorbs(draft: Draft, node: Node) -> bool:
     return _adds(draft, node, *node.inputs) or _adds(draft, node, *node.inputs[::-1])
 
 
+def _gives_an_image(draft: Draft, move: Node) -> bool:
+    """Where a linear layer's tokens become pixels, TensorRT would transpose them and then transpose them back."""
+    way, y = sole_way_to(draft, move.args[0]), move.outputs[0]
+    (x, *others), settings = way[0].args if way else ([None], None)
+    if not isinstance(settings, Product) or settings.gives_image or settings.gives_float or len(y.shape) != 4:
+        return False
+    image, own = Channels.of(y, 1), Channels.of(way[0].outputs[0], -1)
+    if settings.images & 1 or not is_half(move) or not _leads_to(image, own, ChainMap({y: move}, draft.makers)):
+        return False
+    pixels = draft.operand(Channels.of(x, -1), torch.float16, image.rows)
+    result = replace(own.x, shape=y.shape)
+    draft.add(replace(way[0], args=([pixels, *others], replace(settings, gives_image=True)), outputs=[result]))
+    draft.call(aten.view.default, (result, y.shape), y, torch.float16)
+    return True
+
+
 def _adds(draft: Draft, node: Node, x: Value, other: Value) -> bool:
     way = sole_way_to(draft, x)
     operands, settings = way[0].args if way else ([], None)
     if not isinstance(settings, Product) or settings.has_shortcut or x.shape != node.outputs[0].shape:
         return False
     own = Channels.of(way[0].outputs[0], 1 if settings.gives_image else -1)
-    axis = next((axis for axis in range(len(x.shape)) if _leads_to(draft, Channels.of(x, axis), own)), None)
+    axis = next((axis for axis in range(len(x.shape)) if _leads_to(Channels.of(x, axis), own, draft.makers)), None)
     if axis is None or (settings.gives_image and not is_half(node)):
         return False
     if other.constant is not None and other.constant.numel() == own.count:
@@ -74,8 +93,8 @@ def _adds(draft: Draft, node: Node, x: Value, other: Value) -> bool:
     return True
 
 
-def _leads_to(draft: Draft, start: Channels, end: Channels) -> bool:
-    return start.count == end.count and end in trail(start, draft.makers)
+def _leads_to(start: Channels, end: Channels, makers: Mapping[Value, Node]) -> bool:
+    return start.count == end.count and end in trail(start, makers)
 
 
 def _end_with(draft: Draft, way: list[Node], ending: Node, operands: list[Value], settings: Convolving) -> None:

@@ -211,6 +211,18 @@ def test_tokens_and_pixels_share_their_memory(added):
     assert permutes(converted) == 0
 
 
+def test_tokens_become_an_image_for_tensorrt_with_no_permute(added):
+    def forward(x, a, b, c):
+        images = [layer(x).transpose(1, 2).unflatten(2, (4, 6)) for layer in (a, b)]
+        return F.max_pool2d(images[0].relu(), 2), images[1] + images[0].flip(2), c(x)[:, None]
+
+    shapes = {"min_shapes": [(1, 24, 16)], "max_shapes": [(3, 24, 16)]}
+    converted = matching(
+        Net(forward, **linears(*"abc")), torch.randn(2, 24, 16), also=[[torch.randn(3, 24, 16)]], **shapes
+    )
+    assert [settings.gives_image for settings in added] == [True, True, False] and permutes(converted) == 0
+
+
 def test_attention_on_the_models_inputs_with_each_kind_of_mask(added):
     def forward(q, k, v, bias):
         options = [{"is_causal": True}, {"attn_mask": bias}, {"attn_mask": bias[:1], "scale": 0.1}]
