@@ -22,7 +22,8 @@ WITH_LONG_SUMS = ["alexnet", "resnet18", "vgg11", "vit_b_32", "Mask R-CNN's back
 
 def measured(trial, want, widen_sums):
     """The error, and where it was found."""
-    converted = torch2trt.torch2trt(trial.model, trial.sample, fp16_mode=True, widen_sums=widen_sums, **trial.shapes)
+    options = {"fp16_mode": True, "widen_sums": widen_sums, "plugins": False, **trial.shapes}
+    converted = torch2trt.torch2trt(trial.model, trial.sample, **options)
     if not zoo.HAS_GPU:
         with adding_in_half():
             return zoo.error(zoo.results(torch2trt.reference(converted), trial), want), "the evaluator"

@@ -75,6 +75,8 @@ onnx-graphsurgeon. A row is left out without its timm, transformers or ultralyti
 | Work in short spells | Start the command with `timeout 570`, and repeat it. The quick rows come first |
 | Go on with another GPU of the same kind | Copy the folder. Its `engines` folders are large, and can be left out |
 | Measure some rows | `--only nms ResNet-18`. Finished rows are skipped, unless you add `--again` |
+| Leave out slow peers | `--without ONNX reduce-overhead` |
+| See each kernel's time | `--profile` writes `profiles.jsonl` |
 | Time a first build again | Delete that model's folder under `caches/`, and add `--again` |
 | Save time, given many cores | `--at-once` runs `torch.compile` on all the models side by side |
 """
