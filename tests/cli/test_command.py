@@ -619,12 +619,14 @@ def test_doctor_knows_every_kind_of_probe():
     claims = [trial.args[0] for trial in pickle.loads(pickle.dumps(trials.of_probes())).values()]
     tried = {getattr(claim.probe, "func", claim.probe) for claim in claims}
     families = [module for name, module in sys.modules.items() if name.startswith("torch2trt.converters.")]
-    of_plugins = trials.plugin_routes, trials.plugin_routes.nms_probe  # these are counted below
+    routes = trials.plugin_routes
+    of_plugins = routes, routes.nms_probe, routes.layer_probe  # these are counted below
     members = [f for module in families if module not in of_plugins for f in vars(module).values()]
     makers = {f for f in members if inspect.isfunction(f) and f.__annotations__.get("return") == "Probe"}
     assert makers and makers <= tried
     every = [*trials.assumptions.of_layers(torch.float32), *trials.assumptions.of_layers(torch.float16)]
-    assert len(claims) == len(every) + len(trials.KINDS) * bool(trials._plugins_digest())  # no two share a name
+    kinds = list(filter(routes.runs_here, trials.KINDS.values()))
+    assert len(claims) == len(every) + len(kinds) * bool(trials._plugins_digest())  # no two share a name
 
 
 def test_a_renewed_verdict_replaces_the_saved_one(monkeypatch, empty_cache):

@@ -25,6 +25,7 @@ from support import (
 from torch2trt import BuildError, ConversionError, _safety, _trt, tensorrt_converter, trt
 from torch2trt._build import building
 from torch2trt._trt import quirks, weak_typing
+from torch2trt._trt.plugins import settings
 
 LARGE = floats(1, 64, 2048) * 1e6
 
@@ -200,12 +201,18 @@ def test_a_users_plugin_is_held_to_float32(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("is_half", "reported", "types"),
-    [(True, trt.float32, [(0, trt.float16)]), (True, trt.int32, []), (False, trt.float32, [])],
+    ("plugin", "types"),
+    [
+        (settings.TopK(True, 5, True), [(0, trt.float16)]),
+        (settings.TopK(False, 5, True), []),
+        (settings.Argmax(True, 0, True, False), []),
+        (settings.ResizeArgmax(True, 0, False, 0, 8, 8, 0, 0, 0), []),
+        (settings.LayerNorm(gives_float=True), [(0, trt.float16)]),
+    ],
 )
-def test_our_plugins_get_no_precision_and_only_a_half_result_gets_a_type(is_half, reported, types):
-    layer = plugin_layer(trt.float16 if is_half else trt.float32, reported)
-    weak_typing.pin_own_plugin(layer, is_half)
+def test_our_plugins_get_no_precision_and_only_a_half_result_gets_a_type(plugin, types):
+    layer = plugin_layer(trt.float16, trt.float32)
+    weak_typing.pin_own_plugin(layer, plugin.half_results)
     assert layer.precision is None
     assert [call.args for call in layer.set_output_type.call_args_list] == types
 
