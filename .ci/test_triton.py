@@ -188,6 +188,9 @@ def test_requests_are_joined_and_each_gets_its_own_rows(server, model):
     requests, before = [torch.randn(rows, 3) for rows in (1, 2, 3)], executions()
     with ThreadPoolExecutor(3) as pool:
         answers = list(pool.map(lambda x: server.infer(model, x.numpy()), requests))
+    deadline = time.monotonic() + 60
+    while executions() == before and time.monotonic() < deadline:  # Triton counts after it has answered
+        time.sleep(0.05)
     assert executions() == before + 1
     for x, answer in zip(requests, answers):
         assert isinstance(answer, dict), answer
