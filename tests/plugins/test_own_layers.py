@@ -14,6 +14,7 @@ from support import HAS_GPU, Net, as_module, assert_same, convert, layer_types, 
 from support.in_a_plugins_place import placeholders
 from torch2trt._build import probes
 from torch2trt._ir.graph import Node, Value, call_op
+from torch2trt._ir.ops import zeroes_masked_rows
 from torch2trt._lower import net as lowering
 from torch2trt._trt import quirks
 from torch2trt._trt.plugins import layer_specification, library
@@ -189,7 +190,8 @@ def test_a_masked_block_with_dynamic_shapes(added):
     model = Net(forward, first=norm(), last=norm(), **linears(*"qkv", "out"))
     shapes = {"min_shapes": [(1, 1, 16), (1, 1)], "max_shapes": [(3, 130, 16), (3, 130)]}
     converted = matching(model, *inputs(2, 9), also=[inputs(1, 1), inputs(3, 130)], **shapes)
-    assert kinds(added) == [LayerNorm, Product, Attention, Product, LayerNorm]
+    # Where a masked row gives NaN, the next product's operand is checked, so it stays with TensorRT.
+    assert kinds(added) == [LayerNorm, Product, Attention, *[Product] * zeroes_masked_rows(), LayerNorm]
     assert added[0].gives_half and added[0].gives_float and permutes(converted) == 0
 
 
