@@ -192,7 +192,8 @@ def test_a_masked_block_with_dynamic_shapes(added):
     converted = matching(model, *inputs(2, 9), also=[inputs(1, 1), inputs(3, 130)], **shapes)
     # Where a masked row gives NaN, the next product's operand is checked, so it stays with TensorRT.
     assert kinds(added) == [LayerNorm, Product, Attention, *[Product] * zeroes_masked_rows(), LayerNorm]
-    assert added[0].gives_half and added[0].gives_float and permutes(converted) == 0
+    assert added[0].gives_half and added[0].gives_float
+    assert permutes(converted) == (0 if zeroes_masked_rows() else 2)
 
 
 def test_tokens_and_pixels_share_their_memory(added):
