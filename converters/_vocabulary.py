@@ -7,6 +7,7 @@ from typing import Any, Sequence
 import torch
 
 from torch2trt._base.errors import Refused
+from torch2trt._ir.graph import Value
 from torch2trt._ir.registry import Precision, converter
 from torch2trt._ir.sizes import Dim, Size, ceil_div, larger, smaller
 from torch2trt._lower.arithmetic import Operand
@@ -19,6 +20,11 @@ __all__ = ["Dim", "Net", "Operand", "Precision", "Refused", "Size", "Tensor", "W
 __all__ += ["ceil_div", "converter", "larger", "smaller", "with_item"]  # beside what is defined here
 
 aten: Any = torch.ops.aten
+COPIES = (aten.clone.default, aten.alias.default, aten.detach.default)
+
+
+def are_constant(values: Sequence[Value | None]) -> bool:
+    return all(value is None or value.constant is not None for value in values)
 
 
 def axis_of(x: Tensor, dim: int) -> int:

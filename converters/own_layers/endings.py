@@ -12,7 +12,7 @@ from torch2trt._ir.graph import Node, Value
 from torch2trt._trt.plugins.settings import Convolving, Product
 
 from .._vocabulary import aten
-from .forms import activation_of, is_half
+from .forms import activation_of
 from .operands import Draft
 from .ops import OWN_LAYER
 from .trail import Channels, is_move, trail
@@ -53,7 +53,7 @@ def _gives_an_image(draft: Draft, move: Node) -> bool:
     if not isinstance(settings, Product) or settings.gives_image or settings.gives_float or len(y.shape) != 4:
         return False
     image, own = Channels.of(y, 1), Channels.of(way[0].outputs[0], -1)
-    if settings.images & 1 or not is_half(move) or not _leads_to(image, own, ChainMap({y: move}, draft.makers)):
+    if settings.images & 1 or not move.is_half or not _leads_to(image, own, ChainMap({y: move}, draft.makers)):
         return False
     pixels = draft.operand(Channels.of(x, -1), torch.float16, image.rows)
     result = replace(own.x, shape=y.shape)
@@ -69,17 +69,17 @@ def _adds(draft: Draft, node: Node, x: Value, other: Value) -> bool:
         return False
     own = Channels.of(way[0].outputs[0], 1 if settings.gives_image else -1)
     axis = next((axis for axis in range(len(x.shape)) if _leads_to(Channels.of(x, axis), own, draft.makers)), None)
-    if axis is None or (settings.gives_image and not is_half(node)):
+    if axis is None or (settings.gives_image and not node.is_half):
         return False
     if other.constant is not None and other.constant.numel() == own.count:
         is_bias = other.shape[axis - len(x.shape) :][:1] == (own.count,) and len(other.shape) >= len(x.shape) - axis
-        if is_bias and is_half(node) and not settings.activation:
+        if is_bias and node.is_half and not settings.activation:
             bias = operands[-1].constant + other.constant.detach().flatten().cpu().repeat(settings.enlargement**2)
             _end_with(draft, way, node, [*operands[:-1], Value.of(bias, is_learned=True)], settings)
             return True
 
     def type_of(found: Channels) -> torch.dtype:
-        return torch.float16 if is_half(node) or draft.is_in_half(found.x) else torch.float32
+        return torch.float16 if node.is_half or draft.is_in_half(found.x) else torch.float32
 
     if other.shape != x.shape:
         return False
@@ -88,7 +88,7 @@ def _adds(draft: Draft, node: Node, x: Value, other: Value) -> bool:
         return False
     shortcut: dict[str, Any] = {"shortcut_channel": found.first, "adds_last": bool(settings.activation)}
     shortcut.update(images=settings.images | found.is_image << len(operands) - 2, has_shortcut=True)
-    settings = replace(settings, **shortcut, gives_half=is_half(node), gives_float=not is_half(node))
+    settings = replace(settings, **shortcut, gives_half=node.is_half, gives_float=not node.is_half)
     _end_with(draft, way, node, [*operands[:-2], draft.operand(found, type_of(found)), *operands[-2:]], settings)
     return True
 

@@ -22,7 +22,7 @@ from torch2trt._trt.plugins.settings import (
     Product,
 )
 
-from .._vocabulary import Size, aten, per_axis
+from .._vocabulary import Size, are_constant, aten, per_axis
 
 _MOST_SETTING = 2**15 - 1
 _PARTS = "length", "stride", "padding", "dilation"
@@ -37,10 +37,6 @@ class Form(NamedTuple):
     bias: torch.Tensor | None = None
 
 
-def is_half(node: Node) -> bool:
-    return (node.precision or node.outputs[0].dtype) == torch.float16
-
-
 def form_of(node: Node) -> Form | None:
     values = [*node.outputs[:1], *node.inputs[:3]]
     if node.is_exact or any(x.dtype not in (torch.float32, torch.float16) or 0 in x.shape for x in values):
@@ -49,7 +45,7 @@ def form_of(node: Node) -> Form | None:
         return _layer_norm(*node.args)
     find = {aten.convolution.default: _convolution, aten.mm.default: _linear, aten.addmm.default: _linear}
     find[ATTENTION] = _attention
-    return find[node.op](node) if node.op in find and (is_half(node) or node.is_widened) else None
+    return find[node.op](node) if node.op in find and (node.is_half or node.is_widened) else None
 
 
 def constants_of(form: Form) -> list[Value]:
@@ -68,7 +64,7 @@ def constants_of(form: Form) -> list[Value]:
 
 def activation_of(node: Node) -> dict[str, Any] | None:
     """As settings."""
-    if node.op not in _ACTIVATIONS or node.sizes or not is_half(node):
+    if node.op not in _ACTIVATIONS or node.sizes or not node.is_half:
         return None
     given, name = by_name(node.op, node.args, node.kwargs), node.op_name
     if name == "hardtanh" and (given.get("min_val"), given.get("max_val")) == (0, 6):
@@ -80,13 +76,9 @@ def activation_of(node: Node) -> dict[str, Any] | None:
     return {"activation": ACTIVATIONS.index(name), "slope": float(slope)} if is_known else None
 
 
-def _are_constant(*values: Value | None) -> bool:
-    return all(x is None or x.constant is not None for x in values)
-
-
 def _convolution(node: Node) -> Form | None:
     x, weight, bias, stride, padding, dilation, is_transposed, output_padding, groups = node.args
-    if len(x.shape) != 4 or node.sizes or not _are_constant(weight, bias) or x.shape[1] != _channels_read(node):
+    if len(x.shape) != 4 or node.sizes or not are_constant([weight, bias]) or x.shape[1] != _channels_read(node):
         return None
     window, geometry = list(weight.shape[2:]), [per_axis(part, 2, "geometry") for part in (stride, padding, dilation)]
     channels, weights, biases = x.shape[1], weight.constant, bias and bias.constant
@@ -119,7 +111,7 @@ def _channels_read(convolution: Node) -> Any:
 
 def _linear(node: Node) -> Form | None:
     *biases, x, weight = node.args
-    if not _are_constant(weight, *biases) or any(factor != 1 for factor in node.kwargs.values()):
+    if not are_constant([weight, *biases]) or any(factor != 1 for factor in node.kwargs.values()):
         return None
     channels, columns = weight.shape
     if x.shape[1] != channels or channels % 8 or columns % 8:
@@ -131,7 +123,7 @@ def _linear(node: Node) -> Form | None:
 
 def _layer_norm(x: Value, shape: list[Any], weight: Value | None, bias: Value | None, epsilon: float) -> Form | None:
     channels = x.shape[-1]
-    if len(shape) > 1 or isinstance(channels, Size) or channels % 8 or not _are_constant(weight, bias):
+    if len(shape) > 1 or isinstance(channels, Size) or channels % 8 or not are_constant([weight, bias]):
         return None
     weights = weight.constant if weight else torch.ones(channels, device="cpu")
     form = Form(LayerNorm(gives_float=True, epsilon=epsilon), x, weights, bias.constant if bias else None)

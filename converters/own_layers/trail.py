@@ -14,9 +14,8 @@ from typing import Iterator, Mapping, Sequence
 from torch2trt._ir.graph import Node, Value
 from torch2trt._ir.schemas import by_name
 
-from .._vocabulary import Dim, Size, aten
+from .._vocabulary import COPIES, Dim, Size, aten
 
-_COPIES = (aten.clone.default, aten.alias.default, aten.detach.default)
 _VIEWS = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims)
 _PERMUTES = (aten.permute.default, aten.transpose.int)
 _PARTS = (aten.slice.Tensor, aten.select.int, aten.unbind.int, aten.split.Tensor, aten.split_with_sizes.default)
@@ -89,7 +88,7 @@ def _before(later: Channels, node: Node) -> Channels | None:
 def _is_copy(node: Node) -> bool:
     if node.op is aten.constant_pad_nd.default:
         return all(amount == 0 for amount in node.args[1])
-    keeps_all = node.op in (*_COPIES, *_VIEWS, aten.slice.Tensor, aten.expand.default)
+    keeps_all = node.op in (*COPIES, *_VIEWS, aten.slice.Tensor, aten.expand.default)
     return keeps_all and node.args[0].shape == node.outputs[0].shape
 
 

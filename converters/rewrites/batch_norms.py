@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Sequence
 
 from torch2trt._ir.environment import Environment
 from torch2trt._ir.graph import Graph, Node, Value
 from torch2trt._ir.ops import BATCH_NORM
 from torch2trt._ir.registry import rewrite
 
-from .._vocabulary import aten
+from .._vocabulary import are_constant, aten
 from ..normalization import scale_and_shift
 
 _VALUES_AT_ONCE = 1 << 18  # a whole kernel in double would take four times its memory
@@ -20,9 +19,6 @@ _VALUES_AT_ONCE = 1 << 18  # a whole kernel in double would take four times its 
 def fold_batch_norms(graph: Graph, env: Environment) -> Graph:
     uses = Counter(graph.used_values())
     foldable: dict[Value, Node] = {}
-
-    def are_constant(values: Sequence[Value | None]) -> bool:
-        return all(value is None or value.constant is not None for value in values)
 
     def fold(node: Node) -> tuple[list[Node], list[Value]]:
         if node.op is aten.convolution.default and are_constant(node.args[1:3]):

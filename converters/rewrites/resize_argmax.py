@@ -20,14 +20,13 @@ from torch2trt._ir.registry import rewrite
 from torch2trt._trt.plugins.settings import LOG_SOFTMAX, NO_SOFTMAX, SOFTMAX, ResizeArgmax
 
 from .. import plugin_routes
-from .._vocabulary import Dim, Net, Tensor, aten, converter, with_item
+from .._vocabulary import COPIES, Dim, Net, Tensor, aten, converter, with_item
 from ..resize.forms import Form, form_of
 
 INTERPOLATE_ARGMAX = define("interpolate_argmax(Tensor x, SymInt[] size, Any settings) -> Tensor", None, None)
 
 _FINDS_LARGEST = {aten.argmax.default: True, aten.argmin.default: False, aten.max.dim: True, aten.min.dim: False}
 _SOFTMAXES = {aten._softmax.default: SOFTMAX, aten._log_softmax.default: LOG_SOFTMAX}
-_COPIES = (aten.clone.default, aten.alias.default, aten.detach.default)
 _BIT_EXACT_KINDS = ("nearest", "nearest-exact", "linear", "cubic")
 
 
@@ -80,7 +79,7 @@ def _continued(node: Node, head: _Head) -> _Head | None:
     x, *options = node.args
     rank, axis = len(x.shape), head.class_axis
     # Older torch makes a slice of each `:`.
-    if node.op in _COPIES or (node.op is aten.slice.Tensor and node.outputs[0].shape == x.shape):
+    if node.op in COPIES or (node.op is aten.slice.Tensor and node.outputs[0].shape == x.shape):
         return head
     if node.op is aten._to_copy.default:
         y = node.outputs[0]

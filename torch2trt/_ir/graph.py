@@ -74,6 +74,11 @@ class Node:
         return length.args[0] if isinstance(length, Size) else None
 
     @property
+    def is_half(self) -> bool:
+        """Whether it computes in half, by its chosen precision or as in eager."""
+        return (self.precision or self.outputs[0].dtype) == torch.float16
+
+    @property
     def is_random(self) -> bool:
         return torch.Tag.nondeterministic_seeded in self.op.tags and "attention" not in str(self.op)
 

@@ -37,12 +37,12 @@ def with_precisions(
         kind = precision_of(node.op)
         is_bfloat16 = _computes_with(node, torch.bfloat16)  # its range is beyond half's, and TF32 holds it exactly
         node.precision = _choose(node, kind, in_half, fp16_mode and not (node.is_kept or is_bfloat16))
-        if node.origin in beyond_half and kind is not Precision.EAGER and _is_half(node):
+        if node.origin in beyond_half and kind is not Precision.EAGER and node.is_half:
             node.precision = torch.float32
         if node.precision == torch.float16:
             in_half.update(node.outputs)
         if kind is Precision.HALF:
-            node.is_widened = _is_half(node) and node.origin in origins
+            node.is_widened = node.is_half and node.origin in origins
             node.may_be_tf32 = node.is_widened or is_bfloat16 or (fp16_mode and not node.is_kept)
         elif kind is Precision.OPERANDS and node.precision == torch.float16:
             # An activation or a residual sum fuses into the last product before it, if the two have one precision.
@@ -68,10 +68,6 @@ def with_weights_beyond_half(graph: Graph) -> frozenset[int]:
 
 def _computes_with(node: Node, *dtypes: torch.dtype) -> bool:
     return any(x.dtype in dtypes and x.constant is None for x in (*node.inputs, *node.outputs))
-
-
-def _is_half(node: Node) -> bool:
-    return (node.precision or node.outputs[0].dtype) == torch.float16
 
 
 def _choose(node: Node, kind: Precision | None, in_half: set[Value], fp16_mode: bool) -> torch.dtype | None:

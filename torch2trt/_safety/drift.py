@@ -42,7 +42,7 @@ class _InHalf(TorchFunctionMode):
 
 def drifting(graph: Graph, captured: Capture) -> frozenset[int]:
     """Their origins. Each is given the sample's steps over and over, up to its greatest length or from call to call."""
-    loops = [node for node in graph.nodes if node.op is RECURRENCE and _is_half(node)]
+    loops = [node for node in graph.nodes if node.op is RECURRENCE and node.is_half]
     if not loops:
         return frozenset()
     found: set[int] = set()
@@ -100,10 +100,6 @@ def _carried_by(node: Node) -> Sequence[Value]:
     if node.op is RECURRENCE:
         return list(node.args[1])
     return ops.data_of(node) if ops.passes_on(node) else []
-
-
-def _is_half(node: Node) -> bool:
-    return (node.precision or node.outputs[0].dtype) == torch.float16
 
 
 def _drifts(steps: int, terms: torch.Tensor, states: list[torch.Tensor], mask: Any, *settings: Any) -> bool:
