@@ -23,7 +23,7 @@ from support.checking import checked_conversions
 from support.ranges import assert_near_eager, convolution_types, stack
 from torch2trt import _trt, trt
 from torch2trt._driver import precautions
-from torch2trt._safety import ops
+from torch2trt._safety import extents, ops, trials
 from torch2trt.trt_module import engine_of
 
 SHAPE = 1, 3, 16, 16
@@ -318,6 +318,34 @@ def test_a_trial_that_runs_out_of_memory_is_not_taken_for_a_harmless_one(monkeyp
     monkeypatch.setattr(ops, "largest_score", exhausted)
     model = Net(lambda x: F.scaled_dot_product_attention(x, x, x))
     assert "not enough memory" in refusal(model, floats(1, 2, 8, 8), fp16_mode=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_peaks_that_are_read_late_are_those_of_a_trial_that_waits_for_each(monkeypatch, dtype):
+    def both(self, *arguments, waits):
+        outcome = trial(self, *arguments, waits=waits)
+        if not arguments[-2]:  # a tape would record twice
+            with monkeypatch.context() as patch:
+                patch.setattr(self, "_rearranging", ())
+                assert outcome == trial(self, *arguments, waits=True)
+        tried.add(waits)
+        return outcome
+
+    trial, tried = trials.Trials._trial, set()
+    monkeypatch.setattr(trials.Trials, "_trial", both)
+    monkeypatch.setattr(trials, "_MOST_UNREAD", 2)
+    model = Net(lambda x: ((x * 3).mT.reshape(-1, 4) * -1e3).relu().t().float() @ x.float().view(-1, 4))
+    convert(model, floats(2, 8).to(dtype))
+    assert tried == {False, True}
+
+
+@pytest.mark.parametrize("odd", [float("nan"), float("inf"), -float("inf")])
+def test_a_peak_that_is_read_late_shows_what_is_not_finite(odd):
+    unread = extents.Unread()
+    unread.add("odd", on_device(torch.tensor([1, odd, -2])))
+    unread.add("plain", on_device(torch.tensor([1, -2]).half()))
+    assert dict(unread.read()) == {"odd": pytest.approx(abs(odd), nan_ok=True), "plain": 2}
+    assert not unread
 
 
 def without_biases(model):

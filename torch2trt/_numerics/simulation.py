@@ -22,7 +22,7 @@ from .rounding import error_of_a_half_sum, rounded_to_half, seeded
 
 Change = Callable[[Node, Any, torch.Tensor], torch.Tensor]
 _MOST_GROUPS = 64  # each costs a run from there on, so that the time grows only in step with the graph
-_REARRANGING = ("view", "_unsafe_view", "permute", "transpose", "t", "squeeze", "unsqueeze", "clone")
+REARRANGING = ("view", "_unsafe_view", "permute", "transpose", "t", "squeeze", "unsqueeze", "clone")
 _MOST_PARTS = 4  # more are steps or tiles of one kind
 
 
@@ -169,7 +169,7 @@ def _watched(graph: Graph, by_parts: bool) -> list[Value]:
 
 def _parts(y: Value, makers: Mapping[Value, Node]) -> list[Value]:
     source = y
-    while source in makers and makers[source].op_name in _REARRANGING:
+    while source in makers and makers[source].op_name in REARRANGING:
         source = makers[source].inputs[0]
     is_joined = source in makers and makers[source].op_name == "cat" and len(makers[source].inputs) <= _MOST_PARTS
     return makers[source].inputs if is_joined else [y]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import Iterable
+from typing import Iterable, Iterator
 
 import torch
 
+from .._ir.graph import Value
 from .._ir.limits import non_finite_in
 
 
@@ -41,3 +43,25 @@ class Extent:
 
     def plus(self, *kinds: str) -> Extent:
         return Extent(self.low, self.high, self.non_finite.union(kinds))
+
+
+class Unread:
+    """Peaks that are still on their device. To wait for each would take longer than most ops do."""
+
+    def __init__(self) -> None:
+        self._ends: dict[Value, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def add(self, y: Value, tensor: torch.Tensor) -> None:
+        self._ends[y] = tensor.amin(), tensor.amax()
+
+    def read(self) -> Iterator[tuple[Value, float]]:
+        """Empties it. A tensor that holds NaN has NaN at both ends."""
+        kinds = defaultdict(list)
+        for y, (low, _) in self._ends.items():
+            kinds[low.device, low.dtype].append(y)
+        for values in kinds.values():
+            ends = torch.stack([end for y in values for end in self._ends.pop(y)]).tolist()
+            yield from ((y, max(-low, high)) for y, low, high in zip(values, ends[::2], ends[1::2]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Collection, Mapping, Sequence, Union
 
 import torch
@@ -22,14 +23,20 @@ from .._ir.safeguards import factors_of
 from .._ir.schemas import scalar_operands
 from .._ir.sizes import Size
 from .._numerics.eager import unless_eager_rejects
+from .._numerics.simulation import REARRANGING
 from . import ops, roles
 from .exposure import Exposure
-from .extents import Extent
+from .extents import Extent, Unread
 from .tape import Drawn, Place, Tape
 
 Source = Union[Value, Node]  # an input, or a product whose operands are checked
 _WITHIN_THE_MARGIN = 2
 _FEW = 32  # values, which may lie at two ends by chance
+_MOST_UNREAD = 64
+
+
+class _Overflowed(Exception):
+    """Later ops have read the value, before its peak was known."""
 
 
 @dataclass
@@ -59,6 +66,7 @@ class Trials:
         self._steering = {node: set(node.inputs if ops.is_opaque(node) else ops.steering(node)) for node in graph.nodes}
         named = [x for node in graph.nodes if ops.is_opaque(node) for x in leaves(Value, node.kwargs)]
         self._unvaried = set(graph.pruned(named).used_values())  # keywords cannot be held, so their sources are
+        self._rearranging = {n for n in graph.nodes if n.op_name in REARRANGING and not self._steering[n]}
         self._held: dict[Value, torch.Tensor] = {}
         self.seen = {x: Extent.of(sample) for x, sample in zip(graph.inputs, self._run.inputs)}
         run_graph(graph, self._run.inputs, self._run.lengths, self._custom_calls, self._observe, self._hold)
@@ -76,8 +84,15 @@ class Trials:
         return args
 
     def _observe(self, node: Node, args: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        self.seen.update(zip(node.outputs, map(Extent.of, results)))
+        same = self.seen.get(node.args[0]) if self._rearranges(node, args, results) else None
+        self.seen.update((y, same or Extent.of(tensor)) for y, tensor in zip(node.outputs, results))
         return results
+
+    def _rearranges(self, node: Node, args: Any, results: Sequence[torch.Tensor]) -> bool:
+        """Its result then needs no measuring. On a side of a branch that is not taken, it may have failed."""
+        if node not in self._rearranging:
+            return False
+        return (args[0].dtype, args[0].numel()) == (results[0].dtype, results[0].numel())
 
     def run(
         self,
@@ -93,7 +108,27 @@ class Trials:
 
         A tape's values take the pattern's place. Half is then computed in float32, to show how far it overflows.
         """
+        trial = partial(self._trial, pattern, magnitudes, exposure, planted, tape, curves)
+        with contextlib.suppress(_Overflowed):
+            return trial(waits=False)
+        if tape:
+            tape.clear()
+        return trial(waits=True)
+
+    def _trial(
+        self,
+        pattern: str,
+        magnitudes: Mapping[Source, float],
+        exposure: Exposure,
+        planted: Mapping[Value, float],
+        tape: Tape | None,
+        curves: Collection[Value],
+        waits: bool,
+    ) -> Outcome:
+        """Only one that `waits` for each value's peak can go on after an overflow."""
         all_rows: dict[Node, int] = {}
+        unread = Unread()
+        rearranged: dict[Value, Value] = {}  # and what they were made of
         outcome = Outcome()
         gains: dict[Node | None, float] = {}  # by which an unknown op's results grow, as its operands would have
         generator = torch.Generator(self.device).manual_seed(0)
@@ -128,9 +163,15 @@ class Trials:
                 args = replace_leaves(torch.Tensor, [operand(node, x, tensor) for x, tensor in pairs], args)
             return _in_float32(node, args) if tape and not ops.is_opaque(node) else args
 
-        def measured(node: Node | None, y: Value, tensor: torch.Tensor) -> torch.Tensor:
+        def read_peaks() -> None:
+            for y, largest in unread.read():
+                if not math.isfinite(largest):
+                    raise _Overflowed
+                outcome.peaks[y] = largest
+
+        def measured(node: Node | None, y: Value, tensor: torch.Tensor, made_of: Value | None = None) -> torch.Tensor:
             if tape and y in tape.switches:
-                tensor = _switched(tensor, (harsh(y, tensor.float(), 1) + 1) / 2, tape.switches[y])
+                tensor, made_of = _switched(tensor, (harsh(y, tensor.float(), 1) + 1) / 2, tape.switches[y]), None
             if tensor.dtype == torch.bool and y in planted:
                 return tensor.masked_fill(drawn(pattern, tensor.float(), generator) > 0, planted[y])
             if tensor.dtype == torch.bool and tensor.numel():
@@ -138,9 +179,15 @@ class Trials:
             if not tensor.is_floating_point():
                 return tensor
             tensor = tensor * min(gains[node], torch.finfo(tensor.dtype).max) if gains.get(node) else tensor
-            extent = Extent.of(tensor)
             if y in curves and _is_saturated(tensor):
                 outcome.saturated.add(y)
+            if made_of and made_of.constant is None and made_of not in exposure.sources:
+                rearranged[y] = made_of
+                return tensor
+            if not waits and y not in exposure.sources and tensor.numel():
+                unread.add(y, tensor)
+                return tensor
+            extent = Extent.of(tensor)
             outcome.peaks[y] = extent.peak
             if y in exposure.sources or not extent.non_finite:
                 return tensor
@@ -148,6 +195,8 @@ class Trials:
             return tensor.nan_to_num(0.0, 0.0, 0.0)  # or every later value would seem to overflow too
 
         def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+            if len(unread) >= _MOST_UNREAD:
+                read_peaks()
             if node.op is ATTENTION:
                 outcome.scores[node] = float(ops.largest_score(args[0], args[1], args[5]))
             if node.op is RECURRENCE:
@@ -162,7 +211,8 @@ class Trials:
                 results = [_as_large_as_any_operand(node, args, results[0]), *results[1:]]
             if tape and node.op_name == "_to_copy" and results[0].dtype == torch.float16:
                 results = [args[0].float()]
-            results = [measured(node, y, tensor) for y, tensor in zip(node.outputs, results)]
+            made_of = node.args[0] if self._rearranges(node, args, results) else None
+            results = [measured(node, y, tensor, made_of) for y, tensor in zip(node.outputs, results)]
             if tape:
                 tape.record(node, args, results)
             return results
@@ -181,6 +231,9 @@ class Trials:
         guard = IndexGuard() if has_counts else contextlib.nullcontext()  # type: ignore[no-untyped-call]
         with unless_eager_rejects(), guard:  # as for an integer divided by 0
             run_graph(self._graph, inputs, self._run.lengths, self._custom_calls, after, before)
+        read_peaks()
+        for y, x in rearranged.items():
+            outcome.peaks[y] = outcome.peak_at(x)
         return outcome
 
 
