@@ -13,6 +13,7 @@ import torch2trt
 from support import HAS_GPU, Net, as_module, assert_same, convert, layer_types, needs_half, on_device, runner
 from support.in_a_plugins_place import placeholders
 from torch2trt._build import probes
+from torch2trt._driver import precautions
 from torch2trt._ir.graph import Node, Value, call_op
 from torch2trt._ir.ops import zeroes_masked_rows
 from torch2trt._lower import net as lowering
@@ -294,6 +295,17 @@ def test_a_widened_product_needs_no_float32_layers_on_any_tensorrt(added, monkey
     assert kinds(added) == [Product] and added[0].activation
     (pool,) = (layer for layer in torch2trt._trt.layers_of(converted.network) if layer.type.name == "POOLING")
     assert pool.get_input(0).dtype.name == "HALF"
+
+
+@pytest.mark.parametrize(
+    ("columns", "plugins", "choices"), [(8, True, 0), (3, True, 1), (8, False, 1)], ids=["all", "some", "none"]
+)
+def test_sums_are_chosen_only_if_a_product_is_left_to_tensorrt(added, monkeypatch, columns, plugins, choices):
+    calls, choose = [], precautions.products_to_widen
+    monkeypatch.setattr(precautions, "products_to_widen", lambda *given: calls.append(1) or choose(*given))
+    model = nn.Sequential(conv(), nn.ReLU(), conv(16, columns))
+    matching(model, torch.randn(1, 16, 6, 6), widen_sums=True, plugins=plugins)
+    assert len(calls) == choices
 
 
 @pytest.mark.skipif(HAS_GPU, reason="it only reads networks")

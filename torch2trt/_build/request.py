@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Callable, ContextManager, Sequence
+from typing import Any, Callable, Collection, ContextManager
 
 import torch
 
@@ -34,7 +34,7 @@ class Request:
     calibration: Batches | None  # with int8_mode
     placement: Placement | None  # with a DLA
     kept: frozenset[str]  # the submodules that stay in float32
-    to_widen: Sequence[Location] = ()  # of the products that must add in float32
+    to_widen: Collection[Location] = ()  # of the products that must add in float32. Reading it may take seconds
     safeguards: Safeguards = field(default_factory=Safeguards)  # against NaN, infinities and overflow
     on_lowered: Callable[[Lowering], None] | None = None  # also where some node was refused
     ranges: Ranges | None = None  # for Q/DQ layers, once they have been measured

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Sequence
+from functools import cached_property
+from typing import Collection, Iterator, Sequence
 
 from .._base.errors import Location
 from .._build.half_sums_probe import adds_in_half
@@ -19,7 +20,27 @@ from .._safety import safeguards_for
 
 def with_precautions(request: Request) -> Request:
     request = replace(with_safeguards(request), to_widen=())
-    return replace(request, to_widen=further_sums(request))
+    return replace(request, to_widen=_ChosenWhenRead(request))
+
+
+class _ChosenWhenRead(Collection[Location]):
+    """The products to widen. A network that leaves none to TensorRT never asks."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    @cached_property
+    def _chosen(self) -> list[Location]:
+        return further_sums(self._request)
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def __iter__(self) -> Iterator[Location]:
+        return iter(self._chosen)
+
+    def __contains__(self, location: object) -> bool:
+        return location in self._chosen
 
 
 def with_safeguards(request: Request) -> Request:

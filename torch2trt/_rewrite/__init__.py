@@ -11,7 +11,7 @@ from .._capture import Capture
 from .._ir.environment import Environment
 from .._ir.graph import Graph, Node, Value
 from .._ir.quantization import Ranges
-from .._ir.registry import find_rewrite
+from .._ir.registry import Precision, find_rewrite, precision_of
 from .._trt import quirks
 from .complex_pairs import as_pairs
 from .decompose import decomposed
@@ -119,6 +119,23 @@ def _round_weights(r: Rewriting) -> Rewriting:
     return replace(r, graph=with_int8_weights(r.graph, r.ranges, r.is_beyond_int8))
 
 
+def _with_layers(r: Rewriting) -> tuple[Rewriting, bool]:
+    """Also whether a product in half is left to TensorRT."""
+    r = _round_weights(_choose_precisions(r))
+    products = {node.op for node in r.graph.nodes if precision_of(node.op) is Precision.HALF}
+    r = _of_converters("use_own_layers")(r)
+    return r, any(node.op in products and node.is_half for node in r.graph.nodes)
+
+
+def _choose_precisions_and_layers(r: Rewriting) -> Rewriting:
+    """Our kernels add in float32. If they take every product, the many runs that fill `to_widen` are spared."""
+    unwidened, has_half_sums = _with_layers(replace(r, to_widen=()))
+    if not has_half_sums or not r.to_widen:
+        return unwidened
+    del unwidened  # with its copies of the weights
+    return _with_layers(r)[0]
+
+
 class For(enum.Flag):
     """Which of the three functions below runs a pass."""
 
@@ -146,9 +163,8 @@ PASSES: list[tuple[Pass, For]] = [
     (_of_converters("spare_resizes"), For.ENGINE),  # it may bring a resize up to an argmax
     (_of_converters("fuse_resize_with_argmax"), For.ENGINE),
     (_of_converters("undilate_depthwise_convolutions"), For.ENGINE),
-    (_choose_precisions, For.ENGINE | For.TORCH),
-    (_round_weights, For.ENGINE),
-    (_of_converters("use_own_layers"), For.ENGINE),
+    (_choose_precisions, For.TORCH),
+    (_choose_precisions_and_layers, For.ENGINE),
 ]
 
 
