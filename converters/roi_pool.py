@@ -28,8 +28,8 @@ def roi_pool(net: Net, x: Tensor, boxes: Tensor, scale: float, row_bins: int, co
     """The maxima of all windows whose sides are powers of two are found once. Four of those cover any bin."""
     (batch, channels, height, width), count = x.shape, boxes.shape[0]
     images, left, top, right, bottom = _corners(net, boxes, scale)
-    rows = _bins(net, top, net.add(bottom, 1.0), height, row_bins, boxes.dtype)
-    columns = _bins(net, left, net.add(right, 1.0), width, column_bins, boxes.dtype)
+    rows = _bins(net, top, net.add(bottom, 1.0), height, row_bins)
+    columns = _bins(net, left, net.add(right, 1.0), width, column_bins)
     maxima, lowest = x, torch.finfo(torch.float32).min
     if net.meets_non_finite():  # eager skips NaN, and starts from float32's lowest number
         maxima = net.cast(x, torch.float32)
@@ -75,7 +75,7 @@ def ps_roi_pool(
     images, left, top, right, bottom = _corners(net, boxes, scale)
 
     def taps(start: Tensor, end: Tensor, length: Dim, count: int) -> Taps:
-        bins = _bins(net, start, end, length - 1, count, boxes.dtype)  # eager never reads the last pixel
+        bins = _bins(net, start, end, length - 1, count)  # eager never reads the last pixel
         steps, share = net.positions(bins.longest), net.div(1.0, net.cast(net.maximum(bins.lengths, 1), torch.float32))
         pixels = net.minimum(net.add(bins.starts, steps), length - 1)
         return Taps(pixels, share, net.lt(steps, bins.lengths))
@@ -84,11 +84,17 @@ def ps_roi_pool(
     return [weighted_taps(net, x, images, rows, columns, has_planes_by_bin=True), None]
 
 
+def _dtype_of_boxes(net: Net) -> torch.dtype:
+    """Eager's half decides the pixels also where float32 carries it."""
+    return torch.float16 if net.node.args[1].dtype == torch.float16 else torch.float32
+
+
 def _corners(net: Net, boxes: Tensor, scale: float) -> list[Tensor]:
     """The image's number, and whole coordinates. Eager rounds a half away from 0."""
 
     def rounded(y: Tensor) -> Tensor:
-        y = net.cast(net.mul(y, fixed(scale, "scale")), torch.float32)
+        y = net.mul(y, net.cast(fixed(scale, "scale"), _dtype_of_boxes(net)))
+        y = net.cast(net.cast(y, _dtype_of_boxes(net)), torch.float32)
         size = net.unary("ABS", y)
         whole = net.unary("FLOOR", size)
         whole = net.where(net.lt(net.sub(size, whole), 0.5), whole, net.add(whole, 1.0))
@@ -98,9 +104,9 @@ def _corners(net: Net, boxes: Tensor, scale: float) -> list[Tensor]:
     return [images, *map(rounded, corners)]
 
 
-def _bins(net: Net, start: Tensor, end: Tensor, limit: Dim, count: int, dtype: torch.dtype) -> _Bins:
+def _bins(net: Net, start: Tensor, end: Tensor, limit: Dim, count: int) -> _Bins:
     """A quotient's last bit can move an edge by a pixel. So the edges for every size of box come from a table."""
-    longest = net.extremes(limit)[1] + 1
+    longest, dtype = net.extremes(limit)[1] + 1, _dtype_of_boxes(net)
     most, extent = _ROOM * longest, net.sub(end, start)
     is_unfit = net.logical("OR", net.gt(extent, most), net.is_beyond(extent))
     net.fail_where(is_unfit, "A box is not finite, or is more than twice as long as its image,")

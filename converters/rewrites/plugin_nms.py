@@ -67,7 +67,7 @@ def suppress(
     settings = Nms(
         is_half,
         threshold=math.inf if math.isnan(iou_threshold) else iou_threshold,  # no overlap is above either
-        rounds=boxes.dtype == torch.float16,
+        rounds=net.node.args[0].dtype == torch.float16,
         labels=kind if labels else NO_LABELS,
         most_shifted=_most_shifted() if labels else 0,
         is_counted=count is not None,

@@ -181,7 +181,7 @@ def test_a_check_in_an_island_counts_only_on_its_side_of_a_branch(builds):
         run(x, rows + 64)
 
 
-def test_what_is_half_in_eager_stays_outside(builds, monkeypatch):
+def test_bytes_pass_through_an_island_of_a_half_model(builds, monkeypatch):
     def forward(x, pixels, head, places):
         y = head(x).flatten().float()
         return torch.where(y > 0, places, -places), torch.where(y > 0, pixels, pixels[0])
@@ -192,6 +192,55 @@ def test_what_is_half_in_eager_stays_outside(builds, monkeypatch):
     converted = convert(model, x, pixels, plugins=None)
     assert counts(builds) == [0, 1]
     assert_same(runner(converted)(x, pixels), model(x, pixels), 0)
+
+
+@pytest.mark.backend
+class TestHalfInEager:
+    def converted(self, builds, model, *inputs):
+        converted = convert(model, *inputs, plugins=None)
+        assert "precision: half" in repr(converted) and "CONVOLUTION" in layer_types(converted)
+        (inner,) = builds[-1]
+        assert not any(layer.get_output(0).dtype.name == "HALF" for layer in _trt.layers_of(inner) if layer.num_outputs)
+        return runner(converted)
+
+    def test_a_detector(self, builds):
+        ops = pytest.importorskip("torchvision.ops")
+
+        def forward(images, head, origin):
+            rows = head(images)[0].flatten(1).t()
+            corners = rows[:, :2] + origin  # which rounds to even numbers
+            boxes, keep = torch.cat([corners, corners + 8], 1), rows[:, 2] > 0
+            boxes, scores = boxes[keep], rows[:, 3][keep]
+            kept = ops.nms(*(x if HAS_GPU else x.float() for x in (boxes, scores)), 0.4)
+            return boxes[kept], scores[kept], kept
+
+        model = with_whole_weights(forward, head=conv(), origin=torch.full((2,), 3000.0)).half()
+        images = whole(4, 1, 8, 6, 6).half()
+        run = self.converted(builds, model, images[0])
+        for x in (*images, images[0] * 0):
+            assert_same(run(x), model(x), 0)
+
+    def test_it_is_rounded_where_that_decides(self, builds):
+        def forward(x, head):
+            y = head(x).flatten()
+            y = y[y != 0]
+            tenths, large, huge = y * 0.1, y + 2048, y * 8192
+            return tenths == 0.3, large > 2048, large.argmin(), tenths.float(), huge.float() > 1e5, large.floor().long()
+
+        model, images = with_whole_weights(forward, head=conv()).half(), whole(3, 1, 8, 4, 4).half()
+        run = self.converted(builds, model, images[0])
+        for x in images:
+            assert_same(run(x), model(x), 0)
+
+    def test_a_linear_layer_between_islands_stays_in_half(self, builds):
+        def forward(x, first, second):
+            rows = first(x)[0].flatten(1).t()
+            return torch.where(second(rows[rows[:, 0].float() > 0]).float() > 0, 1000.125, 0.0)
+
+        model = with_whole_weights(forward, first=conv(), second=nn.Linear(8, 2, bias=False)).half()
+        converted = convert(model, x := whole(1, 8, 4, 4).half(), plugins=None)
+        assert counts(builds) == [0, 2] and layer_types(converted).count("CONVOLUTION") == 2
+        assert_same(runner(converted)(x), model(x), 0)
 
 
 @pytest.mark.backend

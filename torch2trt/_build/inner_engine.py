@@ -30,6 +30,7 @@ from . import engine_cache, tf32, timing_cache
 from .builder import build, configure
 from .request import Request
 
+_PASSED_AS = {torch.bool: torch.int32, torch.float16: torch.float32}
 _REASON = "it is an engine of its own, so that it stays in float32 beside half precision"
 
 
@@ -84,6 +85,7 @@ class Islands:
         outer, net, where = self.outer, self.outer.net, island.nodes[0].location
         digest = engine_cache.graph_digest(island) if self.is_cached else None
         inner = outer.into(Net(_trt.create_network(self.builder), False, self.messages, net.ranges, net.env))
+        inner.net.carriers[torch.float16] = torch.float32
         net.label = inner.net.label = "input of a float32 part"
         sources = list(map(outer.tensor_of, island.inputs))
         operands = [_passable(net, x) for x in sources]
@@ -124,7 +126,8 @@ class Islands:
             for handle, y, like in zip(handles, results, made)
         )
         for value in island.outputs:
-            outer.bind(value, next(returned))
+            y = next(returned)
+            outer.bind(value, net.cast(y, value.dtype) if value.dtype == torch.float16 else y)
         for each, first in checks:
             each[first:] = [next(returned) for _ in each[first:]]
         net.routes.append(Route("a float32 part", str(where), "plugin", _REASON))
@@ -185,11 +188,11 @@ def _add_plugin(net: Net, inner: InnerEngine, inputs: Sequence[Tensor]) -> list[
 def _passable(net: Net, x: Tensor) -> Tensor:
     """A plugin's tensors are float32 or int32, and have an axis."""
     x = net.identity(x) if x.dtype == torch.uint8 else x  # quirks.CANNOT_PUT_PLUGINS_BETWEEN_BYTE_CASTS
-    return net.with_rank(net.cast(x, torch.int32 if x.dtype == torch.bool else storage_dtype(x.dtype)), 1)
+    return net.with_rank(net.cast(x, _PASSED_AS.get(x.dtype) or storage_dtype(x.dtype)), 1)
 
 
 def _restored(net: Net, x: Tensor, like: Tensor) -> Tensor:
     """The reverse, with what was known of the values."""
     x = net.identity(x) if like.dtype == torch.uint8 else x
     x = net.reshape(net.cast(x, torch.bool) if like.dtype == torch.bool else x, like.shape)
-    return replace(like, handle=x.handle, constant=None)
+    return replace(like, dtype=net.carrier(like.dtype), handle=x.handle, constant=None)

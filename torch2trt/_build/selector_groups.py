@@ -20,10 +20,10 @@ MOST_BY_CHOICE = 4  # each island is a build of its own
 
 
 def wanted_at_once(network: Any, steps: Sequence[Step], movable: Collection[int]) -> set[int]:
-    """All the groups, if a few islands would end the selector and cost no half product. Else those from NMS on."""
+    """All the groups, if a few islands would end the selector and lose nothing in half. Else those from NMS on."""
     groups = _groups(network, steps)
     everything = _origins(groups)
-    is_free = not any(step.is_rounded and _is_product(step) for group in groups for step in group)
+    is_free = not any(_is_slower_in_an_island(step) for group in groups for step in group)
     # A cast from or to uint8 at the network's edge is in no step, and needs the selector whatever moves.
     in_steps = {index for step in steps for index in step.layers}
     is_free = is_free and all(starting <= in_steps for starting, _ in weak_typing.float32_groups(network))
@@ -62,6 +62,12 @@ def _islands(steps: Sequence[Step], wanted: Collection[int], movable: Collection
 
 def _origins(groups: Iterable[Sequence[Step]]) -> set[int]:
     return {step.origin for group in groups for step in group}
+
+
+def _is_slower_in_an_island(step: Step) -> bool:
+    """A half product loses its speed there, and a half tensor is rounded by arithmetic."""
+    has_half = any(x.dtype == torch.float16 for x in (*step.operands, *step.uncast, *step.outputs))
+    return has_half or (step.is_rounded and _is_product(step))
 
 
 def _is_product(step: Step) -> bool:

@@ -12,7 +12,7 @@ import torch
 from .. import _trt
 from .._base.errors import Location, Problem, Refused
 from .._base.trees import leaves, map_leaves
-from .._ir.dtypes import CARRIERS, PLAIN_DTYPES, carrier
+from .._ir.dtypes import PLAIN_DTYPES, carrier
 from .._ir.graph import Graph, Node, Value
 from .._ir.ops import ATTENTION
 from .._ir.registry import Precision, find_converter, uncast_operands
@@ -21,7 +21,7 @@ from .._ir.sides import When, needed_only_when
 from .._ir.signature import INDEX_OUTPUT, OVERFLOW_OUTPUT
 from .._ir.sizes import Condition, Shape, Size
 from .._trt import quirks
-from .carried import JUMPING, with_promoted_operands
+from .carried import JUMPING, only_moves, with_promoted_operands
 from .layers import Tensor, may_be_equal, storage_dtype
 from .net import Net
 
@@ -67,7 +67,7 @@ class Lowering:
     index_sites: list[str] = field(default_factory=list)
     _tensors: dict[Value, Tensor] = field(default_factory=dict)
     _casts: dict[tuple[Value, torch.dtype], Tensor] = field(default_factory=dict)
-    _unrounded: set[Value] = field(default_factory=set)  # bfloat16 in eager, and so far with all of float32's digits
+    _unrounded: set[Value] = field(default_factory=set)  # narrower in eager, but so far with all of float32's digits
     _checks: list[tuple[Node, list[Tensor], int]] = field(default_factory=list)  # each one's maker, list and place
 
     def add_nodes(self, graph: Graph, input_names: Sequence[str], skipped: Mapping[Node, Problem]) -> None:
@@ -222,7 +222,8 @@ class Lowering:
 
         def operand(value: Value) -> Tensor:
             is_cast = value.dtype.is_floating_point and value not in uncast
-            if value in self._unrounded and (jumps or any(y.dtype != value.dtype for y in node.outputs)):
+            is_unrounded = value in self._unrounded and value.dtype in self.net.carriers  # or a cast has rounded it
+            if is_unrounded and (jumps or any(y.dtype != value.dtype for y in node.outputs)):
                 return self.net.once(("rounded", value), lambda: self.net.cast(self._tensors[value], value.dtype))
             return self._operand(value, node.precision if is_cast else None)
 
@@ -255,7 +256,7 @@ class Lowering:
         self.net.least_shielded = (1 if 1 in counts else 2) if counts and self.net.shields_weights else math.inf
 
     def _operand(self, value: Value, dtype: torch.dtype | None) -> Tensor:
-        key = value, carrier(dtype or value.dtype)
+        key = value, self.net.carrier(dtype or value.dtype)
         if key not in self._casts:
             tensor = self._tensors[value] if value.constant is None else self.net.constant(value.constant)
             if value.constant is not None and value.dtype.is_floating_point:
@@ -264,23 +265,25 @@ class Lowering:
         return self._casts[key]
 
     def _rounded(self, result: Tensor, value: Value, node: Node) -> Tensor:
-        """To a dtype that has a carrier. Imitating bfloat16 is costly, so that waits for a jump or a new dtype."""
-        if value.dtype not in CARRIERS:
+        """To a dtype that has a carrier. Imitating a float is costly, so that waits for a jump or a new dtype."""
+        if value.dtype not in self.net.carriers:
             return result
         is_passed_on = any(x.dtype == value.dtype and x.constant is None for x in node.inputs)
-        if is_passed_on and node.op.is_view and self._unrounded.isdisjoint(node.inputs):
+        if is_passed_on and only_moves(node) and self._unrounded.isdisjoint(node.inputs):
             return result
-        if is_passed_on and value.dtype == torch.bfloat16 and not self.net.has_bfloat16:
+        is_imitated = value.dtype == torch.float16 or (value.dtype == torch.bfloat16 and not self.net.has_bfloat16)
+        if is_passed_on and is_imitated:
             self._unrounded.add(value)
             return self.net.cast(result, torch.float32)
         return self.net.cast(result, value.dtype)
 
     def _as_declared(self, result: Tensor, value: Value) -> Tensor:
         """Holds a converter to the shape and dtype that eager gives."""
-        if value.dtype == torch.float16 and result.dtype == torch.float32 and not self.net.unpinned:
+        dtype = self.net.carrier(value.dtype)
+        if dtype == torch.float16 and result.dtype == torch.float32 and not self.net.unpinned:
             result = self.net.cast(result, torch.float16)
         is_other_float = {value.dtype, result.dtype} == {torch.float32, torch.float16}
-        if not may_be_equal(result.shape, value.shape) or (result.dtype != carrier(value.dtype) and not is_other_float):
+        if not may_be_equal(result.shape, value.shape) or (result.dtype != dtype and not is_other_float):
             made = Value(result.shape, result.dtype, value.device)
             raise Misshapen(f"its converter made {made}, where eager gives {value}")
         return self.net.with_shape(result, value.shape) if result.constant is None else result

@@ -12,7 +12,7 @@ import torch
 
 from .. import _trt
 from .._base.errors import Refused
-from .._ir.dtypes import CARRIERS, INT32
+from .._ir.dtypes import INT32
 from .._ir.sizes import Size, is_float
 from .._trt import quirks
 from .folding import folded
@@ -34,7 +34,7 @@ def cast(layers: Layers, x: Operand, dtype: torch.dtype) -> Tensor:
         x = _float_size(layers, x) if is_float(x) else size_tensor(layers, x)
     elif not isinstance(x, Tensor):
         x = layers.constant(torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None, device="cpu"))
-    if dtype in CARRIERS:
+    if dtype in layers.carriers:
         return _carried(layers, x, dtype)
     if x.dtype == dtype:
         return x
@@ -232,8 +232,10 @@ def _broadcast(layers: Layers, layer: Any, dtype: torch.dtype, operands: Sequenc
 
 def _carried(layers: Layers, x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.constant is not None:
-        return layers.constant(x.constant.to(dtype).to(CARRIERS[dtype]))
-    x = cast(layers, x, CARRIERS[dtype])
+        return layers.constant(x.constant.to(dtype).to(layers.carriers[dtype]))
+    x = cast(layers, x, layers.carriers[dtype])
+    if dtype == torch.float16:
+        return _overflowing(layers, rounded(layers, x, dtype), dtype)
     if dtype.is_floating_point:
         return rounded(layers, x, dtype) if dtype == torch.bfloat16 else x
     half = -torch.iinfo(dtype).min
@@ -256,6 +258,12 @@ def rounded(layers: Layers, x: Tensor, dtype: torch.dtype) -> Tensor:
     table = layers.once(("steps", dtype), lambda: layers.constant(steps))
     step = reshape(layers, take(layers, table, 0, place), x.shape)
     return mul(layers, unary(layers, "ROUND", div(layers, x, step)), step)
+
+
+def _overflowing(layers: Layers, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Infinite beyond a narrower type's range. A product spares the constant: `quirks.LOSES_UNIFORM_INFINITIES`."""
+    is_too_large = gt(layers, unary(layers, "ABS", x), torch.finfo(dtype).max)
+    return where(layers, is_too_large, mul(layers, x, 2.0**127), x)
 
 
 def _wrap_to_byte(layers: Layers, x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 
 from .. import _trt
 from .._base.errors import Refused, dtype_name
-from .._ir.dtypes import PLAIN_DTYPES, beyond_int32
+from .._ir.dtypes import CARRIERS, PLAIN_DTYPES, beyond_int32
 from .._ir.sizes import AxisRanges, Dim, Shape, Size
 from .._trt import quirks, weak_typing
 
@@ -70,11 +70,15 @@ class Layers:
         self.shares_weights = True  # those that are equal
         self.least_shielded = math.inf  # for now, floats with this many values are kept from the graph compiler
         self.hides_nan = False  # for now, so is a constant NaN
+        self.carriers = dict(CARRIERS)  # an inner engine has one for half precision too
         self.has_bfloat16 = False  # TensorRT and the GPU both
         self.multiplies_in_bfloat16 = False  # for now, products take their float32 operands as that
         self._messages = messages
         self._made_once: dict[Hashable, Any] = {}
         self._numbers = itertools.count(1)  # TensorRT 8 refuses two layers of one name
+
+    def carrier(self, dtype: torch.dtype) -> torch.dtype:
+        return self.carriers.get(dtype, dtype)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """For layers that several ops can share."""

@@ -9,7 +9,6 @@ import torch
 
 from .. import _trt
 from .._base.errors import Refused
-from .._ir.dtypes import carrier
 from .._ir.environment import Environment
 from .._ir.graph import Node, Value
 from .._ir.routes import Route
@@ -128,7 +127,7 @@ class Net(Layers):
     @property
     def result_dtype(self) -> torch.dtype:
         """The dtype of the op's first result: eager's, or for floats the precision chosen for this op."""
-        dtype = carrier(self.node.outputs[0].dtype)
+        dtype = self.carrier(self.node.outputs[0].dtype)
         return self.node.precision if self.node.precision and dtype.is_floating_point else dtype
 
     def is_used(self, result: int) -> bool:

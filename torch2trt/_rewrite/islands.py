@@ -10,15 +10,18 @@ import torch
 
 from .._ir.graph import Graph, Node, Value
 from .._ir.registry import Precision, precision_of
+from .._ir.safeguards import is_users
+from .._trt.plugins.settings import Settings
 
 
 def movable(graph: Graph, fixed: Collection[Node], is_refittable: bool) -> frozenset[int]:
-    """The origins that an island may have. It cannot round as eager's half does, and a refitter does not reach it."""
+    """The origins that an island may have. It has no half tensors for a kernel, and a refitter does not reach it."""
 
     def stays(node: Node) -> bool:
         has_parameters = any(x.is_learned and x.constant is not None for x in node.inputs)
         is_half = any(x.dtype == torch.float16 for x in (*node.inputs, *node.outputs))
-        return is_half or node in fixed or (is_refittable and has_parameters)
+        needs_half = is_half and (is_users(node) or any(isinstance(each, Settings) for each in node.args))
+        return needs_half or node in fixed or (is_refittable and has_parameters)
 
     return frozenset(node.origin for node in graph.nodes) - {node.origin for node in graph.nodes if stays(node)}
 
@@ -45,11 +48,16 @@ def in_parts(graph: Graph, wanted: Collection[int], may_move: Collection[int]) -
     for node, place in reversed(numbered):
         if place % 2 and (node in seeds or any((y, place) in read for y in node.outputs)):
             read.update((x, place) for x in node.inputs)
-            parts[place].append(replace(node, precision=node.precision and torch.float32, is_widened=False))
+            parts[place].append(_in_float32(node))
         else:
             parts[place + place % 2].append(node)
     return [parts[place][::-1] for place in range(max(parts, default=0) + 1)]
 
 
+def _in_float32(node: Node) -> Node:
+    may_be_tf32 = node.may_be_tf32 or _is_rounded_product(node)
+    return replace(node, precision=node.precision and torch.float32, is_widened=False, may_be_tf32=may_be_tf32)
+
+
 def _is_rounded_product(node: Node) -> bool:
-    return precision_of(node.op) is Precision.HALF and (node.precision == torch.float16 or node.is_widened)
+    return precision_of(node.op) is Precision.HALF and (node.is_half or node.is_widened)
