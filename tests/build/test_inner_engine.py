@@ -15,8 +15,9 @@ import torch2trt
 from support import Net, assert_same, convert, layer_types, needs_half, on_device, runner
 from support.in_a_plugins_place import placeholders
 from support.machine import HAS_GPU
-from torch2trt import _evaluator, _trt
-from torch2trt._build import building, definition, inner_engine, selector_groups
+from support.qdq import in_int8
+from torch2trt import _evaluator, _trt, tensorrt_converter, trt
+from torch2trt._build import building, definition, dla, inner_engine, selector_groups
 from torch2trt._runtime import executor_for
 from torch2trt._trt import quirks
 from torch2trt._trt.plugins import inner_engine as plugin
@@ -281,6 +282,54 @@ class TestWhereTheLibraryIsNeededAnyway:
     def test_convolutions_and_an_argmax_get_none(self, builds):
         self.converted(lambda x, table, head: head(x).argmax(1), whole(1, 8, 4, 4))
         assert counts(builds) == [0]
+
+
+def test_int8_products_stay_outside(builds):
+    def forward(x, head, places):
+        y = head(x).flatten()
+        return y, torch.where(y > 0, places, -places)
+
+    model, x = with_whole_weights(forward, head=nn.Conv2d(16, 16, 1), places=PLACES), whole(1, 16, 2, 2)
+    converted = convert(model, x, int8_mode=True, int8_tolerance=1, **IN_HALF)
+    assert counts(builds) == [0, 1] and in_int8(converted) == [True]
+    y, chosen = runner(converted)(x)
+    assert_same(chosen, torch.where(y > 0, model.places, -model.places), 0)
+    assert (y - model(x)[0]).abs().max() < 1
+
+
+def doubled(x):
+    return torch.from_numpy(x.detach().cpu().numpy() * 2).to(x.device)
+
+
+def test_a_custom_converter_stays_outside(builds):
+    """The second island takes a dynamic length that the converter's layers make."""
+
+    @tensorrt_converter(doubled)
+    def convert_doubled(ctx):
+        x = ctx.method_args[0]._trt
+        ctx.method_return._trt = ctx.network.add_elementwise(x, x, trt.ElementWiseOperation.SUM).get_output(0)
+        networks.append(ctx.network)
+
+    def forward(x, head, places):
+        chosen = doubled(torch.where(head(x).flatten(1) > 0, places, -places)) + 0.125
+        return torch.where(chosen > 2008, places, chosen)
+
+    model, x, networks = with_whole_weights(forward, head=conv(), places=PLACES), whole(2, 8, 2, 4), []
+    converted = convert(model, x, max_batch_size=2, **IN_HALF)
+    assert counts(builds) == [0, 2] and networks[-1] is converted.network
+    for each in (x, x[:1]):
+        assert_same(runner(converted)(each), model(each), 0)
+
+
+def test_beside_a_dla_an_island_falls_back_to_the_gpu(builds, monkeypatch):
+    monkeypatch.setattr(dla.Placement, "configure", lambda *_: None)
+    model, images, rows = two_stages()
+    options = {"default_device_type": SimpleNamespace(name="DLA"), **IN_HALF}
+    converted = convert(model, images[0], rows, **options)
+    assert counts(builds) == [0, 1] and "precision: half" in repr(converted)
+    assert_same(runner(converted)(images[1], rows), model(images[1], rows), 0)
+    with pytest.raises(UserWarning, match="without fp16_mode"):
+        convert(model, images[0], rows, gpu_fallback=False, **options)
 
 
 def test_a_refit_reaches_the_products_on_both_sides_of_an_island(builds):

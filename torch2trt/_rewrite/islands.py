@@ -9,19 +9,23 @@ from typing import Collection
 import torch
 
 from .._ir.graph import Graph, Node, Value
+from .._ir.ops import CUSTOM
 from .._ir.registry import Precision, precision_of
 from .._ir.safeguards import is_users
 from .._trt.plugins.settings import Settings
+from .int8.choice import trunk
 
 
-def movable(graph: Graph, fixed: Collection[Node], is_refittable: bool) -> frozenset[int]:
-    """The origins that an island may have. It has no half tensors for a kernel, and a refitter does not reach it."""
+def movable(graph: Graph, is_refittable: bool) -> frozenset[int]:
+    """The origins that an island may have. It has no INT8 or half tensors, and a refitter does not reach it."""
+    quantised = trunk(graph)
 
     def stays(node: Node) -> bool:
         has_parameters = any(x.is_learned and x.constant is not None for x in node.inputs)
         is_half = any(x.dtype == torch.float16 for x in (*node.inputs, *node.outputs))
         needs_half = is_half and (is_users(node) or any(isinstance(each, Settings) for each in node.args))
-        return needs_half or node in fixed or (is_refittable and has_parameters)
+        is_custom = node.op is CUSTOM  # its converter is promised one network, and that one's builder settings
+        return needs_half or is_custom or node in quantised or (is_refittable and has_parameters)
 
     return frozenset(node.origin for node in graph.nodes) - {node.origin for node in graph.nodes if stays(node)}
 
