@@ -44,7 +44,8 @@ def plain_product(net: Net, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor
 
 def _needs_convolution(net: Net, b: Tensor) -> bool:
     is_weight = b.constant is not None and b.dtype.is_floating_point and math.prod(b.shape[:-2]) == 1
-    is_needed = net.shields_weights or (net.uses_half and bool(quirks.CANNOT_PIN_LINEAR_LAYERS))
+    is_refitted = net.shields_weights and not net.take_weights
+    is_needed = is_refitted or (net.uses_half and bool(quirks.CANNOT_PIN_LINEAR_LAYERS))
     return is_weight and 0 not in b.shape and is_needed
 
 

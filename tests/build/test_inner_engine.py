@@ -18,6 +18,7 @@ from support.machine import HAS_GPU
 from support.qdq import in_int8
 from torch2trt import _evaluator, _trt, tensorrt_converter, trt
 from torch2trt._build import building, definition, dla, inner_engine, selector_groups
+from torch2trt._build.outline import outline
 from torch2trt._runtime import executor_for
 from torch2trt._trt import quirks
 from torch2trt._trt.plugins import inner_engine as plugin
@@ -335,14 +336,37 @@ def test_beside_a_dla_an_island_falls_back_to_the_gpu(builds, monkeypatch):
 def test_a_refit_reaches_the_products_on_both_sides_of_an_island(builds):
     model, images, rows = two_stages()
     converted = convert(model, images[0], rows, refittable=True, **IN_HALF)
-    model.head.weight.data.neg_(), model.second.weight.data.neg_()
+    model.head.weight.data.neg_(), model.second.weight.data.neg_(), model.places.add_(1)
     torch2trt.refit(model, converted, [images[0], rows])
     assert "precision: half" in repr(converted) and converted.routes[-1].route == "plugin"
     assert_same(runner(converted)(images[1], rows), model(images[1], rows), 0)
-    if HAS_GPU:  # the stand-in hides the island's constants
-        model.places += 1
-        with pytest.raises(torch2trt.ConversionError, match="other layers"):
-            torch2trt.refit(model, converted, [images[0], rows])
+
+
+@pytest.mark.parametrize("kind", ["float32", "half", "a loop"])
+def test_a_refit_reaches_an_islands_parameters(builds, monkeypatch, kind):
+    def forward(ids, table, gain, kept, head):
+        x = table(ids) * gain
+        x = kept(x)[0] if kind == "a loop" else torch.where(kept(x).float() > 0, x, -x)
+        return head(x[..., None].transpose(1, 2))
+
+    def made():
+        kept = nn.RNN(8, 8, batch_first=True) if kind == "a loop" else nn.Linear(8, 8)
+        members = {"table": nn.Embedding(5, 8), "gain": nn.Parameter(torch.ones(())), "kept": kept, "head": conv()}
+        model = with_whole_weights(forward, **members)
+        model.gain.data.abs_().add_(1)
+        return model.half() if kind == "half" else model
+
+    monkeypatch.setattr(quirks, "SKIPS_COMPILED_WEIGHTS_IN_A_REFIT", True)
+    inner, init = [], plugin.InnerEngine.__init__
+    monkeypatch.setattr(plugin.InnerEngine, "__init__", lambda *each: inner.append(each[0]) or init(*each))
+    ids, options = on_device(torch.randint(5, (2, 4))), {"keep_float32": ["kept"], "max_batch_size": 2, **IN_HALF}
+    converted = convert(made(), ids, refittable=True, **options)
+    before, model = [outline(network) for network in builds[-1]], made().eval()
+    torch2trt.refit(model, converted, [ids])
+    assert before and before == [outline(each.network) for each in inner[-len(before) :]]
+    assert "precision: half" in repr(converted)
+    for x in (ids, ids[1:]):
+        assert_same(runner(converted)(x), model(x), 1e-2 if kind == "a loop" else 0)
 
 
 @pytest.mark.parametrize("lacks", ["the library", "a build"])

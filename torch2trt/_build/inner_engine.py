@@ -7,6 +7,7 @@ which the builder ignores its saved timings.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Mapping, Sequence
 
 import torch
@@ -28,6 +29,7 @@ from .._trt.plugins import library
 from .._trt.plugins.inner_engine import FIXED, InnerEngine, Layout
 from . import engine_cache, tf32, timing_cache
 from .builder import build, configure
+from .outline import outline
 from .request import Request
 
 _PASSED_AS = {torch.bool: torch.int32, torch.float16: torch.float32}
@@ -93,9 +95,9 @@ class Islands:
         operands = [_passable(net, x) for x in sources]
         own = [length for x in operands for length in x.shape]
         axes = [axis for axis in _axes_of(island) if axis not in own]
-        inputs = [*operands, *(Tensor(torch.float32, (axis,)) for axis in axes)]
-        ports = [_port(net, f"input {number}", x) for number, x in enumerate(inputs)]
-        given = [_add_input(inner.net, port.name, x) for port, x in zip(ports, inputs)]
+        given = [_add_input(inner.net, x) for x in operands]
+        given_axes = [_add_input(inner.net, Tensor(torch.float32, (axis,))) for axis in axes]
+        inner.net.take_weights = partial(_weights_from_outside, net, inner.net, operands, given)
         for value, x, like in zip(island.inputs, given, sources):
             inner.bind(value, _restored(inner.net, x, like))
 
@@ -109,6 +111,12 @@ class Islands:
         results = [_passable(inner.net, y) for y in made]
         for number, y in enumerate(results):
             inner.mark(y, f"output {number}")
+        ports = []
+        for number, x in enumerate([*given, *given_axes]):
+            x.handle.name = f"input {number}"
+            ports.append(_port(net, x.handle.name, x))
+        if digest and net.shields_weights:  # so that a refit builds nothing
+            digest = repr([(layer.form, layer.weights) for layer in outline(inner.net.network)])
         key = digest and repr((digest, [(x.limit, x.within) for x in sources], net.ranges))
         plan = self._plan(inner.net, steps, ports, key)
 
@@ -165,10 +173,20 @@ def _port(net: Net, name: str, x: Tensor) -> Input:
     return Input(name, x.dtype, least, usual, most)
 
 
-def _add_input(net: Net, name: str, x: Tensor) -> Tensor:
+def _add_input(net: Net, x: Tensor) -> Tensor:
     lengths = tuple(least if least == most else -1 for least, most in map(net.extremes, x.shape))
-    handle = net.network.add_input(name, _trt.to_trt_dtype(x.dtype), lengths)
+    handle = net.network.add_input(f"given {net.network.num_inputs}", _trt.to_trt_dtype(x.dtype), lengths)
     return net.with_shape(Tensor(x.dtype, (), handle), x.shape)
+
+
+def _weights_from_outside(
+    outer: Net, inner: Net, operands: list[Tensor], given: list[Tensor], weights: torch.Tensor
+) -> Any:
+    """A refitter reaches only the outer engine, so they stay there and become one more of the plugin's operands."""
+    x = Tensor(weights.dtype, tuple(weights.shape) or (1,))
+    operands.append(replace(x, handle=outer.add_shielded(torch.atleast_1d(weights))))
+    given.append(_add_input(inner, x))
+    return inner.reshape(given[-1], weights.shape).handle
 
 
 def _source(length: Dim, inputs: Sequence[Tensor]) -> tuple[int, int]:

@@ -89,4 +89,4 @@ def _inner_engine(layer: Any, *inputs: Any) -> list[torch.Tensor]:
     evaluator = Evaluator(inner.network, inner.borrowed)
     count = inner.layout.operands
     given = [*inputs[:count], *(torch.zeros(x.shape[1]) for x in inputs[count:])]
-    return list(evaluator(dict(zip(evaluator.input_dtypes, given))).values())
+    return list(evaluator({f"input {number}": x for number, x in enumerate(given)}).values())

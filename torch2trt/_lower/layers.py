@@ -69,6 +69,7 @@ class Layers:
         self.has_plain_views = False  # with no care for `quirks.MISLAYS_DYNAMIC_VIEWS`, as 1.0.0 had from TensorRT 10
         self.shares_weights = True  # those that are equal
         self.least_shielded = math.inf  # for now, floats with this many values are kept from the graph compiler
+        self.take_weights: Callable[[torch.Tensor], Any] | None = None  # makes those an inner engine's inputs
         self.hides_nan = False  # for now, so is a constant NaN
         self.carriers = dict(CARRIERS)  # an inner engine has one for half precision too
         self.has_bfloat16 = False  # TensorRT and the GPU both
@@ -109,8 +110,8 @@ class Layers:
             is_lost = first.isinf().any() and (x.constant == first).all() and quirks.LOSES_UNIFORM_INFINITIES
             is_nan = self.hides_nan and first.isnan().any() and x.constant.isnan().all()
             is_shielded = x.dtype.is_floating_point and x.constant.numel() >= self.least_shielded
-            add = self._add_hidden if is_lost or is_nan else self._add_shielded if is_shielded else self._add_constant
-            x.handle = add(x.constant)
+            add = (self.take_weights or self.add_shielded) if is_shielded else self._add_constant
+            x.handle = (self._add_hidden if is_lost or is_nan else add)(x.constant)
         return x.handle
 
     def result(
@@ -170,6 +171,16 @@ class Layers:
         self.finish(layer)
         return layer.get_output(0)
 
+    def add_shielded(self, constant: torch.Tensor) -> Any:
+        """Each value is the average of a window that holds only itself and padding, which no builder takes away."""
+        rows = constant.reshape(1, -1, 1, constant.shape[-1] if constant.ndim else 1)
+        layer = self.network.add_pooling_nd(self._add_constant(rows), self.trt.PoolingType.AVERAGE, (3, 1))
+        layer.stride_nd, layer.pre_padding, layer.post_padding = (1, 1), (1, 0), (1, 0)
+        layer.average_count_excludes_padding = True
+        layer = self.network.add_shuffle(self.result(layer, constant.dtype, shape=rows.shape).handle)
+        layer.zero_is_placeholder, layer.reshape_dims = False, tuple(constant.shape)
+        return self.result(layer, constant.dtype, shape=constant.shape).handle
+
     def _add_constant(self, value: torch.Tensor) -> Any:
         storage = storage_dtype(value.dtype)
         if storage == torch.int32 and (number := beyond_int32(value)) is not None:
@@ -198,16 +209,6 @@ class Layers:
             layer = self.network.add_slice(handle, (0,) * len(shape), shape, tuple(int(n == 1) for n in shape))
             handle = self.result(layer, value.dtype, shape=shape).handle
         return handle
-
-    def _add_shielded(self, constant: torch.Tensor) -> Any:
-        """Each value is the average of a window that holds only itself and padding, which no builder takes away."""
-        rows = constant.reshape(1, -1, 1, constant.shape[-1] if constant.ndim else 1)
-        layer = self.network.add_pooling_nd(self._add_constant(rows), self.trt.PoolingType.AVERAGE, (3, 1))
-        layer.stride_nd, layer.pre_padding, layer.post_padding = (1, 1), (1, 0), (1, 0)
-        layer.average_count_excludes_padding = True
-        layer = self.network.add_shuffle(self.result(layer, constant.dtype, shape=rows.shape).handle)
-        layer.zero_is_placeholder, layer.reshape_dims = False, tuple(constant.shape)
-        return self.result(layer, constant.dtype, shape=constant.shape).handle
 
     def _rejection(self) -> Refused:
         return Refused(f"TensorRT rejected its layers:{_trt.quoted(self._messages[-3:])}")
