@@ -365,10 +365,21 @@ def test_a_tie_with_no_rounding_is_as_in_python():
     assert_matches_eager(most, *calls[0], also=calls[1:], max_shapes=[(20,)])
 
 
-def test_a_number_equals_the_bound_that_it_was_held_to_and_other_floats_need_no_check():
-    model = lambda x: x * 2 if max(x.item(), 0.3) > 0.3 or x.item() * 0.1 < -1 else x  # noqa: E731
-    converted = assert_matches_eager(model, torch.tensor([0.1]), also=[[torch.tensor([0.4])]])
+def test_a_number_equals_the_bound_that_it_was_held_to_and_needs_no_check():
+    model = lambda x: x * 2 if max(x.item(), 0.3) > 0.3 or x.item() / 10 < -1 else x  # noqa: E731
+    converted = assert_matches_eager(model, torch.tensor([0.1]), also=[[torch.tensor([0.4])], [torch.zeros(1)]])
     assert converted.network.num_outputs == 1
+
+
+@pytest.mark.parametrize("held", [lambda share: share, lambda share: max(share, 0.3)])
+def test_a_tie_of_a_float_input_fails_the_call_if_its_numbers_are_whole(held):
+    model = lambda x: x * 2 if held(x[0].item() * 0.1 - x[1].item()) > 0.3 else x  # noqa: E731
+    run = runner(convert(model, torch.tensor([0.7, 0.1])))
+    for x in on_device(torch.tensor([[0.0, 0], [2, 0], [4, 0], [3.5, 0]])):
+        assert_same(run(x), model(x), 0)
+    run(on_device(torch.tensor([3.5, 0.05])))  # an accident, which may fall either way
+    with pytest.raises(ValueError, match="Rounding decides"):
+        run(on_device(torch.tensor([3.0, 0])))
 
 
 class Hysteresis(nn.Module):
@@ -615,6 +626,36 @@ def test_a_time_limit_is_left_out_with_a_warning():
     with pytest.warns(UserWarning, match="time limit") as caught:
         assert_matches_eager(lambda batch: per_image(batch, seconds=30), BATCH[:2], also=[[BATCH[1:3]]])
     assert_points_at(str(caught[0].message), "time.time() - start")
+
+
+@pytest.mark.parametrize(
+    "is_late",
+    [
+        lambda start: time.time() - start > 0.03,
+        lambda start: (time.time() - start) * 1000 > 30,
+        lambda start: time.time() > start + 0.03,
+        lambda start: time.perf_counter_ns() - time.perf_counter_ns() < -30_000_000,
+    ],
+)
+def test_a_short_time_limit_is_refused(is_late):
+    def refine(x):
+        return x if is_late(time.time()) else x * 2
+
+    message = refusal(refine, X)
+    assert "a time limit of 0.03 s" in message
+    assert_points_at(message, "lambda start")
+
+
+def test_a_time_limit_that_eager_nears_at_its_greatest_shape_is_refused(monkeypatch):
+    monkeypatch.setattr("torch2trt._capture.hidden_state.search._SPARE_SECONDS", 29.9)
+    slow_shapes = [(4, 3)]
+
+    def refine(x):
+        start = time.time()
+        time.sleep(0.11 * slow_shapes.count(x.shape))
+        return x if time.time() - start > 30 else x * 2
+
+    assert "a time limit of 30 s" in refusal(refine, floats(1, 3), max_batch_size=4)
 
 
 class Anchored(nn.Module):

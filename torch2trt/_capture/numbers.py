@@ -45,7 +45,7 @@ class Number:
     Whatever needs a plain number asks the tensor for one, and the trace stops there.
     """
 
-    __slots__ = ("bounds", "is_computed", "is_of_whole_numbers", "quotient", "slack", "tensor")
+    __slots__ = ("bounds", "candidates", "floats", "is_computed", "quotient", "slack", "tensor")
     __array_ufunc__ = None  # so that NumPy's scalars leave arithmetic to it
 
     def __init__(self, tensor: torch.Tensor, *sources: Any, is_computed: bool = False, slack: Any = None) -> None:
@@ -54,8 +54,10 @@ class Number:
         self.tensor, self.slack = tensor, slack
         # In float32, where Python has a double.
         self.is_computed: bool = is_float and (is_computed or any(one.is_computed for one in numbers))
-        self.is_of_whole_numbers: bool = not is_float or all(one.is_of_whole_numbers for one in numbers)
+        # The values that it is made of, and of which only a call can tell whether they are whole.
+        self.floats: dict[int, torch.Tensor] = {k: x for one in numbers for k, x in one.floats.items() if is_float}
         self.bounds: list[Any] = []  # the plain numbers that `min` or `max` may have made it
+        self.candidates: list[Number] = []  # and the others
         self.quotient: tuple[torch.Tensor, torch.Tensor] | None = None  # of two numbers that are not computed
 
     @property  # type: ignore[misc]
@@ -114,7 +116,8 @@ def listed(x: torch.Tensor, is_of_whole_numbers: bool = False) -> Any:
     if x.dtype == torch.bool:
         return bool(x)
     number = Number(x.to(torch.float32 if x.is_floating_point() else torch.int64, copy=True))
-    number.is_of_whole_numbers = is_of_whole_numbers or not x.is_floating_point()
+    if x.is_floating_point() and not is_of_whole_numbers:
+        number.floats = {id(number.tensor): number.tensor}
     return number
 
 
@@ -204,7 +207,7 @@ def _may_round(step: Any) -> bool:
 
 def _computed(result: torch.Tensor, function: Any, *operands: Any) -> Number:
     number = Number(result, *operands, is_computed=True)
-    if number.is_computed and number.is_of_whole_numbers:
+    if number.is_computed:
         number.slack = slack_of(result, function, *(_estimate(one, result) for one in operands))
     return number
 
@@ -219,8 +222,9 @@ def _extreme(beats: Any, args: Any) -> Number:
             slack = torch.where(is_better, zero if own is None else own, zero if slack is None else slack)
         best = torch.where(is_better, value, best)
     number = Number(best, *args, is_computed=any(type(one) is not Number for one in args))
-    number.slack = slack if number.is_of_whole_numbers else None
+    number.slack = slack
     number.bounds = [bound for one in args for bound in (one.bounds if type(one) is Number else [one])]
+    number.candidates = [each for one in args if type(one) is Number for each in one.candidates or [one]]
     return number
 
 
@@ -260,6 +264,17 @@ def _arithmetic(name: str, is_reflected: bool) -> Any:
     return method
 
 
+def _refuse_a_tie(number: Number, other: Any) -> None:
+    """Only one that comes of whole numbers. Any other is an accident, like a near-tie of two scores."""
+    like = number.tensor
+    # The caller makes up for the rounding of a plain threshold.
+    threshold = Estimate(_tensor(other, like)) if type(other) is float else _estimate(other, like)
+    if (tied := are_tied(_estimate(number, like), threshold)) is not None:
+        for x in {**number.floats, **(other.floats if type(other) is Number else {})}.values():
+            tied = tied & (x.floor() == x).to(like.device)
+        torch._assert_async(~tied, TIED)
+
+
 def _comparison(name: str) -> Any:
     def method(self: Number, other: Any) -> Any:
         other = other.item() if isinstance(other, numpy.generic) else other
@@ -268,12 +283,9 @@ def _comparison(name: str) -> Any:
         function = getattr(operator, name)
         if self.quotient and (products := cross_products(*self.quotient, other)):
             return bool(function(*products))
-        if all(one.is_of_whole_numbers for one in (self, other) if type(one) is Number):
-            # The rounding of a plain threshold is made up for below.
-            threshold = Estimate(_tensor(other, self.tensor)) if type(other) is float else _estimate(other, self.tensor)
-            if (tied := are_tied(_estimate(self, self.tensor), threshold)) is not None:
-                torch._assert_async(~tied, TIED)
         is_bound = type(other) is float and any(type(bound) is float and bound == other for bound in self.bounds)
+        for number in self.candidates if is_bound else [self]:  # a bound equals itself, however it is rounded
+            _refuse_a_tie(number, other)
         if is_rounded(other) and not math.isnan(other) and not is_bound:
             nearest = float(numpy.float32(other))
             # Python compares in double. No float32 lies between the two, so only `nearest` itself needs care.

@@ -13,7 +13,7 @@ def dependence_on_earlier_calls(rehearsal: Rehearsal, runs: list[Run]) -> Proble
     if not rehearsal.may_remember:
         return None
     by_shape = (_memory_of_shape(rehearsal, runs[1], run) for run in runs[2:])
-    by_history = dependence_on_history(rehearsal.sandbox, rehearsal.call, runs[0].inputs)
+    by_history = dependence_on_history(rehearsal.sandbox, rehearsal.call, *(run.inputs for run in runs))
     return by_history or next(filter(None, by_shape), None)
 
 

@@ -7,11 +7,12 @@ ways, so a threshold of 10,000 needs no more calls than one of 3. Every call mus
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 from collections import deque
 from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -49,15 +50,25 @@ _JOINS = ("cat", "concat", "stack")
 _MOST_JOINED = 64  # of the tensors in a list that was made long on trial, to spare memory
 _RARE_EFFECT = "Only some calls reach this {}(), which acts outside the model, so their results cannot be tried."
 _NO_TIME_LIMIT = "An engine always gives what the model gives when it is on time. It leaves out the time limit"
+_SPARE_SECONDS = 1.0  # a limit with less is part of what the model computes, and no guard against a stall
+_TIMINGS = 3
+_NEAR_LIMIT = (
+    "The result depends on a time limit of {:.2g} s, and an engine has none. Eager takes {:.2g} s, which leaves less "
+    "than a second to spare."
+)
+_LIMIT_ADVICE = "Raise the limit or remove it, or keep that part outside the converted module."
 _EFFECT_ADVICE = "An engine would never do it. Move it out of the converted module."
 
 
 def dependence_on_history(
-    sandbox: Sandbox, call: Callable[[list[torch.Tensor]], Any], inputs: Sequence[torch.Tensor]
+    sandbox: Sandbox,
+    call: Callable[[list[torch.Tensor]], Any],
+    inputs: Sequence[torch.Tensor],
+    *other_inputs: Sequence[torch.Tensor],
 ) -> Problem | None:
-    """`call` runs the sandbox's model, through `call_model`, on tensors like `inputs`."""
+    """`call` runs the sandbox's model, through `call_model`, on tensors like `inputs`. The others are only timed."""
 
-    def search(follows_calculations: bool) -> Iterable[Location]:
+    def search(follows_calculations: bool) -> dict[Location, float]:
         with sandbox.eager() as visit:
             return _Search(sandbox, visit, call, inputs, follows_calculations).run()
 
@@ -75,9 +86,27 @@ def dependence_on_history(
         return Problem(what, location or Location(), STATE_ADVICE)
     except CaptureStopped as stop:
         return stop.problem
+    for location, seconds in sorted(time_limits.items(), key=lambda item: item[1])[:1]:
+        for given in (inputs, *other_inputs):
+            if (taken := _time_taken(sandbox, call, given, seconds - _SPARE_SECONDS)) > seconds - _SPARE_SECONDS:
+                return Problem(_NEAR_LIMIT.format(seconds, taken), location, _LIMIT_ADVICE)
     for location in time_limits:
         warn_caller(f"{_NO_TIME_LIMIT} {location.with_source()}")
     return None
+
+
+def _time_taken(
+    sandbox: Sandbox, call: Callable[[list[torch.Tensor]], Any], inputs: Sequence[torch.Tensor], enough: float
+) -> float:
+    """From eager's first reading of a clock to its last. A slow call is repeated, since the machine may be busy."""
+    times: list[float] = []
+    while len(times) < _TIMINGS and min(times, default=math.inf) > enough:
+        with sandbox.eager() as visit, files_spared():
+            clocks = visit.chance.clocks = HeldClocks()
+            with contextlib.suppress(Exception):  # made-up values may break the model's assertions
+                call([tensor.clone() for tensor in inputs])
+        times.append(clocks.longest)
+    return min(times)
 
 
 @dataclass(frozen=True)
@@ -109,14 +138,14 @@ class _Search:
         self._readings = Readings(self._course)
         self._opaque = OpaqueUses(sandbox, self._course)
         self._chance.on_call, self._chance.clocks = computed, HeldClocks()
-        self._time_limits: dict[Location, None] = {}
+        self._time_limits: dict[Location, float] = {}
         self._usual_effects: set[tuple[Location, ...]] = set()
         self._first: tuple[Any, dict[int, Location]] | None = None  # the first call's results and steps
         self._tried: set[Choice | Line] = set()
         self._grown: dict[frozenset[str], Snapshot] = {}  # by what grows in each
 
-    def run(self) -> Iterable[Location]:
-        """Gives the time limits that change the result."""
+    def run(self) -> dict[Location, float]:
+        """Gives the time limits that change the result, in seconds."""
         self._explore(_Trial(self._sandbox.snapshot(), is_first_call=True))
         for state in self._grown.values():
             for length in telling_lengths(self._changes.growing(state), state.holders, self._sandbox.code_run()):
@@ -132,7 +161,8 @@ class _Search:
             except Reaches:
                 if not (trial.blame and isinstance(trial.blame.source, TimeLimit)):
                     raise
-                self._time_limits[trial.blame.location or Location()] = None
+                location, seconds = trial.blame.location or Location(), trial.blame.source.seconds
+                self._time_limits[location] = min(seconds, self._time_limits.get(location, seconds))
             if not trials:
                 return
         raise Reaches(trials[0].blame or Influence(self._changes.names()))

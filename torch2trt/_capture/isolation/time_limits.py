@@ -1,7 +1,7 @@
 """Tells a time limit, such as `time.time() - start > 2`, from the other uses of a clock.
 
-An engine has no such limit, and gives what eager gives when it is on time. That is a result which the model may give
-on any call, unlike one that depends on the hour or on the time since an earlier call.
+An engine has no such limit, and gives what eager gives when it is on time. That is eager's result only if eager is far
+from the limit, so each comparison says how long a time it allows.
 """
 
 from __future__ import annotations
@@ -23,11 +23,12 @@ class Timed(str):
 
     call: object
     starts: float  # how many times it holds the time at which the call started. A duration has 0
+    rate: float  # the most that it changes by if the call is held up for a second
 
     @staticmethod
-    def of(source: str, call: object, starts: float) -> Timed:
+    def of(source: str, call: object, starts: float, rate: float) -> Timed:
         timed = Timed(source)
-        timed.call, timed.starts = call, starts
+        timed.call, timed.starts, timed.rate = call, starts, rate
         return timed
 
     def __reduce__(self) -> Any:
@@ -38,6 +39,7 @@ class HeldClocks:
     """All but stand still during a call, since a trace or a trial is far slower than the model."""
 
     def __init__(self) -> None:
+        self.longest = 0.0  # the real seconds between two readings of one call
         self._call: object = None
         self._first: dict[str, float] = {}
         self._readings: Counter[str] = Counter()
@@ -46,10 +48,12 @@ class HeldClocks:
         if (call := _current_call()) is not self._call:
             self._call, self._first, self._readings = call, {}, Counter()
         self._readings[source] += 1
+        first, second = self._first.setdefault(source, value), 10**9 if isinstance(value, int) else 1
+        self.longest = max(self.longest, (value - first) / second)
         if self._readings[source] > _MOST_READINGS:
             return value, source
         microsecond = 1000 if isinstance(value, int) else 1e-6
-        return self._first.setdefault(source, value) + self._readings[source] * microsecond, Timed.of(source, call, 1)
+        return first + self._readings[source] * microsecond, Timed.of(source, call, 1, second)
 
 
 def _current_call() -> object:
@@ -59,6 +63,8 @@ def _current_call() -> object:
 
 class TimeLimit(str):
     """Names the source of a choice that depends only on how long the call has taken so far."""
+
+    seconds: float  # for which the answer stays as it is at the call's start
 
 
 def source_of(function: Any, operands: Sequence[tuple[Any, str | None]], first: str) -> str:
@@ -75,11 +81,17 @@ def source_of(function: Any, operands: Sequence[tuple[Any, str | None]], first: 
         return plain
     (a, of_a), (b, of_b) = operands
     starts = [getattr(source, "starts", 0) for source in (of_a, of_b)]
+    rates = [getattr(source, "rate", 0) for source in (of_a, of_b)]
+    # Two readings that cancel are the ends of one duration. Durations add up.
+    rate = max(rates) if all(starts) else sum(rates)
     if function in _SIGNS:
-        return Timed.of(first, first.call, starts[0] + _SIGNS[function] * starts[1])
+        return Timed.of(first, first.call, starts[0] + _SIGNS[function] * starts[1], rate)
     if function is operator.mul and not (of_a and of_b):
-        return Timed.of(first, first.call, starts[0] * b if of_a else starts[1] * a)
+        return Timed.of(first, first.call, starts[0] * b if of_a else starts[1] * a, rate * abs(b if of_a else a))
     if function is operator.truediv and not of_b:
-        return Timed.of(first, first.call, starts[0] / b)
-    is_ordering = function in (operator.lt, operator.le, operator.gt, operator.ge)
-    return TimeLimit(plain) if is_ordering and starts[0] == starts[1] else plain
+        return Timed.of(first, first.call, starts[0] / b, rate / abs(b))
+    if function not in (operator.lt, operator.le, operator.gt, operator.ge) or starts[0] != starts[1] or not rate:
+        return plain
+    limit = TimeLimit(plain)
+    limit.seconds = abs(a - b) / rate
+    return limit
