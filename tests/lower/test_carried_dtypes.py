@@ -191,9 +191,10 @@ def test_float64_whose_rounding_decides_a_step_of_whole_numbers_is_refused(name)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_a_float_input_is_taken_for_whole_numbers_if_its_sample_holds_those(dtype):
-    assert "needs float64 to round" in refusal(TIED["truncated"], torch.tensor([1, 2], dtype=dtype))
-    assert_matches_eager(TIED["truncated"], torch.tensor([1.5, 2.5], dtype=dtype))
+def test_a_float_input_is_taken_for_whole_numbers_whatever_its_sample_holds(dtype):
+    for sample in ([1, 2], [1, 1], [1.5, 2.5]):
+        assert "needs float64 to round" in refusal(TIED["truncated"], torch.tensor(sample, dtype=dtype))
+    assert_matches_eager(lambda x: (x.double() * 10).long(), torch.tensor([1.53, 2.57], dtype=dtype))
 
 
 def test_a_large_result_may_not_have_many_ties():

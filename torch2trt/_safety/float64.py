@@ -100,7 +100,7 @@ def _check_samples(graph: Graph, captured: Capture, numbers: Sequence[int]) -> N
             first = _differs_on(everything, captured, run)[0]
             node = next(node for node in graph.nodes if first in node.outputs)
             raise _refusal(node, f"needs more than float32's precision or range on {run.label}")
-    whole = [x for x, sample in zip(graph.inputs, captured.runs[0].inputs) if _holds_whole_numbers(sample)]
+    whole = [x for x in graph.inputs if x.dtype.is_floating_point]  # whatever the sample, a call may bring pixels
     if tie := first_tie(graph, captured.symbols.ranges, captured.runs[0].lengths, _VALUES_PER_NEAR_TIE, whole):
         raise ConversionError(
             f"{tie.node} needs float64 to round some whole numbers {tie.node.location.with_source()}\n"
@@ -113,11 +113,6 @@ def _check_samples(graph: Graph, captured: Capture, numbers: Sequence[int]) -> N
                 f"Input {number} holds {peak(x):.6g} and is used in float64. Beyond {_LARGEST:.0f}, float32 does not "
                 f"even tell whole numbers apart.\n{_ADVICE}"
             )
-
-
-def _holds_whole_numbers(x: torch.Tensor) -> bool:
-    """As counts and pixels do. Zeros and ones may stand for anything."""
-    return x.is_floating_point() and peak(x) > 1 and bool((x.float().frac() == 0).all())
 
 
 def _refusal(node: Node, fault: str) -> ConversionError:
