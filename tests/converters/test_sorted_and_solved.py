@@ -87,12 +87,33 @@ def test_rows_that_a_mask_picks():
         counted = (
             kept.unique(return_inverse=True, return_counts=True),
             kept.bincount(),
-            kept.bincount(rows[:, 1], 6).float(),
+            x.new_zeros(6).index_add(0, kept, rows[:, 1]),
         )
         return counted, rows.median(1).values, rows.cummax(0), torch.bucketize(rows, x[0].sort().values), kept << 2
 
     x, labels = floats(9, 3), torch.tensor([5, 1, 1, 4, 0, 5, 5, 2, 1])
     assert_matches(forward, [x, labels], [x.abs(), labels], [-x.abs(), labels])
+
+
+@pytest.mark.parametrize("bins", [0, 6])
+def test_a_weighted_count_of_no_rows_fails_the_call(bins):
+    def weighed(x, labels):
+        return labels[x > 0].bincount(x[x > 0], bins)
+
+    x, labels = torch.tensor([0.5, -1, 2, 3]), torch.tensor([5, 1, 1, 5])
+    run = assert_matches(weighed, [x, labels], [-x, labels])
+    with pytest.raises(ValueError, match="another dtype") as caught:
+        run(*on_device([x * 0, labels]))
+    assert_points_at(str(caught.value), "bincount(x[x > 0]")
+
+
+def test_a_model_may_skip_a_weighted_count_of_no_rows():
+    def guarded(x, labels):
+        is_kept = x > 0
+        return labels[is_kept].bincount(x[is_kept], 6) if len(x[is_kept]) else x.new_zeros(6)
+
+    x, labels = torch.tensor([0.5, -1, 2, 3]), torch.tensor([5, 1, 1, 5])
+    assert_matches(guarded, [x, labels], [x * 0, labels])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)

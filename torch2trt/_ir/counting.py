@@ -8,6 +8,7 @@ from .ops import define
 
 MOST_BINS = 4096  # where the model names none
 TOO_FEW_BINS = "bincount has a negative value, or one beyond its bins, which needs a greater minlength"
+NOTHING_WEIGHED = "bincount has weights and no values, for which PyTorch gives another dtype. Use index_add"
 
 
 def _counted(labels: torch.Tensor, weights: torch.Tensor | None, bins: int) -> torch.Tensor:

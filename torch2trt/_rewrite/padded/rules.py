@@ -9,7 +9,7 @@ import torch
 from ..._base.errors import Refused
 from ..._base.trees import leaves, map_leaves
 from ..._ir import ops
-from ..._ir.counting import TOO_FEW_BINS
+from ..._ir.counting import NOTHING_WEIGHED, TOO_FEW_BINS
 from ..._ir.graph import Node, Value
 from ..._ir.quantization import FAKE_QUANTIZATIONS
 from ..._ir.registry import find_converter
@@ -166,6 +166,8 @@ def _bincount(step: Step, node: Node) -> Any:
         counts = CHECKED(
             counts, step.is_real(labels) & (step.tensor(labels).long() >= step.count(bins)), f"{TOO_FEW_BINS},"
         )
+    if weights and step.is_counted(labels.shape[0]):
+        counts = CHECKED(counts, step.count(labels.shape[0]) == 0, NOTHING_WEIGHED)
     padding = step.most(labels.shape[0]) - step.count(labels.shape[0])
     return counts if weights else counts - padding * (torch.arange(counts.shape[0], device=counts.device) == 0)
 
