@@ -173,9 +173,10 @@ def test_a_write_that_the_state_cannot_follow_fails_the_call(step, later):
         for x in [frame, *(on_device(X * n) for n in range(later))]:
             assert_same(run(x), model(x), 1e-6)
         frame.data.neg_()
-        with pytest.raises(ValueError, match="An earlier call's input_0 has been written to") as caught:
-            run(frame)
-        assert "It is kept as self." in str(caught.value)
+        for use in (lambda: run(frame), run.get_state, run.state_dict, lambda: copy.deepcopy(run)):
+            with pytest.raises(ValueError, match="An earlier call's input_0 has been written to") as caught:
+                use()
+            assert "It is kept as self." in str(caught.value)
         run.reset_state()
         assert_same(run(frame), frame, 0)
 

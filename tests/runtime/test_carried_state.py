@@ -14,6 +14,7 @@ from support import DEVICE, Net, as_module, assert_same, convert
 from support.stepping import evaluated_calls
 from torch2trt import TRTModule
 from torch2trt._cli import saved
+from torch2trt._runtime.state import State
 
 pytestmark = [pytest.mark.backend, pytest.mark.filterwarnings("ignore:This engine is for")]
 
@@ -151,6 +152,14 @@ def test_the_state_survives_cuda_graphs_streams_and_profiling(tally):
             torch.cuda._sleep(1_000_000)
             tally(*arguments)
     assert_has_made(tally, 30)
+
+
+def test_the_callers_own_graph_is_refused_where_eager_shares_the_state(tally, monkeypatch):
+    tally(*call())
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"(?s)clone.*kept as self\.total"):
+        patch.setattr(State, "_is_captured", lambda self: True)
+        tally(*call())
+    assert_has_made(tally, 1)
 
 
 @pytest.mark.gpu

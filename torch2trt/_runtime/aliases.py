@@ -6,6 +6,7 @@ again before the next call. Where it stands for a part, an older one, or one onl
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, Mapping, NamedTuple, Sequence
 
 import torch
@@ -18,6 +19,7 @@ class _Watch(NamedTuple):
     tensor: torch.Tensor
     saved: torch.Tensor
     name: str
+    where: str  # it is kept
 
 
 class Aliases:
@@ -36,18 +38,18 @@ class Aliases:
             self._watches.pop(name, None)
 
     def catch_up(self) -> None:
+        """Before the state is used, by a call or for a copy."""
+        for watch in itertools.chain(*self._watches.values()):
+            if not _same(watch.tensor, watch.saved):
+                raise ValueError(
+                    f"An earlier call's {watch.name} has been written to. In PyTorch that changes the state "
+                    f"too, and an engine cannot follow it. Have the model keep a clone, or use a new tensor "
+                    f"for each call. reset_state() starts afresh.\nIt is kept {watch.where}"
+                )
         for name, tensor in self._followed.items():
             self._state[name].copy_(tensor)
 
     def step(self, signature: Signature, run: Any, arguments: Sequence[Any], *options: Any) -> Any:
-        for name, watches in self._watches.items():
-            for watch in watches:
-                if not _same(watch.tensor, watch.saved):
-                    raise ValueError(
-                        f"An earlier call's {watch.name} has been written to. In PyTorch that changes the state "
-                        f"too, and an engine cannot follow it. Have the model keep a clone, or use a new tensor "
-                        f"for each call. reset_state() starts afresh.\nIt is kept {signature.aliases[name]['where']}"
-                    )
         self.catch_up()
         before = {name: self._state[name].clone() for name, one in signature.aliases.items() if name in one["from"]}
         result = run(arguments, *options)
@@ -67,7 +69,7 @@ class Aliases:
                 self._watches[name] = earlier[name]
             else:
                 handed_on = [watch for other in alias["from"] if other != name for watch in earlier.get(other, ())]
-                watches = [*(_Watch(x, x.clone(), port) for x, port in shared), *handed_on]
+                watches = [*(_Watch(x, x.clone(), port, alias["where"]) for x, port in shared), *handed_on]
                 self._watches[name] = watches[: len(ports) * len(self._state)]  # which only a cycle could exceed
 
 

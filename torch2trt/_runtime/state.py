@@ -16,6 +16,11 @@ from .._base.errors import tensor_text
 from .._ir.signature import Signature
 from .aliases import Aliases
 
+_NOT_IN_A_GRAPH = (
+    "In PyTorch this model's state shares its memory with an input or a result, so a write to that changes the state. "
+    "The replays of a CUDA graph cannot follow such writes. Have the model keep or return a clone()."
+)
+
 
 class State:
     def __init__(self, values: Mapping[str, torch.Tensor], device: torch.device | None) -> None:
@@ -30,10 +35,11 @@ class State:
         """`run` takes a call's arguments with the state after them, as an executor does."""
         with self._turn():
             arguments = [*arguments, *self._tensors.values()]
-            if signature.aliases and not self._is_captured():
-                return self._aliases.step(signature, run, arguments, *options)
-            self._aliases.forget(signature.aliases)  # a graph's replays go on from the state itself
-            return run(arguments, *options)
+            if not signature.aliases:
+                return run(arguments, *options)
+            if self._is_captured():
+                raise ValueError(f"{_NOT_IN_A_GRAPH}\nIt is kept {next(iter(signature.aliases.values()))['where']}")
+            return self._aliases.step(signature, run, arguments, *options)
 
     def read(self, device: torch.device | None = None) -> dict[str, torch.Tensor]:
         """Copies, of one moment between calls."""
