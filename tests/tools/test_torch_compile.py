@@ -231,6 +231,27 @@ def test_without_the_comparison_loaded_weights_are_still_noticed():
     assert_alike(fast, model, x)
 
 
+@pytest.mark.gpu
+def test_the_callers_own_graph_follows_new_weights():
+    model, x, graph = Scaled(), values(4, 3), torch.cuda.CUDAGraph()
+    fast = compiled(model)
+    fast(x)
+    with pytest.warns(UserWarning, match="compare_weights"), torch.cuda.graph(graph):
+        result = fast(x)
+    model.scale.data.mul_(3)
+    graph.replay()
+    assert_same(result, model(x), 1e-5)
+
+
+def test_a_part_runs_in_pytorch_while_its_weights_cannot_be_compared(monkeypatch):
+    model, x = Scaled(), values(4, 3)
+    fast = compiled(model)
+    fast(x)
+    monkeypatch.setattr(part.Weights, "are_out_of_sight", True)
+    with pytest.warns(UserWarning, match="CUDA graph.*compare_weights"):
+        assert_alike(fast, model, x)
+
+
 def test_models_of_one_class_keep_their_own_engines(conversions):
     models = [(compiled(model), model) for model in (Scaled(), Scaled())]
     for fast, model in models * 2:

@@ -24,6 +24,10 @@ from .weights import Weights
 MOST_REBUILDS = 16
 _NUMBER = re.compile(r"-?\d[\d.e+-]*")
 _GIVEN_UP = f"It has been rebuilt {MOST_REBUILDS} times, for other shapes, numbers or weights."
+_IN_A_GRAPH = (
+    "The replays of a CUDA graph would not notice new weights. If those stay as they are, "
+    'pass options={"compare_weights": False}.'
+)
 
 
 @dataclass
@@ -85,6 +89,8 @@ class Part:
         instance = self._instances.get(self._key(values))
         engine = instance and next((each for each in instance.engines if each.takes(values)), None)
         if instance:
+            if instance.weights.are_out_of_sight:
+                return _IN_A_GRAPH
             launch = partial(self._launch, engine, values) if engine else lambda meanwhile: None
             try:
                 holds = instance.weights.hold_during(values, launch)

@@ -34,13 +34,18 @@ class Weights:
     def are_gone(self) -> bool:
         return any(owner() is None for owner in self._owners)
 
+    @property
+    def are_out_of_sight(self) -> bool:
+        """They are to be compared, and the caller is capturing a CUDA graph, whose replays run no Python."""
+        return bool(self._sums) and self._is_on_gpu and torch._C._cuda_isCurrentStreamCapturing()
+
     def _marks_of(self, tensors: Sequence[torch.Tensor]) -> list[int]:
         marks = list(map(torch.Tensor.data_ptr, tensors))
         return marks + [0 if x.is_inference() else x._version for x in tensors] if self._counts_writes else marks
 
     def hold_during(self, values: Values, launch: Callable[[Callable[[], None]], None]) -> bool:
         """Whether they are unchanged. `launch` gets the look at them, to take while the GPU is busy."""
-        sums = None if self._is_on_gpu and torch._C._cuda_isCurrentStreamCapturing() else self._sums  # it cannot wait
+        sums = self._sums
         are_in_place: bool | None = None
 
         def look() -> None:
