@@ -342,15 +342,15 @@ def test_a_refit_reaches_the_products_on_both_sides_of_an_island(builds):
     assert_same(runner(converted)(images[1], rows), model(images[1], rows), 0)
 
 
-@pytest.mark.parametrize("kind", ["float32", "half", "a loop"])
+@pytest.mark.parametrize("kind", ["float32", "half", "loop"])
 def test_a_refit_reaches_an_islands_parameters(builds, monkeypatch, kind):
     def forward(ids, table, gain, kept, head):
         x = table(ids) * gain
-        x = kept(x)[0] if kind == "a loop" else torch.where(kept(x).float() > 0, x, -x)
+        x = (kept(x)[0] * 4).round() if kind == "loop" else torch.where(kept(x).float() > 0, x, -x)
         return head(x[..., None].transpose(1, 2))
 
     def made():
-        kept = nn.RNN(8, 8, batch_first=True) if kind == "a loop" else nn.Linear(8, 8)
+        kept = nn.RNN(8, 8, batch_first=True) if kind == "loop" else nn.Linear(8, 8)
         members = {"table": nn.Embedding(5, 8), "gain": nn.Parameter(torch.ones(())), "kept": kept, "head": conv()}
         model = with_whole_weights(forward, **members)
         model.gain.data.abs_().add_(1)
@@ -366,7 +366,7 @@ def test_a_refit_reaches_an_islands_parameters(builds, monkeypatch, kind):
     assert before and before == [outline(each.network) for each in inner[-len(before) :]]
     assert "precision: half" in repr(converted)
     for x in (ids, ids[1:]):
-        assert_same(runner(converted)(x), model(x), 1e-2 if kind == "a loop" else 0)
+        assert_same(runner(converted)(x), model(x), 0)
 
 
 @pytest.mark.parametrize("lacks", ["the library", "a build"])
