@@ -12,7 +12,9 @@ import torch2trt
 from support import Net, as_module, convert, floats, needs_half, on_device, runner
 from support.ranges import assert_near_eager, convolution_types, stack
 from torch2trt import trt
+from torch2trt._base.errors import Location
 from torch2trt._driver import precautions
+from torch2trt._ir.graph import Node, Value
 from torch2trt._safety import tape
 from torch2trt.trt_module import engine_of
 
@@ -278,3 +280,25 @@ def test_a_gate_needs_no_second_ascent(monkeypatch):
     model = Net(lambda x, a, b: b((y := a(x)) * y.sigmoid()) > 0, a=narrow(), b=narrow())
     convert(as_module(model), floats(64, 4), **HALF)
     assert given == [{}]
+
+
+@pytest.mark.parametrize(
+    ("op", "others"),
+    [
+        (torch.ops.aten.view.default, ([3, 2],)),
+        (torch.ops.aten._unsafe_view.default, ([6],)),
+        (torch.ops.aten.unsqueeze.default, (1,)),
+        (torch.ops.aten.clone.default, ()),
+        (torch.ops.aten.t.default, ()),
+        (torch.ops.aten.transpose.int, (-1, 0)),
+    ],
+    ids=str,
+)
+def test_a_views_slope_is_autograds(op, others):
+    with torch.enable_grad():
+        x = torch.randn(2, 3, requires_grad=True)
+        y = op(x, *others)
+    operand, result, given = Value(x.shape, x.dtype, x.device), Value(y.shape, y.dtype, y.device), torch.randn_like(y)
+    node = Node(op, (operand, *others), {}, [result], Location())
+    ((_, slope),) = tape._of_operands(node, (x.detach(), *others), [given], 0.0)
+    assert torch.equal(slope, torch.autograd.grad(y, x, given)[0])

@@ -30,6 +30,7 @@ def calls_rewired(code_run: Iterable[tuple[CodeType, dict[str, Any]]], stand_ins
     code_run = list(code_run) if _IS_BYTECODE_KNOWN else []
     rewirer = _Rewirer(stand_ins, [code for code, _ in code_run])
     copies = {id(code): (rewirer.copy(code, namespace), namespace) for code, namespace in code_run}
+    copies = {key: pair for key, pair in copies.items() if id(pair[0]) != key}  # with none, the heap is not searched
     found = [(function, *copies[id(function.__code__)]) for function in _functions_with(copies)]
     try:
         with patched((one, "__code__", code) for one, code, namespace in found if one.__globals__ is namespace):

@@ -66,6 +66,11 @@ class Node:
     def sizes(self) -> list[Size]:
         return leaves(Size, (self.args, self.kwargs))
 
+    @cached_property
+    def is_flat(self) -> bool:
+        """Whether it has no sizes, and no value in a list or a keyword."""
+        return not self.sizes and len(self.inputs) == sum(isinstance(x, Value) for x in self.args)
+
     @property
     def count_made(self) -> str | None:
         """The name of its result's first length, if this op finds that from values."""
@@ -159,7 +164,10 @@ class Graph:
             return results[leaf] if isinstance(leaf, Value) else size(leaf)
 
         for node in self.nodes:
-            args, kwargs = map_leaves((Value, Size), argument, (node.args, node.kwargs))
+            if node.is_flat:  # most are, and to walk their arguments takes as long as a GPU's op
+                args, kwargs = tuple(results[x] if isinstance(x, Value) else x for x in node.args), dict(node.kwargs)
+            else:
+                args, kwargs = map_leaves((Value, Size), argument, (node.args, node.kwargs))
             results.update(zip(node.outputs, call(node, args, kwargs)))
             for value in (*node.inputs, *node.outputs):
                 if last_use[value] is node and value not in outputs:

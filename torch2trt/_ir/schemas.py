@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Mapping, Sequence
 
 import torch
@@ -21,7 +22,13 @@ def name_of(op: Any) -> str:
 
 
 def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {**{parameter.name: value for parameter, value in zip(op._schema.arguments, args)}, **kwargs}
+    return dict(zip(parameter_names(op), args), **kwargs)
+
+
+@functools.lru_cache(maxsize=1024)
+def parameter_names(op: Any) -> tuple[str, ...]:
+    """Reading them from the schema takes longer than most ops do."""
+    return tuple(parameter.name for parameter in op._schema.arguments)
 
 
 def acceptable(op: Any, args: Sequence[Any]) -> Sequence[Any]:

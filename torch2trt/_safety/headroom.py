@@ -32,6 +32,8 @@ class Headroom:
         self._nodes, self._may_leave_half = graph.nodes, may_leave_half
         self.overflowing: dict[Node, None] = {}  # those that would have had to leave it
         self.in_half = {node for node in graph.nodes if _is_held_to_half(node)}
+        self._floats = {node: _floats(node) for node in graph.nodes}
+        self._rooms_in_float32 = {node: _room_in_float32(node) for node in graph.nodes}
         self._exempt: set[Value] = set()
         # These overflow as in eager, but a later layer may lose that.
         self._as_in_eager = {node for node in graph.nodes if node.outputs[0].dtype == torch.float16} - self.in_half
@@ -57,7 +59,7 @@ class Headroom:
         self.in_half -= crowded
         for node in self._nodes:  # a mask may hold float32's lowest number, whatever the inputs
             if node not in self.in_half and any(self._load(node, outcome) > 1 for outcome in outcomes):
-                self._exempt.update(_floats(node))
+                self._exempt.update(self._floats[node])
         for outcome in outcomes:
             full = outcome.overflowed.union(x for x, peak in outcome.peaks.items() if peak > _A_MASK)
             self._as_in_eager = {node for node in self._as_in_eager if node.outputs[0] not in full}
@@ -69,21 +71,21 @@ class Headroom:
 
     def places(self, node: Node, bounded: Container[Source]) -> list[Place]:
         """What must fit in the node's room. The operands of a `bounded` product have a limit of their own."""
-        floats = node.outputs if node in bounded or node in self._as_in_eager else _floats(node)
+        floats = node.outputs if node in bounded or node in self._as_in_eager else self._floats[node]
         return [node, *(x for x in floats if x not in self._exempt)]
 
     def _load(self, node: Node, outcome: Outcome) -> float:
         if node in self.in_half and outcome.overflowed.intersection(node.outputs):
             return math.inf
         peaks = map(outcome.peak_at, self.places(node, outcome.operands))
-        return max([*peaks, outcome.operands.get(node, 0.0)]) / self._room(node)
+        room = _IN_HALF if node in self.in_half else self._rooms_in_float32[node]
+        return max([*peaks, outcome.operands.get(node, 0.0)]) / room
 
-    def _room(self, node: Node) -> float:
-        if node in self.in_half:
-            return _IN_HALF
-        if node.op_name in ops.SQUARES:
-            return _SQUARED
-        return _IN_FLOAT32 if is_product(node) or node.op_name in ops.AVERAGES else math.inf
+
+def _room_in_float32(node: Node) -> float:
+    if node.op_name in ops.SQUARES:
+        return _SQUARED
+    return _IN_FLOAT32 if is_product(node) or node.op_name in ops.AVERAGES else math.inf
 
 
 def _is_held_to_half(node: Node) -> bool:

@@ -23,6 +23,9 @@ Drawn = Union[Value, Tuple[Node, Value]]  # an input, a switch, rows from a tabl
 Place = Union[Value, Node]  # a node stands for the scores inside it
 Switches = Mapping[Value, Optional[float]]  # each goes from that value to 1, or else over the range that it has
 _LEAST_BYTES, _SHARE_OF_THE_FREE = 1 << 28, 0.25
+aten = torch.ops.aten
+_RESHAPES = aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.clone.default
+_OWN_INVERSES = aten.t.default, aten.transpose.int
 
 
 class Tape:
@@ -125,6 +128,10 @@ def _of_operands(
         return []
     if node.op_name == "_to_copy":
         return [(values[0], each) for each in given if each is not None]
+    if node.op in (*_RESHAPES, *_OWN_INVERSES) and given[0] is not None and args[0].is_floating_point():
+        with unless_eager_rejects():  # half of a transformer's ops, and autograd takes ten times as long
+            slope = given[0].to(args[0].dtype)
+            return [(values[0], slope.reshape(args[0].shape) if node.op in _RESHAPES else node.op(slope, *args[1:]))]
     with unless_eager_rejects(TypeError), without_autocast():
         check_indices(node.op, args, node.kwargs)  # on a side of a branch that is not taken, they may be anything
         if node.op_name == "convolution" and varied == [0]:  # this spares computing it again

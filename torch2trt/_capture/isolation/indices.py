@@ -10,9 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from ..._base.trees import leaves, map_leaves
 from ..._ir.ops import ONE_HOT
-from ..._ir.schemas import acceptable, by_name
+from ..._ir.schemas import acceptable, by_name, parameter_names
 
 _INDEX_PARAMETERS = ("index", "indices", "offsets", "repeats", "target")
+_CHECKED = frozenset([*_INDEX_PARAMETERS, "rois"])
 
 
 class IndexGuard(TorchDispatchMode):
@@ -22,6 +23,8 @@ class IndexGuard(TorchDispatchMode):
 
 
 def check_indices(op: Any, args: Any, kwargs: Any) -> None:
+    if op is not ONE_HOT and _CHECKED.isdisjoint(parameter_names(op)):
+        return
     given = by_name(op, args, kwargs)
     if isinstance(regions := given.get("rois"), torch.Tensor):  # torchvision checks these on no device
         with _disable_current_modes():
