@@ -217,6 +217,12 @@ class Signature:
                 named[name] = tensor.to(dtypes[name])
         return named
 
+    def reports(self, check_int64: bool) -> list[str]:
+        """The outputs whose values `assemble` reads."""
+        is_padded = any(port.trims for port in self.outputs)
+        are_read = self.overflow_sites and check_int64, self.index_sites, is_padded
+        return [name for name, is_read in zip((OVERFLOW_OUTPUT, INDEX_OUTPUT, LENGTHS_OUTPUT), are_read) if is_read]
+
     def assemble(
         self, results: Mapping[str, torch.Tensor], inputs: Sequence[torch.Tensor], check_int64: bool = True
     ) -> Any:

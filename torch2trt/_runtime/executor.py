@@ -16,6 +16,7 @@ from .context import ALIGNMENT, Context
 from .graphs import Addresses, Graphs
 from .int64_inputs import Int64Inputs
 from .outputs import Buffers, Outputs
+from .reports import Reports
 from .screening import Screen
 
 
@@ -35,7 +36,9 @@ class Executor:
         self._replays_by_default = signature.is_replayable and context is None
         ports = signature.inputs
         self._takes_only_tensors = signature.input_structure.tree[1] == [["tensor", n] for n in range(len(ports))]
-        self._binds_inputs_as_given = all(self._context.dtypes.get(port.name) == port.dtype for port in ports)
+        bound = [(port.dtype, self._context.dtypes.get(port.name)) for port in ports]
+        self._binds_inputs_as_given = all(given == own for given, own in bound)
+        self._has_other_casts = any(given != own and (given, own) != (torch.int64, torch.int32) for given, own in bound)
         self._lock = threading.Lock()
         self._accepted: list[tuple[Any, ...]] | None = None  # the last call's shapes, dtypes and devices
         self._ready: Buffers | None = None  # allocated while the GPU ran the last call
@@ -48,6 +51,7 @@ class Executor:
                 dtypes = {name: self._context.dtypes[name] for name in self._context.input_names}
                 self._screen = Screen(signature.limits, dtypes) if signature.limits else None
                 self._int64_inputs = Int64Inputs(ports, dtypes)
+        self._reports = Reports(signature)
         self._must_replay = False
         self._meanwhile: Callable[[], None] | None = None
 
@@ -104,7 +108,8 @@ class Executor:
                 self.signature.check_layouts(given)
             if not self._binds_inputs_as_given:
                 tensors = self._int64_inputs.begin(given, check_int64)
-                tensors = list(self.signature.narrow(tensors, self._context.dtypes).values())
+                if self._has_other_casts:
+                    tensors = list(self.signature.narrow(tensors, self._context.dtypes).values())
             addresses: Addresses = ()
             copies = []  # they must live until the launch
             for x in tensors:
@@ -113,13 +118,15 @@ class Executor:
                     copies.append(x.detach().clone(memory_format=torch.contiguous_format))
                     address = copies[-1].data_ptr()
                 addresses += (address,)
+            self._reports.begin(check_int64)
             buffers, is_suspect = self._screened(addresses, cuda_graphs)
             may_have_wrapped = self._int64_inputs.end()
+            results = self._reports.end(buffers.results, self._raw_stream)
         if may_have_wrapped:
             self.signature.narrow(given, self._context.dtypes)  # says where
         if is_suspect:
             self.signature.check_values(given)
-        return self.signature.assemble(buffers.results, given, check_int64)
+        return self.signature.assemble(results, given, check_int64)
 
     def _screened(self, inputs: Addresses, cuda_graphs: bool | None) -> tuple[Buffers, bool]:
         """Launches the engine, and says if an input is beyond its limit."""
@@ -144,7 +151,7 @@ class Executor:
             buffers = Buffers(self._outputs, setting)
         if not (self._replays_by_default if cuda_graphs is None else cuda_graphs):
             return self._enqueue(inputs, buffers, stream)
-        addresses = inputs + buffers.addresses + self._int64_inputs.key
+        addresses = inputs + buffers.addresses + self._int64_inputs.key + self._reports.key
         if self._must_replay:
             self._replay_anew(addresses, inputs, buffers, stream)
         elif not self._graphs.replay(addresses, stream):
@@ -171,6 +178,7 @@ class Executor:
             self._screen.launch(inputs, stream, asserts=is_callers_graph)
         with buffers.widening():
             self._context.enqueue(inputs + buffers.addresses, stream)
+        self._reports.enqueue(buffers.results, stream)
         return buffers
 
     def _record(self, inputs: Addresses, buffers: Buffers, stream: int) -> None:
