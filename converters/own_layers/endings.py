@@ -9,7 +9,7 @@ from typing import Any, Mapping
 import torch
 
 from torch2trt._ir.graph import Node, Value
-from torch2trt._trt.plugins.settings import Convolving, Product
+from torch2trt._trt.plugins.settings import Convolving, Layer, Product
 
 from .._vocabulary import aten
 from .forms import activation_of
@@ -31,14 +31,19 @@ def sole_way_to(draft: Draft, x: Value) -> list[Node]:
     return []
 
 
+def call_at_start_of(way: list[Node]) -> tuple[list[Value], Layer | None]:
+    """The layer's operands and settings, if there is a way."""
+    return (way[0].args[0], way[0].args[1]) if way else ([], None)
+
+
 def absorbs(draft: Draft, node: Node) -> bool:
     if is_move(node):
         return _gives_an_image(draft, node)
     if activation := activation_of(node):
         way = sole_way_to(draft, node.args[0])
-        settings = way[0].args[1] if way else None
+        operands, settings = call_at_start_of(way)
         if isinstance(settings, Convolving) and settings.gives_half and not settings.activation:
-            _end_with(draft, way, node, way[0].args[0], replace(settings, **activation))
+            _end_with(draft, way, node, operands, replace(settings, **activation))
             return True
     is_sum = node.op is aten.add.Tensor and node.kwargs.get("alpha", 1) == 1 and len(node.inputs) == 2
     if not is_sum or node.is_exact or any(x.dtype != node.outputs[0].dtype for x in node.inputs):
@@ -49,12 +54,13 @@ def absorbs(draft: Draft, node: Node) -> bool:
 def _gives_an_image(draft: Draft, move: Node) -> bool:
     """Where a linear layer's tokens become pixels, TensorRT would transpose them and then transpose them back."""
     way, y = sole_way_to(draft, move.args[0]), move.outputs[0]
-    (x, *others), settings = way[0].args if way else ([None], None)
+    operands, settings = call_at_start_of(way)
     if not isinstance(settings, Product) or settings.gives_image or settings.gives_float or len(y.shape) != 4:
         return False
     image, own = Channels.of(y, 1), Channels.of(way[0].outputs[0], -1)
     if settings.images & 1 or not move.is_half or not _leads_to(image, own, ChainMap({y: move}, draft.makers)):
         return False
+    x, *others = operands
     pixels = draft.operand(Channels.of(x, -1), torch.float16, image.rows)
     result = replace(own.x, shape=y.shape)
     draft.add(replace(way[0], args=([pixels, *others], replace(settings, gives_image=True)), outputs=[result]))
@@ -64,7 +70,7 @@ def _gives_an_image(draft: Draft, move: Node) -> bool:
 
 def _adds(draft: Draft, node: Node, x: Value, other: Value) -> bool:
     way = sole_way_to(draft, x)
-    operands, settings = way[0].args if way else ([], None)
+    operands, settings = call_at_start_of(way)
     if not isinstance(settings, Product) or settings.has_shortcut or x.shape != node.outputs[0].shape:
         return False
     own = Channels.of(way[0].outputs[0], 1 if settings.gives_image else -1)
@@ -74,7 +80,8 @@ def _adds(draft: Draft, node: Node, x: Value, other: Value) -> bool:
     if other.constant is not None and other.constant.numel() == own.count:
         is_bias = other.shape[axis - len(x.shape) :][:1] == (own.count,) and len(other.shape) >= len(x.shape) - axis
         if is_bias and node.is_half and not settings.activation:
-            bias = operands[-1].constant + other.constant.detach().flatten().cpu().repeat(settings.enlargement**2)
+            more = other.constant.detach().flatten().cpu().repeat(settings.enlargement**2)
+            bias = aten.add(operands[-1].constant, more)
             _end_with(draft, way, node, [*operands[:-1], Value.of(bias, is_learned=True)], settings)
             return True
 

@@ -17,7 +17,7 @@ from torch2trt._trt.plugins.settings import Attention, Convolving, Layer, LayerN
 from .._vocabulary import Dim, aten
 from ..attention import ATTENTION_BIAS
 from .choice import chosen, is_within_capacity
-from .endings import absorbs, sole_way_to
+from .endings import absorbs, call_at_start_of, sole_way_to
 from .forms import Form, constants_of
 from .operands import Draft
 from .ops import OWN_LAYER
@@ -132,7 +132,7 @@ def _with_one_product(draft: Draft, given: Sequence[Value], sources: list[Channe
     siblings: dict[object, list[int]] = {}
     for place, (x, found) in enumerate(zip(given, sources)):
         way = sole_way_to(draft, x)
-        operands, settings = way[0].args if way else ([], None)
+        operands, settings = call_at_start_of(way)
         is_linear = isinstance(settings, Product) and not (settings.gives_image or settings.has_shortcut)
         if is_linear and found == Channels.of(way[0].outputs[0], -1):
             siblings.setdefault((*operands[:-2], settings), []).append(place)

@@ -87,8 +87,7 @@ def trunk(graph: Graph) -> set[Node]:
     made: set[Value] = set()
     for node in graph.nodes:
         follows = not made.isdisjoint(node.inputs) and may_be_fused(node)
-        is_half = (node.precision or node.outputs[0].dtype) == torch.float16
-        if node in chosen or (is_half and (follows or output_axis(node) is not None)):
+        if node in chosen or (node.is_half and (follows or output_axis(node) is not None)):
             chosen.add(node)
             made.add(node.outputs[0])
     return chosen
