@@ -20,6 +20,7 @@ _IMAGE, _ROWS = (2, 16, 9, 7), (2, 70, 16)
 # Each call's settings, and the shapes of its inputs.
 _CALLS: list[tuple[Layer, list[tuple[int, ...]]]] = [
     (Product(images=0b11, floats=0b1100, **_WINDOW, channels=32), [_IMAGE, _IMAGE, (24, 288), (24,)]),
+    (Product(images=0b1, floats=0b110, **_WINDOW, channels=64), [(1, 64, 41, 40), (96, 576), (96,)]),
     (Product(floats=0b111, **_WINDOW, channels=3, is_planar=True), [(2, 3, 9, 7), (24, 32), (24,)]),
     (
         Product(floats=0b1110, gives_half=False, gives_float=True, channels=16, has_shortcut=True),

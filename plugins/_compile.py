@@ -76,15 +76,19 @@ def compile_library(
 ) -> None:
     """`output` is replaced in one step, so a process that has it loaded, or is building it too, is not disturbed."""
     nvcc = nvcc or find_nvcc()
-    common = [nvcc, "-std=c++17", "-O3", "-Xcompiler=-fPIC", *map(_gencode, architectures)]
+    common, targets = [nvcc, "-std=c++17", "-O3", "-Xcompiler=-fPIC"], [*map(_gencode, architectures)]
     runtime = f"-L{Path(nvcc).parent.parent / 'lib'}"  # PyPI's nvcc looks only in lib64, which its wheels lack
     output.parent.mkdir(parents=True, exist_ok=True)
     scratch = tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=output.parent.absolute())
     try:
         objects, linked = [f"{scratch}/{source.name}.o" for source in sources], f"{scratch}/linked.so"
-        commands = [[*common, *flags, "-c", str(source), "-o", to] for source, to in zip(sources, objects)]
+        commands = [
+            [*common, *_targets_for(source, targets, nvcc), *flags, "-c", str(source), "-o", to]
+            for source, to in zip(sources, objects)
+        ]
         _run_side_by_side(commands, scratch, on_progress)
-        _run_side_by_side([[*common, "-shared", *objects, *linking, runtime, "-o", linked]], scratch, lambda *_: None)
+        link = [*common, *targets, "-shared", *objects, *linking, runtime, "-o", linked]
+        _run_side_by_side([link], scratch, lambda *_: None)
         with open(linked, "rb") as file:  # as `_base.files.write`, which setup.py cannot import
             os.fsync(file.fileno())
         os.replace(linked, output)
@@ -189,6 +193,14 @@ def _gencode(architecture: str) -> str:
     """With PTX too, which a later GPU compiles for itself."""
     number = architecture_number(architecture)
     return f"-gencode=arch=compute_{number},code=[sm_{number},compute_{number}]"
+
+
+def _targets_for(source: Path, targets: Sequence[str], nvcc: str) -> Sequence[str]:
+    """Hopper's own instructions need a target that no later GPU can run, and that CUDA 11 lacks."""
+    if not source.stem.endswith("_sm90a") or _gencode("90") not in targets or cuda_major(nvcc) < 12:
+        return targets
+    others = [target for target in targets if target != _gencode("90")]
+    return [*others, "-gencode=arch=compute_90a,code=sm_90a", "-gencode=arch=compute_90,code=compute_90"]
 
 
 def find_headers(major: int | None = None, given: Path | None = None, fetched: Path | None = None) -> Path:

@@ -26,18 +26,57 @@ __device__ float over_the_row(float x, Combine combine) {
   return combine(x, __shfl_xor_sync(~0u, x, 2));
 }
 
+// Takes a row's sums to a new largest score. Gives what is to be subtracted from scores.
 template <int kDepth>
+__device__ float rescale(Sums* results, int row, float& total, float& largest, float most) {
+  float base = most == -INFINITY ? 0 : most, shrinking = __expf(largest - base);
+  largest = most, total *= shrinking;
+#pragma unroll
+  for (int n = 0; n < kDepth / 4; ++n) results[n / 2][2 * row + n % 2] *= shrinking;
+  return base;
+}
+
+// Leaves the sums of `kSlices` neighbouring warps with the first of them.
+template <int kDepth, int kSlices>
+__device__ void join_slices(Sums* results, float* totals, float* largest) {
+  auto kept = reinterpret_cast<float4(*)[kThreads]>(shared_memory);
+  __syncthreads();
+  kept[kDepth / 8][threadIdx.x] = {largest[0], largest[1], totals[0], totals[1]};
+#pragma unroll
+  for (int j = 0; j < kDepth / 8; ++j)
+    kept[j][threadIdx.x] = {results[j][0], results[j][1], results[j][2], results[j][3]};
+  __syncthreads();
+  if (threadIdx.x / 32 % kSlices) return;
+#pragma unroll
+  for (int slice = 1; slice < kSlices; ++slice) {
+    float4 other = kept[kDepth / 8][threadIdx.x + 32 * slice];
+    float upper = __expf(other.x - rescale<kDepth>(results, 0, totals[0], largest[0], fmaxf(largest[0], other.x)));
+    float lower = __expf(other.y - rescale<kDepth>(results, 1, totals[1], largest[1], fmaxf(largest[1], other.y)));
+    totals[0] += upper * other.z, totals[1] += lower * other.w;
+#pragma unroll
+    for (int j = 0; j < kDepth / 8; ++j) {
+      float4 part = kept[j][threadIdx.x + 32 * slice];
+      results[j][0] += upper * part.x, results[j][1] += upper * part.y;
+      results[j][2] += lower * part.z, results[j][3] += lower * part.w;
+    }
+  }
+}
+
+// With several `kSlices`, a block has fewer queries and all the keys at once, a stage's worth for each warp.
+template <int kDepth, int kSlices>
 __global__ __launch_bounds__(kThreads) void attend(Attention a) {
+  constexpr int kQueries = kTokens / kSlices, kStages = kSlices > 2 ? kSlices : 2;
   int depth = a.query.count / a.heads, value_depth = a.value.count / a.heads;
-  int tiles = (a.queries + kTokens - 1) / kTokens, first_query = blockIdx.x % tiles * kTokens;
+  int tiles = (a.queries + kQueries - 1) / kQueries, first_query = blockIdx.x % tiles * kQueries;
   int head = blockIdx.x / tiles % a.heads, item = blockIdx.x / tiles / a.heads;
-  int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 * 16, own_query = first_query + warp_row + lane / 4;
+  int lane = threadIdx.x % 32, slice = threadIdx.x / 32 % kSlices, warp_row = threadIdx.x / 32 / kSlices * 16;
+  int own_query = first_query + warp_row + lane / 4;
 
   SharedRows<kDepth> queries;
   unsigned in_rows = queries.lane_in_rows(0, 0), in_columns = queries.lane_in_columns(0, 0);
-  auto keys_from = [&](int first) { return queries.from(kTokens + first / kTokens % 2 * 2 * kTokens); };
+  auto keys_from = [&](int first) { return queries.from(kTokens + first / kTokens % kStages * 2 * kTokens); };
   auto load = [&](int first) {
-    if (first < a.keys) {
+    if (kSlices > 1 || first < a.keys) {
       int start = item * a.keys + first, end = (item + 1) * a.keys;
       load_tokens(keys_from(first), a.key, depth, head, start, end);
       load_tokens(keys_from(first).from(kTokens), a.value, value_depth, head, start, end);
@@ -45,12 +84,14 @@ __global__ __launch_bounds__(kThreads) void attend(Attention a) {
     end_stage();
   };
   await_inputs();
-  load_tokens(queries, a.query, depth, head, item * a.queries + first_query, (item + 1) * a.queries);
-  load(0);
+  load_tokens(queries, a.query, depth, head, item * a.queries + first_query,
+              item * a.queries + min(a.queries, first_query + kQueries));
+#pragma unroll
+  for (int stage = 0; stage < kSlices; ++stage) load(stage * kTokens);
 
   Sums results[kDepth / 8] = {};
   float largest[2] = {-INFINITY, -INFINITY}, totals[2] = {};
-  for (int first = 0; first < a.keys; first += kTokens) {
+  for (int first = slice * kTokens; kSlices > 1 || first < a.keys; first += kTokens) {
     Sums scores[kTokens / 8] = {}, biases[kTokens / 8] = {};
     if (int own_key = first + lane % 4 * 2; a.bias || first + kTokens > a.keys) {
 #pragma unroll
@@ -65,7 +106,7 @@ __global__ __launch_bounds__(kThreads) void attend(Attention a) {
       }
     }
     await_stages<0>();
-    load(first + kTokens);
+    if (kSlices == 1) load(first + kTokens);
     auto keys = keys_from(first), values = keys.from(kTokens);
 #pragma unroll
     for (int step = 0; step < kDepth / 16; ++step) {
@@ -85,10 +126,7 @@ __global__ __launch_bounds__(kThreads) void attend(Attention a) {
         score = score * a.scale + biases[n / 2][2 * row + n % 2], most = fmaxf(most, score);
       }
       most = over_the_row(most, [](float x, float y) { return fmaxf(x, y); });
-      float base = most == -INFINITY ? 0 : most, shrinking = __expf(largest[row] - base);
-      largest[row] = most, totals[row] *= shrinking;
-#pragma unroll
-      for (int n = 0; n < kDepth / 4; ++n) results[n / 2][2 * row + n % 2] *= shrinking;
+      float base = rescale<kDepth>(results, row, totals[row], largest[row], most);
 #pragma unroll
       for (int n = 0; n < kTokens / 4; ++n) {
         float& score = scores[n / 2][2 * row + n % 2];
@@ -106,8 +144,11 @@ __global__ __launch_bounds__(kThreads) void attend(Attention a) {
         add_product(results + 2 * j, weights, load_square<true>(values.square(in_rows, step, j)));
       }
     }
+    if (kSlices > 1) break;
   }
-  await_stages<0>();  // with no keys, the queries are still on their way
+  kSlices > 1 ? join_slices<kDepth, kSlices>(results, totals, largest)
+              : await_stages<0>();  // with no keys, the queries are still on their way
+  if (slice) return;
 
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
@@ -124,10 +165,16 @@ __global__ __launch_bounds__(kThreads) void attend(Attention a) {
   }
 }
 
-template <int kDepth>
+// Slices pay where the GPU has room for their blocks.
+template <int kDepth, int kSlices = (kDepth > 64 ? 2 : 4)>
 cudaError_t attention_of_depth(const Attention& a, cudaStream_t stream) {
-  int64_t blocks = ceil_div(a.queries, kTokens) * a.heads * a.batch;
-  return launch(attend<kDepth>, blocks, kThreads, 5 * kTokens * kDepth * sizeof(__half), a, stream);
+  int64_t blocks = ceil_div(a.queries, kTokens / kSlices) * a.heads * a.batch;
+  if constexpr (kSlices > 1) {
+    bool suits = a.keys <= kSlices * kTokens && 2 * a.keys > kSlices * kTokens && blocks <= 2 * multiprocessors();
+    if (!suits) return attention_of_depth<kDepth, kSlices / 2>(a, stream);
+  }
+  int shared_bytes = (1 + 2 * std::max(kSlices, 2)) * kTokens * kDepth * sizeof(__half);
+  return launch(attend<kDepth, kSlices>, blocks, kThreads, shared_bytes, a, stream);
 }
 
 }  // namespace

@@ -45,10 +45,10 @@ __global__ __launch_bounds__(kThreads, 4) void convolve(Plan d) {
       }
     }
   }
+  activate(sums, d.form);
 #pragma unroll
   for (int n = 0; n < kPixels; ++n) {
     int x = first + n * across.dilation;
-    activate(sums[n], d.form);
     if (x < d.out.width) store_eight(Scalar::kHalf, d.y, (line * d.out.width + x) * d.channels + channel, sums[n]);
   }
 }

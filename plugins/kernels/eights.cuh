@@ -76,8 +76,20 @@ __device__ inline float clipped(float x, float most) { return x < 0 ? 0 : x > mo
 __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 __device__ inline float hardsigmoid(float x) { return clipped(x + 3, 6) * (1.f / 6); }
 
-__device__ inline void activate(Eight& y, const Convolving& form) {
-  auto apply = [&](auto function) { for_eight([&](int i) { y.of[i] = function(y.of[i]); }); };
+// To within 1e-7, by formula 26.2.17 of Abramowitz and Stegun. It takes half the instructions of erff.
+__device__ inline float normal_share_below(float x) {
+  float t = __fdividef(1, 1 + 0.2316419f * fabsf(x));
+  float series = t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702715f))));
+  float tail = series * __expf(-0.5f * x * x);
+  return x > 0 ? 1 - tail : tail;
+}
+
+template <int kCount>
+__device__ inline void activate(Eight (&values)[kCount], const Convolving& form) {
+  auto apply = [&](auto function) {
+#pragma unroll
+    for (Eight& y : values) for_eight([&](int i) { y.of[i] = function(y.of[i]); });
+  };
   switch (form.activation) {
     case Activation::kNone:
       return;
@@ -96,7 +108,7 @@ __device__ inline void activate(Eight& y, const Convolving& form) {
     case Activation::kHardswish:
       return apply([](float x) { return x * hardsigmoid(x); });
     case Activation::kGelu:
-      return apply([](float x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); });
+      return apply([](float x) { return x * normal_share_below(x); });
     case Activation::kTanhGelu:
       return apply([](float x) { return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); });
   }
@@ -110,9 +122,26 @@ __device__ inline void await_inputs() {
 #endif
 }
 
+// Into the L2 cache, which is safe before that call. It pays only where the kernel starts early.
+__device__ inline void prefetch(const void* start, unsigned bytes, unsigned thread, unsigned threads) {
+#if __CUDA_ARCH__ >= 900
+  constexpr unsigned kLine = 128;
+#pragma unroll 1
+  for (unsigned at = thread * kLine; at < bytes; at += threads * kLine) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(start) + at));
+  }
+#endif
+}
+
+inline int multiprocessors() {
+  int device = 0, count = 1;
+  cudaGetDevice(&device), cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
+  return count;
+}
+
 template <typename Arguments>
 cudaError_t launch(void (*kernel)(Arguments), int64_t blocks, int threads, int shared_bytes, const Arguments& arguments,
-                   cudaStream_t stream) {
+                   cudaStream_t stream, unsigned cluster = 1) {
   cudaFuncAttributes compiled;
   if (cudaError_t error = cudaFuncGetAttributes(&compiled, kernel)) return error;
   if (compiled.ptxVersion < 80) return cudaErrorNoKernelImageForDevice;
@@ -121,10 +150,11 @@ cudaError_t launch(void (*kernel)(Arguments), int64_t blocks, int threads, int s
     cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
   }
 #if CUDART_VERSION >= 12030  // an earlier one cannot put an early start in a graph
-  cudaLaunchAttribute starts_early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  starts_early.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{unsigned(blocks), unsigned(threads), size_t(shared_bytes), stream, &starts_early};
-  config.numAttrs = compiled.ptxVersion >= 90;
+  cudaLaunchAttribute manner[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                  {cudaLaunchAttributeClusterDimension}};
+  manner[0].val.programmaticStreamSerializationAllowed = 1, manner[1].val.clusterDim = {cluster, 1, 1};
+  cudaLaunchConfig_t config{unsigned(blocks), unsigned(threads), size_t(shared_bytes), stream, manner};
+  config.numAttrs = (compiled.ptxVersion >= 90) + (cluster > 1);
   cudaLaunchKernelEx(&config, kernel, arguments);
 #else
   kernel<<<unsigned(blocks), threads, shared_bytes, stream>>>(arguments);

@@ -96,6 +96,7 @@ extern "C" {
 
 // With a `tile` of -1 it takes the one that should be fastest. Past the last tile it fails.
 cudaError_t product(const Product&, int32_t tile, cudaStream_t);
+bool multiplies_on_hopper();  // whether `product` has Hopper's own instructions on the current GPU
 cudaError_t depthwise(const Depthwise&, cudaStream_t);
 cudaError_t layer_norm(const LayerNorm&, cudaStream_t);
 cudaError_t attention(const Attention&, cudaStream_t);

@@ -17,38 +17,8 @@ struct Tile {
   static constexpr int kWarpsDown = kWarpsDown_, kWarpsAcross = kWarpsAcross_, kSlices = kSlices_;
   static constexpr int kThreads = 32 * kWarpsDown * kWarpsAcross * kSlices;
   static constexpr int kSquaresDown = kRows / kWarpsDown / 16, kSquaresAcross = kColumns / kWarpsAcross / 16;
-  static constexpr int kPitch = kColumns + 8;  // of the sums, whose rows then start in different banks
-  static constexpr int kStageBytes = 2 * (kRows + kColumns) * kDepth, kSumsBytes = 4 * kSlices * kRows * kPitch;
-};
-
-// Where eight sums belong in the result.
-struct Target {
-  unsigned row, column;
-
-  __device__ Target(const Plan& p, unsigned own_row, unsigned own_column) : row(own_row), column(own_column) {
-    if (unsigned side = p.side.value; side > 1) {
-      column = p.result_channels.take_remainder(own_column);
-      unsigned x = p.width.take_remainder(own_row), across = p.side.take_remainder(own_column);
-      row = ((own_row * side + own_column) * p.out.width + x) * side + across;
-    }
-  }
-};
-
-// Eight values of the shortcut. They are not touched until they are added, so that the load need not be waited for.
-struct Shortcut {
-  uint4 bits[2] = {};
-
-  __device__ void load(const Plan& p, Target at) {
-    unsigned eight = (at.row * p.shortcut.pitch + at.column) / 8, is_float = p.shortcut_type == Scalar::kFloat;
-    auto from = static_cast<const uint4*>(p.shortcut.data) + (eight << is_float);
-    bits[0] = from[0];
-    if (is_float) bits[1] = from[1];
-  }
-
-  __device__ void add_to(const Plan& p, Eight& y) const {
-    Eight x = p.shortcut_type == Scalar::kHalf ? widened(bits[0]) : load_eight(reinterpret_cast<const float*>(bits));
-    for_eight([&](int i) { y.of[i] += x.of[i]; });
-  }
+  static constexpr int kStageBytes = 2 * (kRows + kColumns) * kDepth,
+                       kSumsBytes = 4 * kSlices * kRows * SharedSums<kColumns>::kPitch;
 };
 
 template <typename T, typename Rows>
@@ -65,6 +35,7 @@ __global__ __launch_bounds__(T::kThreads, T::kBlocks) void multiply(Plan p) {
     if (buffer.address == Buffer().address + T::kStages * T::kStageBytes) buffer = {};
   };
 
+  prefetch_weights(p, p.terms);
   await_inputs();
 #pragma unroll 1
   for (int stage = 0; stage < T::kStages - 1; ++stage, advance(filled)) {
@@ -74,13 +45,13 @@ __global__ __launch_bounds__(T::kThreads, T::kBlocks) void multiply(Plan p) {
     }
     end_stage();
   }
-  constexpr int kEights = T::kColumns / 8, kRowsApart = T::kThreads / kEights;
-  unsigned own_column = threadIdx.x % kEights * 8, column = first_column + own_column;
-  bool has_column = column < unsigned(p.columns) && threadIdx.x < kEights * kRowsApart;
-  Eight bias = has_column ? load_eight(p.bias + column) : Eight{};
+  auto pixel_of = [&](unsigned row) { return first_row + row < p.rows ? int(first_row + row) : -1; };
+  Finisher<T::kRows, T::kColumns, T::kThreads, decltype(pixel_of)> finisher(p, first_column, pixel_of);
+  constexpr bool kStartsEarly = finisher.kCanStartEarly && T::kBlocks <= 4 && std::is_same_v<Rows, Windows<T>>;
+  if (kStartsEarly) finisher.start_loads();
 
   constexpr int kTurns = T::kDepth / 16 / T::kSlices;
-  unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32, slice = warp / (T::kWarpsDown * T::kWarpsAcross);
+  unsigned warp = threadIdx.x / 32, slice = warp / (T::kWarpsDown * T::kWarpsAcross);
   unsigned warp_row = warp % T::kWarpsDown * 16 * T::kSquaresDown;
   unsigned warp_column = warp / T::kWarpsDown % T::kWarpsAcross * 16 * T::kSquaresAcross;
   unsigned left = Buffer::lane_in_rows(warp_row, slice * kTurns);
@@ -108,42 +79,25 @@ __global__ __launch_bounds__(T::kThreads, T::kBlocks) void multiply(Plan p) {
     }
   }
 
-  // By way of shared memory, each thread gets eight neighbouring sums from every slice.
-  unsigned row = threadIdx.x / kEights, end = has_column ? min(T::kRows, p.rows - first_row) : 0;
-  Shortcut next;
-  if (p.shortcut.data && row < end) next.load(p, {p, first_row + row, column});
+  if (!kStartsEarly) finisher.start_loads();
   await_stages<0>();
-  auto parts = reinterpret_cast<float (*)[T::kRows][T::kPitch]>(shared_memory);
+  SharedSums<T::kColumns> parts{reinterpret_cast<float*>(shared_memory)};
 #pragma unroll
-  for (int i = 0; i < 2 * T::kSquaresDown; ++i) {
+  for (int i = 0; i < T::kSquaresDown; ++i) {
 #pragma unroll
     for (int j = 0; j < 2 * T::kSquaresAcross; ++j) {
-      const float* pair = sums[i / 2][j] + i % 2 * 2;
-      float* to = &parts[slice][warp_row + 8 * i + lane / 4][warp_column + 8 * j + lane % 4 * 2];
-      *reinterpret_cast<float2*>(to) = {pair[0], pair[1]};
+      parts.put(slice * T::kRows + warp_row + 16 * i, warp_column / 8 + j, sums[i][j]);
     }
   }
   __syncthreads();
-#pragma unroll 1
-  for (; row < end; row += kRowsApart) {
-    Eight y = bias;
+  finisher.finish([&](auto& y, auto& rows) {
 #pragma unroll
     for (int other = 0; other < T::kSlices; ++other) {
-      Eight part = load_eight(&parts[other][row][own_column]);
-      for_eight([&](int i) { y.of[i] += part.of[i]; });
+      finisher.for_rows([&](int i) { parts.add(y[i], parts.address(other * T::kRows + rows[i], finisher.eight())); });
     }
-    if (p.shortcut.data && !p.adds_last) next.add_to(p, y);
-    activate(y, p.form);
-    if (p.shortcut.data) {
-      if (p.adds_last) next.add_to(p, y);
-      if (row + kRowsApart < end) next.load(p, {p, first_row + row + kRowsApart, column});
-    }
-    Target at(p, first_row + row, column);
-    store_eight(p.result_type, p.y, at.row * p.result_channels.value + at.column, y);
-  }
+  });
 }
 
-int rows_of(const Product& p) { return p.out.batch * p.out.height * p.out.width; }
 int terms_of(const Product& p) {
   return ceil_div(p.channels * p.form.vertical.length * p.form.horizontal.length, 8) * 8;
 }
@@ -161,19 +115,20 @@ struct Choice {
     return std::max(sums_bytes, std::min(stages, stages_of(p)) * stage_bytes);
   }
 
-  // For the busiest multiprocessor, in the time that a value takes to load. The numbers are a fit to timings on an
-  // H200.
-  double cost(const Product& p, int multiprocessors) const {
+  // The numbers are a fit to timings on an H200, for its busiest multiprocessor.
+  double microseconds(const Product& p, int multiprocessors) const {
     int64_t own = ceil_div(blocks(p), multiprocessors), waves = ceil_div(own, blocks_at_once);
-    return (waves + 0.7 * (own - waves)) * stages_of(p) * ((rows + columns + rows * columns / 50.0) * depth + 1000);
+    int gathered = is_planar ? 6 * rows : rows;  // one value at a time
+    double stage = 2.33e-5 * ((gathered + columns + rows * columns / 50.0) * depth + 1000);
+    return 1.19 + 0.93 * waves + (waves + 0.7 * (own - waves)) * stages_of(p) * stage + 1.3e-4 * own * rows * columns;
   }
 
   Plan plan(const Product& p) const {
-    int across = p.form.horizontal.length, side = p.enlargement;
+    int across = p.form.horizontal.length;
     Divisor firsts = is_planar ? across : p.channels, seconds = is_planar ? p.form.vertical.length : across;
     // clang-format off
     return {p, unsigned(rows_of(p)), unsigned(terms_of(p)), stages_of(p), Term(depth, firsts, seconds), firsts, seconds,
-            p.out.width, p.out.height, ceil_div(p.columns, columns), side, p.columns / (side * side)};
+            p.out.height, ceil_div(p.columns, columns)};
     // clang-format on
   }
 };
@@ -203,20 +158,25 @@ const Choice kChoices[] = {
     choice<Tile<16, 64, 256, 1, 2, 4, 2, 2>, PlanarWindows>(),
 };
 
-const Choice& fastest(const Product& p) {
-  int device = 0, multiprocessors = 1;
-  cudaGetDevice(&device), cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
-  auto cost = [&](const Choice& c) { return c.is_planar == bool(p.is_planar) ? c.cost(p, multiprocessors) : INFINITY; };
+const Choice& fastest(const Product& p, int count) {
+  auto time = [&](const Choice& c) { return c.is_planar == bool(p.is_planar) ? c.microseconds(p, count) : INFINITY; };
   return *std::min_element(std::begin(kChoices), std::end(kChoices),
-                           [&](auto& a, auto& b) { return cost(a) < cost(b); });
+                           [&](auto& a, auto& b) { return time(a) < time(b); });
 }
 
 }  // namespace
 
 cudaError_t product(const Product& p, int32_t tile, cudaStream_t stream) {
   int longest = std::max(p.form.vertical.length, p.form.horizontal.length);
-  if (tile >= int(std::size(kChoices)) || longest > kLongestWindow) return cudaErrorInvalidValue;
-  const Choice& chosen = tile < 0 ? fastest(p) : kChoices[tile];
+  if (longest > kLongestWindow) return cudaErrorInvalidValue;
+  if (int variant = tile - int(std::size(kChoices)); variant >= 0)
+    return product_on_hopper(p, variant, INFINITY, stream);
+  int count = multiprocessors();
+  const Choice& chosen = tile < 0 ? fastest(p, count) : kChoices[tile];
+  if (tile < 0) {
+    cudaError_t status = product_on_hopper(p, -1, chosen.microseconds(p, count), stream);
+    if (status != cudaErrorNotSupported) return status;
+  }
   if (chosen.is_planar != bool(p.is_planar)) return cudaErrorNotSupported;
   return launch(chosen.kernel, chosen.blocks(p), chosen.threads, chosen.shared_bytes(p), chosen.plan(p), stream);
 }

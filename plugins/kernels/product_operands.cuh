@@ -3,6 +3,7 @@
 // Working out addresses can cost more than the product. So each copy takes one test and one multiplication.
 #pragma once
 
+#include "product_ending.cuh"
 #include "tensor_cores.cuh"
 
 namespace torch2trt {
@@ -16,12 +17,12 @@ struct Term {
 };
 
 // A product, with what the host can work out for its tiles.
-struct Plan : Product {
+struct Plan : Ending {
   unsigned rows, terms;
   int stages;
   Term step;                // from one stage to the next
   Divisor firsts, seconds;  // of a term's digits
-  Divisor width, height, tiles_across, side, result_channels;
+  Divisor height, tiles_across;
 
   __device__ void advance(Term& term) const {
     term.first += step.first, term.second += step.second, term.third += step.third;

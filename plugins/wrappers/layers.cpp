@@ -253,4 +253,9 @@ PluginRegistrar<Creator<LayerNormOp>> layer_norm_registrar;
 PluginRegistrar<Creator<AttentionOp>> attention_registrar;
 
 }  // namespace
+
+extern "C" __attribute__((visibility("default"))) int32_t torch2trt_multiplies_on_hopper() {
+  return multiplies_on_hopper();
+}
+
 }  // namespace torch2trt

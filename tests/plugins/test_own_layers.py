@@ -329,9 +329,14 @@ class TestTheChoice:
         assert len(added) == count
 
     @pytest.mark.filterwarnings("ignore:This engine uses")
-    def test_by_default_a_large_model_gives_them_all_but_its_large_convolutions(self, added):
+    @pytest.mark.parametrize(("is_hopper", "windows"), [(False, [1]), (True, [3, 1])])
+    def test_by_default_a_large_model_gives_them_its_large_convolutions_only_on_hopper(
+        self, added, monkeypatch, is_hopper, windows
+    ):
+        monkeypatch.setattr(choice, "_multiprocessors", lambda: 8)
+        monkeypatch.setattr(choice, "_multiplies_on_hopper", lambda env: is_hopper)
         matching(nn.Sequential(conv(64, 64), conv(64, 8, 1)), torch.randn(1, 64, 64, 64), plugins=None)
-        assert [settings.vertical_length for settings in added] == [1]
+        assert [settings.vertical_length for settings in added] == windows
 
 
 def moved(x, pick):

@@ -34,7 +34,8 @@ class Unavailable(Exception):
 class Library(NamedTuple):
     path: Path
     digest: str
-    offer_int64: Any = None  # the library of version 1.0.0 has none
+    offer_int64: Any = None  # the library of version 1.0.0 has neither of these functions
+    multiplies_on_hopper: Any = None
 
 
 class _Offer(ctypes.Structure):
@@ -122,7 +123,8 @@ def load(names: Collection[str] = KINDS) -> Library:
                 ) from error
             if not any(map(creator, KINDS)):
                 raise Unavailable(f"{path} is for another TensorRT. Build it again ({BUILD_COMMAND})")
-            _loaded.append(Library(path, digest, getattr(handle, "torch2trt_offer_int64", None)))
+            functions = (getattr(handle, f"torch2trt_{name}", None) for name in Library._fields[2:])
+            _loaded.append(Library(path, digest, *functions))
     if missing := [name for name in names if not creator(name)]:
         cure = f"Build it again, or unset {VARIABLE}" if os.environ.get(VARIABLE) else f"Run: {BUILD_COMMAND}"
         raise Unavailable(f"{_loaded[0].path} is from an earlier torch2trt, and lacks {', '.join(missing)}. {cure}")
