@@ -377,10 +377,15 @@ def test_a_model_that_makes_tiny_values_large_again_keeps_them(name):
         assert_near_eager(converted, model, on_device(floats(*SHAPE) * scale))
 
 
-def test_biases_of_zero_drown_nothing():
-    model = as_module(Net(INVARIANT_TO_SCALE["unit vectors"], body=stack(1, 1)))
-    for layer in model.body[::2]:
-        nn.init.zeros_(layer.bias)
+def with_biases_up_to(largest, body):
+    for layer in body[::2]:
+        nn.init.uniform_(layer.bias, -largest, largest)
+    return body
+
+
+@pytest.mark.parametrize("largest", [0, 2e-8, 1e-6])
+def test_tiny_biases_drown_nothing(largest):
+    model = as_module(Net(INVARIANT_TO_SCALE["unit vectors"], body=with_biases_up_to(largest, stack(1, 1))))
     converted = convert(model, floats(*SHAPE), fp16_mode=True)
     assert_near_eager(converted, model, on_device(floats(*SHAPE) * 1e-8))
 
@@ -391,8 +396,9 @@ def test_biases_of_zero_drown_nothing():
         lambda: Net(lambda x, body: F.normalize(body(x)).argmax(1), body=stack(1, 1)),
         lambda: without_biases(stack(1, 1)),
         lambda: Net(lambda x, a, faint: a(x) + faint(x), a=stack(1), faint=without_biases(stack(1e-3, 1e-3))),
+        lambda: with_biases_up_to(1e-7, stack(1, 1)),
     ],
-    ids=["drowned in biases", "left small", "beside larger ones"],
+    ids=["drowned in biases", "left small", "beside larger ones", "biases"],
 )
 def test_tiny_values_that_do_no_harm_stay_in_half_precision(make):
     assert set(convolution_types(convert(make(), floats(*SHAPE), fp16_mode=True, widen_sums=False))) == {trt.float16}

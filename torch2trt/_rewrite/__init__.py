@@ -94,8 +94,8 @@ def _scale(r: Rewriting) -> Rewriting:
 
 
 def _choose_precisions(r: Rewriting) -> Rewriting:
-    beyond_half = r.env.safeguards.beyond_half
-    return replace(r, graph=with_precisions(r.graph, r.in_half, r.is_kept, r.to_widen, beyond_half, r.exact))
+    beyond_half, is_first = r.env.safeguards.beyond_half, r.env.options.has_first_layers
+    return replace(r, graph=with_precisions(r.graph, r.in_half, r.is_kept, r.to_widen, beyond_half, r.exact, is_first))
 
 
 def _mark_for_int8(r: Rewriting) -> Rewriting:

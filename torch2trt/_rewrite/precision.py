@@ -15,6 +15,7 @@ from .._ir.limits import peak
 from .._ir.registry import Precision, precision_of, uncast_operands
 from .._ir.schemas import scalar_operands
 from .._ir.sizes import Size
+from .scaling import WEIGHTED
 
 _HALF = torch.finfo(torch.float16)
 
@@ -26,6 +27,7 @@ def with_precisions(
     to_widen: Collection[Location],
     beyond_half: Collection[int],
     exact: Collection[int] = (),
+    has_first_layers: bool = False,
 ) -> Graph:
     """Nodes that are kept stay in float32, as do those whose origins are in `beyond_half` or `exact`."""
     nodes = [replace(node, is_exact=node.origin in exact) for node in graph.nodes]
@@ -36,7 +38,8 @@ def with_precisions(
     for place, node in enumerate(nodes):
         kind = precision_of(node.op)
         is_bfloat16 = _computes_with(node, torch.bfloat16)  # its range is beyond half's, and TF32 holds it exactly
-        node.precision = _choose(node, kind, in_half, fp16_mode and not (node.is_kept or is_bfloat16))
+        may_be_half = fp16_mode and not (node.is_kept or is_bfloat16)
+        node.precision = _choose(node, kind, in_half, may_be_half, None if has_first_layers else _bias_of(node))
         if node.origin in beyond_half and kind is not Precision.EAGER and node.is_half:
             node.precision = torch.float32
         if node.precision == torch.float16:
@@ -63,14 +66,22 @@ def needing_all_of_float32(graph: Graph) -> frozenset[int]:
 def with_weights_beyond_half(graph: Graph) -> frozenset[int]:
     """The origins of the nodes with float32 weights that are too large or too small for half precision."""
     weights = ((node, x) for node in graph.nodes for x in node.inputs if x.is_learned and x.constant is not None)
-    return frozenset(node.origin for node, x in weights if x.dtype == torch.float32 and not _constant_fits_half(x))
+    unfit = (node for node, x in weights if x.dtype == torch.float32 and not _constant_fits_half(x, _bias_of(node)))
+    return frozenset(node.origin for node in unfit)
+
+
+def _bias_of(node: Node) -> Value | None:
+    place = WEIGHTED.get(node.op, ())[2:]
+    return node.args[place[0]] if place else None
 
 
 def _computes_with(node: Node, *dtypes: torch.dtype) -> bool:
     return any(x.dtype in dtypes and x.constant is None for x in (*node.inputs, *node.outputs))
 
 
-def _choose(node: Node, kind: Precision | None, in_half: set[Value], fp16_mode: bool) -> torch.dtype | None:
+def _choose(
+    node: Node, kind: Precision | None, in_half: set[Value], fp16_mode: bool, bias: Value | None
+) -> torch.dtype | None:
     uncast = uncast_operands(node)
     floats = [value for value in node.inputs if value.dtype.is_floating_point and value not in uncast]
     if kind in (None, Precision.EAGER) or not floats:
@@ -89,7 +100,7 @@ def _choose(node: Node, kind: Precision | None, in_half: set[Value], fp16_mode: 
         # A table that was not learned is a grid, a set of anchors or a norm's statistics.
         if any(not value.is_learned and value.shape and value.dtype != torch.float16 for value in constants):
             return torch.float32
-    return torch.float16 if all(map(_constant_fits_half, constants)) else torch.float32
+    return torch.float16 if all(_constant_fits_half(x, bias) for x in constants) else torch.float32
 
 
 def _scalar_fits_half(number: float | Size) -> bool:
@@ -98,6 +109,8 @@ def _scalar_fits_half(number: float | Size) -> bool:
     return number == 0 or not math.isfinite(number) or _HALF.tiny <= abs(number) <= _HALF.max
 
 
-def _constant_fits_half(value: Value) -> bool:
+def _constant_fits_half(value: Value, bias: Value | None) -> bool:
+    """A product's bias may be tiny, as a folded norm's often is. It loses no more than rounding the result does."""
     assert value.constant is not None
-    return _scalar_fits_half(peak(value.constant))
+    largest = peak(value.constant)
+    return _scalar_fits_half(largest) or (value is bias and largest < _HALF.tiny)

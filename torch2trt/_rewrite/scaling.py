@@ -14,7 +14,7 @@ from .._ir.safeguards import is_users
 
 aten: Any = torch.ops.aten
 # The places of the operand, the weight and the bias.
-_WEIGHTED = {aten.convolution.default: (0, 1, 2), aten.addmm.default: (1, 2, 0), aten.mm.default: (0, 1)}
+WEIGHTED = {aten.convolution.default: (0, 1, 2), aten.addmm.default: (1, 2, 0), aten.mm.default: (0, 1)}
 _NAMES = (
     "relu leaky_relu neg abs clone detach alias expand view _unsafe_view permute t transpose squeeze unsqueeze slice "
     "select split split_with_sizes unbind cat stack flip roll repeat pixel_shuffle pixel_unshuffle reflection_pad1d "
@@ -27,9 +27,9 @@ _OF_THE_FIRST, _OF_BOTH = frozenset(_NAMES.split()), ("add", "sub", "maximum", "
 
 def absorbs_scales(node: Node) -> bool:
     """A product with constant weights takes any scale, and gives any other."""
-    if node.op not in _WEIGHTED or not _is_plain(node):
+    if node.op not in WEIGHTED or not _is_plain(node):
         return False
-    return [x for x in node.inputs if x.constant is None] == [node.args[_WEIGHTED[node.op][0]]]
+    return [x for x in node.inputs if x.constant is None] == [node.args[WEIGHTED[node.op][0]]]
 
 
 def scaling_places(node: Node) -> tuple[int, ...]:
@@ -77,7 +77,7 @@ def scaled(graph: Graph, scales: Mapping[int, float], dtype: torch.dtype | None 
         given = {scale_of.get(x, 1) for x in node.inputs if x.constant is None}
         if absorbs_scales(node):
             scale = scales.get(node.origin, 1)
-            factors = dict(zip(_WEIGHTED[node.op][1:], (scale / given.pop(), scale)))
+            factors = dict(zip(WEIGHTED[node.op][1:], (scale / given.pop(), scale)))
         elif len(given) == 1 and (places := scaling_places(node)):
             scale = given.pop()
             factors = dict.fromkeys(places, scale)
