@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import torch2trt
-from support import Net, assert_same, convert, layer_types, needs_half, on_device, runner
+from support import Net, as_module, assert_same, convert, layer_types, needs_half, on_device, runner
 from support.in_a_plugins_place import placeholders
 from support.machine import HAS_GPU
 from support.qdq import in_int8
@@ -77,7 +77,7 @@ def with_whole_weights(function, **members):
     model = Net(function, **members)
     for weight in model.parameters():
         weight.data.copy_(torch.randint(-2, 3, weight.shape))
-    return on_device(model)
+    return as_module(model)
 
 
 def whole(*shape):
@@ -198,11 +198,12 @@ def test_bytes_pass_through_an_island_of_a_half_model(builds, monkeypatch):
 
 @pytest.mark.backend
 class TestHalfInEager:
-    def converted(self, builds, model, *inputs):
+    def converted(self, builds, model, *inputs, islands=1):
         converted = convert(model, *inputs, plugins=None)
         assert "precision: half" in repr(converted) and "CONVOLUTION" in layer_types(converted)
-        (inner,) = builds[-1]
-        assert not any(layer.get_output(0).dtype.name == "HALF" for layer in _trt.layers_of(inner) if layer.num_outputs)
+        assert len(builds[-1]) == islands
+        layers = (layer for inner in builds[-1] for layer in _trt.layers_of(inner) if layer.num_outputs)
+        assert not any(layer.get_output(0).dtype.name == "HALF" for layer in layers)
         return runner(converted)
 
     def test_a_detector(self, builds):
@@ -218,7 +219,7 @@ class TestHalfInEager:
 
         model = with_whole_weights(forward, head=conv(), origin=torch.full((2,), 3000.0)).half()
         images = whole(4, 1, 8, 6, 6).half()
-        run = self.converted(builds, model, images[0])
+        run = self.converted(builds, model, images[0], islands=0 if HAS_GPU else 1)  # the NMS plugin needs no loop
         for x in (*images, images[0] * 0):
             assert_same(run(x), model(x), 0)
 

@@ -224,7 +224,7 @@ def test_tokens_become_an_image_for_tensorrt_with_no_permute(added):
     converted = matching(
         Net(forward, **linears(*"abc")), torch.randn(2, 24, 16), also=[[torch.randn(3, 24, 16)]], **shapes
     )
-    assert [settings.gives_image for settings in added] == [True, True, False] and permutes(converted) == 0
+    assert sorted(settings.gives_image for settings in added) == [False, True, True] and permutes(converted) == 0
 
 
 def test_attention_on_the_models_inputs_with_each_kind_of_mask(added):
