@@ -157,6 +157,8 @@ def segmenter(name, size):
     for place, layer in body.named_modules():
         if place.endswith(".bn3"):  # the end of a residual branch
             nn.init.constant_(layer.weight, 0.25)
+        if getattr(layer, "use_res_connect", False):
+            nn.init.constant_(layer.block[-1][1].weight, 0.1)
         if isinstance(layer, torchvision.models.segmentation.deeplabv3.ASPPPooling):
             layer[2] = nn.Identity()  # four images' averages are too alike to settle this norm
     return on_images(Model(body, labels), size, differing_labels, suits_upstream=True)

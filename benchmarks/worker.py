@@ -85,6 +85,7 @@ def clock(name, contender):
 def profile(name, contender):
     """Each kernel of a call, with the microseconds from the end of the one before it to its own end."""
     function, examples = ready[name, contender]
+    timing.with_a_synchronise(function, *examples[-1])  # until it replays a graph again
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         for _ in range(PROFILED_CALLS):
             function(*examples[-1])
