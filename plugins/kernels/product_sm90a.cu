@@ -11,9 +11,6 @@
 #include "hopper.cuh"
 #endif
 
-extern "C" {
-double torch2trt_theta = 1.8;
-}
 namespace torch2trt {
 namespace {
 
@@ -274,9 +271,9 @@ struct Variant {
     blocks = boxes_in(p.out, box) * ceil_div(p.columns, tile.columns) * slices;
     image_bytes = (tile.rows + extra_lines * kTallWidth) * 2 * tile.depth;
     slot_bytes = image_bytes + taps * tile.columns * 2 * tile.depth;
-    // Half a multiprocessor leaves room for another block, or for the next kernel's start. But blocks that start early
-    // can end up in pairs while other multiprocessors idle, which costs long sums more.
-    is_alone = blocks <= p.multiprocessors && own_stages * stage_microseconds() > torch2trt_theta;
+    // Half a multiprocessor leaves room for another block. Where each could have one to itself it takes more, since
+    // blocks that start early would otherwise end up in pairs.
+    is_alone = blocks <= p.multiprocessors;
     slots = slots_in(2);
     if (is_alone || slots < std::min(2, own_stages)) slots = slots_in(1);
     suits = slices <= stages && slots >= std::min(2, own_stages) && blocks <= INT32_MAX;
@@ -303,7 +300,8 @@ struct Variant {
     int at_once = std::min(tile.blocks_at_once, kSharedBytes / (shared_bytes() + 4 * tile.rows + kReservedBytes));
     int64_t own = ceil_div(blocks, p.multiprocessors), waves = ceil_div(own, at_once);
     double joining = slices == 1 ? 0 : slices == 2 ? 0.52 : 0.52 + 0.67 * own;
-    return 1.2 + 0.77 * waves + own * (own_stages * stage_microseconds() + 1.56e-4 * tile.rows * tile.columns) +
+    double wave = tile.blocks_at_once > 1 ? 0.77 : 2.2;  // no other block works while a lone one starts and ends
+    return 1.2 + wave * waves + own * (own_stages * stage_microseconds() + 1.56e-4 * tile.rows * tile.columns) +
            joining;
   }
 
