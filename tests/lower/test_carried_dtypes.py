@@ -9,6 +9,7 @@ import torch2trt
 from support import (
     DEVICE,
     Net,
+    as_module,
     assert_matches_eager,
     assert_points_at,
     assert_same,
@@ -192,9 +193,30 @@ def test_float64_whose_rounding_decides_a_step_of_whole_numbers_is_refused(name)
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_a_float_input_is_taken_for_whole_numbers_whatever_its_sample_holds(dtype):
-    for sample in ([1, 2], [1, 1], [1.5, 2.5]):
-        assert "needs float64 to round" in refusal(TIED["truncated"], torch.tensor(sample, dtype=dtype))
+    assert "needs float64 to round" in refusal(TIED["truncated"], torch.tensor([1.5, 200.5], dtype=dtype))
+    for sample in ([1, 1], [1.5, 2.5]):
+        run = runner(assert_matches_eager(TIED["truncated"], torch.tensor(sample, dtype=dtype)))
+        with pytest.raises(OverflowError):
+            run(on_device(torch.tensor([90, 1], dtype=dtype)))
     assert_matches_eager(lambda x: (x.double() * 10).long(), torch.tensor([1.53, 2.57], dtype=dtype))
+
+
+def test_a_normalised_image_is_made_pixels_again_in_float64():
+    model = lambda x: ((x.double() * 0.224 + 0.456) * 255).round().clamp(0, 255).byte()  # noqa: E731
+    assert_matches_eager(model, floats(3, 8))
+
+
+def test_a_large_image_may_have_near_ties_where_it_is_rounded_in_float64():
+    model, x = as_module(lambda x: ((x.double() + 1) * 127.5).round().float() / 255), on_device(torch.rand(3, 224, 224))
+    assert (((x + 1) * 127.5).round() != ((x.double() + 1) * 127.5).round()).any()
+    with checked_conversions():
+        errors = (runner(convert(model, x))(x) - model(x)).abs() * 255
+    assert errors.max() < 1.01 and (errors > 0.01).sum() < 30
+
+
+def test_whole_numbers_that_are_made_of_a_small_float_input_are_tried_too():
+    model = lambda x: ((x * 128).floor().double() * 0.7).long()  # noqa: E731
+    assert "needs float64 to round" in refusal(model, torch.tensor([0.1, 0.2]))
 
 
 def test_a_large_result_may_not_have_many_ties():

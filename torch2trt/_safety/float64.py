@@ -6,7 +6,7 @@ The graph runs both ways in PyTorch. They are compared where the float64 values 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 import torch
 
@@ -19,17 +19,19 @@ from .._ir.graph import Graph, Node, Value
 from .._ir.limits import Limit, peak
 from .._ir.schemas import scalar_operands
 from .._numerics import Rounding, differs
+from .._numerics.decisions import ROUNDINGS
 from .._numerics.eager import as_in_an_engine, unless_eager_rejects
 from .._numerics.full_float32 import full_float32
 from .._numerics.simulation import varied_runs
 from .._numerics.tolerances import Scales
 from . import ops, roles
-from .whole_numbers import first_tie
+from .whole_numbers import Tie, first_tie
 
 _FLOAT32 = torch.finfo(torch.float32)
 _LARGEST = 2.0**24  # beyond it, float32 cannot even count
 _RUNGS = [4.0**power for power in range(13)]
 _VALUES_PER_NEAR_TIE = 1000
+_DRAWN_UP_TO = 2.0**18 - 1  # of the whole numbers that are tried. Its halves pass through 255
 _CROWDING = 128  # of the values' size to their spread
 _CHOOSERS = ("amax", "amin", "max", "min", "topk", "sort")
 _ADVICE = (
@@ -57,14 +59,41 @@ def with_float64_limits(graph: Graph, captured: Capture, limits: dict[int, Limit
         if any(_differs_on(graph, captured, moved) for moved in _moved(run, numbers, rung)):
             break
         room = rung
-    found = dict(limits)
+    found, floats = dict(limits), {}
     for number in numbers:
         x, limit = run.inputs[number], limits.get(number, Limit(_FLOAT32.max))
         seen = max(peak(x), peak(sample.inputs[number]) if is_varied([sample.inputs[number]]) else 0)
         magnitude = min(seen + (room if is_scalable else seen / 2), limit.magnitude, max(_LARGEST, seen))
         if x.is_floating_point() or magnitude < torch.iinfo(x.dtype).max:
             found[number] = replace(limit, magnitude=magnitude, is_for_float64=True)
-    return found
+        if x.is_floating_point():
+            floats[number] = min(seen, magnitude)
+    return _below_ties(graph, captured, found, floats)
+
+
+def _below_ties(
+    graph: Graph, captured: Capture, limits: dict[int, Limit], seen: Mapping[int, float]
+) -> dict[int, Limit]:
+    """Whatever a float input's sample holds, a call may bring pixels. Its limit ends before any that would be tied."""
+    most = {n: limits[n].magnitude for n in seen}
+    while most and (tie := _tie(graph, captured, most)):
+        if most == seen:
+            raise _refusal_of(tie)
+        top = min(max(most[n] for n in seen if most[n] > seen[n]), _DRAWN_UP_TO)
+        most = {n: max(seen[n], min(most[n], top // 2)) for n in seen}
+    return {**limits, **{n: replace(limits[n], magnitude=most[n]) for n in most}}
+
+
+def _tie(graph: Graph, captured: Capture, most: Mapping[int, float]) -> Tie | None:
+    whole = {graph.inputs[number]: magnitude for number, magnitude in most.items()}
+    return first_tie(graph, captured.symbols.ranges, captured.runs[0].lengths, _VALUES_PER_NEAR_TIE, whole)
+
+
+def _refusal_of(tie: Tie) -> ConversionError:
+    return ConversionError(
+        f"{tie.node} needs float64 to round some whole numbers {tie.node.location.with_source()}\n"
+        f"It gives {tie.in_float32} in float32 and {tie.in_eager} in float64. {_ADVICE_FOR_TIES}"
+    )
 
 
 def _ends(graph: Graph) -> list[Value]:
@@ -100,12 +129,8 @@ def _check_samples(graph: Graph, captured: Capture, numbers: Sequence[int]) -> N
             first = _differs_on(everything, captured, run)[0]
             node = next(node for node in graph.nodes if first in node.outputs)
             raise _refusal(node, f"needs more than float32's precision or range on {run.label}")
-    whole = [x for x in graph.inputs if x.dtype.is_floating_point]  # whatever the sample, a call may bring pixels
-    if tie := first_tie(graph, captured.symbols.ranges, captured.runs[0].lengths, _VALUES_PER_NEAR_TIE, whole):
-        raise ConversionError(
-            f"{tie.node} needs float64 to round some whole numbers {tie.node.location.with_source()}\n"
-            f"It gives {tie.in_float32} in float32 and {tie.in_eager} in float64. {_ADVICE_FOR_TIES}"
-        )
+    if tie := _tie(graph, captured, {}):
+        raise _refusal_of(tie)
     for number in numbers:
         x = captured.runs[0].inputs[number]
         if x.element_size() > 2 and x.dtype != torch.float32 and peak(x) > _LARGEST:
@@ -158,14 +183,32 @@ def _differs_on(graph: Graph, captured: Capture, run: Run) -> list[Value]:
     def narrowed(tree: Any) -> Any:
         return map_leaves(torch.Tensor, lambda x: x.float() if x.dtype == torch.float64 else x, tree)
 
+    rounded: dict[Node, torch.Tensor] = {}
+
+    def noted(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Any:
+        if node.op_name in ROUNDINGS and results[0].dtype == torch.float64:
+            rounded[node] = results[0].float()
+        return as_in_an_engine(node, args, results)
+
     def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Any:
-        return narrowed(as_in_an_engine(node, args, results))
+        results = narrowed(as_in_an_engine(node, args, results))
+        want = rounded.pop(node, None)
+        return [want] if want is not None and _are_near_ties(results[0], want) else results
 
     call = graph, run.inputs, run.lengths, captured.custom_calls
     with unless_eager_rejects(), full_float32(), IndexGuard():  # type: ignore[no-untyped-call]
-        pairs = zip(run_graph(*call, after, lambda node, args: narrowed(args)), run_graph(*call, as_in_an_engine))
+        wanted = run_graph(*call, noted)
+        pairs = zip(run_graph(*call, after, lambda node, args: narrowed(args)), wanted)
         return [y for y, (got, want) in zip(graph.outputs, pairs) if not _agree(got, want)]
     return []
+
+
+def _are_near_ties(got: torch.Tensor, want: torch.Tensor) -> bool:
+    """Whether only a few values were rounded to the next whole number, as some in any large image are."""
+    if got.shape != want.shape:
+        return False
+    steps = (got - want)[differs(got, want)].abs()
+    return len(steps) <= want.numel() // _VALUES_PER_NEAR_TIE and bool((steps == 1).all())
 
 
 def _agree(got: torch.Tensor, want: torch.Tensor) -> bool:

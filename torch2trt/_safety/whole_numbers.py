@@ -8,7 +8,7 @@ numbers alone gets a pool of the values that it may hold, and the ops run on tho
 from __future__ import annotations
 
 import math
-from typing import Any, Collection, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import torch
 
@@ -40,9 +40,12 @@ class _Pool(NamedTuple):
 
 
 def first_tie(
-    graph: Graph, ranges: AxisRanges, lengths: Lengths, most_values: int, whole: Collection[Value]
+    graph: Graph, ranges: AxisRanges, lengths: Lengths, most_values: int, whole: Mapping[Value, float]
 ) -> Tie | None:
-    """In a result of `most_values` values or more, one in that many may be tied. `whole` floats count as integers."""
+    """In a result of `most_values` values or more, one in that many may be tied.
+
+    The floats in `whole` count as integers, up to those magnitudes.
+    """
 
     def is_small(y: Value) -> bool:
         shape = (evaluate(n, {**dict.fromkeys(ranges.bounds, 1), **lengths}) for n in y.shape)
@@ -68,7 +71,7 @@ def _is_a_step(node: Node) -> bool:
 
 
 class _Trial:
-    def __init__(self, ranges: AxisRanges, whole: Collection[Value]) -> None:
+    def __init__(self, ranges: AxisRanges, whole: Mapping[Value, float]) -> None:
         self._ranges, self._whole = ranges, whole
         self._pools: dict[Value, _Pool] = {}
         self._lengths: dict[str, Any] = {}
@@ -162,7 +165,7 @@ class _Trial:
             places = torch.randint(x.constant.numel(), (2, _DRAWS), generator=self._generator, device="cpu")
             self._set(x, _of(x.constant.detach().cpu().flatten()[places]))
         elif x in self._whole:
-            self._set(x, self._drawn(_DRAWS))
+            self._set(x, self._drawn(self._whole[x]))
         elif not x.dtype.is_floating_point:
             self._set(x, self._drawn(1 if x.dtype == torch.bool else torch.iinfo(x.dtype).max))
         return self._pools.get(x)
