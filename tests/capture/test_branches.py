@@ -646,16 +646,23 @@ def test_a_short_time_limit_is_refused(is_late):
     assert_points_at(message, "lambda start")
 
 
-def test_a_time_limit_that_eager_nears_at_its_greatest_shape_is_refused(monkeypatch):
-    monkeypatch.setattr("torch2trt._capture.hidden_state.search._SPARE_SECONDS", 29.9)
+@pytest.mark.parametrize(("before", "within", "is_late"), [(0, 0.11, True), (0.11, 0, False)])
+def test_a_time_limit_is_refused_only_if_eager_overruns_it_at_some_shape(monkeypatch, before, within, is_late):
+    monkeypatch.setattr("torch2trt._capture.hidden_state.search._LEAST_SECONDS", 0)
     slow_shapes = [(4, 3)]
 
     def refine(x):
+        time.time()  # as for a log
+        time.sleep(before * slow_shapes.count(x.shape))
         start = time.time()
-        time.sleep(0.11 * slow_shapes.count(x.shape))
-        return x if time.time() - start > 30 else x * 2
+        time.sleep(within * slow_shapes.count(x.shape))
+        return x if time.time() - start > 0.1 else x * 2
 
-    assert "a time limit of 30 s" in refusal(refine, floats(1, 3), max_batch_size=4)
+    if is_late:
+        assert "runs late" in refusal(refine, floats(1, 3), max_batch_size=4)
+    else:
+        with pytest.warns(UserWarning, match="leaves out the time limit"):
+            convert(refine, floats(1, 3), max_batch_size=4)
 
 
 class Anchored(nn.Module):
@@ -736,3 +743,13 @@ def test_a_detector_with_its_own_shortcuts(fp16_mode):
     corners = torch.rand(30, 2) * 40
     calls = [[torch.cat([corners, corners + 15, torch.linspace(0, top, 30)[:, None]], 1)] for top in (0.6, 0.4, 9)]
     assert_matches_eager(forward, *calls[0], also=calls[1:], fp16_mode=fp16_mode)
+
+
+@pytest.mark.parametrize("summary", [torch.bincount, torch.unique, torch.unique_consecutive])
+def test_a_side_may_count_or_sort_out_the_rows_that_it_has(summary):
+    def model(x):
+        rows = x[x > 0]
+        return summary((rows * 3).long()) if len(rows) else x.new_zeros(1, dtype=torch.int64)
+
+    x = floats(8)
+    assert_matches_eager(model, x, also=[[-x.abs()], [x.abs()], [x / 4]])

@@ -50,12 +50,9 @@ _JOINS = ("cat", "concat", "stack")
 _MOST_JOINED = 64  # of the tensors in a list that was made long on trial, to spare memory
 _RARE_EFFECT = "Only some calls reach this {}(), which acts outside the model, so their results cannot be tried."
 _NO_TIME_LIMIT = "An engine always gives what the model gives when it is on time. It leaves out the time limit"
-_SPARE_SECONDS = 1.0  # a limit with less is part of what the model computes, and no guard against a stall
+_LEAST_SECONDS = 0.99  # a limit below a second is part of what the model computes, and no guard against a stall
 _TIMINGS = 3
-_NEAR_LIMIT = (
-    "The result depends on a time limit of {:.2g} s, and an engine has none. Eager takes {:.2g} s, which leaves less "
-    "than a second to spare."
-)
+_DEPENDS_ON_LIMIT = "The result depends on a time limit of {:.2g} s, and an engine has none."
 _LIMIT_ADVICE = "Raise the limit or remove it, or keep that part outside the converted module."
 _EFFECT_ADVICE = "An engine would never do it. Move it out of the converted module."
 
@@ -68,7 +65,7 @@ def dependence_on_history(
 ) -> Problem | None:
     """`call` runs the sandbox's model, through `call_model`, on tensors like `inputs`. The others are only timed."""
 
-    def search(follows_calculations: bool) -> dict[Location, float]:
+    def search(follows_calculations: bool) -> dict[Location, TimeLimit]:
         with sandbox.eager() as visit:
             return _Search(sandbox, visit, call, inputs, follows_calculations).run()
 
@@ -86,23 +83,26 @@ def dependence_on_history(
         return Problem(what, location or Location(), STATE_ADVICE)
     except CaptureStopped as stop:
         return stop.problem
-    for location, seconds in sorted(time_limits.items(), key=lambda item: item[1])[:1]:
+    for location, limit in time_limits.items():
+        what = _DEPENDS_ON_LIMIT.format(limit.seconds)
+        if limit.seconds < _LEAST_SECONDS:
+            return Problem(f"{what} Only a limit of a second or more is left out.", location, _LIMIT_ADVICE)
         for given in (inputs, *other_inputs):
-            if (taken := _time_taken(sandbox, call, given, seconds - _SPARE_SECONDS)) > seconds - _SPARE_SECONDS:
-                return Problem(_NEAR_LIMIT.format(seconds, taken), location, _LIMIT_ADVICE)
+            if (taken := _time_taken(sandbox, call, given, limit)) > limit.seconds:
+                return Problem(f"{what} Eager takes {taken:.2g} s, and so runs late.", location, _LIMIT_ADVICE)
     for location in time_limits:
         warn_caller(f"{_NO_TIME_LIMIT} {location.with_source()}")
     return None
 
 
 def _time_taken(
-    sandbox: Sandbox, call: Callable[[list[torch.Tensor]], Any], inputs: Sequence[torch.Tensor], enough: float
+    sandbox: Sandbox, call: Callable[[list[torch.Tensor]], Any], inputs: Sequence[torch.Tensor], limit: TimeLimit
 ) -> float:
-    """From eager's first reading of a clock to its last. A slow call is repeated, since the machine may be busy."""
+    """From the limit's first reading of a clock to its last. A slow call is repeated, since the machine may be busy."""
     times: list[float] = []
-    while len(times) < _TIMINGS and min(times, default=math.inf) > enough:
+    while len(times) < _TIMINGS and min(times, default=math.inf) > limit.seconds:
         with sandbox.eager() as visit, files_spared():
-            clocks = visit.chance.clocks = HeldClocks()
+            clocks = visit.chance.clocks = HeldClocks(limit.lines)
             with contextlib.suppress(Exception):  # made-up values may break the model's assertions
                 call([tensor.clone() for tensor in inputs])
         times.append(clocks.longest)
@@ -138,14 +138,14 @@ class _Search:
         self._readings = Readings(self._course)
         self._opaque = OpaqueUses(sandbox, self._course)
         self._chance.on_call, self._chance.clocks = computed, HeldClocks()
-        self._time_limits: dict[Location, float] = {}
+        self._time_limits: dict[Location, TimeLimit] = {}
         self._usual_effects: set[tuple[Location, ...]] = set()
         self._first: tuple[Any, dict[int, Location]] | None = None  # the first call's results and steps
         self._tried: set[Choice | Line] = set()
         self._grown: dict[frozenset[str], Snapshot] = {}  # by what grows in each
 
-    def run(self) -> dict[Location, float]:
-        """Gives the time limits that change the result, in seconds."""
+    def run(self) -> dict[Location, TimeLimit]:
+        """Gives the time limits that change the result."""
         self._explore(_Trial(self._sandbox.snapshot(), is_first_call=True))
         for state in self._grown.values():
             for length in telling_lengths(self._changes.growing(state), state.holders, self._sandbox.code_run()):
@@ -161,8 +161,8 @@ class _Search:
             except Reaches:
                 if not (trial.blame and isinstance(trial.blame.source, TimeLimit)):
                     raise
-                location, seconds = trial.blame.location or Location(), trial.blame.source.seconds
-                self._time_limits[location] = min(seconds, self._time_limits.get(location, seconds))
+                limit = self._time_limits.setdefault(trial.blame.location or Location(), trial.blame.source)
+                limit.tighten(trial.blame.source)
             if not trials:
                 return
         raise Reaches(trials[0].blame or Influence(self._changes.names()))

@@ -15,6 +15,7 @@ from ..._base.errors import Location
 from ..._base.trees import map_leaves
 from ..._ir.graph import Node
 from ..._ir.schemas import VALUE_READS
+from ..distinct import SPELLINGS
 from ..isolation.indices import check_indices
 from ..isolation.scratch import files_spared
 from ..numbers import listed
@@ -66,6 +67,10 @@ class _Answers(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op in SPELLINGS:  # the trace has a mask in each, which is steered like the model's own
+            with self:
+                if (spelled := SPELLINGS[op](*args, **kwargs)) is not None:
+                    return spelled
         if op is aten.nonzero.default:
             args = (self._next_mask(args[0]),)
         elif op is aten.masked_select.default:

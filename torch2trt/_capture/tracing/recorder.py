@@ -26,9 +26,9 @@ from ..._ir.safeguards import is_users
 from ..._ir.schemas import SYMBOLIC, VALUE_READS, acceptable, written_tensors
 from ..._ir.sizes import Size, evaluate
 from .. import tf32
+from ..distinct import SPELLINGS
 from ..patching import patched
 from .counts import FIXED_SHAPE_ADVICE, Masks, counted_result, has_counted_result
-from .distinct import SPELLINGS
 from .lacking_shapes import FAKE_RESULTS
 from .slices import clamped_slice
 from .symbols import Symbols

@@ -8,7 +8,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from ..._ir.counting import BINCOUNT, MOST_BINS
+from .._ir.counting import BINCOUNT, MOST_BINS
 
 aten = torch.ops.aten
 _MOST_COLUMNS = 8  # each costs a sort
