@@ -1,4 +1,5 @@
 # cmake -S plugins -B build [-DTensorRT_ROOT=<folder>] [-DCMAKE_CUDA_ARCHITECTURES=87] && cmake --build build
+# For an H100 or H200, name the architecture 90a.
 cmake_minimum_required(VERSION 3.16)
 project(torch2trt_ops LANGUAGES CXX CUDA)
 
@@ -23,5 +24,5 @@ else()
 endif()
 target_compile_options(torch2trt_ops PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-deprecated-declarations>)
 target_include_directories(torch2trt_ops SYSTEM PRIVATE ${TensorRT_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_link_libraries(torch2trt_ops PRIVATE ${TensorRT_LIBRARY})
+target_link_libraries(torch2trt_ops PRIVATE ${TensorRT_LIBRARY} ${CMAKE_DL_LIBS})
 install(TARGETS torch2trt_ops LIBRARY DESTINATION lib)

@@ -1,6 +1,8 @@
 // What the kernels of layers.h share: eight channels at a time, activations, and the launch.
 #pragma once
 
+#include <mutex>
+
 #include "layers.h"
 #include "numbers.cuh"
 
@@ -147,7 +149,11 @@ cudaError_t launch(void (*kernel)(Arguments), int64_t blocks, int threads, int s
   if (compiled.ptxVersion < 80) return cudaErrorNoKernelImageForDevice;
   if (blocks == 0) return cudaSuccess;
   if (shared_bytes > compiled.maxDynamicSharedSizeBytes) {
-    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+    static std::mutex raising;  // or another thread could lower the limit again
+    std::lock_guard<std::mutex> lock(raising);
+    cudaFuncGetAttributes(&compiled, kernel);
+    int most = std::max(shared_bytes, compiled.maxDynamicSharedSizeBytes);
+    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most);
   }
 #if CUDART_VERSION >= 12030  // an earlier one cannot put an early start in a graph
   cudaLaunchAttribute manner[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},

@@ -1,4 +1,4 @@
-// What happens to a product's finished sums: the shortcut, the activation, and their place in the result.
+// What the two kernels of a product share. That is mostly the way from finished sums to their place in the result.
 #pragma once
 
 #include "tensor_cores.cuh"

@@ -177,6 +177,16 @@ def test_a_gpu_that_nvcc_does_not_know(jetson, gpus, built_for):
     assert [word for word in link if "gencode" in word] == [_compile._gencode(str(built_for))]
 
 
+@pytest.mark.parametrize("gpu, cuda, own", [(90, 13, ["product_sm90a.cu"]), (90, 11, []), (87, 13, [])], ids=str)
+def test_one_kernel_gets_hoppers_own_instructions_where_they_exist(jetson, gpu, cuda, own):
+    jetson.driver = _compile.Driver(13, [gpu])
+    jetson.add_nvcc(cuda=cuda)
+    library.find()
+    calls = [call for call in jetson.calls() if "-gencode=arch=compute_90a,code=sm_90a" in call]
+    assert [Path(call[-3]).name for call in calls] == own
+    assert all("-gencode=arch=compute_90,code=compute_90" in call for call in calls)  # for a later GPU
+
+
 def test_a_library_from_an_image_with_no_gpu_needs_no_compiler_later(jetson):
     jetson.driver = _compile.Driver(0, [])
     __main__.main(["build", "--arch", "sm_87"])

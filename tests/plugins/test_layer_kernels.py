@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from support import kernel_library, layer_library
 from torch2trt._trt.plugins import layer_specification
 from torch2trt._trt.plugins.settings import ACTIVATIONS, Attention, Depthwise, LayerNorm, Product
+from torch2trt.plugins import _compile
 
 pytestmark = pytest.mark.gpu
 seeds = pytest.mark.parametrize("seed", range(4))
@@ -108,6 +109,12 @@ def test_linear_layers_and_transposed_convolutions(kernels, seed):
         weights = noise(side * side * pick.choice([8, 48, 136]), channels, scale=channels**-0.5)
         form = {"channels": channels, "enlargement": side, "activation": pick.randrange(len(ACTIVATIONS))}
         assert_right(kernels, *with_an_ending(pick, form, [noise(*rows, channels)], weights))
+
+
+def test_the_tiles_include_hoppers_on_that_gpu(kernels):
+    if _compile.cuda_major(_compile.find_nvcc()) < 13:
+        pytest.skip("this nvcc may be too old for them")
+    assert kernels.multiplies_on_hopper() == (torch.cuda.get_device_capability() == (9, 0))
 
 
 def test_a_sum_may_pass_halfs_range_on_its_way(kernels):

@@ -36,6 +36,7 @@ def library(architecture):
     kernels = ctypes.CDLL(str(compiled(architecture)))
     kernels.topk_workspace.restype = c_size_t
     kernels.nms_workspace.restype = c_size_t
+    kernels.multiplies_on_hopper.restype = c_bool
     return kernels
 
 
