@@ -88,6 +88,17 @@ def test_values_between_products_are_scaled_and_stay_in_half(safeguards):
             assert (got - want).abs().max() <= 0.01 * want.abs().max()
 
 
+def test_a_first_layer_is_not_scaled_out_of_half_for_a_later_ones_sake(safeguards):
+    model = nn.Sequential(nn.Conv2d(32, 32, 1, bias=False), nn.Conv2d(32, 8, 8), nn.ReLU(), nn.Conv2d(8, 8, 1))
+    model[0].weight.data = torch.eye(32)[..., None, None] / 2**9
+    model[1].weight.data = signs(model[1].weight) * 6 * 2**9
+    model[3].weight.data /= 100
+    model = as_module(model)
+    converted = convert(model, floats(1, 32, 8, 8), **HALF)
+    assert set(convolution_types(converted)) == {trt.float16} and safeguards[0].scales
+    assert_near_eager(converted, model, worst(model[1])[:1] * 6)
+
+
 def test_diagnose_sees_scaled_values_whole():
     assert torch2trt.diagnose(as_module(Residual()), [on_device(floats(1, 32, 8, 8))], **HALF)
 

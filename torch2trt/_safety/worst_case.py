@@ -10,6 +10,7 @@ from .._capture import Capture
 from .._ir.graph import Graph
 from .._ir.options import Options
 from .._ir.quantization import FAKE_QUANTIZATIONS
+from .._rewrite.precision import with_weights_beyond_half
 from .._rewrite.scaling import scaled
 from . import lengths, roles
 from .ascent import Ascent, Loads, top
@@ -86,13 +87,18 @@ class WorstCase:
         counted = (x for x in graph.used_values() if any(map(self._captured.symbols.is_counted, x.shape)))
         pressed = [place for place, load in loads.items() if load > _LOW and self._may_add_layers]
         groups = scalable_groups(graph, in_half, {*counted, *exposure.sources}, pressed) if self._may_scale else []
-        for self._scales in smaller_scales(before, groups, loads):
+        choices = sorted(smaller_scales(before, groups, loads), key=self._count_unfit)
+        for self._scales in choices:
             if must_suffice and top(self._rescaled(loads, before)) > 1:
                 break
             if not underflowing(scaled(graph, self.scales, torch.float32), self._captured, unscaled=graph):
                 return True
         self._scales = before
         return False
+
+    def _count_unfit(self, scales: Scales) -> int:
+        """The products whose scaled weights half cannot hold. Those would run in float32."""
+        return len(with_weights_beyond_half(scaled(self._graph, by_origin(self._graph, scales), torch.float32)))
 
     def _rescaled(self, loads: Loads, before: Scales) -> Loads:
         return {place: load * self._scales.get(place, 1) / before.get(place, 1) for place, load in loads.items()}
