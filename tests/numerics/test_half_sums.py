@@ -206,7 +206,7 @@ def test_what_can_fuse_with_a_product_takes_its_precision(builds):
 
 def test_a_product_that_is_in_float32_for_its_range_may_be_in_tf32(builds):
     model = short_then_long()
-    nn.init.constant_(model.short.bias, 1e-7)
+    nn.init.constant_(model.short.weight, 1e-7)
     assert precisions(convert(model, torch.randn(1, 8, 6, 6), **WIDENING), "CONVOLUTION") == ["float32", "float32"]
     assert builds == [True]
 
