@@ -41,7 +41,6 @@ struct Barrier {
 
   __device__ void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory"); }
 
-  // The round before the first counts as ended.
   __device__ void await(unsigned round) {
     asm volatile(
         "{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}" ::"r"(address),
@@ -94,11 +93,9 @@ __device__ inline uint64_t factor_at(unsigned address) {
                  "}, %0, %1, 1, 1, 1, 0, 0;" : "+l"(left), "+l"(right), SUMS_##columns(0));      \
   }
 START_PRODUCT(32) START_PRODUCT(48) START_PRODUCT(64) START_PRODUCT(96) START_PRODUCT(128) START_PRODUCT(256)
-    // clang-format on
 
-    __device__ inline void begin_products() {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+// clang-format on
 
 __device__ inline void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

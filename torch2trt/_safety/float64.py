@@ -25,13 +25,13 @@ from .._numerics.full_float32 import full_float32
 from .._numerics.simulation import varied_runs
 from .._numerics.tolerances import Scales
 from . import ops, roles
-from .whole_numbers import Tie, first_tie
+from .whole_numbers import DRAWS, Tie, first_tie
 
 _FLOAT32 = torch.finfo(torch.float32)
 _LARGEST = 2.0**24  # beyond it, float32 cannot even count
 _RUNGS = [4.0**power for power in range(13)]
 _VALUES_PER_NEAR_TIE = 1000
-_DRAWN_UP_TO = 2.0**18 - 1  # of the whole numbers that are tried. Its halves pass through 255
+_DRAWN_UP_TO = DRAWS - 1.0  # of the whole numbers that are tried. Its halves pass through 255
 _CROWDING = 128  # of the values' size to their spread
 _CHOOSERS = ("amax", "amin", "max", "min", "topk", "sort")
 _ADVICE = (

@@ -19,7 +19,7 @@ from .._numerics.decisions import ROUNDINGS, STEPPING
 from .._numerics.eager import unless_eager_rejects
 from . import ops
 
-_DRAWS = 1 << 18  # a pool has a row of these, and a row of small numbers, which meet in most pairs
+DRAWS = 1 << 18  # a pool has a row of these, and a row of small numbers, which meet in most pairs
 _SMALL = 255
 _LARGEST_STEPPED = 1 << 16  # beyond it, float32's near-ties are common for any values
 _LEAST_STEP = 0.05
@@ -57,7 +57,7 @@ def first_tie(
     for node in nodes:
         with unless_eager_rejects(ArithmeticError):  # such as an integer divided by 0
             trial.visit(node)
-        if _is_a_step(node) and (tie := trial.settled(node, 0 if is_small(node.outputs[0]) else _DRAWS // most_values)):
+        if _is_a_step(node) and (tie := trial.settled(node, 0 if is_small(node.outputs[0]) else DRAWS // most_values)):
             return tie
         trial.forget([x for x in node.inputs if last_readers[x] is node])
     return None
@@ -89,7 +89,7 @@ class _Trial:
             step = self._operand(node.args[2] if node.args[2:] else 1)
             self._set(y, _Pool(*map(torch.addcmul, start, step, self._drawn(self._most(y) - 1))))
         elif name in ROUNDINGS and not known:
-            self._set(y, self._drawn(_DRAWS))
+            self._set(y, self._drawn(DRAWS))
         elif not data or len(known) < len(data):
             return
         elif name in ops.COPIES:
@@ -156,13 +156,13 @@ class _Trial:
             low, high = self._ranges.bounds[axis]
             self._lengths[axis] = low + self._drawn(high - low).wide.long().numpy()
         value = evaluate(operand, self._lengths)
-        return _of(torch.as_tensor(value, dtype=torch.float64, device="cpu").expand(2, _DRAWS))
+        return _of(torch.as_tensor(value, dtype=torch.float64, device="cpu").expand(2, DRAWS))
 
     def _pool(self, x: Value) -> _Pool | None:
         if x in self._pools or x.dtype.is_complex:
             return self._pools.get(x)
         if x.constant is not None and x.constant.numel():
-            places = torch.randint(x.constant.numel(), (2, _DRAWS), generator=self._generator, device="cpu")
+            places = torch.randint(x.constant.numel(), (2, DRAWS), generator=self._generator, device="cpu")
             self._set(x, _of(x.constant.detach().cpu().flatten()[places]))
         elif x in self._whole:
             self._set(x, self._drawn(self._whole[x]))
@@ -176,12 +176,12 @@ class _Trial:
 
     def _drawn(self, most: float) -> _Pool:
         """Whole numbers from 0 up."""
-        counts = (int(min(max(most, 0) + 1, cap)) for cap in (_DRAWS, _SMALL + 1))
+        counts = (int(min(max(most, 0) + 1, cap)) for cap in (DRAWS, _SMALL + 1))
         return _of(torch.stack([self._shuffled() % count for count in counts]).double())
 
     def _mixed(self, pools: Sequence[_Pool]) -> _Pool:
         """In a new order, since two parts of one tensor need not be equal."""
-        order, chosen = self._shuffled(), torch.arange(_DRAWS, device="cpu") % len(pools)
+        order, chosen = self._shuffled(), torch.arange(DRAWS, device="cpu") % len(pools)
         parts = [[values[:, order[chosen == n]] for values in pool] for n, pool in enumerate(pools)]
         return _Pool(*(torch.cat(values, 1) for values in zip(*parts)))
 
@@ -205,7 +205,7 @@ class _Trial:
         return math.prod(lengths) if axis is None or not lengths else lengths[axis]
 
     def _shuffled(self) -> torch.Tensor:
-        return torch.randperm(_DRAWS, generator=self._generator, device="cpu")
+        return torch.randperm(DRAWS, generator=self._generator, device="cpu")
 
 
 def _are_apart(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
