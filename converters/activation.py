@@ -6,11 +6,14 @@ import math
 
 import torch
 
+from torch2trt._ir.ops import GATED, SCALED_CURVE
 from torch2trt._trt import quirks
 
 from ._vocabulary import Net, Precision, Refused, Tensor, aten, axis_of, converter, fixed
 from .non_finite import keeping_nan
 from .pointwise import clamp
+
+_SATURATED = 32  # beyond it, every curve is 0 or 1 in half precision
 
 
 @converter(aten.relu.default)
@@ -83,12 +86,28 @@ def silu(net: Net, x: Tensor) -> Tensor:
 
 @converter(aten.gelu.default)
 def gelu(net: Net, x: Tensor, approximate: str = "none") -> Tensor:
-    if approximate == "tanh":
-        inner = net.mul(x, net.add(net.mul(net.mul(x, x), 0.044715), 1))
-        curve = tanh(net, net.mul(inner, math.sqrt(2 / math.pi)))
-    else:
-        curve = net.unary("ERF", net.mul(x, math.sqrt(0.5)))
+    curve = _normal_curve(net, x, approximate == "tanh")
     return net.mul(net.mul(x, 0.5), net.add(curve, 1))
+
+
+def _normal_curve(net: Net, x: Tensor, by_tanh: bool) -> Tensor:
+    """From -1 to 1."""
+    if not by_tanh:
+        return net.unary("ERF", net.mul(x, math.sqrt(0.5)))
+    inner = net.mul(x, net.add(net.mul(net.mul(x, x), 0.044715), 1))
+    return tanh(net, net.mul(inner, math.sqrt(2 / math.pi)))
+
+
+@converter(SCALED_CURVE)
+def scaled_curve(net: Net, x: Tensor, name: str, gain: float) -> Tensor:
+    """The whole value may be beyond half's range, but only where the curve is flat."""
+    near = hardtanh(net, x, -_SATURATED / gain, _SATURATED / gain) if x.dtype == torch.float16 else x
+    whole = net.mul(near, gain)
+    if name.endswith("gelu"):
+        curve = net.mul(net.add(_normal_curve(net, whole, name == "tanh gelu"), 1), 0.5)
+    else:
+        curve = (hardsigmoid if name.startswith("hard") else sigmoid)(net, whole)
+    return net.mul(x, curve) if name in GATED else curve
 
 
 @converter(aten._softmax.default, precision=Precision.FLOAT32)

@@ -15,7 +15,7 @@ from ._vocabulary import Net, Tensor, noise
 
 _HALF, _FLOAT = torch.float16, torch.float32
 _WINDOW: dict[str, Any] = {"vertical_length": 3, "horizontal_length": 3, "vertical_stride": 2, "horizontal_padding": 1}
-_WINDOW.update(gives_image=True, activation=ACTIVATIONS.index("silu"))
+_WINDOW.update(gives_image=True, activation=ACTIVATIONS.index("silu"), gain=2.0)
 _IMAGE, _ROWS = (2, 16, 9, 7), (2, 70, 16)
 # Each call's settings, and the shapes of its inputs.
 _CALLS: list[tuple[Layer, list[tuple[int, ...]]]] = [

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from torch2trt._ir.graph import Node, Value
-from torch2trt._ir.ops import ATTENTION, zeroes_masked_rows
+from torch2trt._ir.ops import ATTENTION, SCALED_CURVE, curve_name, zeroes_masked_rows
 from torch2trt._ir.schemas import by_name
 from torch2trt._trt.plugins.settings import (
     ACTIVATIONS,
@@ -64,16 +64,16 @@ def constants_of(form: Form) -> list[Value]:
 
 def activation_of(node: Node) -> dict[str, Any] | None:
     """As settings."""
-    if node.op not in _ACTIVATIONS or node.sizes or not node.is_half:
+    if node.op not in (*_ACTIVATIONS, SCALED_CURVE) or node.sizes or not node.is_half:
         return None
-    given, name = by_name(node.op, node.args, node.kwargs), node.op_name
+    given = by_name(node.op, node.args, node.kwargs)
+    name = given["name"] if node.op is SCALED_CURVE else curve_name(node.op_name, given)
     if name == "hardtanh" and (given.get("min_val"), given.get("max_val")) == (0, 6):
         name = "relu6"
-    if name == "gelu" and given.get("approximate") == "tanh":
-        name = "tanh gelu"
     slope = given.get("negative_slope", 0.01) if name == "leaky_relu" else 0.0
-    is_known = name in ACTIVATIONS and abs(slope) <= _MOST_SETTING
-    return {"activation": ACTIVATIONS.index(name), "slope": float(slope)} if is_known else None
+    if name not in ACTIVATIONS or not abs(slope) <= _MOST_SETTING:
+        return None
+    return {"activation": ACTIVATIONS.index(name), "slope": float(slope), "gain": float(given.get("gain", 1))}
 
 
 def _convolution(node: Node) -> Form | None:

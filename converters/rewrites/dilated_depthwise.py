@@ -18,7 +18,7 @@ from torch2trt._base.errors import Location
 from torch2trt._base.trees import map_leaves
 from torch2trt._ir.environment import Environment
 from torch2trt._ir.graph import Graph, Node, Value
-from torch2trt._ir.ops import ADAPTIVE_AVG_POOL
+from torch2trt._ir.ops import ADAPTIVE_AVG_POOL, SCALED_CURVE
 from torch2trt._ir.registry import rewrite
 from torch2trt._trt import quirks
 from torch2trt._trt.plugins.settings import Depthwise
@@ -30,7 +30,7 @@ from .patterns import ARITHMETIC, is_pointwise_convolution
 Steps = Tuple[int, int]
 
 _ACTIVATIONS = (aten.relu, aten.leaky_relu, aten.hardtanh, aten.hardsigmoid, aten.hardswish, aten.sigmoid, aten.silu)
-_ELEMENTWISE = (*ARITHMETIC, *(op.default for op in _ACTIVATIONS))
+_ELEMENTWISE = (*ARITHMETIC, SCALED_CURVE, *(op.default for op in _ACTIVATIONS))
 
 
 @rewrite

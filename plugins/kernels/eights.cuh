@@ -86,12 +86,15 @@ __device__ inline float normal_share_below(float x) {
   return x > 0 ? 1 - tail : tail;
 }
 
+__device__ inline float normal_share_by_tanh(float x) { return sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); }
+
 template <int kCount>
 __device__ inline void activate(Eight (&values)[kCount], const Convolving& form) {
   auto apply = [&](auto function) {
 #pragma unroll
     for (Eight& y : values) for_eight([&](int i) { y.of[i] = function(y.of[i]); });
   };
+  float gain = form.gain;
   switch (form.activation) {
     case Activation::kNone:
       return;
@@ -102,17 +105,17 @@ __device__ inline void activate(Eight (&values)[kCount], const Convolving& form)
     case Activation::kLeakyRelu:
       return apply([&](float x) { return x < 0 ? x * form.slope : x; });
     case Activation::kSigmoid:
-      return apply([](float x) { return sigmoid(x); });
+      return apply([&](float x) { return sigmoid(x * gain); });
     case Activation::kSilu:
-      return apply([](float x) { return x * sigmoid(x); });
+      return apply([&](float x) { return x * sigmoid(x * gain); });
     case Activation::kHardsigmoid:
-      return apply([](float x) { return hardsigmoid(x); });
+      return apply([&](float x) { return hardsigmoid(x * gain); });
     case Activation::kHardswish:
-      return apply([](float x) { return x * hardsigmoid(x); });
+      return apply([&](float x) { return x * hardsigmoid(x * gain); });
     case Activation::kGelu:
-      return apply([](float x) { return x * normal_share_below(x); });
+      return apply([&](float x) { return x * normal_share_below(x * gain); });
     case Activation::kTanhGelu:
-      return apply([](float x) { return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); });
+      return apply([&](float x) { return x * normal_share_by_tanh(x * gain); });
   }
 }
 

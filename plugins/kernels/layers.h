@@ -30,6 +30,7 @@ struct Convolving {
   Window vertical, horizontal;
   Activation activation;
   float slope;  // of a leaky ReLU
+  float gain;   // a sigmoid, or the curve in a SiLU, hardswish or GELU, sees the value times this
 };
 
 // Some neighbouring channels of each pixel or token.

@@ -97,7 +97,7 @@ struct OnChannels {
   {axis "_dilation", 1, INT16_MAX}
 #define CONVOLVING_FIELDS                                                                       \
   WINDOW_FIELDS("vertical"), WINDOW_FIELDS("horizontal"), {"activation", 0, int(Activation::kTanhGelu)}, \
-  {"slope", -FLT_MAX, FLT_MAX, PluginFieldType::kFLOAT32}
+  {"slope", -FLT_MAX, FLT_MAX, PluginFieldType::kFLOAT32}, {"gain", 1, FLT_MAX, PluginFieldType::kFLOAT32}
 // clang-format on
 
 void convolve_shape(DimsExprs& shape, const Convolving& form, int32_t enlargement, IExprBuilder& builder) {

@@ -55,6 +55,7 @@ def spoiled(x, pick, values=(nan, inf, -inf)):
 def geometry(pick, horizontal=None):
     """The settings of a window and an activation, and an image that holds the window."""
     form, sizes = {"activation": pick.randrange(len(ACTIVATIONS)), "slope": 0.125}, [pick.randint(1, 3)]
+    form["gain"] = pick.choice([1.0, 4.0])
     for axis, given in {"vertical": None, "horizontal": horizontal}.items():
         length, stride, dilation = given or (pick.choice([1, 1, 2, 3, 3, 7]), pick.randint(1, 3), pick.randint(1, 3))
         padding = pick.randint(0, 4)

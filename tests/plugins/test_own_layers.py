@@ -12,6 +12,7 @@ from torch import nn
 import torch2trt
 from support import HAS_GPU, Net, as_module, assert_same, convert, layer_types, needs_half, on_device, runner
 from support.in_a_plugins_place import placeholders
+from support.ranges import assert_near_eager
 from torch2trt._build import probes
 from torch2trt._driver import precautions
 from torch2trt._ir.graph import Node, Value, call_op
@@ -148,6 +149,16 @@ def test_every_activation_is_fused(added):
     model = Net(lambda x, layer: [function(layer(x)) for function in functions], layer=nn.Linear(16, 16))
     matching(model, torch.randn(5, 16) * 3)
     assert [settings.activation for settings in added] == list(range(len(ACTIVATIONS)))
+
+
+@pytest.mark.parametrize("curve", [nn.Sigmoid, nn.SiLU, nn.Hardsigmoid, nn.Hardswish, nn.GELU, lambda: nn.GELU("tanh")])
+def test_a_scaled_curve_is_fused(curve, added):
+    model = nn.Sequential(nn.Linear(2048, 8), curve(), nn.Linear(8, 8))
+    model[0].weight.data = torch.randn(8, 2048, generator=torch.Generator().manual_seed(1)).sign() * 6
+    x = torch.randn(5, 2048) / 200
+    converted = matching(model, x)
+    assert [settings.gain > 1 for settings in added] == [True, False]
+    assert_near_eager(converted, model, model[0].weight.detach()[:5])
 
 
 def test_nothing_is_fused_into_a_result_that_has_another_use(added):

@@ -108,7 +108,15 @@ BETWEEN = {
     "padding and a slice": (lambda y: F.pad(F.leaky_relu(y), [1, 0])[:, :4], True),
     "a number that is added": (lambda y: y.relu() + 5000, False),
     "padding with a number": (lambda y: F.pad(y, [1, 0], value=5000.0)[:, :4], False),
-    "a gate": (F.silu, False),
+    "a SiLU": (F.silu, True),
+    "a hardswish": (F.hardswish, True),
+    "a GELU": (F.gelu, True),
+    "a GELU by tanh": (nn.GELU("tanh"), True),
+    "a sigmoid": (torch.sigmoid, True),
+    "a SiLU that is written out": (lambda y: y.sigmoid() * y, True),
+    "squeeze and excitation": (lambda y: y * F.hardsigmoid(y.mean(1) / 1000)[:, None], True),
+    "a gate beside its operand": (lambda y: y + y.sigmoid(), False),
+    "another curve": (F.elu, False),
 }
 
 
@@ -120,6 +128,20 @@ def test_only_what_cannot_be_scaled_leaves_half_precision(name, safeguards):
     assert bool(safeguards[0].beyond_half) != is_scalable
     assert_near_eager(converted, model, worst(model.a) * 6)
     assert_near_eager(converted, model, on_device(floats(4, WIDTH)))
+    assert_near_eager(converted, model, on_device(floats(4, WIDTH)) / 200)  # where the curves bend
+
+
+def test_a_curve_is_not_scaled_only_to_keep_room_for_bytes(safeguards):
+    model = as_module(Net(lambda x, a, b: b(F.silu(a(x))), a=wide(0.15), b=narrow()))
+    assert 6 < limit_of(convert(model, torch.ones(1, 4, WIDTH), **HALF)) < 255
+    assert not safeguards[0].scales and not safeguards[0].beyond_half
+
+
+def test_a_refittable_engine_scales_no_curve(safeguards):
+    model = as_module(nn.Sequential(wide(), nn.SiLU(), narrow()))
+    converted = convert(model, floats(4, WIDTH), refittable=True, **HALF)
+    assert safeguards[0].beyond_half and not safeguards[0].scales
+    assert_near_eager(converted, model, worst(model[0]) * 6)
 
 
 def test_a_constant_of_a_dynamic_shape_cannot_be_scaled():
@@ -175,8 +197,9 @@ def test_a_small_sample_does_not_hide_what_a_wide_kernel_sees():
 
 
 @needs_half
-def test_a_model_in_half_is_scaled_too(safeguards):
-    model = as_module(nn.Sequential(wide(), nn.ReLU(), narrow(), nn.ReLU())).half()
+@pytest.mark.parametrize("between", [nn.ReLU, nn.SiLU])
+def test_a_model_in_half_is_scaled_too(between, safeguards):
+    model = as_module(nn.Sequential(wide(), between(), narrow(), nn.ReLU())).half()
     x, hostile = on_device(floats(4, WIDTH).half()), worst(model[0]) * 6
     converted = convert(model, x)
     assert safeguards[0].scales and not safeguards[0].changes_layers
@@ -186,7 +209,7 @@ def test_a_model_in_half_is_scaled_too(safeguards):
 
 
 @needs_half
-@pytest.mark.parametrize("between", [nn.SiLU, lambda: nn.LayerNorm(4)], ids=["a gate", "a norm"])
+@pytest.mark.parametrize("between", [nn.ELU, lambda: nn.LayerNorm(4)], ids=["a curve", "a norm"])
 def test_a_model_in_half_that_cannot_be_scaled_is_checked(between):
     model = as_module(nn.Sequential(wide(), between(), narrow(), nn.ReLU())).half()
     x = on_device(floats(4, WIDTH).half())

@@ -16,7 +16,7 @@ def record(*types):
     return type("Record", (ctypes.Structure,), {"_fields_": [(f"field{n}", kind) for n, kind in enumerate(types)]})
 
 
-FORM, PIXELS, CHANNELS = record(*[c_int32] * 9, c_float), c_int32 * 3, record(c_void_p, c_int32, c_int32)
+FORM, PIXELS, CHANNELS = record(*[c_int32] * 9, c_float, c_float), c_int32 * 3, record(c_void_p, c_int32, c_int32)
 HEAD = FORM, PIXELS, PIXELS
 RECORDS = {
     Product: record(*HEAD, CHANNELS * MOST_SOURCES, *[c_int32] * 8, c_void_p, c_void_p, CHANNELS, c_void_p),
@@ -48,7 +48,7 @@ def part(x, first, count):
 
 def head(settings, *shapes):
     pixels = (tuple(shape[:3]) if len(shape) == 4 else (1, 1, math.prod(shape[:-1])) for shape in shapes)
-    return astuple(settings)[6:16], *pixels
+    return astuple(settings)[6:17], *pixels
 
 
 def product(settings, results, *operands):

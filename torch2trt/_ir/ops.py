@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -114,6 +114,26 @@ CHANNEL_NORM = define(
     "channel_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, bool spans_batch) -> Tensor",
     _real_channel_norm,
     lambda x, *_: x.new_empty(x.shape),
+)
+
+
+# These multiply their operand by a curve of it, so they pass its scale on. The others give the curve itself.
+GATED = ("silu", "hardswish", "gelu", "tanh gelu")
+CURVES = (*GATED, "sigmoid", "hardsigmoid")
+
+
+def curve_name(name: str, kwargs: Mapping[str, Any]) -> str:
+    return "tanh gelu" if name == "gelu" and kwargs.get("approximate") == "tanh" else name
+
+
+def scaled_curve(x: torch.Tensor, name: str, gain: float) -> Any:
+    y = F.gelu(x * gain, approximate="tanh") if name == "tanh gelu" else getattr(F, name)(x * gain)
+    return y / gain if name in GATED else y
+
+
+# One of the curves, for an operand that has been divided by `gain`.
+SCALED_CURVE = define(
+    "scaled_curve(Tensor x, str name, Scalar gain) -> Tensor", scaled_curve, lambda x, *_: x.new_empty(x.shape)
 )
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Mapping
+from typing import Any, Collection, Mapping
 
 import torch
 
 from .._base.errors import Location
 from .._base.trees import leaves, map_leaves
 from .._ir.graph import Graph, Node, Value
+from .._ir.ops import CURVES, GATED, SCALED_CURVE, curve_name
 from .._ir.safeguards import is_users
 
 aten: Any = torch.ops.aten
@@ -32,22 +33,45 @@ def absorbs_scales(node: Node) -> bool:
     return [x for x in node.inputs if x.constant is None] == [node.args[WEIGHTED[node.op][0]]]
 
 
-def scaling_places(node: Node) -> tuple[int, ...]:
+def is_curve(node: Node) -> bool:
+    """It takes any scale, at the cost of a multiplication."""
+    return node.op_name in CURVES and _is_plain(node) and node.args[0].constant is None
+
+
+def gates_of(graph: Graph) -> set[Value]:
+    """The sigmoids' results and what is made of them alone. None is ever scaled, so it may weigh a value that is."""
+    gates: set[Value] = set()
+    for node in graph.nodes:
+        is_of_gates = scaling_places(node, ()) and all(x in gates for x in node.inputs if x.constant is None)
+        if is_of_gates or (is_curve(node) and node.op_name not in GATED):
+            gates.update(node.outputs)
+    return gates
+
+
+def scaling_places(node: Node, gates: Collection[Value]) -> tuple[int, ...]:
     """The arguments that give its results their own scale, if all are scaled alike. None for most ops."""
     name, args = node.op_name, node.args
     places: tuple[int, ...] = ()
-    if name == "mul" and isinstance(args[0], Value) and args[0].constant is not None:
+
+    def is_a_factor(x: Any) -> bool:
+        return isinstance(x, Value) and (x.constant is not None or (name == "mul" and x in gates))
+
+    if name == "mul" and is_a_factor(args[0]) and isinstance(args[1], Value) and args[1].constant is None:
         places = (1,)
-    elif name in _OF_THE_FIRST or (name == "constant_pad_nd" and not any(args[2:])):
+    elif name in _OF_THE_FIRST or name in GATED or (name == "constant_pad_nd" and not any(args[2:])):
         places = (0,)
     elif name in _OF_BOTH and len(leaves(Value, args[:2])) == 2:
         places = (0, 1)
     elif name == "batch_norm":
         places = (0, 1, 4)  # with the mean and the bias
     others = leaves(Value, [[arg for place, arg in enumerate(args) if place not in places], node.kwargs])
-    is_linear = all(x.constant is not None for x in others) and not node.kwargs.get("rounding_mode")
+    is_linear = all(map(is_a_factor, others)) and not node.kwargs.get("rounding_mode")
     is_computed = any(x.constant is None for x in node.inputs)  # a constant may be expanded to a dynamic shape
     return places if places and is_linear and is_computed and _is_plain(node) else ()
+
+
+def scaled_operands(node: Node, places: Collection[int]) -> list[Value]:
+    return [x for x in leaves(Value, [node.args[place] for place in places]) if x.constant is None]
 
 
 def _is_plain(node: Node) -> bool:
@@ -65,6 +89,7 @@ def scaled(graph: Graph, scales: Mapping[int, float], dtype: torch.dtype | None 
     scale_of: dict[Value, float] = {}
     restored: dict[Value, Value] = {}
     nodes: list[Node] = []
+    gates = gates_of(graph)
 
     def whole(x: Value) -> Value:
         if scale_of.get(x, 1) != 1 and x not in restored:
@@ -74,11 +99,17 @@ def scaled(graph: Graph, scales: Mapping[int, float], dtype: torch.dtype | None 
         return restored.get(x, x)
 
     for node in graph.nodes:
-        given = {scale_of.get(x, 1) for x in node.inputs if x.constant is None}
+        places = scaling_places(node, gates)
+        given = {scale_of.get(x, 1) for x in scaled_operands(node, places)}
+        if is_curve(node) and (scale := scale_of.get(node.args[0], 1)) != 1:
+            args = node.args[0], curve_name(node.op_name, node.kwargs), 1 / scale
+            nodes.append(replace(node, op=SCALED_CURVE, args=args, kwargs={}))
+            scale_of[node.outputs[0]] = scale if places else 1
+            continue
         if absorbs_scales(node):
-            scale = scales.get(node.origin, 1)
-            factors = dict(zip(WEIGHTED[node.op][1:], (scale / given.pop(), scale)))
-        elif len(given) == 1 and (places := scaling_places(node)):
+            scale, (operand, *weights) = scales.get(node.origin, 1), WEIGHTED[node.op]
+            factors = dict(zip(weights, (scale / scale_of.get(node.args[operand], 1), scale)))
+        elif len(given) == 1:
             scale = given.pop()
             factors = dict.fromkeys(places, scale)
         else:

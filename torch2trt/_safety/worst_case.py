@@ -82,12 +82,11 @@ class WorstCase:
                 return least, loads
 
     def _scale(self, exposure: Exposure, must_suffice: bool, loads: Loads) -> bool:
-        graph, in_half, before = self._graph, self._headroom.in_half, self._scales
-        # An engine pads what has a counted length, and checks and exact forms are for whole values.
-        counted = (x for x in graph.used_values() if any(map(self._captured.symbols.is_counted, x.shape)))
-        pressed = [place for place, load in loads.items() if load > _LOW and self._may_add_layers]
-        groups = scalable_groups(graph, in_half, {*counted, *exposure.sources}, pressed) if self._may_scale else []
-        choices = sorted(smaller_scales(before, groups, loads), key=self._count_unfit)
+        graph, before = self._graph, self._scales
+        # A scaled curve may not fuse with TensorRT's convolution. So it is only for what would otherwise be float32.
+        choices = self._choices(exposure, loads, passes_curves=not must_suffice)
+        if not must_suffice:
+            choices += [each for each in self._choices(exposure, loads, passes_curves=False) if each not in choices]
         for self._scales in choices:
             if must_suffice and top(self._rescaled(loads, before)) > 1:
                 break
@@ -95,6 +94,16 @@ class WorstCase:
                 return True
         self._scales = before
         return False
+
+    def _choices(self, exposure: Exposure, loads: Loads, passes_curves: bool) -> list[Scales]:
+        if not self._may_scale:
+            return []
+        # An engine pads what has a counted length, and checks and exact forms are for whole values.
+        counted = (x for x in self._graph.used_values() if any(map(self._captured.symbols.is_counted, x.shape)))
+        fixed = {*counted, *exposure.sources}
+        pressed = [place for place, load in loads.items() if load > _LOW and self._may_add_layers]
+        groups = scalable_groups(self._graph, self._headroom.in_half, fixed, pressed, passes_curves)
+        return sorted(smaller_scales(self._scales, groups, loads), key=self._count_unfit)
 
     def _count_unfit(self, scales: Scales) -> int:
         """The products whose scaled weights half cannot hold. Those would run in float32."""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from functools import partial
 from typing import Any, Callable
 
 import torch
 import torch.nn.functional as F
 
+from ..._ir.ops import CURVES, scaled_curve
 from .settings import ACTIVATIONS, Attention, Convolving, Depthwise, Layer, LayerNorm, Product
 
 
@@ -28,10 +28,11 @@ def _geometry(settings: Convolving) -> list[Any]:
 
 
 def _activated(settings: Convolving, y: torch.Tensor) -> Any:
-    special: dict[str, Any] = {"": torch.clone, "tanh gelu": partial(F.gelu, approximate="tanh")}
-    special["leaky_relu"] = partial(F.leaky_relu, negative_slope=settings.slope)
-    name = ACTIVATIONS[settings.activation]
-    return (special.get(name) or getattr(F, name))(y)
+    if (name := ACTIVATIONS[settings.activation]) in CURVES:
+        return scaled_curve(y, name, settings.gain)
+    if name == "leaky_relu":
+        return F.leaky_relu(y, settings.slope)
+    return getattr(F, name)(y) if name else y
 
 
 def _product(settings: Product, *operands: torch.Tensor) -> Any:

@@ -119,6 +119,7 @@ class Convolving(Layer):
     horizontal_dilation: int = 1
     activation: int = 0
     slope: float = 0.0
+    gain: float = 1.0  # of a scaled curve
 
 
 @dataclass(frozen=True)
