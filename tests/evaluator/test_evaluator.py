@@ -17,6 +17,7 @@ from torch2trt._evaluator.table import LAYERS
 from torch2trt._ir import registry
 from torch2trt._ir.options import Options
 from torch2trt.converters import comparison, deformable, indexing, quantization
+from torch2trt.converters.activation import scaled_curve
 from torch2trt.converters.attention import attention_bias
 from torch2trt.converters.own_layers.ops import own_layer
 from torch2trt.converters.rewrites import plugin_nms, resize_argmax
@@ -300,6 +301,7 @@ def test_the_table_of_cases_uses_every_converter(monkeypatch):
     ]
     used.add(resize_argmax.interpolate_argmax)  # it needs the plugins, so heads.py has its cases
     used.update([own_layer, attention_bias])  # test_own_layers.py
+    used.add(scaled_curve)  # test_worst_case.py
     used.add(quantization.quantized)  # test_qdq.py
     used.update([quantization.fake_quantize, quantization.observe])  # test_fake_quantization.py
     used.add(indexing.embedding_bag)  # it only refuses, in test_embedding_bags.py
