@@ -2,6 +2,7 @@
 
 from types import ModuleType
 
+import numpy as np
 import pytest
 
 from support import assert_matches_eager, floats, refusal
@@ -161,6 +162,21 @@ def test_state_is_found_wherever_it_is_kept(name):
 
     assert "may depend on" in refusal(lambda x: x * 2 if function() > 1000 else x, X)
     assert_matches_eager(logging, X)
+
+
+def test_numpys_global_generator_is_found_behind_scipy():
+    scipy = pytest.importorskip("scipy")
+    pytest.importorskip("scipy.stats")
+    stats, generator = scipy.stats, np.random.mtrand._rand
+
+    def beside_another(x):
+        print(stats.poisson.rvs(3))
+        return -x if stats.bernoulli.rvs(0.01) else x
+
+    for model in (beside_another, lambda x: -x if stats.bernoulli(0.01).rvs() else x):
+        assert "random number" in refusal(model, X)
+    assert_matches_eager(lambda x: x * float(stats.norm.cdf(0.3) + stats.norm.rvs(random_state=0)), X)
+    assert stats.bernoulli.random_state is generator is np.random.mtrand._rand
 
 
 READINGS = {

@@ -74,6 +74,7 @@ class Chance:
     def diverted(self) -> Iterator[None]:
         """Other threads get the real functions' results meanwhile."""
         names = {random: random.__all__, numpy.random: numpy.random.__all__, torch: ["manual_seed"], **_READINGS}
+        names[numpy.random.mtrand] = ["_rand"]  # which SciPy and scikit-learn take for a seed of None
         found = ((module, name, getattr(module, name)) for module in names for name in names[module])
         stand_ins = [(module, name, StandIn(real, self)) for module, name, real in found if is_source(real)]
         with patched([(self, "_thread", threading.get_ident()), *stand_ins]), self._patches:
@@ -133,12 +134,16 @@ def _copied(item: Any) -> Any:
     return itertools.count(*ast.literal_eval(repr(item)[len("count") : -1] + ",)"))  # Python 3.14 does not copy it
 
 
+def is_a_generator(item: Any) -> bool:
+    return issubclass(type(item.__wrapped__ if type(item) is StandIn else item), _GENERATORS)
+
+
 def is_a_reading(item: Any, names: Collection[str]) -> bool:
     """A clock or its kin, or what has one by one of these names."""
     item = item.__wrapped__ if type(item) is StandIn else item
     if any(item is known for known in _DATES):
         return any(name in names for name in TODAY)
-    if issubclass(type(item), _GENERATORS):
+    if is_a_generator(item):
         return True
     return id(item) in _READING_NAMES or (item is time and any(name in names for name in _READINGS[time]))
 

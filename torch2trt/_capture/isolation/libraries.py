@@ -8,12 +8,12 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import deque
-from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any, Collection, Iterable, Iterator
 
 import numpy
 
-from .chance import is_a_reading
+from .chance import is_a_generator, is_a_reading
 from .model_code import SHARED, is_library
 
 _DEPTH, _MOST_ARRAY_BYTES = 3, 1 << 20
@@ -41,12 +41,23 @@ class Variable:
 
 
 def variables_of(code: Iterable[tuple[CodeType, dict[str, Any]]]) -> Iterator[Variable]:
-    """Those that these functions name, in their own module or as in `library.count`."""
+    """Those that these functions name, in their own module or as in `library.part.count`."""
     for one, own in code:
-        modules = [vars(module) for module in map(own.get, one.co_names) if type(module) is ModuleType]
-        for namespace in [own, *modules]:
+        namespaces = [own]
+        for namespace in namespaces:  # which grows by the modules that it names
+            modules = (vars(module) for module in map(namespace.get, one.co_names) if type(module) is ModuleType)
+            if namespace is own or is_library(namespace):
+                namespaces += (inner for inner in modules if not any(inner is known for known in namespaces))
             if is_library(namespace):
                 yield from (Variable(one, namespace, name) for name in one.co_names if name in namespace)
+
+
+def generators_keeper(frame: FrameType) -> Any:
+    """The object whose method this is, if the method names a generator among its attributes, as SciPy's `rvs` does."""
+    code = frame.f_code
+    owner = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
+    parts = _parts(owner)
+    return owner if any(is_a_generator(dict.get(parts, name)) for name in code.co_names) else None
 
 
 def _digest(value: Any, names: Collection[str], depth: int = _DEPTH) -> Any:

@@ -103,9 +103,12 @@ def diverted(substitutes: Iterable[tuple[Any, str, Callable[..., Any]]]) -> Cont
 
 @contextlib.contextmanager
 def first_calls_shown(
-    show: Callable[[FrameType], None], helpers: Helpers, show_helper: Callable[[FrameType], None]
+    show: Callable[[FrameType], None], helpers: Helpers, show_helper: Callable[[FrameType], bool]
 ) -> Iterator[None]:
-    """Shows each function of the model's just before it first runs in this thread, and fills in `helpers`."""
+    """Shows each function of the model's just before it first runs in this thread, and fills in `helpers`.
+
+    A helper is shown for as long as `show_helper` asks for that.
+    """
     seen: dict[int, object] = {}
 
     def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
@@ -117,7 +120,8 @@ def first_calls_shown(
                 seen[id(frame.f_code)] = frame.f_code
                 if _is_helper(frame, helpers):
                     helpers[id(frame.f_code)] = frame.f_code, frame.f_globals
-                    show_helper(frame)
+                    if show_helper(frame):
+                        del seen[id(frame.f_code)]
             elif _is_for_the_model(frame):
                 seen[id(frame.f_code)] = frame.f_code
                 show(frame)

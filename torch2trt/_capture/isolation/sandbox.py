@@ -18,7 +18,7 @@ from ..plain_forms import plain_form_of
 from ..rewiring import is_rewired
 from .chance import Chance, StandIn, is_source, refuse_numpys_clock
 from .holders import Fields, Global, Holder, Queued
-from .libraries import Variable, variables_of
+from .libraries import Variable, generators_keeper, variables_of
 from .model_code import SHARED, STATE_ADVICE, Helpers, Stopped, first_calls_shown, module_of
 from .raw_memory import RawMemory
 from .snapshot import Snapshot
@@ -92,21 +92,27 @@ class Sandbox:
     def new_code_followed(self, visit: Visit) -> ContextManager[None]:
         """Adds each function that runs to `code`, and its globals to what the visit restores."""
 
+        def keep(add: Callable[..., None], *what: Any) -> None:
+            known = len(visit.snapshot.holders)
+            add(*what)
+            for holder in visit.snapshot.holders[known:]:
+                holder.saved = unpatched(holder.saved)
+            _put_stand_ins(visit.snapshot.holders[known:], visit.chance)
+
         def add_code(frame: FrameType) -> None:
             if id(frame.f_code) not in self.code and not is_rewired(frame.f_code):
                 refuse_numpys_clock(frame.f_code)
                 self.code[id(frame.f_code)] = frame.f_code, frame.f_globals
                 visit.chance.divert_classes(frame.f_code.co_names)
-                known = len(visit.snapshot.holders)
-                visit.snapshot.add_code(frame.f_code, frame.f_globals)
-                for holder in visit.snapshot.holders[known:]:
-                    holder.saved = unpatched(holder.saved)
-                _put_stand_ins(visit.snapshot.holders[known:], visit.chance)
+                keep(visit.snapshot.add_code, frame.f_code, frame.f_globals)
 
-        def add_helper(frame: FrameType) -> None:
+        def add_helper(frame: FrameType) -> bool:
             if module_of(frame).partition(".")[0] not in SHARED and is_used("", frame):
                 refuse_numpys_clock(frame.f_code)
                 self._used_helpers[id(frame.f_code)] = frame.f_code, frame.f_globals
+            if (keeper := generators_keeper(frame)) is not None:
+                keep(visit.snapshot.add_object, keeper)
+            return keeper is not None  # the next call may be another object's
 
         return first_calls_shown(add_code, self._helpers, add_helper)
 

@@ -70,6 +70,10 @@ class Snapshot:
             self._add_function(function)
         self._walk()
 
+    def add_object(self, item: object) -> None:
+        self._pending.append((item, None, type(item).__name__))
+        self._walk()
+
     def has_changed(self) -> bool:
         return any(holder.changes() for holder in self.holders) or bool(self._changed_arrays())
 
