@@ -56,6 +56,8 @@ def signature_for(request: Request, graph: Graph, trims: Sequence[Any]) -> Signa
         dla_core=request.placement.core if request.placement else 0,
         empty_calls=captured.empty_calls,
         needs_dense=captured.needs_dense,
+        needs_distinct=captured.needs_distinct,
+        needs_detached=captured.needs_detached,
         output_shapes=[shown_shape(y.shape, request.ports) for y in captured.graph.outputs],
     )
 

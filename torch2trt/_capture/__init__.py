@@ -23,6 +23,7 @@ from .._ir.structure import Structure
 from .branches.exploration import trace
 from .checks.earlier_calls import dependence_on_earlier_calls
 from .checks.empties import EmptySearch
+from .checks.identities import dependence_on_autograd, dependence_on_identity
 from .checks.interpreters import difference_from_torchs_interpreter
 from .checks.layouts import dependence_on_layout
 from .checks.other_paths import problem_on_other_paths, state_in_shortcuts
@@ -54,6 +55,8 @@ class Capture:
     runs: list[Run]
     empty_calls: EmptyCalls | None = None
     needs_dense: str = ""  # why the graph holds only for dense inputs
+    needs_distinct: str = ""  # why it holds only if no tensor is given twice
+    needs_detached: str = ""  # why it holds only for inputs that require no gradient
     follows_values_at: Location | None = None  # a branch or a number that ONNX's exporter would freeze
     state: Sequence[Slot] = ()  # the graph's last inputs, all of which are written
     aliases: dict[str, dict[str, Any]] = field(default_factory=dict)  # as in a `Signature`
@@ -143,6 +146,10 @@ def _capture(
             mismatch = mismatch or state_in_shortcuts(rehearsal, tracer, runs[0], inputs)
             mismatch = mismatch or difference_from_torchs_interpreter(rehearsal, runs)
             captured.problems = [mismatch] if mismatch else []
+            if not mismatch:  # a call already fails if an input that is written shares its memory
+                ports = {n: port for n, port in enumerate(inputs[: len(inputs) - len(state)]) if n not in written}
+                captured.needs_distinct = dependence_on_identity(rehearsal, runs[1], ports)
+                captured.needs_detached = dependence_on_autograd(rehearsal, runs[1])
         if may_be_zero and not captured.problems:
             search = EmptySearch(rehearsal, graph, outputs, conditions, inputs, samples)
             captured.empty_calls, captured.problems = search.run(may_be_zero)

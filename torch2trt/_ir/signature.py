@@ -47,6 +47,8 @@ class Signature:
     output_shapes: list[list[int | str]] = field(default_factory=list)  # to be shown. Empty where not recorded
     empty_calls: EmptyCalls | None = None  # where min_shapes had a 0
     needs_dense: str = ""  # why the model gives other results for inputs with other strides
+    needs_distinct: str = ""  # likewise, if one tensor is given twice
+    needs_detached: str = ""  # likewise, for an input that requires a gradient
     limits: dict[str, Limit] = field(default_factory=dict)  # by name, of the inputs that can make the engine go wrong
     from_plugins: list[str] = field(default_factory=list)  # the outputs that a plugin writes and no layer reads
     state: list[str] = field(default_factory=list)  # the names of the last inputs, which the module supplies and keeps
@@ -174,10 +176,21 @@ class Signature:
         if self.empty_calls and not all(lengths.values()):
             self.empty_calls.check(lengths)
 
-    def check_layouts(self, tensors: Sequence[torch.Tensor]) -> None:
-        for port, tensor in zip(self.inputs, tensors if self.needs_dense else ()):
-            if not is_dense(tensor):
+    def check_objects(self, tensors: Sequence[torch.Tensor]) -> None:
+        """For what the model asks of its inputs, beside their shapes and values."""
+        if not (self.needs_dense or self.needs_distinct or self.needs_detached):
+            return
+        firsts: dict[int, str] = {}
+        for port, tensor in zip(self.inputs, tensors):
+            if self.needs_dense and not is_dense(tensor):
                 raise ValueError(f"{port.name} is not dense. Pass x.contiguous().clone().\n{self.needs_dense}")
+            if self.needs_distinct and (first := firsts.setdefault(id(tensor), port.name)) != port.name:
+                raise ValueError(
+                    f"{port.name} is the same tensor as {first}. Pass a clone, or for the other result convert a "
+                    f"function that takes it once.\n{self.needs_distinct}"
+                )
+            if self.needs_detached and tensor.requires_grad:
+                raise ValueError(f"{port.name} requires a gradient. Pass x.detach().\n{self.needs_detached}")
 
     def check_values(self, tensors: Sequence[torch.Tensor]) -> None:
         """Waits for the GPU."""

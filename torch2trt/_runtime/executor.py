@@ -104,8 +104,7 @@ class Executor:
                 if not self._accept(arguments):
                     return self.signature.empty_result(given)
                 self._accepted = described
-            if self.signature.needs_dense:
-                self.signature.check_layouts(given)
+            self.signature.check_objects(given)
             if not self._binds_inputs_as_given:
                 tensors = self._int64_inputs.begin(given, check_int64)
                 if self._has_other_casts:

@@ -56,7 +56,7 @@ def evaluated(engine: Engine) -> Callable[..., Any]:
         signature.check_shapes(shapes)
         if not signature.needs_engine(shapes):
             return signature.empty_result(tensors)
-        signature.check_layouts(tensors)
+        signature.check_objects(tensors)
         signature.check_values(tensors)
         results = evaluator(signature.narrow(tensors, evaluator.input_dtypes, check_int64))
         results = {name: tensor.to(tensors[0].device) for name, tensor in results.items()}
