@@ -382,6 +382,44 @@ def test_a_tie_of_a_float_input_fails_the_call_if_its_numbers_are_whole(held):
         run(on_device(torch.tensor([3.0, 0])))
 
 
+INTERVALS = {
+    "seconds": (lambda t: t[1].item() / 1000 - t[0].item() / 1000, torch.int64),
+    "made floats": (lambda t: float(t[1]) - float(t[0]), torch.int64),
+    "less a float": (lambda t: t[1].item() - 1.0 * t[0].item(), torch.int64),
+    "float64": (lambda t: t[1].item() - t[0].item(), torch.float64),
+}
+
+
+@pytest.mark.parametrize("use", [operator.truediv, operator.mul])
+@pytest.mark.parametrize("name", INTERVALS)
+def test_numbers_that_cancel_beyond_float32s_digits_fail_the_call(name, use):
+    interval, dtype = INTERVALS[name]
+    model, times = lambda x, t: use(x, interval(t)), torch.tensor([0, 33], dtype=dtype)
+    run, early = runner(convert(model, X, times)), on_device([X, times + 900])
+    assert_same(run(*early), model(*early), 1e-4)
+    with pytest.raises(ValueError, match="cancel here") as caught:
+        run(*on_device([X, times + 86_400_000]))
+    assert_points_at(str(caught.value), "use(x, interval(t))")
+
+
+def test_a_sample_on_which_they_cancel_is_refused():
+    text = refusal(lambda x, t: x / INTERVALS["seconds"][0](t), X, torch.tensor([86_400_000, 86_400_033]))
+    assert "Subtract the whole numbers" in text
+
+
+def test_numbers_that_cancel_harmlessly_convert():
+    def model(x, t):
+        return x / ((t[1].item() - t[0].item()) / 1000), x + (t[2].item() / 10 - 0.3)
+
+    assert_matches_eager(model, X, torch.tensor([0, 33, 1]), also=[[X, torch.tensor([86_400_000, 86_400_033, 3])]])
+
+
+def test_a_float64_with_too_many_digits_is_not_made_an_int():
+    run = runner(assert_matches_eager(lambda t: torch.arange(3, device=t.device) + int(t), torch.tensor(5.5).double()))
+    with pytest.raises(ValueError, match="more digits"):
+        run(on_device(torch.tensor(2**24 + 1, dtype=torch.float64)))
+
+
 class Hysteresis(nn.Module):
     is_on = False
 

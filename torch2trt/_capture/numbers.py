@@ -15,7 +15,17 @@ from .._base.trees import leaves, map_leaves
 from .._ir.schemas import SYMBOLIC
 from .isolation.messages import goes_only_into_a_message
 from .isolation.model_code import model_stack
-from .slack import TIED, Estimate, are_tied, cross_products, is_rounded, slack_of
+from .slack import (
+    CANCELLED,
+    TIED,
+    Estimate,
+    are_tied,
+    cross_products,
+    has_lost_digits,
+    is_rounded,
+    slack_as_float,
+    slack_of,
+)
 
 MOST_LISTED = 64  # by `tolist`
 _EXACT_ON_SIZES = ("RoundedSum", "RoundedProduct", "ToFloat", "FloorDiv")
@@ -30,6 +40,7 @@ _TAKE_TENSORS = {
 _FUNCTIONS = {
     getattr(math, name): getattr(torch, name) for name in ("sqrt", "log", "log2", "exp", "sin", "cos", "tanh")
 }
+_CANCELLING = (operator.add, operator.sub, torch.log, torch.log2, torch.sin, torch.cos)
 _ROUNDINGS = {
     int: torch.trunc,
     math.trunc: torch.trunc,
@@ -45,7 +56,17 @@ class Number:
     Whatever needs a plain number asks the tensor for one, and the trace stops there.
     """
 
-    __slots__ = ("bounds", "candidates", "floats", "is_computed", "quotient", "slack", "tensor")
+    __slots__ = (
+        "bounds",
+        "candidates",
+        "floats",
+        "is_computed",
+        "is_narrow",
+        "may_cancel",
+        "quotient",
+        "slack",
+        "tensor",
+    )
     __array_ufunc__ = None  # so that NumPy's scalars leave arithmetic to it
 
     def __init__(self, tensor: torch.Tensor, *sources: Any, is_computed: bool = False, slack: Any = None) -> None:
@@ -56,6 +77,9 @@ class Number:
         self.is_computed: bool = is_float and (is_computed or any(one.is_computed for one in numbers))
         # The values that it is made of, and of which only a call can tell whether they are whole.
         self.floats: dict[int, torch.Tensor] = {k: x for one in numbers for k, x in one.floats.items() if is_float}
+        # Made of a float32 or a half, whose own rounding is as coarse as the engine's.
+        self.is_narrow: bool = is_float and any(one.is_narrow for one in numbers)
+        self.may_cancel: bool = is_float and any(one.may_cancel for one in numbers)  # and so lose what Python keeps
         self.bounds: list[Any] = []  # the plain numbers that `min` or `max` may have made it
         self.candidates: list[Number] = []  # and the others
         self.quotient: tuple[torch.Tensor, torch.Tensor] | None = None  # of two numbers that are not computed
@@ -102,6 +126,8 @@ class Number:
         """int(0.7 * 10) is 6 or 7, by the precision of the product, so only the tensor's own value is rounded."""
         if self.is_computed:
             return function(float(self))
+        if self.slack is not None:
+            torch._assert_async(self.tensor.abs() < 2**24, "This number has more digits than an engine's float32")
         return Number(_ROUNDINGS[function](self.tensor).long()) if self.tensor.is_floating_point() else self
 
     @classmethod
@@ -118,6 +144,9 @@ def listed(x: torch.Tensor, is_of_whole_numbers: bool = False) -> Any:
     number = Number(x.to(torch.float32 if x.is_floating_point() else torch.int64, copy=True))
     if x.is_floating_point() and not is_of_whole_numbers:
         number.floats = {id(number.tensor): number.tensor}
+        number.is_narrow = x.dtype != torch.float64
+    if x.dtype == torch.float64:
+        number.slack = slack_as_float(x)
     return number
 
 
@@ -126,6 +155,10 @@ def with_numbers(call: Callable[..., Any], function: Any, args: Any, kwargs: Any
     full_name = getattr(function, "__name__", "")
     name = full_name.strip("_")
     name = name[1:] if name[:1] in "ri" and name[1:] in _TAKE_TENSORS else name
+    for number in leaves(Number, (args, kwargs)):
+        if number.may_cancel:  # its slack ends here
+            is_lost = has_lost_digits(Estimate(number.tensor, number.slack), is_divisor="div" in name)
+            call(torch._assert_async, (~is_lost, CANCELLED), {})
     if name in ("full", "full_like", "new_full") and type(value := kwargs.get("fill_value", args[-1])) is Number:
         args, kwargs = map_leaves(Number, _like, (args, kwargs))
         return call(function, args, kwargs).copy_(value.tensor)
@@ -175,7 +208,7 @@ def followed(function: Any, *args: Any, **kwargs: Any) -> Any:
     if function is type:
         return x.__class__
     if function is float:
-        return Number(x.tensor.float(), x, slack=x.slack)
+        return Number(x.tensor.float(), x, slack=x.slack if x.slack is not None else slack_as_float(x.tensor))
     return x.rounded(function) if function in _ROUNDINGS else function(x)
 
 
@@ -208,7 +241,11 @@ def _may_round(step: Any) -> bool:
 def _computed(result: torch.Tensor, function: Any, *operands: Any) -> Number:
     number = Number(result, *operands, is_computed=True)
     if number.is_computed:
-        number.slack = slack_of(result, function, *(_estimate(one, result) for one in operands))
+        estimates = [_estimate(one, result) for one in operands]
+        if function in _CANCELLING:  # elsewhere the result's own slack covers an integer's rounding
+            estimates = [Estimate(x, slack_as_float(x) if own is None else own) for x, own in estimates]
+            number.may_cancel |= not number.is_narrow and any(own is not None for _, own in estimates)
+        number.slack = slack_of(result, function, *estimates)
     return number
 
 

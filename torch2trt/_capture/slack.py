@@ -14,7 +14,13 @@ import numpy
 import torch
 
 TIED = "Rounding decides this comparison, and an engine rounds otherwise than Python. Compare whole numbers"
+CANCELLED = (
+    "Python's numbers cancel here, and an engine has too few digits for that. Subtract the whole numbers, or the "
+    "tensors, before anything else"
+)
 _ROUNDING = 2.0**-21
+_EXACT_INTEGERS = 2**24
+_MOST_SHARE, _HARMLESS = 1e-3, 1e-4  # of slack, which is some ten times the real error
 _MOST_PARTS = 1000  # of a threshold that is taken for a fraction
 # Below these, quarters give quarters with no rounding. Only sums and products are sure to, so the others get less room.
 _EXACT_TERMS, _EXACT_OTHERS = 2.0**20, 2.0**10
@@ -27,6 +33,18 @@ class Estimate(NamedTuple):
     @staticmethod
     def rounded(value: torch.Tensor, is_rounded: bool = True) -> Estimate:
         return Estimate(value, value.abs() * _ROUNDING if is_rounded else None)
+
+
+def slack_as_float(x: torch.Tensor) -> torch.Tensor | None:
+    """What float32 takes from an integer or a float64."""
+    if x.dtype == torch.float64:
+        return slack_of(x.float(), float)
+    return None if x.is_floating_point() else (x.float().abs() * _ROUNDING).masked_fill(x.abs() <= _EXACT_INTEGERS, 0)
+
+
+def has_lost_digits(number: Estimate, is_divisor: bool) -> torch.Tensor:
+    assert number.slack is not None
+    return number.slack > (number.value.abs() * _MOST_SHARE).clamp(min=0 if is_divisor else _HARMLESS)
 
 
 def is_rounded(number: Any) -> bool:

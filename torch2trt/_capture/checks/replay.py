@@ -21,7 +21,7 @@ from ..._ir.sizes import Lengths, evaluate
 from ..isolation.indices import IndexGuard
 from ..isolation.untaken import UntakenSides
 from ..rehearsal.runs import Run
-from ..slack import TIED
+from ..slack import CANCELLED, TIED
 from ..tracing.tracer import Tracer
 from .races import has_race
 
@@ -62,6 +62,8 @@ def difference_from_eager(
         node = vars(error)["node"]
         if node.op is ASSERTED and TIED in node.args[1]:
             return Problem(f"A comparison is tied on {run.label}.", node.location, f"{TIED}.")
+        if node.op is ASSERTED and CANCELLED in node.args[1]:
+            return Problem(f"A number loses its digits on {run.label}.", node.location, f"{CANCELLED}.")
         if detour := _first_detour(run, tracer):
             return _divergence(run, detour)
         what = f"{node} was captured in a form that does not hold on {run.label}: {error}"
