@@ -16,6 +16,7 @@ from .selection.argmax import by_reducing
 
 _LARGEST = 16  # each column costs some thirty layers
 _SINGULAR = "A matrix is singular, or too nearly so for float32,"
+_KEPT_FOR_FLOAT64 = 2.0**-12  # of a pivot's terms. Rounding then changes it by about 0.03%
 
 
 class _Eliminated(NamedTuple):
@@ -30,6 +31,7 @@ def _eliminated(net: Net, matrices: Tensor, may_cancel: bool = True) -> _Elimina
     """Of [matrix, row, column], with at least as many columns as rows.
 
     A pivot whose terms cancel is 0 here, and 0 or rounding error in eager. Without `may_cancel` it fails the call.
+    In float64 eager has digits left there, so one that nearly cancels always does.
     """
     count, size = matrices.shape[:2]
     if not isinstance(size, int) or size > _LARGEST:
@@ -46,7 +48,10 @@ def _eliminated(net: Net, matrices: Tensor, may_cancel: bool = True) -> _Elimina
         column = net.where(is_lost, 0.0, column)
         _, row = by_reducing(net, net.where(is_free, net.unary("ABS", column), -1.0), places, 1, True, False)
         pivot, is_chosen = net.gather(column, 1, row), net.eq(places, row)
-        if not may_cancel:
+        if net.node.is_exact:
+            terms = net.best("MAX", net.narrow(totals, 2, 0, 1), [1], keepdim=True)
+            net.fail_where(net.lt(net.unary("ABS", pivot), net.mul(terms, _KEPT_FOR_FLOAT64)), _SINGULAR)
+        elif not may_cancel:
             has_terms = net.gt(net.narrow(totals, 2, 0, 1), 0.0)  # which is 0 in the rows that have had a pivot
             net.fail_where(net.logical("AND", net.eq(pivot, 0.0), has_terms), _SINGULAR)
         passed = net.sum(net.cast(net.logical("AND", is_free, net.lt(places, row)), torch.int32), [1], keepdim=True)

@@ -7,6 +7,7 @@ from typing import Any, Sequence
 from torch2trt._ir.ops import BATCH_NORM, CHANNEL_NORM
 
 from ._vocabulary import Dim, Net, Precision, Refused, Tensor, aten, converter
+from .reduction import exact_mean
 
 
 def scale_and_shift(eps: float, mean: Any, variance: Any, weight: Any, bias: Any) -> tuple[Any, Any]:
@@ -28,7 +29,7 @@ def batch_norm(
 
 def _standardised(net: Net, x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """With the mean and the standard deviation, whose axes are kept."""
-    mean = net.mean(x, axes, keepdim=True)
+    mean = exact_mean(net, x, axes) if net.node.is_exact else net.mean(x, axes, keepdim=True)
     deviation = net.sub(x, mean)
     spread = net.unary("SQRT", net.add(net.mean(net.mul(deviation, deviation), axes, keepdim=True), eps))
     return net.div(deviation, spread), mean, spread

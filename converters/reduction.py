@@ -7,8 +7,10 @@ from typing import Any, Sequence
 
 import torch
 
-from ._vocabulary import Net, Precision, Tensor, aten, axes_of, converter, fixed
+from ._vocabulary import Net, Precision, Size, Tensor, aten, axes_of, converter, fixed
 from .functions import power
+
+_FAR = 1e30
 
 
 def _nonempty(net: Net, x: Tensor, dim: Sequence[int] | None, neutral: float) -> tuple[Tensor, list[int]]:
@@ -27,7 +29,20 @@ def sum_(net: Net, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = 
 
 @converter(aten.mean.default, aten.mean.dim, precision=Precision.FLOAT32)
 def mean(net: Net, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    return net.mean(*_nonempty(net, net.cast(x, torch.float32), dim, math.nan), keepdim)
+    x, axes = _nonempty(net, net.cast(x, torch.float32), dim, math.nan)
+    return net.reshape(exact_mean(net, x, axes), net.result_shape) if net.node.is_exact else net.mean(x, axes, keepdim)
+
+
+def exact_mean(net: Net, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """With the axes kept. Where the values are all the same, as in a blank frame, it is that value to the last bit."""
+    lengths = (x.shape[axis] for axis in axes)
+    if net.env.options.has_first_layers or any(isinstance(n, Size) and net.may_be_zero(n) for n in lengths):
+        return net.mean(x, axes, keepdim=True)
+    first = x
+    for axis in axes:
+        first = net.narrow(first, axis, 0, 1)
+    first = net.clip(first, -_FAR, _FAR)  # or an infinity would give NaN
+    return net.add(first, net.mean(net.sub(x, first), axes, keepdim=True))
 
 
 @converter(aten.prod.default, aten.prod.dim_int, precision=Precision.FLOAT32)
@@ -83,7 +98,7 @@ def var_mean(
     net: Net, x: Tensor, dim: Sequence[int] | None = None, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     x, axes = _nonempty(net, x, dim, math.nan)
-    centre = net.mean(x, axes, keepdim=True)
+    centre = exact_mean(net, x, axes)  # eager's variance of equal values is exactly 0
     deviation = net.sub(x, centre)
     squares = net.sum(net.mul(deviation, deviation), axes, keepdim)
     count = net.cast(math.prod(x.shape[axis] for axis in axes), torch.float32)

@@ -65,6 +65,19 @@ def test_only_the_matrices_that_a_mask_picks_must_be_regular():
     assert_matches(lambda a: a[a[:, 2, 0] > 0.5].inverse(), [REGULAR], [torch.stack([SINGULAR[1], REGULAR[0]])])
 
 
+def test_the_variance_of_a_blank_frame_is_exactly_zero():
+    x = floats(4, 31, 37)
+    blank = torch.tensor([0.7, 0.1, 179 / 255, 1e4 / 3])[:, None, None].expand_as(x).contiguous()
+    run = assert_matches(lambda x: (x.std((1, 2)) > 0, torch.var_mean(x, 2)), [x], max_shapes=[(4, 40, 40)])
+    varies, (variance, mean) = run(on_device(blank))
+    assert not varies.any() and not variance.any() and torch.equal(mean.cpu(), blank[..., 0])
+
+
+def test_a_mean_in_float64_keeps_an_infinity_in_the_first_place():
+    x = torch.tensor([[math.inf, 1], [-math.inf, 1], [math.nan, 1], [math.inf, -math.inf], [2, 1]])
+    assert_matches(lambda x: x.double().mean(1), [x])
+
+
 def test_a_large_matrix_is_refused():
     assert_points_at(refusal(lambda a: a.det(), floats(17, 17)), "a.det()")
 

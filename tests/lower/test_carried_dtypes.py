@@ -164,6 +164,61 @@ def test_float64_that_guards_against_cancellation_is_refused(x):
     assert_matches_eager(lambda x: (x - x.double().mean(1, keepdim=True)).square().mean(1).float(), x)
 
 
+UNDERFLOWING = {
+    "a likelihood": lambda p: p.double().prod(1),
+    "its logarithm": lambda p: p.double().prod(1).log().float(),
+    "the likeliest": lambda p: p.double().prod(1).argmax(),
+    "a few factors that are made large again": lambda p: p[:, :6].double().prod(1) ** (1 / 6),
+}
+
+
+@pytest.mark.parametrize("name", UNDERFLOWING)
+def test_float64_that_guards_against_underflow_is_refused(name):
+    assert_points_at(text := refusal(UNDERFLOWING[name], floats(3, 40).sigmoid()), "double()")
+    assert "on smaller values" in text
+
+
+def test_float64_that_only_shrinks_with_its_input_converts():
+    assert_matches_eager(lambda x: (x.double() ** 4, x.double().softmax(1).argmax(1), x.double().norm()), floats(3, 40))
+
+
+STANDARDISED = {
+    "by hand": lambda x: (x - x.mean((1, 2), keepdim=True)) / (x.std((1, 2), keepdim=True) + 1e-8),
+    "by a norm": lambda x: F.layer_norm(x, x.shape[1:], eps=1e-16),
+}
+
+
+@pytest.mark.parametrize("name", STANDARDISED)
+def test_a_blank_frame_is_standardised_to_zeros_in_float64(name):
+    model, x = lambda x: STANDARDISED[name](x.double()), floats(3, 31, 37)
+    blank = torch.cat([torch.full_like(x[:1], 0.7), x[:1], torch.full_like(x[:1], 0.1)])
+    assert_matches_eager(model, x, also=[[blank]])
+
+
+def test_float64_that_would_magnify_a_blank_frames_rounding_is_refused():
+    def model(x):
+        deviation = x.double() - x.double().sum() / x.numel()
+        return deviation / (deviation.abs().max() + 1e-8)
+
+    assert "values that are all the same" in refusal(model, floats(31, 37))
+
+
+def test_a_constant_sample_that_its_own_engine_would_not_take_is_refused():
+    def phase(hertz):
+        return (hertz.double().cumsum(0) / 2546).sin()
+
+    assert "holds 440 throughout" in refusal(phase, torch.full([16000], 440.0))
+    assert_matches_eager(phase, torch.ones(16000))
+
+
+def test_a_determinant_in_float64_fails_the_call_where_float32_lacks_its_digits():
+    run = runner(assert_matches_eager(lambda a: a.double().det(), torch.tensor([[4.0, 1], [2, 3]])))
+    for nearly_one in (1 + 2**-22, 1.0001):
+        with pytest.raises(ValueError, match="too nearly so for float32"):
+            run(on_device(torch.tensor([[0.9, 0.9], [1, nearly_one]])))
+    assert run(on_device(torch.zeros(2, 2))) == 0
+
+
 GREY = torch.tensor([0.299, 0.587, 0.114], dtype=torch.float64)
 TIED = {
     "truncated": lambda n: (n.double() * 0.7).long(),

@@ -6,33 +6,25 @@ The graph runs both ways in PyTorch. They are compared where the float64 values 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import torch
 
 from .._base.errors import ConversionError
-from .._base.trees import map_leaves
-from .._capture import Capture, Run, run_graph
+from .._capture import Capture
 from .._capture.inputs import is_varied
-from .._capture.isolation.indices import IndexGuard
 from .._ir.graph import Graph, Node, Value
 from .._ir.limits import Limit, peak
 from .._ir.schemas import scalar_operands
-from .._numerics import Rounding, differs
-from .._numerics.decisions import ROUNDINGS
-from .._numerics.eager import as_in_an_engine, unless_eager_rejects
-from .._numerics.full_float32 import full_float32
 from .._numerics.simulation import varied_runs
-from .._numerics.tolerances import Scales
 from . import ops, roles
+from .float64_trials import VALUES_PER_NEAR_TIE, differs_on, moved, unlimited
 from .whole_numbers import DRAWS, Tie, first_tie
 
 _FLOAT32 = torch.finfo(torch.float32)
 _LARGEST = 2.0**24  # beyond it, float32 cannot even count
 _RUNGS = [4.0**power for power in range(13)]
-_VALUES_PER_NEAR_TIE = 1000
 _DRAWN_UP_TO = DRAWS - 1.0  # of the whole numbers that are tried. Its halves pass through 255
-_CROWDING = 128  # of the values' size to their spread
 _CHOOSERS = ("amax", "amin", "max", "min", "topk", "sort")
 _ADVICE = (
     "TensorRT has no float64, so an engine computes it in float32. Do this step before the converted module, such as "
@@ -56,19 +48,27 @@ def with_float64_limits(graph: Graph, captured: Capture, limits: dict[int, Limit
     is_scalable = not any((ops.is_opaque(n) and not n.count_made) or ops.works_by_values(n) for n in graph.nodes)
     room = 0.0
     for rung in _RUNGS if is_scalable else ():
-        if any(_differs_on(graph, captured, moved) for moved in _moved(run, numbers, rung)):
+        if any(differs_on(graph, captured, other) for other in moved(run, numbers, rung)):
             break
         room = rung
     found, floats = dict(limits), {}
     for number in numbers:
         x, limit = run.inputs[number], limits.get(number, Limit(_FLOAT32.max))
-        seen = max(peak(x), peak(sample.inputs[number]) if is_varied([sample.inputs[number]]) else 0)
+        given = peak(sample.inputs[number])
+        seen = max(peak(x), given if is_varied([sample.inputs[number]]) else min(given, 1))
         magnitude = min(seen + (room if is_scalable else seen / 2), limit.magnitude, max(_LARGEST, seen))
         if x.is_floating_point() or magnitude < torch.iinfo(x.dtype).max:
             found[number] = replace(limit, magnitude=magnitude, is_for_float64=True)
         if x.is_floating_point():
             floats[number] = min(seen, magnitude)
-    return _below_ties(graph, captured, found, floats)
+    found = _below_ties(graph, captured, found, floats)
+    for number in filter(found.__contains__, numbers):
+        if (given := peak(sample.inputs[number])) > found[number].magnitude:
+            raise ConversionError(
+                f"Input {number} holds {given:.6g} throughout, and for values that vary, float32 is enough only up to "
+                f"{found[number].magnitude:.6g}.\n{_ADVICE}"
+            )
+    return found
 
 
 def _below_ties(
@@ -86,7 +86,7 @@ def _below_ties(
 
 def _tie(graph: Graph, captured: Capture, most: Mapping[int, float]) -> Tie | None:
     whole = {graph.inputs[number]: magnitude for number, magnitude in most.items()}
-    return first_tie(graph, captured.symbols.ranges, captured.runs[0].lengths, _VALUES_PER_NEAR_TIE, whole)
+    return first_tie(graph, captured.symbols.ranges, captured.runs[0].lengths, VALUES_PER_NEAR_TIE, whole)
 
 
 def _refusal_of(tie: Tie) -> ConversionError:
@@ -124,10 +124,10 @@ def _check_samples(graph: Graph, captured: Capture, numbers: Sequence[int]) -> N
     everything = graph.pruned([y for node in graph.nodes for y in node.outputs if y in graph.used_values()])
     is_of_numbers = all(x.numel() == 1 for x in captured.runs[0].inputs)  # which only seem to be constant
     runs = captured.runs if is_of_numbers else varied_runs(captured)
-    for run in [*runs, *_crowded(graph, captured.runs[1], numbers)]:
-        if _differs_on(graph, captured, run):
-            first = _differs_on(everything, captured, run)[0]
-            node = next(node for node in graph.nodes if first in node.outputs)
+    for run, differing in [*((run, differs_on) for run in runs), *unlimited(graph, captured.runs[1], numbers)]:
+        if found := differing(graph, captured, run):
+            first = [*differing(everything, captured, run), *found][0]
+            node = next(node for node in graph.nodes if first in (*node.outputs, *node.inputs))
             raise _refusal(node, f"needs more than float32's precision or range on {run.label}")
     if tie := _tie(graph, captured, {}):
         raise _refusal_of(tie)
@@ -142,81 +142,3 @@ def _check_samples(graph: Graph, captured: Capture, numbers: Sequence[int]) -> N
 
 def _refusal(node: Node, fault: str) -> ConversionError:
     return ConversionError(f"{node} {fault}. It is {node.location.with_source()}\n{_ADVICE}")
-
-
-def _crowded(graph: Graph, run: Run, numbers: Sequence[int]) -> list[Run]:
-    """With values that lie close together. A difference bears that, and a variance from a mean of squares does not.
-
-    No limit tells such inputs from others, and only a float64 input has its digits checked on each call.
-    """
-
-    def crowded(x: torch.Tensor) -> torch.Tensor:
-        values = x[x.isfinite()].double()
-        if not (spread := float(values.std()) if len(values) > 1 else 0):
-            return x
-        top = values[values.abs().argmax()]
-        y = top + (x.double() - top) * min(1, float(top.abs()) / spread / _CROWDING)
-        return (y if x.is_floating_point() else y.round()).to(x.dtype)
-
-    narrow = [n for n in numbers if graph.inputs[n].dtype != torch.float64]
-    inputs = [crowded(x) if n in narrow else x for n, x in enumerate(run.inputs)]
-    return [replace(run, label="values that lie close together", inputs=inputs)] if narrow else []
-
-
-def _moved(run: Run, numbers: Sequence[int], room: float) -> list[Run]:
-    """With larger inputs: stretched, and shifted either way, so that their differences have fewer digits."""
-
-    def moved(x: torch.Tensor, direction: int) -> torch.Tensor:
-        y = x.double() + direction * room if direction else x.double() * (1 + room / (peak(x) or 1))
-        bounds = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)
-        return torch.where(y.isfinite(), y.clamp(float(bounds.min), float(bounds.max)), y).to(x.dtype)
-
-    return [
-        replace(run, inputs=[moved(x, direction) if n in numbers else x for n, x in enumerate(run.inputs)])
-        for direction in (0, 1, -1)
-    ]
-
-
-def _differs_on(graph: Graph, captured: Capture, run: Run) -> list[Value]:
-    """The outputs that float32 changes by more than its own rounding."""
-
-    def narrowed(tree: Any) -> Any:
-        return map_leaves(torch.Tensor, lambda x: x.float() if x.dtype == torch.float64 else x, tree)
-
-    rounded: dict[Node, torch.Tensor] = {}
-
-    def noted(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Any:
-        if node.op_name in ROUNDINGS and results[0].dtype == torch.float64:
-            rounded[node] = results[0].float()
-        return as_in_an_engine(node, args, results)
-
-    def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Any:
-        results = narrowed(as_in_an_engine(node, args, results))
-        want = rounded.pop(node, None)
-        return [want] if want is not None and _are_near_ties(results[0], want) else results
-
-    call = graph, run.inputs, run.lengths, captured.custom_calls
-    with unless_eager_rejects(), full_float32(), IndexGuard():  # type: ignore[no-untyped-call]
-        wanted = run_graph(*call, noted)
-        pairs = zip(run_graph(*call, after, lambda node, args: narrowed(args)), wanted)
-        return [y for y, (got, want) in zip(graph.outputs, pairs) if not _agree(got, want)]
-    return []
-
-
-def _are_near_ties(got: torch.Tensor, want: torch.Tensor) -> bool:
-    """Whether only a few values were rounded to the next whole number, as some in any large image are."""
-    if got.shape != want.shape:
-        return False
-    steps = (got - want)[differs(got, want)].abs()
-    return len(steps) <= want.numel() // _VALUES_PER_NEAR_TIE and bool((steps == 1).all())
-
-
-def _agree(got: torch.Tensor, want: torch.Tensor) -> bool:
-    if got.shape != want.shape:
-        return False
-    is_other = differs(got, want)
-    if not want.is_floating_point():
-        return int(is_other.sum()) <= want.numel() // _VALUES_PER_NEAR_TIE
-    like = want.float() if want.dtype == torch.float64 else want
-    tolerance = Scales(like, Rounding("float32")).tolerances((), ())
-    return not (is_other & ~((got.double() - want.double()).abs() <= tolerance)).any()
