@@ -86,15 +86,12 @@ __device__ inline float normal_share_below(float x) {
   return x > 0 ? 1 - tail : tail;
 }
 
-__device__ inline float normal_share_by_tanh(float x) { return sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); }
-
 template <int kCount>
-__device__ inline void activate(Eight (&values)[kCount], const Convolving& form) {
+__device__ inline void activate_whole(Eight (&values)[kCount], const Convolving& form) {
   auto apply = [&](auto function) {
 #pragma unroll
     for (Eight& y : values) for_eight([&](int i) { y.of[i] = function(y.of[i]); });
   };
-  float gain = form.gain;
   switch (form.activation) {
     case Activation::kNone:
       return;
@@ -105,18 +102,32 @@ __device__ inline void activate(Eight (&values)[kCount], const Convolving& form)
     case Activation::kLeakyRelu:
       return apply([&](float x) { return x < 0 ? x * form.slope : x; });
     case Activation::kSigmoid:
-      return apply([&](float x) { return sigmoid(x * gain); });
+      return apply([](float x) { return sigmoid(x); });
     case Activation::kSilu:
-      return apply([&](float x) { return x * sigmoid(x * gain); });
+      return apply([](float x) { return x * sigmoid(x); });
     case Activation::kHardsigmoid:
-      return apply([&](float x) { return hardsigmoid(x * gain); });
+      return apply([](float x) { return hardsigmoid(x); });
     case Activation::kHardswish:
-      return apply([&](float x) { return x * hardsigmoid(x * gain); });
+      return apply([](float x) { return x * hardsigmoid(x); });
     case Activation::kGelu:
-      return apply([&](float x) { return x * normal_share_below(x * gain); });
+      return apply([](float x) { return x * normal_share_below(x); });
     case Activation::kTanhGelu:
-      return apply([&](float x) { return x * normal_share_by_tanh(x * gain); });
+      return apply([](float x) { return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); });
   }
+}
+
+// The gain has passes of its own. Inside the curves, it would spill the largest tiles' registers.
+template <int kCount>
+__device__ inline void activate(Eight (&values)[kCount], const Convolving& form) {
+  auto multiply = [&](float factor) {
+#pragma unroll
+    for (Eight& y : values) for_eight([&](int i) { y.of[i] *= factor; });
+  };
+  Activation kind = form.activation;
+  bool is_scaled = form.gain != 1 && kind >= Activation::kSigmoid;
+  if (is_scaled) multiply(form.gain);
+  activate_whole(values, form);
+  if (is_scaled && kind != Activation::kSigmoid && kind != Activation::kHardsigmoid) multiply(__frcp_rn(form.gain));
 }
 
 // From Hopper on, a kernel starts while the one before it runs. It may touch no tensor before this call.
