@@ -377,6 +377,16 @@ def test_a_model_that_makes_tiny_values_large_again_keeps_them(name):
         assert_near_eager(converted, model, on_device(floats(*SHAPE) * scale))
 
 
+def test_a_gain_that_is_an_input_may_make_tiny_values_large_again():
+    def with_a_gain(body):
+        model = as_module(Net(lambda x, gain, body: body(x) * gain, body=body))
+        return model, convert(model, floats(*SHAPE), torch.ones(1), fp16_mode=True, widen_sums=False)
+
+    model, converted = with_a_gain(without_biases(stack(1, 1)))
+    assert_near_eager(converted, model, *on_device([floats(*SHAPE) * 1e-8, torch.tensor([1e8])]))
+    assert set(convolution_types(with_a_gain(stack(1, 1))[1])) == {trt.float16}
+
+
 def with_biases_up_to(largest, body):
     for layer in body[::2]:
         nn.init.uniform_(layer.bias, -largest, largest)

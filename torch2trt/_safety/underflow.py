@@ -1,13 +1,14 @@
 """Finds the layers whose values are too small for half precision, where that shows in the results.
 
 Small inputs drown in an ordinary network's biases. A model that is invariant to scale, as by `F.normalize` or an
-argmax, makes them large again, so the graph is also tried on inputs far smaller than its sample.
+argmax, makes them large again, so the graph is also tried on inputs far smaller than its sample. So does a gain that
+is an input too, and grows as the signal fades.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Collection, Iterator, Sequence
 
 import torch
 
@@ -58,10 +59,23 @@ def underflowing(graph: Graph, captured: Capture, unscaled: Graph | None = None)
         return y
 
     with unless_eager_rejects():  # as for an op that takes only half, in a model that is partly so
-        for scale in scales if in_half else ():
-            inputs = [x * scale if x.is_floating_point() else x for x in run.inputs]
+        for inputs in _faded(graph, in_half, run.inputs, scales) if in_half else ():
             trial = Simulation(replace(captured, graph=graph), replace(run, inputs=inputs), held, by_parts=False)
             if sum(map(is_harmed, trial.watched, trial.with_rounding(in_half, underflowed), trial.exact)):
                 trial.results(in_half, note_if_tiny)
                 in_half.difference_update(found)
     return found
+
+
+def _faded(
+    graph: Graph, in_half: Collection[Node], inputs: Sequence[torch.Tensor], scales: Sequence[float]
+) -> Iterator[list[torch.Tensor]]:
+    """Only an input that no half layer reads can be a gain, since the others have limits."""
+    read = set(graph.pruned([x for node in in_half for x in node.inputs]).used_values())
+    floats = [x for x in graph.inputs if x.dtype.is_floating_point]
+    gains = [x for x in floats if x not in read and x.dtype != torch.float16]
+    has_gains = 0 < len(gains) < len(floats)
+    for scale in scales:
+        for growing in ([], gains) if has_gains and scale != 1 else ([],):
+            factors = {x: 1 / scale if x in growing else scale for x in floats}
+            yield [tensor * factors[x] if x in factors else tensor for x, tensor in zip(graph.inputs, inputs)]
