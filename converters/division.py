@@ -9,6 +9,7 @@ import torch
 
 from torch2trt._ir.graph import Value
 from torch2trt._lower.layers import is_narrowed
+from torch2trt._trt import quirks
 
 from ._vocabulary import Dim, Net, Operand, Precision, Size, Tensor, aten, ceil_div, converter
 from .pointwise import trunc
@@ -26,14 +27,27 @@ def div(net: Net, x: Operand, other: Operand, rounding_mode: str | None = None) 
         return _integer_quotient(net, x, other, rounds_down=False)
     is_plain, dtype = rounding_mode is None or net.env.options.has_first_layers, net.result_dtype
     x, other = (net.cast(x, dtype), net.cast(other, dtype)) if is_plain else _quotients_operands(net, x, other)
-    quotient = net.div(x, other)
     if rounding_mode is None:
-        return quotient
+        return _true_quotient(net, x, other)
+    quotient = net.div(x, other)
     eagers = net.node.outputs[0].dtype
     if eagers.itemsize == 2 and not (is_plain or _divides_by_a_number(net)):  # eager then rounds the quotient first
         quotient = net.rounded(quotient, eagers)
     nearest = net.unary("ROUND", quotient)  # the layer may round a whole quotient down
     return net.where(net.eq(net.mul(nearest, other), x), nearest, trunc(net, quotient))
+
+
+def _true_quotient(net: Net, x: Tensor, other: Tensor) -> Tensor:
+    is_one_number = other.constant is not None and other.constant.numel() == 1 and other.ndim <= x.ndim
+    may_crash = is_one_number and x.constant is None and x.ndim > 2 and not net.env.options.has_first_layers
+    if not (may_crash and quirks.CRASHES_ON_A_DIVIDED_CONVOLUTION):
+        return net.div(x, other)
+    assert other.constant is not None
+    lengths = [(n, axis) for axis, n in enumerate(x.shape) if isinstance(n, int) and n > 1]
+    if not lengths:
+        return net.cast(net.mul(net.cast(x, torch.float32), net.constant(1 / other.constant.float())), x.dtype)
+    length, axis = min(lengths)
+    return net.div(x, net.along(net.constant(other.constant.flatten().repeat(length)), axis, x.ndim))
 
 
 @converter(aten.floor_divide.default, precision=Precision.FLOAT32)

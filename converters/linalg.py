@@ -31,7 +31,7 @@ def _eliminated(net: Net, matrices: Tensor, may_cancel: bool = True) -> _Elimina
     """Of [matrix, row, column], with at least as many columns as rows.
 
     A pivot whose terms cancel is 0 here, and 0 or rounding error in eager. Without `may_cancel` it fails the call.
-    In float64 eager has digits left there, so one that nearly cancels always does.
+    In float64 eager has digits left there, so one that nearly cancels may too.
     """
     count, size = matrices.shape[:2]
     if not isinstance(size, int) or size > _LARGEST:
@@ -41,7 +41,7 @@ def _eliminated(net: Net, matrices: Tensor, may_cancel: bool = True) -> _Elimina
     is_free, pivots, rows = net.cast(True, torch.bool), [], []
     # The magnitudes of all that has been added up in each place. An entry that is within their rounding counts as 0,
     # so that a singular matrix is found out however TensorRT divides.
-    rest, totals = matrices, net.unary("ABS", matrices)
+    rest, totals, lacks_digits = matrices, net.unary("ABS", matrices), net.cast(False, torch.bool)
     for _ in range(size):
         width, column = rest.shape[2] - 1, net.narrow(rest, 2, 0, 1)
         is_lost = net.lt(net.unary("ABS", column), net.mul(net.narrow(totals, 2, 0, 1), size * 2.0**-23))
@@ -50,7 +50,8 @@ def _eliminated(net: Net, matrices: Tensor, may_cancel: bool = True) -> _Elimina
         pivot, is_chosen = net.gather(column, 1, row), net.eq(places, row)
         if net.node.is_exact:
             terms = net.best("MAX", net.narrow(totals, 2, 0, 1), [1], keepdim=True)
-            net.fail_where(net.lt(net.unary("ABS", pivot), net.mul(terms, _KEPT_FOR_FLOAT64)), _SINGULAR)
+            is_near = net.lt(net.unary("ABS", pivot), net.mul(terms, _KEPT_FOR_FLOAT64))
+            lacks_digits = net.logical("OR", lacks_digits, is_near)
         elif not may_cancel:
             has_terms = net.gt(net.narrow(totals, 2, 0, 1), 0.0)  # which is 0 in the rows that have had a pivot
             net.fail_where(net.logical("AND", net.eq(pivot, 0.0), has_terms), _SINGULAR)
@@ -65,7 +66,16 @@ def _eliminated(net: Net, matrices: Tensor, may_cancel: bool = True) -> _Elimina
             taken = net.mul(column, scaled)
             rest = net.where(is_chosen, scaled, net.sub(rest, taken))
             totals = net.where(is_free, net.add(net.narrow(totals, 2, 1, width), net.unary("ABS", taken)), 0.0)
+    if net.node.is_exact:
+        _fail_for(net, lacks_digits)
     return _Eliminated(pivots, rows, rest)
+
+
+def _fail_for(net: Net, lacks_digits: Tensor) -> None:
+    """A determinant that cancels is small, so its error shows only with no other beside it, or through a pole."""
+    if net.node.op is aten._linalg_det.default and net.node.origin not in net.env.safeguards.near_poles:
+        lacks_digits = net.gt(net.best("MIN", net.cast(lacks_digits, torch.int32), [0], keepdim=True), 0)
+    net.fail_where(lacks_digits, _SINGULAR)
 
 
 def _stacked(net: Net, x: Tensor, batch: Sequence[Dim]) -> Tensor:

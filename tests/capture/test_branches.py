@@ -384,6 +384,7 @@ def test_a_tie_of_a_float_input_fails_the_call_if_its_numbers_are_whole(held):
 
 INTERVALS = {
     "seconds": (lambda t: t[1].item() / 1000 - t[0].item() / 1000, torch.int64),
+    "of nanoseconds": (lambda t: t[1].item() / 1e9 - t[0].item() / 1e9, torch.int64),
     "made floats": (lambda t: float(t[1]) - float(t[0]), torch.int64),
     "less a float": (lambda t: t[1].item() - 1.0 * t[0].item(), torch.int64),
     "float64": (lambda t: t[1].item() - t[0].item(), torch.float64),
@@ -412,6 +413,17 @@ def test_numbers_that_cancel_harmlessly_convert():
         return x / ((t[1].item() - t[0].item()) / 1000), x + (t[2].item() / 10 - 0.3)
 
     assert_matches_eager(model, X, torch.tensor([0, 33, 1]), also=[[X, torch.tensor([86_400_000, 86_400_033, 3])]])
+
+
+def test_a_letterbox_is_undone_at_any_size():
+    def model(boxes, size):
+        height, width = size.tolist()
+        gain = min(640 / height, 640 / width)
+        return (boxes - (640 - width * gain) / 2) / gain, (height / width - 0.75) / boxes, boxes / (1 - 0.999**height)
+
+    sizes = [(1080, 1920), (375, 500), (2160, 3840), (1920, 1080), (480, 854), (1, 1)]
+    calls = [[X.abs() + 100, torch.tensor(size)] for size in sizes]
+    assert_matches_eager(model, *calls[0], also=calls[1:], tolerance=1e-4)
 
 
 def test_a_float64_with_too_many_digits_is_not_made_an_int():

@@ -28,6 +28,25 @@ def test_one_tensor_in_two_places_fails_the_call_if_the_model_can_tell(samples):
     assert_points_at(str(caught.value), "torch.eye")
 
 
+HIDDEN = {
+    "two of three": (lambda q, k, v: q * 2 if q is k and k is not v else q + k + v, {}),
+    "behind a branch": (lambda q, k, v: (q if q is k else q + k) if v.sum() > 100 else q - k, {}),
+    "at other shapes": (
+        lambda q, k, v: v if q is k else v + q.sum() + k.sum(),
+        {"min_shapes": [(2, 4), (3, 4), (5, 4)], "max_shapes": [(3, 4), (5, 4), (5, 4)]},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_so_it_does_where_the_question_is_harder_to_reach(name):
+    model, shapes = HIDDEN[name]
+    run = runner(convert(model, A[:2] if shapes else A, B, B + 1, **shapes))
+    a = on_device(A[:3] if shapes else A)
+    with pytest.raises(ValueError, match="the same tensor"):
+        run(a, a, on_device(B + 100))
+
+
 def test_the_demand_is_saved():
     signature = engine_of(convert(nearest, A, B)).signature
     assert Signature.from_dict(signature.to_dict()).needs_distinct == signature.needs_distinct != ""
@@ -44,10 +63,18 @@ def test_inputs_that_are_indices_are_not_given_each_others_larger_values():
     assert_matches_eager(lambda ids, kinds: table[kinds] * ids[:, None], torch.tensor([70, 90]), torch.tensor([0, 2]))
 
 
-def test_an_input_that_requires_a_gradient_fails_the_call_if_the_model_can_tell():
-    run = runner(assert_matches_eager(lambda x: x * 2 if x.requires_grad else x + 1, A))
-    with pytest.raises(ValueError, match="requires a gradient"):
-        run(on_device(A).clone().requires_grad_())
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda a, b: getattr(a, "requires_grad", False),
+        lambda a, b: a.requires_grad and not b.requires_grad,
+        lambda a, b: b.sum() > 100 and a.requires_grad,
+    ],
+)
+def test_an_input_that_requires_a_gradient_fails_the_call_if_the_model_can_tell(test):
+    run = runner(assert_matches_eager(lambda a, b: a * 2 if test(a, b) else a + b, A, B))
+    with pytest.raises(ValueError, match="input_0 requires a gradient"):
+        run(on_device(A).clone().requires_grad_(), on_device(B + 100))
 
 
 def test_one_that_only_chooses_the_way_is_taken():

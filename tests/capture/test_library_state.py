@@ -5,7 +5,7 @@ from types import ModuleType
 import numpy as np
 import pytest
 
-from support import assert_matches_eager, floats, refusal
+from support import assert_matches_eager, assert_points_at, floats, refusal
 
 X = floats(4)
 SOURCE = """
@@ -73,6 +73,13 @@ def by_default(calls=[]):
 
 def drawn():
     return generator.randrange(101)
+
+def checked_seed(seed):
+    import numpy
+    return numpy.random.mtrand._rand if seed is None else numpy.random.RandomState(seed)
+
+def chosen(seed=None):
+    return checked_seed(seed).randint(100)
 
 def stamp():
     import datetime
@@ -177,6 +184,11 @@ def test_numpys_global_generator_is_found_behind_scipy():
         assert "random number" in refusal(model, X)
     assert_matches_eager(lambda x: x * float(stats.norm.cdf(0.3) + stats.norm.rvs(random_state=0)), X)
     assert stats.bernoulli.random_state is generator is np.random.mtrand._rand
+
+
+def test_so_it_is_where_a_library_takes_it_for_a_seed_of_none():
+    assert_points_at(refusal(lambda x: -x if library.chosen() == 7 else x, X), "library.chosen()")
+    assert_matches_eager(lambda x: x * library.chosen(seed=3), X)
 
 
 READINGS = {

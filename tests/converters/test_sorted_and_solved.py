@@ -4,8 +4,11 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 from support import (
+    Net,
     as_module,
     assert_points_at,
     assert_same,
@@ -65,12 +68,29 @@ def test_only_the_matrices_that_a_mask_picks_must_be_regular():
     assert_matches(lambda a: a[a[:, 2, 0] > 0.5].inverse(), [REGULAR], [torch.stack([SINGULAR[1], REGULAR[0]])])
 
 
-def test_the_variance_of_a_blank_frame_is_exactly_zero():
+@pytest.mark.parametrize("most", [(4, 31, 37), (4, 40, 40)])
+def test_the_variance_of_a_blank_frame_is_exactly_zero(most):
     x = floats(4, 31, 37)
     blank = torch.tensor([0.7, 0.1, 179 / 255, 1e4 / 3])[:, None, None].expand_as(x).contiguous()
-    run = assert_matches(lambda x: (x.std((1, 2)) > 0, torch.var_mean(x, 2)), [x], max_shapes=[(4, 40, 40)])
+    run = assert_matches(lambda x: (x.std((1, 2)) > 0, torch.var_mean(x, 2)), [x], max_shapes=[most])
     varies, (variance, mean) = run(on_device(blank))
     assert not varies.any() and not variance.any() and torch.equal(mean.cpu(), blank[..., 0])
+
+
+def test_an_outlier_in_the_first_place_spoils_no_mean_or_variance():
+    x = floats(4096).sigmoid() / 100
+    spiked = torch.cat([torch.tensor([65535.0, -65535.0]), x[2:]])
+    model = lambda x: (torch.var_mean(x[1:]), x.std(), (x > 1).double().mean() * 1e4)  # noqa: E731
+    assert_matches(model, [spiked], [x])
+
+
+@pytest.mark.parametrize("channels", [8, 1])
+@pytest.mark.parametrize("fp16_mode", [False, True])
+def test_a_divided_convolution_does_not_end_the_process(channels, fp16_mode):
+    model = as_module(Net(lambda x, layer: F.hardsigmoid(layer(x) / 3), layer=nn.Conv2d(8, channels, 1)))
+    x = on_device(floats(1, 8, 4, 4))
+    converted = convert(model, x, max_shapes=[(1, 8, 6, 6)], fp16_mode=fp16_mode)
+    assert_same(runner(converted)(x), model(x), 2e-3)
 
 
 def test_a_mean_in_float64_keeps_an_infinity_in_the_first_place():

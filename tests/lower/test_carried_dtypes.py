@@ -219,6 +219,30 @@ def test_a_determinant_in_float64_fails_the_call_where_float32_lacks_its_digits(
     assert run(on_device(torch.zeros(2, 2))) == 0
 
 
+def test_one_such_determinant_among_others_fails_the_call_only_before_a_pole():
+    matrices = torch.tensor([[[4.0, 1], [2, 3]], [[0.9, 0.9], [1, 1.0001]]])
+    assert_matches_eager(lambda a: a.double().det(), matrices)
+    run = runner(convert(lambda a: a.double().det().abs().log(), matrices[[0, 0]]))
+    with pytest.raises(ValueError, match="too nearly so for float32"):
+        run(on_device(matrices))
+
+
+def test_fourth_powers_in_float64_fail_a_call_only_where_they_vanish():
+    def kurtosis(x):
+        return (x.double() ** 4).mean() / (x.double() ** 2).mean() ** 2
+
+    x = floats(64)
+    run = runner(assert_matches_eager(kurtosis, x, also=[[x * 1e-5]]))
+    with pytest.raises(ValueError, match="too small for float32"):
+        run(on_device(x * 1e-11))
+
+
+def test_a_float64_frame_is_stretched_between_its_extremes():
+    x = floats(9).double()
+    model = lambda x: (x - x.min().item()) / (x.max().item() - x.min().item() + 1e-8)  # noqa: E731
+    assert_same(runner(convert(model, x))(on_device(x)), model(on_device(x)), 1e-5)
+
+
 GREY = torch.tensor([0.299, 0.587, 0.114], dtype=torch.float64)
 TIED = {
     "truncated": lambda n: (n.double() * 0.7).long(),

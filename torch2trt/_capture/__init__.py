@@ -148,8 +148,8 @@ def _capture(
             captured.problems = [mismatch] if mismatch else []
             if not mismatch:  # a call already fails if an input that is written shares its memory
                 ports = {n: port for n, port in enumerate(inputs[: len(inputs) - len(state)]) if n not in written}
-                captured.needs_distinct = dependence_on_identity(rehearsal, runs[1], ports)
-                captured.needs_detached = dependence_on_autograd(rehearsal, runs[1])
+                captured.needs_distinct = dependence_on_identity(rehearsal, runs[1], ports, len(tracer.paths) > 1)
+                captured.needs_detached = dependence_on_autograd(rehearsal, runs[1], len(tracer.paths) > 1)
         if may_be_zero and not captured.problems:
             search = EmptySearch(rehearsal, graph, outputs, conditions, inputs, samples)
             captured.empty_calls, captured.problems = search.run(may_be_zero)

@@ -59,6 +59,7 @@ class Number:
     __slots__ = (
         "bounds",
         "candidates",
+        "exact",
         "floats",
         "is_computed",
         "is_narrow",
@@ -79,6 +80,8 @@ class Number:
         self.floats: dict[int, torch.Tensor] = {k: x for one in numbers for k, x in one.floats.items() if is_float}
         # Made of a float32 or a half, whose own rounding is as coarse as the engine's.
         self.is_narrow: bool = is_float and any(one.is_narrow for one in numbers)
+        exact = {key: x for one in numbers for key, x in one.exact.items()}
+        self.exact: dict[int, torch.Tensor] = exact if is_float else {id(tensor): tensor}  # its other sources
         self.may_cancel: bool = is_float and any(one.may_cancel for one in numbers)  # and so lose what Python keeps
         self.bounds: list[Any] = []  # the plain numbers that `min` or `max` may have made it
         self.candidates: list[Number] = []  # and the others
@@ -145,6 +148,8 @@ def listed(x: torch.Tensor, is_of_whole_numbers: bool = False) -> Any:
     if x.is_floating_point() and not is_of_whole_numbers:
         number.floats = {id(number.tensor): number.tensor}
         number.is_narrow = x.dtype != torch.float64
+    if x.is_floating_point() and not number.is_narrow:
+        number.exact = {id(number.tensor): x.clone()}
     if x.dtype == torch.float64:
         number.slack = slack_as_float(x)
     return number
@@ -157,8 +162,9 @@ def with_numbers(call: Callable[..., Any], function: Any, args: Any, kwargs: Any
     name = name[1:] if name[:1] in "ri" and name[1:] in _TAKE_TENSORS else name
     for number in leaves(Number, (args, kwargs)):
         if number.may_cancel:  # its slack ends here
-            is_lost = has_lost_digits(Estimate(number.tensor, number.slack), is_divisor="div" in name)
-            call(torch._assert_async, (~is_lost, CANCELLED), {})
+            is_divisor = "div" in name and not full_name.startswith("__r") and number is not args[0]
+            role = "divisor" if is_divisor else "factor" if "div" in name or name == "mul" else "term"
+            call(torch._assert_async, (_has_its_digits(number, role), CANCELLED), {})
     if name in ("full", "full_like", "new_full") and type(value := kwargs.get("fill_value", args[-1])) is Number:
         args, kwargs = map_leaves(Number, _like, (args, kwargs))
         return call(function, args, kwargs).copy_(value.tensor)
@@ -184,6 +190,10 @@ def with_numbers(call: Callable[..., Any], function: Any, args: Any, kwargs: Any
     if name in ("clamp", "clip"):  # whose bounds must be both tensors or both numbers
         args, kwargs = map_leaves(_PLAIN, lambda bound: _tensor(bound, operands[0]), (args, kwargs))
     return call(function, args, kwargs)
+
+
+def _has_its_digits(number: Number, role: str) -> torch.Tensor:
+    return ~has_lost_digits(Estimate(number.tensor, number.slack), number.exact.values(), role)
 
 
 def reads_a_tensor(function: Any, args: Any) -> bool:
@@ -291,6 +301,8 @@ def _arithmetic(name: str, is_reflected: bool) -> Any:
         x, y = (_tensor(one, self.tensor) for one in (a, b))
         if name in ("truediv", "floordiv", "mod") and (type(b) is Number or isinstance(b, SYMBOLIC) or not b):
             _require(y != 0, "division by zero")
+        if name == "truediv" and type(b) is Number and b.may_cancel:
+            torch._assert_async(_has_its_digits(b, "divisor"), CANCELLED)
         if name == "pow" and not is_natural:
             _require(~((x < 0) & (y != y.trunc())) & ~((x == 0) & (y < 0)), "the power is not a real number")
         result = _computed(function(x, b if name == "pow" and type(b) in (int, float) else y), function, a, b)

@@ -6,9 +6,10 @@ rounding then decides the comparison. So each such float has a slack, within whi
 
 from __future__ import annotations
 
+import functools
 import operator
 from fractions import Fraction
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, Collection, NamedTuple
 
 import numpy
 import torch
@@ -20,7 +21,8 @@ CANCELLED = (
 )
 _ROUNDING = 2.0**-21
 _EXACT_INTEGERS = 2**24
-_MOST_SHARE, _HARMLESS = 1e-3, 1e-4  # of slack, which is some ten times the real error
+_MOST_SHARE, _HARMLESS = 4e-3, 1e-4  # of slack, which is some ten times the real error
+_LARGE = 2**16  # beyond an image's side
 _MOST_PARTS = 1000  # of a threshold that is taken for a fraction
 # Below these, quarters give quarters with no rounding. Only sums and products are sure to, so the others get less room.
 _EXACT_TERMS, _EXACT_OTHERS = 2.0**20, 2.0**10
@@ -42,9 +44,16 @@ def slack_as_float(x: torch.Tensor) -> torch.Tensor | None:
     return None if x.is_floating_point() else (x.float().abs() * _ROUNDING).masked_fill(x.abs() <= _EXACT_INTEGERS, 0)
 
 
-def has_lost_digits(number: Estimate, is_divisor: bool) -> torch.Tensor:
+def has_lost_digits(number: Estimate, sources: Collection[torch.Tensor], role: str) -> torch.Tensor:
+    """As a "term", a "factor" or a "divisor".
+
+    A sum of small whole numbers' shares, such as a letterbox's margin, has only any float32 sum's rounding.
+    """
     assert number.slack is not None
-    return number.slack > (number.value.abs() * _MOST_SHARE).clamp(min=0 if is_divisor else _HARMLESS)
+    is_lost = number.slack > (number.value.abs() * _MOST_SHARE).clamp(min=_HARMLESS if role == "term" else 0)
+    if role == "divisor" or not sources or any(x.dtype == torch.float64 for x in sources):
+        return is_lost
+    return is_lost & functools.reduce(operator.or_, ((x.abs() > _LARGE).to(is_lost.device) for x in sources))
 
 
 def is_rounded(number: Any) -> bool:

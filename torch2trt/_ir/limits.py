@@ -27,6 +27,7 @@ class Limit:
     magnitude: float  # of the finite values
     takes: tuple[str, ...] = ()  # those of NON_FINITE that the engine was built for
     is_for_float64: bool = False  # the model computes with this input in float64
+    least: float = 0.0  # of its largest value, unless that is 0. Below it, those float64 values underflow in float32
 
     def check(self, name: str, x: torch.Tensor, advice: str = "") -> None:
         """Waits for the GPU. The usual advice is for a call's own inputs."""
@@ -53,8 +54,15 @@ class Limit:
         if x.dtype == torch.float64 and ((x != 0) & (x.abs() < torch.finfo(torch.float32).tiny)).any():
             raise ValueError(f"{name} holds a value that is too near 0 for float32. {FLOAT64_ADVICE}")
 
+    def check_least(self, name: str, x: torch.Tensor) -> None:
+        if self.least and 0 < (largest := peak(x)) < self.least:
+            raise ValueError(
+                f"{name} holds no value beyond {largest:.3g} in magnitude. Below {self.least:.3g}, what the model "
+                f"makes of it is too small for float32. {FLOAT64_ADVICE}"
+            )
+
     def to_list(self) -> list[Any]:
-        return [self.magnitude, list(self.takes), *[True] * self.is_for_float64]
+        return [self.magnitude, list(self.takes), *[True] * self.is_for_float64, *[self.least] * bool(self.least)]
 
     @staticmethod
     def from_list(saved: Sequence[Any]) -> Limit:

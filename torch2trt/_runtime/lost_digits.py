@@ -27,11 +27,15 @@ def with_digits_checked(signature: Signature, run: Run) -> Run:
     limits = [signature.limits.get(port.name) for port in signature.inputs]
     wide = [n for n, port in enumerate(signature.inputs) if port.dtype in (torch.float64, torch.complex128)]
     rounded = {n: limit.magnitude for n in wide if (limit := limits[n]) and limit.is_for_float64}
-    return partial(_checked, signature, run, rounded) if rounded else run
+    may_fade = any(limit.least for limit in signature.limits.values())
+    return partial(_checked, signature, run, rounded) if rounded or may_fade else run
 
 
 def _checked(signature: Signature, run: Run, limits: dict[int, float], arguments: Sequence[Any], *options: Any) -> Any:
     tensors = signature.flatten(arguments)
+    for port, tensor in zip(signature.inputs, tensors):
+        if port.name in signature.limits:
+            signature.limits[port.name].check_least(port.name, tensor)
     moved = {n: x for n, limit in limits.items() if (x := _moved(tensors[n], limit)) is not None}
     if not moved:
         return run(arguments, *options)

@@ -18,7 +18,7 @@ from .._ir.limits import Limit, peak
 from .._ir.schemas import scalar_operands
 from .._numerics.simulation import varied_runs
 from . import ops, roles
-from .float64_trials import VALUES_PER_NEAR_TIE, differs_on, moved, unlimited
+from .float64_trials import VALUES_PER_NEAR_TIE, differs_on, least_scale, moved, unlimited
 from .whole_numbers import DRAWS, Tie, first_tie
 
 _FLOAT32 = torch.finfo(torch.float32)
@@ -51,7 +51,7 @@ def with_float64_limits(graph: Graph, captured: Capture, limits: dict[int, Limit
         if any(differs_on(graph, captured, other) for other in moved(run, numbers, rung)):
             break
         room = rung
-    found, floats = dict(limits), {}
+    found, floats, fading = dict(limits), {}, least_scale(graph, captured, run, numbers) if is_scalable else 0.0
     for number in numbers:
         x, limit = run.inputs[number], limits.get(number, Limit(_FLOAT32.max))
         given = peak(sample.inputs[number])
@@ -60,6 +60,7 @@ def with_float64_limits(graph: Graph, captured: Capture, limits: dict[int, Limit
         if x.is_floating_point() or magnitude < torch.iinfo(x.dtype).max:
             found[number] = replace(limit, magnitude=magnitude, is_for_float64=True)
         if x.is_floating_point():
+            found[number] = replace(found[number], least=fading * peak(x))
             floats[number] = min(seen, magnitude)
     found = _below_ties(graph, captured, found, floats)
     for number in filter(found.__contains__, numbers):

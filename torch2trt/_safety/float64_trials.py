@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, Callable, Iterator, List, Sequence
+from typing import Any, Callable, Collection, Iterator, List, Sequence
 
 import torch
 
@@ -23,9 +23,11 @@ VALUES_PER_NEAR_TIE = 1000
 _TINY = torch.finfo(torch.float32).tiny
 _CROWDING = 128  # of the values' size to their spread
 _LEVELS = (0.3, 0.7, 0.9)  # of a flat input, to its peak. A sum of one may happen to be exact
+# An engine's are exact where the values are all the same, and torch's in float32 are not.
+_CENTRING = ("mean", "native_layer_norm", "native_group_norm", "channel_norm")
 _MOST_OF_THE_USUAL = 1e-3
 # Several, since float64 itself underflows at the later ones, in a product of many factors.
-_FAINT, _FAINTER = (2.0**-2, 2.0**-4, 2.0**-10), (2.0**-20, 2.0**-40)
+_FAINT, _FAINTER = (2.0**-2, 2.0**-4, 2.0**-10), (2.0**-20, 2.0**-26, 2.0**-32, 2.0**-40)
 
 Differing = Callable[[Graph, Capture, Run], List[Value]]
 
@@ -42,8 +44,17 @@ def unlimited(graph: Graph, run: Run, numbers: Sequence[int]) -> Iterator[tuple[
         yield changed("values that lie close together", _crowded, narrow), differs_on
     for level in _LEVELS:
         yield changed("values that are all the same", partial(_flat, level)), partial(_differs_visibly_on, run)
-    for scale in (*_FAINT, *_FAINTER):
+    for scale in (*_FAINT, _FAINTER[0]):
         yield changed("smaller values", partial(_faint, scale)), partial(_underflows_on, scale in _FAINTER)
+
+
+def least_scale(graph: Graph, captured: Capture, run: Run, numbers: Sequence[int]) -> float:
+    """By which the inputs may shrink before underflow shows, or 0 if it never does."""
+    for safe, scale in zip(_FAINTER, _FAINTER[1:]):
+        inputs = [_faint(scale, x) if n in numbers else x for n, x in enumerate(run.inputs)]
+        if _underflows_on(True, graph, captured, replace(run, inputs=inputs)):
+            return safe
+    return 0.0
 
 
 def _crowded(x: torch.Tensor) -> torch.Tensor:
@@ -57,7 +68,7 @@ def _crowded(x: torch.Tensor) -> torch.Tensor:
 
 
 def _flat(level: float, x: torch.Tensor) -> torch.Tensor:
-    return torch.full_like(x, level * peak(x))
+    return torch.full_like(x, level * peak(x), dtype=torch.float32).to(x.dtype)
 
 
 def _faint(scale: float, x: torch.Tensor) -> torch.Tensor:
@@ -86,7 +97,7 @@ def differs_on(graph: Graph, captured: Capture, run: Run) -> list[Value]:
 def _differs_visibly_on(usual: Run, graph: Graph, captured: Capture, run: Run) -> list[Value]:
     """Flat inputs leave rounding error alone in many a result, and tie every choice. Only usual sizes count here."""
     sizes = {y: peak(want) for y, _, want in _both_ways(graph, captured, usual)}
-    floats = ((y, got, want) for y, got, want in _both_ways(graph, captured, run) if got.shape == want.shape)
+    floats = ((y, got, want) for y, got, want in _both_ways(graph, captured, run, _CENTRING) if got.shape == want.shape)
     errors = ((y, peak(got - want), peak(want)) for y, got, want in floats if y.dtype.is_floating_point)
     return [y for y, error, size in errors if error > _MOST_OF_THE_USUAL * max(size, sizes.get(y, 0))]
 
@@ -112,8 +123,10 @@ def _underflows_on(may_vanish: bool, graph: Graph, captured: Capture, run: Run) 
     return []
 
 
-def _both_ways(graph: Graph, captured: Capture, run: Run) -> list[tuple[Value, torch.Tensor, torch.Tensor]]:
-    """Each output, in float32 and then as in eager."""
+def _both_ways(
+    graph: Graph, captured: Capture, run: Run, exact: Collection[str] = ()
+) -> list[tuple[Value, torch.Tensor, torch.Tensor]]:
+    """Each output, in float32 and then as in eager. Of the `exact` ops, only operands and results are rounded."""
 
     def narrowed(tree: Any) -> Any:
         return map_leaves(torch.Tensor, lambda x: x.float() if x.dtype == torch.float64 else x, tree)
@@ -126,9 +139,8 @@ def _both_ways(graph: Graph, captured: Capture, run: Run) -> list[tuple[Value, t
         return as_in_an_engine(node, args, results)
 
     def before(node: Node, args: Any) -> Any:
-        """An engine's mean of float64 is exact where the values are all the same, and torch's in float32 is not."""
-        args = narrowed(args)
-        return (args[0].double(), *args[1:]) if node.op_name == "mean" and node.is_exact else args
+        is_exact = node.is_exact and node.op_name in exact
+        return map_leaves(torch.Tensor, torch.Tensor.double, narrowed(args)) if is_exact else narrowed(args)
 
     def after(node: Node, args: Any, results: Sequence[torch.Tensor]) -> Any:
         results = narrowed(as_in_an_engine(node, args, results))

@@ -29,7 +29,7 @@ def near_poles(graph: Graph) -> list[Node]:
         if leads_there or ops.pole_operand(node):
             nodes.append(node)
             delicate.update(ops.data_of(node) if leads_there else filter(None, [ops.pole_operand(node)]))
-        if is_product(node) and not unsquashed.isdisjoint(node.outputs):
+        if (is_product(node) or node.op_name == "_linalg_det") and not unsquashed.isdisjoint(node.outputs):
             nodes.append(node)
         elif passes_on and not unsquashed.isdisjoint(node.outputs) and node.op_name not in ops.SQUASHES:
             unsquashed.update(ops.data_of(node))

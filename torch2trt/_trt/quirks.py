@@ -165,6 +165,11 @@ COMPILES_TINY_LOOPS_SLOWLY = Quirk(
     "The row and the matrix are padded with zeros.",
     _FROM_TEN,
 )
+CRASHES_ON_A_DIVIDED_CONVOLUTION = Quirk(
+    "RTX's builder ends the process where a convolution is divided by one number and then multiplied by another.",
+    "The divisor is repeated along an axis. If none has a fixed length above 1, its reciprocal multiplies.",
+    _FROM_TEN,
+)
 OFFERS_LARGE_REGIONS_ONLY_IN_HALF = Quirk(
     "Where half precision is allowed, 8.5 offers a compiled region in float32 only if it has at most 16 edges, of any "
     "type. The steps after NMS have more.",

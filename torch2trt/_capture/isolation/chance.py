@@ -10,6 +10,7 @@ import datetime
 import io
 import itertools
 import os
+import pickle
 import random
 import secrets
 import sys
@@ -74,7 +75,6 @@ class Chance:
     def diverted(self) -> Iterator[None]:
         """Other threads get the real functions' results meanwhile."""
         names = {random: random.__all__, numpy.random: numpy.random.__all__, torch: ["manual_seed"], **_READINGS}
-        names[numpy.random.mtrand] = ["_rand"]  # which SciPy and scikit-learn take for a seed of None
         found = ((module, name, getattr(module, name)) for module in names for name in names[module])
         stand_ins = [(module, name, StandIn(real, self)) for module, name, real in found if is_source(real)]
         with patched([(self, "_thread", threading.get_ident()), *stand_ins]), self._patches:
@@ -146,6 +146,11 @@ def is_a_reading(item: Any, names: Collection[str]) -> bool:
     if is_a_generator(item):
         return True
     return id(item) in _READING_NAMES or (item is time and any(name in names for name in _READINGS[time]))
+
+
+def numpys_draws() -> Any:
+    """It changes with each draw from the global generator."""
+    return pickle.dumps(numpy.random.mtrand._rand.get_state(legacy=False))
 
 
 def refuse_numpys_clock(code: types.CodeType) -> None:

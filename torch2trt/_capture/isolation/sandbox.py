@@ -11,15 +11,15 @@ from typing import Any, Callable, ContextManager, Iterator
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from ..._base.errors import ConversionError
+from ..._base.errors import ConversionError, Location
 from ..locations import Locator
 from ..patching import ONE_THREAD, substituted, unpatched
 from ..plain_forms import plain_form_of
 from ..rewiring import is_rewired
-from .chance import Chance, StandIn, is_source, refuse_numpys_clock
+from .chance import Chance, StandIn, is_source, numpys_draws, refuse_numpys_clock
 from .holders import Fields, Global, Holder, Queued
 from .libraries import Variable, generators_keeper, variables_of
-from .model_code import SHARED, STATE_ADVICE, Helpers, Stopped, first_calls_shown, module_of
+from .model_code import SHARED, STATE_ADVICE, Helpers, Stopped, first_calls_shown, model_lines, module_of
 from .raw_memory import RawMemory
 from .snapshot import Snapshot
 from .system_calls import is_used
@@ -34,6 +34,13 @@ class Visit:
     chance: Chance
     ops: Contained | None = None
     environment: dict[str, str] = field(default_factory=os.environ.copy)
+    # Where code first took NumPy's global generator itself, past the stand-ins, and the generator's state then.
+    bare_generator: tuple[Location, Any] | None = None
+
+    def note_code(self, frame: FrameType) -> None:
+        """SciPy and scikit-learn do that for a seed of None."""
+        if not self.bare_generator and {"mtrand", "_rand"} <= set(frame.f_code.co_names):
+            self.bare_generator = (*model_lines(frame), Location())[0], numpys_draws()
 
     def has_left_marks(self) -> bool:
         """Whether a later call could differ from the first."""
@@ -102,11 +109,13 @@ class Sandbox:
         def add_code(frame: FrameType) -> None:
             if id(frame.f_code) not in self.code and not is_rewired(frame.f_code):
                 refuse_numpys_clock(frame.f_code)
+                visit.note_code(frame)
                 self.code[id(frame.f_code)] = frame.f_code, frame.f_globals
                 visit.chance.divert_classes(frame.f_code.co_names)
                 keep(visit.snapshot.add_code, frame.f_code, frame.f_globals)
 
         def add_helper(frame: FrameType) -> bool:
+            visit.note_code(frame)
             if module_of(frame).partition(".")[0] not in SHARED and is_used("", frame):
                 refuse_numpys_clock(frame.f_code)
                 self._used_helpers[id(frame.f_code)] = frame.f_code, frame.f_globals
@@ -132,6 +141,11 @@ class Sandbox:
                 if changed := next(filter(RawMemory.has_changed, visit.snapshot.raw_memory), None):
                     raise ConversionError(
                         f"A call changes {changed.name}, and an engine cannot keep it.\n{STATE_ADVICE}"
+                    )
+                if visit.bare_generator and visit.bare_generator[1] != numpys_draws():
+                    raise ConversionError(
+                        "A library draws a random number from NumPy's global generator, which an engine cannot, "
+                        f"{visit.bare_generator[0].with_source()}\nGive it a seed, or pass its result in as an input."
                     )
         except Stopped as stop:
             what, advice = stop.args
