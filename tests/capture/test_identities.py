@@ -30,6 +30,7 @@ def test_one_tensor_in_two_places_fails_the_call_if_the_model_can_tell(samples):
 
 HIDDEN = {
     "two of three": (lambda q, k, v: q * 2 if q is k and k is not v else q + k + v, {}),
+    "for other values": (lambda q, k, v: (q + v).clamp(max=50) if q is k else q + v, {}),
     "behind a branch": (lambda q, k, v: (q if q is k else q + k) if v.sum() > 100 else q - k, {}),
     "at other shapes": (
         lambda q, k, v: v if q is k else v + q.sum() + k.sum(),

@@ -182,7 +182,9 @@ def test_numpys_global_generator_is_found_behind_scipy():
 
     for model in (beside_another, lambda x: -x if stats.bernoulli(0.01).rvs() else x):
         assert "random number" in refusal(model, X)
-    assert_matches_eager(lambda x: x * float(stats.norm.cdf(0.3) + stats.norm.rvs(random_state=0)), X)
+    assert_matches_eager(
+        lambda x: x * float(stats.norm.cdf(0.3) + stats.norm.rvs(random_state=np.random.RandomState(0))), X
+    )
     assert stats.bernoulli.random_state is generator is np.random.mtrand._rand
 
 

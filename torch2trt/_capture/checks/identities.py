@@ -1,7 +1,7 @@
 """Finds out whether a model asks about the objects that it is given, as in `a is b`. A trace has one answer only.
 
-Libraries ask so as to save work, so eager is run with the other answer. Where no run is sure to reach the question,
-having it in the code is enough.
+Libraries ask so as to save work, so eager is run with the other answer. Where no run settles the matter,
+having the question in the model's own code is enough.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def dependence_on_identity(rehearsal: Rehearsal, run: Run, ports: Mapping[int, I
     if not untried:
         return ""
     for x, places in _shared(run.inputs, ports):
-        inputs = [x if number in places else own for number, own in enumerate(run.inputs)]
+        inputs = [x if number in places else own.clone() for number, own in enumerate(run.inputs)]
         where = _difference(rehearsal, run, inputs, functools.lru_cache(maxsize=None)(torch.clone))
         if where:
             return f"The result depends on whether inputs are the same tensor {where}"
@@ -81,11 +81,11 @@ def _shared(inputs: Sequence[torch.Tensor], ports: Mapping[int, Input]) -> Itera
 def _difference(
     rehearsal: Rehearsal, like: Run, inputs: list[torch.Tensor], copy: Callable[[torch.Tensor], torch.Tensor]
 ) -> str | None:
-    """None if eager does not take these inputs."""
+    """None if that is not known: eager does not take these inputs, or agrees on them by other steps."""
     usual, other = (Run(like.label, inputs, like.lengths, copy=how) for how in (torch.clone, copy))
     if rehearsal.failure(usual) or rehearsal.failure(other):
         return None
     if usual.structure == other.structure and all(map(agree, other.results, usual.results)):
-        return ""
+        return "" if other.steps == usual.steps else None
     detour = next((step or own for step, own in zip_longest(other.steps, usual.steps) if step != own), None)
     return detour[1].with_source() if detour else "in the model."

@@ -210,6 +210,12 @@ class StandIn:
     def __instancecheck__(self, item: object) -> bool:
         return isinstance(item, self.__wrapped__)
 
+    def __or__(self, other: Any) -> Any:
+        return self.__wrapped__ | other
+
+    def __ror__(self, other: Any) -> Any:
+        return other | self.__wrapped__
+
     def __eq__(self, other: object) -> bool:
         return other is self or bool(self.__wrapped__ == other)
 
