@@ -11,7 +11,7 @@ import torch
 from ._vocabulary import Net, Precision, Size, Tensor, aten, axes_of, converter, fixed
 from .functions import power
 
-_FAR = 1e30
+_FAR = 1e30  # and yet a difference from it is finite
 
 
 def _nonempty(net: Net, x: Tensor, dim: Sequence[int] | None, neutral: float) -> tuple[Tensor, list[int]]:

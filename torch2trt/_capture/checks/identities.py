@@ -7,8 +7,10 @@ having the question in the model's own code is enough.
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from itertools import combinations, zip_longest
-from typing import Callable, Collection, Iterator, Mapping, Sequence
+from types import CodeType
+from typing import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -24,18 +26,14 @@ _FEW = 4  # inputs, of which each choice is tried
 
 def dependence_on_identity(rehearsal: Rehearsal, run: Run, ports: Mapping[int, Input], has_branches: bool) -> str:
     """Where the result may differ if several of these inputs are one tensor."""
-    untried = {pair for pair in combinations(ports, 2) if _may_be_one(*(ports[number] for number in pair))}
-    if not untried:
-        return ""
-    for x, places in _shared(run.inputs, ports):
-        inputs = [x if number in places else own.clone() for number, own in enumerate(run.inputs)]
-        where = _difference(rehearsal, run, inputs, functools.lru_cache(maxsize=None)(torch.clone))
-        if where:
+    is_settled = not has_branches and not _may_meet_at_other_shapes(ports.values())
+    for inputs in _shared(run.inputs, list(ports)):
+        if where := _difference(rehearsal, run, inputs, functools.lru_cache(maxsize=None)(torch.clone)):
             return f"The result depends on whether inputs are the same tensor {where}"
-        untried.difference_update(() if where is None else combinations(places, 2))
-    for code in rehearsal.sandbox.code_run() if untried or has_branches else ():
+        is_settled &= where is not None
+    for code in () if is_settled or len(ports) < 2 else rehearsal.sandbox.code_run():
         if line := line_comparing_variables(code):
-            return f"The result may depend on that {Location(code.co_filename, line).with_source()}"
+            return _suspicion(code, line)
     return ""
 
 
@@ -43,9 +41,7 @@ def dependence_on_autograd(rehearsal: Rehearsal, run: Run, has_branches: bool) -
     """Likewise, if inputs require gradients."""
     asking = [code for code in rehearsal.sandbox.code_run() if "requires_grad" in (*code.co_names, *code.co_consts)]
     if asking and has_branches:
-        return (
-            f"The result may depend on that {Location(asking[0].co_filename, asking[0].co_firstlineno).with_source()}"
-        )
+        return _suspicion(asking[0], asking[0].co_firstlineno)
     floats = [id(x) for x in run.inputs if x.is_floating_point()]
     for chosen in _choices(floats, 1) if asking else ():
         if where := _difference(rehearsal, run, run.inputs, functools.partial(_requiring, chosen)):
@@ -53,29 +49,33 @@ def dependence_on_autograd(rehearsal: Rehearsal, run: Run, has_branches: bool) -
     return ""
 
 
+def _suspicion(code: CodeType, line: int) -> str:
+    return f"The result may depend on that {Location(code.co_filename, line).with_source()}"
+
+
 def _requiring(chosen: Collection[int], x: torch.Tensor) -> torch.Tensor:
     return x.clone().requires_grad_(id(x) in chosen)
 
 
-def _may_be_one(a: Input, b: Input) -> bool:
-    ranges = zip(a.min_shape, b.min_shape, a.max_shape, b.max_shape)
-    is_alike = (a.dtype, len(a.min_shape)) == (b.dtype, len(b.min_shape))
-    return is_alike and all(max(lengths[:2]) <= min(lengths[2:]) for lengths in ranges)
+def _may_meet_at_other_shapes(ports: Collection[Input]) -> bool:
+    ranges = {(port.dtype, port.min_shape, port.max_shape) for port in ports}
+    kinds = Counter((dtype, len(least)) for dtype, least, _ in ranges)
+    return any(least != most and kinds[dtype, len(least)] > 1 for dtype, least, most in ranges)
 
 
-def _choices(numbers: Sequence[int], count: int) -> list[tuple[int, ...]]:
+def _choices(numbers: Sequence[int], count: int) -> list[Collection[int]]:
     """All together, and if they are few, each `count` of them."""
-    parts = combinations(numbers, count) if count < len(numbers) <= _FEW else ()
-    return [tuple(numbers), *parts] if len(numbers) >= count else []
+    return [set(numbers), *(combinations(numbers, count) if count < len(numbers) <= _FEW else ())]
 
 
-def _shared(inputs: Sequence[torch.Tensor], ports: Mapping[int, Input]) -> Iterator[tuple[torch.Tensor, Sequence[int]]]:
-    """An input, and places that take it. The least goes first, since integers may be indices."""
-    tried: set[tuple[int, ...]] = set()
-    for x in sorted((inputs[number] for number in ports), key=peak):
-        takers = [number for number, port in ports.items() if port.dtype == x.dtype and port.accepts(x.shape)]
-        yield from ((x, places) for places in _choices(takers, 2) if places not in tried)
-        tried.update(_choices(takers, 2))
+def _shared(inputs: Sequence[torch.Tensor], numbers: Sequence[int]) -> Iterator[list[torch.Tensor]]:
+    """With one tensor for chosen inputs of the same dtype and shape. It is the least, since integers may be indices."""
+    for chosen in _choices(numbers, 2):
+        least: dict[Hashable, torch.Tensor] = {}
+        ordered = sorted(chosen, key=lambda number: peak(inputs[number]))
+        shared = {n: least.setdefault((inputs[n].dtype, inputs[n].shape), inputs[n]) for n in ordered}
+        if len(least) < len(shared):
+            yield [shared.get(number, x) for number, x in enumerate(inputs)]
 
 
 def _difference(
