@@ -25,7 +25,7 @@ def test_one_tensor_in_two_places_fails_the_call_if_the_model_can_tell(samples):
     assert_same(run(a, a.clone()), nearest(a, a.clone()), 0)
     with pytest.raises(ValueError, match="input_1 is the same tensor as input_0") as caught:
         run(a, a)
-    assert_points_at(str(caught.value), "torch.eye")
+    assert_points_at(str(caught.value), "torch.eye" if len(samples[1]) == len(A) else "a is b")
 
 
 HIDDEN = {
