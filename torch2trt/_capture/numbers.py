@@ -17,6 +17,7 @@ from .isolation.messages import goes_only_into_a_message
 from .isolation.model_code import model_stack
 from .slack import (
     CANCELLED,
+    EXACT_INTEGERS,
     TIED,
     Estimate,
     are_tied,
@@ -130,7 +131,9 @@ class Number:
         if self.is_computed:
             return function(float(self))
         if self.slack is not None:
-            torch._assert_async(self.tensor.abs() < 2**24, "This number has more digits than an engine's float32")
+            torch._assert_async(
+                self.tensor.abs() < EXACT_INTEGERS, "This number has more digits than an engine's float32"
+            )
         return Number(_ROUNDINGS[function](self.tensor).long()) if self.tensor.is_floating_point() else self
 
     @classmethod
@@ -149,7 +152,8 @@ def listed(x: torch.Tensor, is_of_whole_numbers: bool = False) -> Any:
         number.floats = {id(number.tensor): number.tensor}
         number.is_narrow = x.dtype != torch.float64
     if x.is_floating_point() and not number.is_narrow:
-        number.exact = {id(number.tensor): x.clone()}
+        source = x.clone()
+        number.exact = {id(source): source}
     if x.dtype == torch.float64:
         number.slack = slack_as_float(x)
     return number

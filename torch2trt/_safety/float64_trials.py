@@ -36,7 +36,7 @@ def unlimited(graph: Graph, run: Run, numbers: Sequence[int]) -> Iterator[tuple[
     """Inputs that no limit tells from the run's, each with the way to find the outputs that it spoils."""
 
     def changed(label: str, change: Callable[[torch.Tensor], torch.Tensor], which: Sequence[int] = numbers) -> Run:
-        return replace(run, label=label, inputs=[change(x) if n in which else x for n, x in enumerate(run.inputs)])
+        return replace(_changed(run, which, change), label=label)
 
     if not numbers:
         return
@@ -51,10 +51,13 @@ def unlimited(graph: Graph, run: Run, numbers: Sequence[int]) -> Iterator[tuple[
 def least_scale(graph: Graph, captured: Capture, run: Run, numbers: Sequence[int]) -> float:
     """By which the inputs may shrink before underflow shows, or 0 if it never does."""
     for safe, scale in zip(_FAINTER, _FAINTER[1:]):
-        inputs = [_faint(scale, x) if n in numbers else x for n, x in enumerate(run.inputs)]
-        if _underflows_on(True, graph, captured, replace(run, inputs=inputs)):
+        if _underflows_on(True, graph, captured, _changed(run, numbers, partial(_faint, scale))):
             return safe
     return 0.0
+
+
+def _changed(run: Run, numbers: Sequence[int], change: Callable[[torch.Tensor], torch.Tensor]) -> Run:
+    return replace(run, inputs=[change(x) if n in numbers else x for n, x in enumerate(run.inputs)])
 
 
 def _crowded(x: torch.Tensor) -> torch.Tensor:
@@ -83,10 +86,7 @@ def moved(run: Run, numbers: Sequence[int], room: float) -> list[Run]:
         bounds = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)
         return torch.where(y.isfinite(), y.clamp(float(bounds.min), float(bounds.max)), y).to(x.dtype)
 
-    return [
-        replace(run, inputs=[shifted(x, direction) if n in numbers else x for n, x in enumerate(run.inputs)])
-        for direction in (0, 1, -1)
-    ]
+    return [_changed(run, numbers, partial(shifted, direction=direction)) for direction in (0, 1, -1)]
 
 
 def differs_on(graph: Graph, captured: Capture, run: Run) -> list[Value]:
@@ -96,10 +96,11 @@ def differs_on(graph: Graph, captured: Capture, run: Run) -> list[Value]:
 
 def _differs_visibly_on(usual: Run, graph: Graph, captured: Capture, run: Run) -> list[Value]:
     """Flat inputs leave rounding error alone in many a result, and tie every choice. Only usual sizes count here."""
-    sizes = {y: peak(want) for y, _, want in _both_ways(graph, captured, usual)}
     floats = ((y, got, want) for y, got, want in _both_ways(graph, captured, run, _CENTRING) if got.shape == want.shape)
     errors = ((y, peak(got - want), peak(want)) for y, got, want in floats if y.dtype.is_floating_point)
-    return [y for y, error, size in errors if error > _MOST_OF_THE_USUAL * max(size, sizes.get(y, 0))]
+    suspects = [(y, error) for y, error, size in errors if error > _MOST_OF_THE_USUAL * size]
+    sizes = {y: peak(want) for y, _, want in _both_ways(graph, captured, usual)} if suspects else {}
+    return [y for y, error in suspects if error > _MOST_OF_THE_USUAL * sizes.get(y, 0)]
 
 
 def _underflows_on(may_vanish: bool, graph: Graph, captured: Capture, run: Run) -> list[Value]:

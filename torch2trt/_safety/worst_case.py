@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Iterator
 
 import torch
 
@@ -84,9 +85,7 @@ class WorstCase:
     def _scale(self, exposure: Exposure, must_suffice: bool, loads: Loads) -> bool:
         graph, before = self._graph, self._scales
         # A scaled curve may not fuse with TensorRT's convolution. So it is only for what would otherwise be float32.
-        choices = self._choices(exposure, loads, passes_curves=not must_suffice)
-        if not must_suffice:
-            choices += [each for each in self._choices(exposure, loads, passes_curves=False) if each not in choices]
+        choices = self._choices(before, exposure, loads, passes_curves=not must_suffice)
         for self._scales in choices:
             if must_suffice and top(self._rescaled(loads, before)) > 1:
                 break
@@ -95,15 +94,20 @@ class WorstCase:
         self._scales = before
         return False
 
-    def _choices(self, exposure: Exposure, loads: Loads, passes_curves: bool) -> list[Scales]:
+    def _choices(self, before: Scales, exposure: Exposure, loads: Loads, passes_curves: bool) -> Iterator[Scales]:
+        """Those that pass curves come first. Ranking one scales all the weights, so the others wait until needed."""
         if not self._may_scale:
-            return []
+            return
         # An engine pads what has a counted length, and checks and exact forms are for whole values.
         counted = (x for x in self._graph.used_values() if any(map(self._captured.symbols.is_counted, x.shape)))
         fixed = {*counted, *exposure.sources}
         pressed = [place for place, load in loads.items() if load > _LOW and self._may_add_layers]
-        groups = scalable_groups(self._graph, self._headroom.in_half, fixed, pressed, passes_curves)
-        return sorted(smaller_scales(self._scales, groups, loads), key=self._count_unfit)
+        tried: list[Scales] = []
+        for passes in (True, False) if passes_curves else (False,):
+            groups = scalable_groups(self._graph, self._headroom.in_half, fixed, pressed, passes)
+            choices = [each for each in smaller_scales(before, groups, loads) if each not in tried]
+            tried += choices
+            yield from sorted(choices, key=self._count_unfit)
 
     def _count_unfit(self, scales: Scales) -> int:
         """The products whose scaled weights half cannot hold. Those would run in float32."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from itertools import combinations, zip_longest
+from itertools import combinations
 from types import CodeType
 from typing import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 
@@ -19,7 +19,7 @@ from ..._ir.limits import peak
 from ..._ir.ports import Input
 from ..isolation.identity_tests import line_comparing_variables
 from ..rehearsal.runs import Rehearsal, Run
-from .replay import agree
+from .replay import agree, first_detour
 
 _FEW = 4  # inputs, of which each choice is tried
 
@@ -87,5 +87,5 @@ def _difference(
         return None
     if usual.structure == other.structure and all(map(agree, other.results, usual.results)):
         return "" if other.steps == usual.steps else None
-    detour = next((step or own for step, own in zip_longest(other.steps, usual.steps) if step != own), None)
-    return detour[1].with_source() if detour else "in the model."
+    detour = first_detour(other, usual)
+    return detour.with_source() if detour else "in the model."

@@ -64,18 +64,18 @@ def difference_from_eager(
             return Problem(f"A comparison is tied on {run.label}.", node.location, f"{TIED}.")
         if node.op is ASSERTED and CANCELLED in node.args[1]:
             return Problem(f"A number loses its digits on {run.label}.", node.location, f"{CANCELLED}.")
-        if detour := _first_detour(run, tracer):
+        if detour := first_detour(run, tracer):
             return _divergence(run, detour)
         what = f"{node} was captured in a form that does not hold on {run.label}: {error}"
         return Problem(what, node.location, _RANGE_ADVICE)
     expected = [*run.results, *(run.inputs_after[number] for number in tracer.written_inputs)]
     if run.structure != tracer.output_structure:
-        return _divergence(run, _first_detour(run, tracer) or Location())
+        return _divergence(run, first_detour(run, tracer) or Location())
     exact = functools.lru_cache(None)(lambda: _in_float64(graph, tracer, run, before))
     for value, got, want in zip(graph.outputs, outputs, expected):
         if value not in undefined and not agree(got, want) and not _is_rounding(got, want, exact().get(value)):
             suspect = next((path.suspect for path in tracer.paths if path.suspect), None)
-            return suspect or _divergence(run, _first_detour(run, tracer) or graph.location_of(value))
+            return suspect or _divergence(run, first_detour(run, tracer) or graph.location_of(value))
     return None
 
 
@@ -138,10 +138,10 @@ def _divergence(run: Run, location: Location) -> Problem:
     return Problem(f"The captured graph differs from eager on {run.label}.", location, _DIVERGENCE_ADVICE)
 
 
-def _first_detour(run: Run, tracer: Tracer) -> Location | None:
-    """The first line at which eager and the trace called different functions."""
-    pairs = itertools.zip_longest(run.steps, tracer.steps)
-    return next(((eager or traced)[1] for eager, traced in pairs if eager != traced), None)
+def first_detour(run: Run, other: Run | Tracer) -> Location | None:
+    """The first line at which the two called different functions."""
+    pairs = itertools.zip_longest(run.steps, other.steps)
+    return next(((own or others)[1] for own, others in pairs if own != others), None)
 
 
 def agree(got: torch.Tensor, want: torch.Tensor, is_coarse: bool = False) -> bool:

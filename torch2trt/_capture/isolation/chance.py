@@ -134,13 +134,17 @@ def _copied(item: Any) -> Any:
     return itertools.count(*ast.literal_eval(repr(item)[len("count") : -1] + ",)"))  # Python 3.14 does not copy it
 
 
+def stood_for(item: Any) -> Any:
+    return item.__wrapped__ if type(item) is StandIn else item
+
+
 def is_a_generator(item: Any) -> bool:
-    return issubclass(type(item.__wrapped__ if type(item) is StandIn else item), _GENERATORS)
+    return issubclass(type(stood_for(item)), _GENERATORS)
 
 
 def is_a_reading(item: Any, names: Collection[str]) -> bool:
     """A clock or its kin, or what has one by one of these names."""
-    item = item.__wrapped__ if type(item) is StandIn else item
+    item = stood_for(item)
     if any(item is known for known in _DATES):
         return any(name in names for name in TODAY)
     if is_a_generator(item):

@@ -16,7 +16,7 @@ from ..locations import Locator
 from ..patching import ONE_THREAD, substituted, unpatched
 from ..plain_forms import plain_form_of
 from ..rewiring import is_rewired
-from .chance import Chance, StandIn, is_source, numpys_draws, refuse_numpys_clock
+from .chance import Chance, StandIn, is_source, numpys_draws, refuse_numpys_clock, stood_for
 from .holders import Fields, Global, Holder, Queued
 from .libraries import Variable, generators_keeper, variables_of
 from .model_code import SHARED, STATE_ADVICE, Helpers, Stopped, first_calls_shown, model_lines, module_of
@@ -173,7 +173,7 @@ def _uncompiled() -> ContextManager[Any]:
 def _put_stand_ins(holders: list[Holder], chance: Chance) -> None:
     for holder in holders:
         for key, value in holder.saved.items():
-            real = value.__wrapped__ if type(value) is StandIn else value
+            real = stood_for(value)
             if is_source(real) and (not isinstance(holder, (Queued, Fields)) or holder.can_stand_in(value)):
                 holder.put(key, StandIn(real, chance, holder.name_of(key)))
             elif isinstance(holder, Global) and (plain := plain_form_of(value)):
