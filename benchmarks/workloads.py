@@ -80,7 +80,8 @@ def nms(count, classes):
 
 
 def whole_model(make, *arguments, needs=("torchvision",), also=()):
-    return Workload("model", ("torch2trt", *also, *BUILT_PEERS, *COMPILED, "eager"), partial(make, *arguments), needs)
+    contenders = "torch2trt", "unchecked", *also, *BUILT_PEERS, *COMPILED, "eager"
+    return Workload("model", contenders, partial(make, *arguments), needs)
 
 
 def sizes(shape):
@@ -137,7 +138,7 @@ WORKLOADS = {
     "ReLU of 8 values": Workload(
         "call", ("torch2trt", "unchecked", "upstream", "eager"), partial(values_op, nn.ReLU(), (1, 8))
     ),
-    "ResNet-18 + topk, 1x3x224x224": whole_model(models.resnet, (224, 224), also=("unchecked", "beside a thread")),
+    "ResNet-18 + topk, 1x3x224x224": whole_model(models.resnet, (224, 224), also=("beside a thread",)),
     "U-Net + argmax, 1x3x512x512": whole_model(models.unet, (512, 512)),
     "DeepLabV3-ResNet50 + argmax, 1x3x512x1024": whole_model(models.segmenter, "deeplabv3_resnet50", (512, 1024)),
     "ViT-S/16, 1x3x224x224": whole_model(models.vit, (224, 224), needs=("timm",)),

@@ -19,6 +19,7 @@ from support import (
     runner,
 )
 from torch2trt._capture.isolation import indices
+from torch2trt.trt_module import engine_of
 
 USES = {
     "gather": lambda x, index: x.gather(0, index),
@@ -108,6 +109,32 @@ def test_a_selections_own_indices_need_no_check(shapes, without_int64):
         )
 
     assert convert(forward, floats(1, 2, 6, 8), **shapes).network.num_outputs == 5
+
+
+def looked_up(offset, places):
+    """As BERT finds its positions and token types: from a buffer that is cut to the input's length."""
+
+    def forward(x, table):
+        own = torch.tensor(places, device=x.device)[: len(x)]
+        kinds = torch.tensor([0, 1] * 4, device=x.device).gather(0, torch.arange(len(x), device=x.device) + 2)
+        return x + table(own + offset) + table(kinds)
+
+    return as_module(Net(forward, table=torch.nn.Embedding(8, 2)))
+
+
+@pytest.mark.parametrize(
+    ("offset", "last", "checks"),
+    [(0, 7, 0), (2, 5, 0), (0, 8, 1), (3, 5, 1), (0, -1, 1), (-1, 0, 1), (0, 2**31 - 1, 1)],
+)
+def test_indices_from_a_constant_are_checked_only_if_one_may_be_out_of_range(offset, last, checks):
+    model = looked_up(offset, [1, 2, 3, 4, 1, last])
+    converted = convert(model, floats(3, 2), min_shapes=[(1, 2)], max_shapes=[(6, 2)])
+    assert len(engine_of(converted).signature.index_sites) == checks
+    x = on_device(floats(6, 2))
+    assert_same(runner(converted)(x[: 6 - checks]), model(x[: 6 - checks]), 1e-6)
+    if checks:
+        with pytest.raises(IndexError, match="out of range"):
+            runner(converted)(x)
 
 
 def test_one_hot_needs_its_number_of_classes():

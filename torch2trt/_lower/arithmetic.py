@@ -101,7 +101,9 @@ def _arithmetic(operation: str) -> Binary:
         if is_narrowed(a.dtype) and operation in _GROWTH and limit > INT32.max:
             estimates = cast(layers, a, torch.float32), cast(layers, b, torch.float32)
             watch(layers, elementwise(layers, operation, *estimates))
-        return replace(elementwise(layers, operation, a, b), limit=limit)
+        result = replace(elementwise(layers, operation, a, b), limit=limit)
+        is_bounded = layers.bounds_indices and operation == "SUM" and limit < INT32.max
+        return replace(result, within=a.within + (b.within - 1)) if is_bounded and a.within and b.within else result
 
     return apply
 

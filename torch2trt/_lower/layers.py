@@ -12,7 +12,7 @@ import torch
 
 from .. import _trt
 from .._base.errors import Refused, dtype_name
-from .._ir.dtypes import CARRIERS, PLAIN_DTYPES, beyond_int32
+from .._ir.dtypes import CARRIERS, INT32, PLAIN_DTYPES, beyond_int32
 from .._ir.sizes import AxisRanges, Dim, Shape, Size
 from .._trt import quirks, weak_typing
 
@@ -68,6 +68,7 @@ class Layers:
         self.unpinned: tuple[str, ...] = ()  # the types of layer whose precision is now left to the builder
         self.has_plain_views = False  # with no care for `quirks.MISLAYS_DYNAMIC_VIEWS`, as 1.0.0 had from TensorRT 10
         self.shares_weights = True  # those that are equal
+        self.bounds_indices = True  # also those that come from a constant or a sum
         self.least_shielded = math.inf  # for now, floats with this many values are kept from the graph compiler
         self.take_weights: Callable[[torch.Tensor], Any] | None = None  # makes those an inner engine's inputs
         self.hides_nan = False  # for now, so is a constant NaN
@@ -90,7 +91,9 @@ class Layers:
     def constant(self, value: torch.Tensor) -> Tensor:
         is_integer = value.dtype in (torch.int64, torch.int32) and value.numel()
         limit = float(value.double().abs().max()) if is_integer else math.inf
-        return Tensor(value.dtype, tuple(value.shape), constant=value.detach(), limit=limit)
+        are_indices = self.bounds_indices and limit < INT32.max and bool(value.min() >= 0)
+        within = int(limit) + 1 if are_indices else None
+        return Tensor(value.dtype, tuple(value.shape), constant=value.detach(), limit=limit, within=within)
 
     def weights(self, value: torch.Tensor | None, dtype: torch.dtype) -> Any:
         if value is None or not value.numel():
