@@ -14,7 +14,8 @@ from . import deformable, roi_align, roi_pool, sampling  # between pixels
 from . import composed, custom
 from .own_layers import replacing
 from .resize import interpolate
-from .rewrites import around_resizes, batch_norms, dilated_depthwise, plugin_nms, resize_argmax, thresholds
+from .rewrites import around_resizes, attention_masks, batch_norms, dilated_depthwise, plugin_nms, resize_argmax
+from .rewrites import thresholds
 from .selection import argmax, counted, ranking, searching
 
 __all__ = list(vars(_package)["__all__"])  # NVIDIA's passes on all the names of its package

@@ -250,6 +250,8 @@ def test_attention_on_the_models_inputs_with_each_kind_of_mask(added):
 
 @pytest.mark.parametrize("kind", [Product, Depthwise, LayerNorm, Attention])
 def test_the_probes(added, kind):
+    if HAS_GPU:
+        library.load([kind.name])
     assert probes.holds(plugin_routes.assumption(kind, "of this library"), HAS_GPU)
     assert set(kinds(added)) == {kind}
 

@@ -171,5 +171,10 @@ def test_int64_inputs_are_checked_beside_the_engine():
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = converted(x, n)
     n.fill_(1)
+    converted(x, -n)  # it must not be given the graph's memory
     graph.replay()
     assert_same(y, x, 0)
+    for mode in (torch.inference_mode(), torch.cuda.stream(torch.cuda.Stream()), torch.no_grad()):
+        torch.cuda.synchronize()
+        with mode:
+            assert_same(converted(x, n - 1), -x, 0)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from support import (
     Net,
@@ -23,7 +24,8 @@ from support.checking import checked_conversions
 from support.ranges import assert_near_eager, convolution_types, stack
 from torch2trt import _trt, trt
 from torch2trt._driver import precautions
-from torch2trt._safety import extents, ops, trials
+from torch2trt._numerics import full_float32
+from torch2trt._safety import extents, ops, search, trials, underflow
 from torch2trt.trt_module import engine_of
 
 SHAPE = 1, 3, 16, 16
@@ -359,6 +361,29 @@ def test_only_the_layers_that_underflow_on_the_sample_leave_half_precision():
     converted = convert(model, x, fp16_mode=True, widen_sums=False)
     assert convolution_types(converted) == [trt.float16, *[trt.float32] * 4, trt.float16]
     assert_near_eager(converted, model, x)
+
+
+class InTF32(TorchDispatchMode):
+    """As cuDNN convolves by default."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.convolution.default and args[0].dtype == torch.float32:
+            args = ((args[0].view(torch.int32) & -(2**13)).view(torch.float32), *args[1:])
+        return op(*args, **(kwargs or {}))
+
+
+def test_tf32_in_eager_is_not_taken_for_underflow(monkeypatch):
+    def search_in_tf32(*args):
+        with InTF32():
+            found.append(underflow.underflowing(*args))
+        return found[-1]
+
+    found = []
+    monkeypatch.setattr(search, "underflowing", search_in_tf32)
+    monkeypatch.setattr(full_float32, "_rounds_products", lambda: True)
+    model = Net(lambda x, body: (body(x) * 200).sin(), body=stack(1, 1, 1))
+    convert(as_module(model), floats(1, 3, 128, 128), fp16_mode=True, widen_sums=False, verify=False)
+    assert found == [[]]
 
 
 INVARIANT_TO_SCALE = {

@@ -163,6 +163,7 @@ PASSES: list[tuple[Pass, For]] = [
     (_of_converters("spare_resizes"), For.ENGINE),  # it may bring a resize up to an argmax
     (_of_converters("fuse_resize_with_argmax"), For.ENGINE),
     (_of_converters("undilate_depthwise_convolutions"), For.ENGINE),
+    (_of_converters("unspread_attention_masks"), For.ENGINE),
     (_choose_precisions, For.TORCH),
     (_choose_precisions_and_layers, For.ENGINE),
 ]

@@ -156,7 +156,7 @@ class Executor:
         elif not self._graphs.replay(addresses, stream):
             self._enqueue(inputs, buffers, stream)
             self._graphs.capture_if_due(addresses, partial(self._record, inputs, buffers), bool(cuda_graphs))
-        if self._outputs.are_small:
+        if self._outputs.are_made_ahead:
             self._ready = Buffers(self._outputs, setting)
         return buffers
 

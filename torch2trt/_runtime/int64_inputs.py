@@ -24,7 +24,9 @@ class Int64Inputs:
         self._places = [place for place in range(len(ports)) if is_narrowed[place]]
         names = [ports[place].name for place in self._places]
         self._screen = Screen(dict.fromkeys(names, _LIMIT), dict.fromkeys(names, torch.int64))
-        self._pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._wide: list[torch.Tensor] = []
+        self._narrow: list[torch.Tensor] = []
+        self._setting: object = None  # of the calls that those may serve
         self._is_checked = self._is_awaited = False
         self.key: Addresses = ()  # what a graph of this call's work depends on
 
@@ -33,13 +35,16 @@ class Int64Inputs:
         if not self._places:
             return given
         tensors, wide = list(given), [given[place].contiguous() for place in self._places]
-        self._pairs = [(torch.empty_like(x, dtype=torch.int32), x) for x in wide]
-        for place, (narrow, _) in zip(self._places, self._pairs):
+        is_callers_graph = torch._C._cuda_isCurrentStreamCapturing()  # which must own the memory
+        stream = torch._C._cuda_getCurrentRawStream(wide[0].get_device())
+        setting = None if is_callers_graph else (stream, torch.is_inference_mode_enabled(), [x.shape for x in wide])
+        if is_callers_graph or setting != self._setting:
+            self._narrow, self._setting = [torch.empty_like(x, dtype=torch.int32) for x in wide], setting
+            self._screen.set_counts([x.numel() for x in wide])
+        for place, narrow in zip(self._places, self._narrow):
             tensors[place] = narrow
-        self.key = (*[x.data_ptr() for x in wide], is_checked)
-        self._is_checked = is_checked
-        self._is_awaited = is_checked and not torch._C._cuda_isCurrentStreamCapturing()
-        self._screen.set_counts([x.numel() for x in wide])
+        self._wide, self.key = wide, (*[x.data_ptr() for x in wide], is_checked)
+        self._is_checked, self._is_awaited = is_checked, is_checked and not is_callers_graph
         if self._is_awaited:
             self._screen.reset()
         return tensors
@@ -47,10 +52,10 @@ class Int64Inputs:
     def enqueue(self, stream: int, is_callers_graph: bool) -> None:
         if self._is_checked:
             self._screen.launch(self.key, stream, asserts=is_callers_graph)
-        for narrow, wide in self._pairs:
+        for narrow, wide in zip(self._narrow, self._wide):
             narrow.copy_(wide)
 
     def end(self) -> bool:
         """Whether a value may not have fitted."""
-        self._pairs = []
+        self._wide, self._narrow = [], self._narrow if self._setting else []
         return self._is_awaited and not self._screen.passes()

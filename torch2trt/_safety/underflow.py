@@ -18,6 +18,7 @@ from .._ir.graph import Graph, Node, Value
 from .._ir.limits import peak
 from .._numerics import Rounding
 from .._numerics.eager import unless_eager_rejects
+from .._numerics.full_float32 import full_float32
 from .._numerics.simulation import Simulation, varied_runs
 from . import ops
 
@@ -58,7 +59,8 @@ def underflowing(graph: Graph, captured: Capture, unscaled: Graph | None = None)
             found.append(node)
         return y
 
-    with unless_eager_rejects():  # as for an op that takes only half, in a model that is partly so
+    # An op may take only half, in a model that is partly so. TF32 would round two runs apart, which looks like harm.
+    with unless_eager_rejects(), full_float32():
         for inputs in _faded(graph, in_half, run.inputs, scales) if in_half else ():
             trial = Simulation(replace(captured, graph=graph), replace(run, inputs=inputs), held, by_parts=False)
             if sum(map(is_harmed, trial.watched, trial.with_rounding(in_half, underflowed), trial.exact)):
