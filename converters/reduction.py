@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any, Sequence
 
 import torch
 
-from ._vocabulary import Net, Precision, Size, Tensor, aten, axes_of, converter, fixed
+from ._vocabulary import Net, Precision, Tensor, aten, axes_of, converter, fixed
 from .functions import power
 
 _FAR = 1e30  # and yet a difference from it is finite
@@ -36,25 +35,9 @@ def mean(net: Net, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = 
 
 def exact_mean(net: Net, x: Tensor, axes: Sequence[int]) -> Tensor:
     """With the axes kept. Where the values are all the same, as in a blank frame, it is that value to the last bit."""
-    return _mean_about(net, x, axes, net.mean(x, axes, keepdim=True))
-
-
-def _mean_about(net: Net, x: Tensor, axes: Sequence[int], origin: Tensor) -> Tensor:
-    origin = net.clip(origin, -_FAR, _FAR)  # or an infinity would give NaN
+    # One value as the origin would spare a pass, but 8.5's builder has ended the process on that slice.
+    origin = net.clip(net.mean(x, axes, keepdim=True), -_FAR, _FAR)  # or an infinity would give NaN
     return net.add(origin, net.mean(net.sub(x, origin), axes, keepdim=True))
-
-
-def _centre(net: Net, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """For a variance, which eager finds to be exactly 0 for equal values.
-
-    About the first value, that takes no second pass. An outlier there spoils the mean, but hardly the variance.
-    """
-    if net.env.options.has_first_layers:
-        return net.mean(x, axes, keepdim=True)
-    gives_the_mean = len(net.node.outputs) > 1 and net.is_used(1)
-    if gives_the_mean or any(isinstance(x.shape[axis], Size) for axis in axes):
-        return exact_mean(net, x, axes)
-    return _mean_about(net, x, axes, functools.reduce(lambda y, axis: net.narrow(y, axis, 0, 1), axes, x))
 
 
 @converter(aten.prod.default, aten.prod.dim_int, precision=Precision.FLOAT32)
@@ -110,7 +93,7 @@ def var_mean(
     net: Net, x: Tensor, dim: Sequence[int] | None = None, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     x, axes = _nonempty(net, x, dim, math.nan)
-    centre = _centre(net, x, axes)
+    centre = net.mean(x, axes, keepdim=True) if net.env.options.has_first_layers else exact_mean(net, x, axes)
     deviation = net.sub(x, centre)
     squares = net.sum(net.mul(deviation, deviation), axes, keepdim)
     count = net.cast(math.prod(x.shape[axis] for axis in axes), torch.float32)

@@ -212,7 +212,9 @@ def test_a_constant_sample_that_its_own_engine_would_not_take_is_refused():
 
 
 def test_a_determinant_in_float64_fails_the_call_where_float32_lacks_its_digits():
-    run = runner(assert_matches_eager(lambda a: a.double().det(), torch.tensor([[4.0, 1], [2, 3]])))
+    regular = on_device(torch.tensor([[4.0, 1], [2, 3]]))
+    run = runner(convert(lambda a: a.double().det(), regular))
+    assert_same(run(regular * 2), regular.double().det() * 4, 1e-5)
     for nearly_one in (1 + 2**-22, 1.0001):
         with pytest.raises(ValueError, match="too nearly so for float32"):
             run(on_device(torch.tensor([[0.9, 0.9], [1, nearly_one]])))
@@ -220,11 +222,11 @@ def test_a_determinant_in_float64_fails_the_call_where_float32_lacks_its_digits(
 
 
 def test_one_such_determinant_among_others_fails_the_call_only_before_a_pole():
-    matrices = torch.tensor([[[4.0, 1], [2, 3]], [[0.9, 0.9], [1, 1.0001]]])
-    assert_matches_eager(lambda a: a.double().det(), matrices)
+    matrices = on_device(torch.tensor([[[4.0, 1], [2, 3]], [[0.9, 0.9], [1, 1.0001]]]))
+    assert_same(runner(convert(lambda a: a.double().det(), matrices[[0, 0]]))(matrices), matrices.double().det(), 1e-5)
     run = runner(convert(lambda a: a.double().det().abs().log(), matrices[[0, 0]]))
     with pytest.raises(ValueError, match="too nearly so for float32"):
-        run(on_device(matrices))
+        run(matrices)
 
 
 def test_fourth_powers_in_float64_fail_a_call_only_where_they_vanish():

@@ -21,6 +21,7 @@ from .._ir.sides import When, needed_only_when
 from .._ir.signature import INDEX_OUTPUT, OVERFLOW_OUTPUT
 from .._ir.sizes import Condition, Shape, Size
 from .._trt import quirks
+from .arithmetic import overflowing
 from .carried import JUMPING, only_moves, with_promoted_operands
 from .layers import Tensor, may_be_equal, storage_dtype
 from .net import Net
@@ -281,6 +282,8 @@ class Lowering:
         """Holds a converter to the shape and dtype that eager gives."""
         dtype = self.net.carrier(value.dtype)
         if dtype == torch.float16 and result.dtype == torch.float32 and not self.net.unpinned:
+            if quirks.SKIPS_ROUND_TRIPS_THROUGH_HALF and self.net.node.origin in self.net.env.safeguards.beyond_half:
+                result = overflowing(self.net, result, dtype)
             result = self.net.cast(result, torch.float16)
         is_other_float = {value.dtype, result.dtype} == {torch.float32, torch.float16}
         if not may_be_equal(result.shape, value.shape) or (result.dtype != dtype and not is_other_float):

@@ -237,7 +237,7 @@ def _carried(layers: Layers, x: Tensor, dtype: torch.dtype) -> Tensor:
         return layers.constant(x.constant.to(dtype).to(layers.carriers[dtype]))
     x = cast(layers, x, layers.carriers[dtype])
     if dtype == torch.float16:
-        return _overflowing(layers, rounded(layers, x, dtype), dtype)
+        return overflowing(layers, rounded(layers, x, dtype), dtype)
     if dtype.is_floating_point:
         return rounded(layers, x, dtype) if dtype == torch.bfloat16 else x
     half = -torch.iinfo(dtype).min
@@ -262,7 +262,7 @@ def rounded(layers: Layers, x: Tensor, dtype: torch.dtype) -> Tensor:
     return mul(layers, unary(layers, "ROUND", div(layers, x, step)), step)
 
 
-def _overflowing(layers: Layers, x: Tensor, dtype: torch.dtype) -> Tensor:
+def overflowing(layers: Layers, x: Tensor, dtype: torch.dtype) -> Tensor:
     """Infinite beyond a narrower type's range. A product spares the constant: `quirks.LOSES_UNIFORM_INFINITIES`."""
     is_too_large = gt(layers, unary(layers, "ABS", x), torch.finfo(dtype).max)
     return where(layers, is_too_large, mul(layers, x, 2.0**127), x)

@@ -103,7 +103,7 @@ SKIPS_COMPILED_WEIGHTS_IN_A_REFIT = Quirk(
 )
 SKIPS_ROUND_TRIPS_THROUGH_HALF = Quirk(
     "8.5's graph compiler drops a cast to half that a cast back to float32 follows.",
-    "Where that rounding decides a whole number, it is done by arithmetic.",
+    "Where that rounding decides a whole number, or may overflow, it is done by arithmetic.",
 )
 TAN_LOSES_DIGITS_AT_POLES = Quirk(
     "8.5's tangent of 1.57079 is over 1% off.",
