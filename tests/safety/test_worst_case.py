@@ -220,6 +220,17 @@ def test_a_model_in_half_that_cannot_be_scaled_is_checked(between):
         runner(converted)(worst(model[0]).half() * 6)
 
 
+@needs_half
+def test_a_half_layer_that_runs_in_float32_overflows_just_where_eager_does(safeguards):
+    layer = nn.Linear(2, 2)
+    layer.weight.data, layer.bias.data = torch.eye(2) * 4, torch.tensor([-65504.0, 65504.0])
+    model = as_module(Net(lambda x, layer: layer(x).float() / 2, layer=layer)).half()
+    x = on_device(torch.tensor([[-3.998, 3.998], [-4, 4], [1, -1]]).half())
+    wanted = torch.tensor([[-32752, 32752], [-torch.inf, torch.inf], [-32752, 32752]])
+    torch.testing.assert_close(runner(convert(model, x))(x).cpu(), wanted, rtol=5e-4, atol=0)
+    assert safeguards[0].beyond_half
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, contextlib.nullcontext])
 def test_the_ascent_passes_what_it_can_and_leaves_no_trace(mode):

@@ -283,7 +283,7 @@ class Lowering:
         dtype = self.net.carrier(value.dtype)
         if dtype == torch.float16 and result.dtype == torch.float32 and not self.net.unpinned:
             if quirks.SKIPS_ROUND_TRIPS_THROUGH_HALF and self.net.node.origin in self.net.env.safeguards.beyond_half:
-                result = overflowing(self.net, result, dtype)
+                result = overflowing(self.net, result)
             result = self.net.cast(result, torch.float16)
         is_other_float = {value.dtype, result.dtype} == {torch.float32, torch.float16}
         if not may_be_equal(result.shape, value.shape) or (result.dtype != dtype and not is_other_float):

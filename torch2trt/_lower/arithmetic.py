@@ -25,6 +25,7 @@ Binary = Callable[[Layers, Operand, Operand], Tensor]
 _GROWTH: dict[str, Callable[[float, float], float]] = {"SUM": operator.add, "SUB": operator.add, "PROD": operator.mul}
 # The bits after the point, and the least exponent. Below it, a step of bfloat16 is too small for a normal float32.
 _DIGITS = {torch.bfloat16: (7, -119), torch.float16: (10, -14)}
+_FINITE_IN_HALF = 65520 - 2**-8  # the largest float32 that rounds to 65504
 _FLOAT_SIZE_OPS = {"+": "SUM", "*": "PROD", "/": "DIV", "**": "POW", "max": "MAX", "min": "MIN"}
 
 
@@ -237,7 +238,7 @@ def _carried(layers: Layers, x: Tensor, dtype: torch.dtype) -> Tensor:
         return layers.constant(x.constant.to(dtype).to(layers.carriers[dtype]))
     x = cast(layers, x, layers.carriers[dtype])
     if dtype == torch.float16:
-        return overflowing(layers, rounded(layers, x, dtype), dtype)
+        return overflowing(layers, rounded(layers, x, dtype))
     if dtype.is_floating_point:
         return rounded(layers, x, dtype) if dtype == torch.bfloat16 else x
     half = -torch.iinfo(dtype).min
@@ -262,9 +263,9 @@ def rounded(layers: Layers, x: Tensor, dtype: torch.dtype) -> Tensor:
     return mul(layers, unary(layers, "ROUND", div(layers, x, step)), step)
 
 
-def overflowing(layers: Layers, x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Infinite beyond a narrower type's range. A product spares the constant: `quirks.LOSES_UNIFORM_INFINITIES`."""
-    is_too_large = gt(layers, unary(layers, "ABS", x), torch.finfo(dtype).max)
+def overflowing(layers: Layers, x: Tensor) -> Tensor:
+    """Infinite where half precision would be. A product spares the constant: `quirks.LOSES_UNIFORM_INFINITIES`."""
+    is_too_large = gt(layers, unary(layers, "ABS", x), _FINITE_IN_HALF)
     return where(layers, is_too_large, mul(layers, x, 2.0**127), x)
 
 
