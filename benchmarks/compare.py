@@ -41,7 +41,7 @@ METHOD = [
     "model and half inputs, which for PyTorch are channels-last.",
     "As after training, SegFormer's biases are not 0, and the residual branches of DeepLabV3 and LR-ASPP are damped. "
     "DeepLabV3's pooled branch has no norm. Otherwise some inputs take their values out of half's range, and "
-    "[layers stay in float32](costs.md#where-the-time-goes).",
+    "[layers may stay in float32](../reference/limits.md#input-values).",
     "The peers leave YOLOv8n's threshold and NMS to PyTorch. All take the 1,000 best boxes, of which 500 pass.",
     "NVIDIA's torch2trt takes the U-Net, YOLOv8n and the transformers by its `use_onnx`.",
     "BERT-base's engines take every shape in its range, and are timed at one. For ONNX its mask is made by arithmetic, "
