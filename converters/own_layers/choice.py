@@ -47,7 +47,7 @@ def chosen(graph: Graph, env: Environment) -> dict[Node, Form]:
 def are_possible(env: Environment) -> bool:
     """Refitting, INT8 and a DLA all need TensorRT's own layers."""
     options = env.options
-    is_ours = not (options.refittable or options.int8_mode or options.has_first_layers or dla.is_asked_for(options))
+    is_ours = not (options.must_match_a_network or options.int8_mode or dla.is_asked_for(options))
     return is_ours and env.is_for_this_gpu and plugin_routes.runs_here(Layer)
 
 

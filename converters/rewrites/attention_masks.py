@@ -31,7 +31,7 @@ _ELEMENTWISE = (
 
 @rewrite
 def unspread_attention_masks(graph: Graph, env: Environment) -> Graph:
-    if env.options.refittable or env.options.has_first_layers or all(n.op is not ATTENTION for n in graph.nodes):
+    if env.options.must_match_a_network or all(node.op is not ATTENTION for node in graph.nodes):
         return graph
     return graph.replaced(_Unspreader().replacement)
 

@@ -12,7 +12,7 @@ from typing import Sequence
 import torch
 
 from torch2trt._build.probes import first_doubt, tried_on
-from torch2trt._lower.reductions import LARGEST_EXACT
+from torch2trt._ir.dtypes import LARGEST_EXACT
 from torch2trt._trt.plugins.settings import TopK
 
 from .. import plugin_routes

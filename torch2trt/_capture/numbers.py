@@ -12,12 +12,12 @@ import sympy
 import torch
 
 from .._base.trees import leaves, map_leaves
+from .._ir.dtypes import LARGEST_EXACT
 from .._ir.schemas import SYMBOLIC
 from .isolation.messages import goes_only_into_a_message
 from .isolation.model_code import model_stack
 from .slack import (
     CANCELLED,
-    EXACT_INTEGERS,
     TIED,
     Estimate,
     are_tied,
@@ -132,7 +132,7 @@ class Number:
             return function(float(self))
         if self.slack is not None:
             torch._assert_async(
-                self.tensor.abs() < EXACT_INTEGERS, "This number has more digits than an engine's float32"
+                self.tensor.abs() < LARGEST_EXACT, "This number has more digits than an engine's float32"
             )
         return Number(_ROUNDINGS[function](self.tensor).long()) if self.tensor.is_floating_point() else self
 

@@ -14,13 +14,14 @@ from typing import Any, Callable, Collection, NamedTuple
 import numpy
 import torch
 
+from .._ir.dtypes import LARGEST_EXACT
+
 TIED = "Rounding decides this comparison, and an engine rounds otherwise than Python. Compare whole numbers"
 CANCELLED = (
     "Python's numbers cancel here, and an engine has too few digits for that. Subtract the whole numbers, or the "
     "tensors, before anything else"
 )
 _ROUNDING = 2.0**-21
-EXACT_INTEGERS = 2**24
 _MOST_SHARE, _HARMLESS = 4e-3, 1e-4  # of slack, which is some ten times the real error
 _LARGE = 2**16  # beyond an image's side
 _MOST_PARTS = 1000  # of a threshold that is taken for a fraction
@@ -41,7 +42,7 @@ def slack_as_float(x: torch.Tensor) -> torch.Tensor | None:
     """What float32 takes from an integer or a float64."""
     if x.dtype == torch.float64:
         return slack_of(x.float(), float)
-    return None if x.is_floating_point() else (x.float().abs() * _ROUNDING).masked_fill(x.abs() <= EXACT_INTEGERS, 0)
+    return None if x.is_floating_point() else (x.float().abs() * _ROUNDING).masked_fill(x.abs() <= LARGEST_EXACT, 0)
 
 
 def has_lost_digits(number: Estimate, sources: Collection[torch.Tensor], role: str) -> torch.Tensor:

@@ -18,6 +18,7 @@ CARRIERS = {
 PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}  # the dtype of the real and imaginary parts
 DTYPES = (*PLAIN_DTYPES, *CARRIERS, *PARTS)
 INT32 = torch.iinfo(torch.int32)
+LARGEST_EXACT = 2**24  # beyond it, float32 lacks some whole numbers
 
 
 def carrier(dtype: torch.dtype) -> torch.dtype:

@@ -57,6 +57,11 @@ class Options:
     may_have_islands: bool = True  # until one has failed to build
     rounds_in_floats: bool = False  # fake quantisation gets no Q/DQ layers, after those have failed
 
+    @property
+    def must_match_a_network(self) -> bool:
+        """That of other weights or of version 1.0.0. So no layer may be spared for what a constant holds."""
+        return self.refittable or self.has_first_layers
+
     def keywords(self) -> dict[str, Any]:
         """As the caller would give them."""
         return {**self.others, **{name: getattr(self, name) for name in KEYWORDS}}

@@ -9,13 +9,11 @@ from typing import Sequence
 import torch
 
 from .._base.errors import Refused
-from .._ir.dtypes import INT32
+from .._ir.dtypes import INT32, LARGEST_EXACT
 from .._trt import quirks
 from .arithmetic import cast, divmod, elementwise, eq, reduce_layer, unary, watch, where
 from .layers import Layers, Tensor, is_narrowed, storage_dtype
 from .shaping import extremes, reshape
-
-LARGEST_EXACT = 2**24
 
 
 def mean(layers: Layers, x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:

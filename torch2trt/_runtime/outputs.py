@@ -11,7 +11,7 @@ import torch
 from .._ir.signature import Signature
 from .._trt.plugins import library
 
-_SMALL, _MOST_BYTES_AHEAD = 1 << 20, 16 << 20
+_MOST_BYTES_WIDENED_WHOLE, _MOST_BYTES_AHEAD = 1 << 20, 16 << 20
 
 
 class Outputs:
@@ -24,7 +24,8 @@ class Outputs:
         self.forms, self.device, ports = forms, device, signature.outputs
         size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in forms.values())
         # TensorRT 8 has no int64. A large result that is cut to a count is widened after that.
-        whole = [port for port in ports if (size <= _SMALL or not port.trims) and not port.dtype.is_complex]
+        are_small = size <= _MOST_BYTES_WIDENED_WHOLE
+        whole = [port for port in ports if (are_small or not port.trims) and not port.dtype.is_complex]
         self.widened = {port.name: port.dtype for port in whole if port.dtype != forms[port.name][1]}
         self.offered = [name for name in signature.from_plugins if self.widened.get(name) == torch.int64]
         size += sum(math.prod(forms[name][0]) * dtype.itemsize for name, dtype in self.widened.items())

@@ -13,6 +13,7 @@ import torch
 from .._base.errors import ConversionError
 from .._capture import Capture
 from .._capture.inputs import is_varied
+from .._ir.dtypes import LARGEST_EXACT
 from .._ir.graph import Graph, Node, Value
 from .._ir.limits import Limit, peak
 from .._ir.schemas import scalar_operands
@@ -22,7 +23,7 @@ from .float64_trials import VALUES_PER_NEAR_TIE, differs_on, least_scale, moved,
 from .whole_numbers import DRAWS, Tie, first_tie
 
 _FLOAT32 = torch.finfo(torch.float32)
-_LARGEST = 2.0**24  # beyond it, float32 cannot even count
+_LARGEST = float(LARGEST_EXACT)
 _RUNGS = [4.0**power for power in range(13)]
 _DRAWN_UP_TO = DRAWS - 1.0  # of the whole numbers that are tried. Its halves pass through 255
 _CHOOSERS = ("amax", "amin", "max", "min", "topk", "sort")
