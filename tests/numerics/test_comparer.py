@@ -1,5 +1,6 @@
 """The comparer, as `verify` and a conversion both use it: each channel by its own scale, and no false alarm."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -15,6 +16,11 @@ from support.adding_in_half import adding_in_half
 from torch2trt import verify
 from torch2trt._base.errors import WrongEngine
 from torch2trt._driver import attempts, verification
+from torch2trt._ir.ports import Output
+from torch2trt._numerics import Rounding
+from torch2trt._numerics.comparer import compare, ties
+from torch2trt._numerics.eager import Eager
+from torch2trt._numerics.oracle import Oracle
 from torch2trt.trt_module import engine_of
 
 PRECISIONS = pytest.mark.parametrize("fp16_mode", [False, True], ids=["float32", "half"])
@@ -222,3 +228,57 @@ def test_labels_that_nearly_tie_raise_no_alarm(size):
     model = settle_norms(segmenters.deeplabv3_resnet50().to(DEVICE), scenes(8, 96, 128).to(DEVICE))
     converted = torch2trt.torch2trt(model, [torch.randn(1, 3, *size, device=DEVICE)], fp16_mode=True)
     assert engine_of(converted).signature.precision == "half"
+
+
+def counted_oracle(tail):
+    """For a convolution in half precision. Also gives a right engine's result, and a list of eager's runs."""
+    layer, x, runs = as_module(nn.Conv2d(16, 20, 3)), on_device(floats(1, 16, 96, 96)), []
+
+    @contextlib.contextmanager
+    def running(mode, given):
+        runs.append(mode)
+        with torch.no_grad(), mode:
+            results = [tail(layer(given(x)))]
+        yield results
+
+    with torch.no_grad():
+        got = tail(F.conv2d(x.half().float(), layer.weight.half().float(), layer.bias).half().float())
+    return Oracle(Eager(running), Rounding.in_a_conversion("half")), got.cpu(), runs
+
+
+TAILS = {"labels": lambda y: y.argmax(1), "floats": lambda y: (y * 40).sin()}
+
+
+@pytest.mark.parametrize("tail", TAILS.values(), ids=TAILS)
+def test_one_draw_settles_the_doubts_about_a_right_engine(tail):
+    oracle, got, runs = counted_oracle(tail)
+    (finding,) = compare(oracle, [Output("y", got.dtype)], [got])
+    assert finding.agrees and not torch.equal(got, finding.want) and len(runs) == 2
+
+
+def test_one_draw_allows_no_score_more_than_four_do():
+    oracle, _, runs = counted_oracle(TAILS["labels"])
+    step = oracle.lineages[0].ranking.step
+    stages = oracle.spreads(step)
+    early, full = next(stages), next(stages)
+    assert (early <= full).all() and early.any() and len(runs) == 1 + 4
+    assert torch.equal(next(oracle.spreads(step)), full)  # another output's first look uses all that were made
+
+
+def test_one_draw_allows_no_float_more_than_four_do():
+    oracle, got, _ = counted_oracle(TAILS["floats"])
+    for engines in (got, got + 1):
+        unmeasured, early, full, *_ = oracle.tolerances(0, engines)
+        assert (unmeasured <= early).all() and (early <= full).all()
+
+
+def test_a_result_that_is_not_finite_is_not_judged_by_one_draw_and_has_as_many_stages():
+    oracle, got, _ = counted_oracle(TAILS["floats"])
+    stages = list(oracle.tolerances(0, got.log()))
+    assert torch.equal(stages[0], stages[1]) and len(stages) == len(list(oracle.tolerances(0, got)))
+
+
+@pytest.mark.parametrize("sizes", [[0.0], [3, 0, 1e-42, 1], [2, 2, float("inf")], [float("inf")], range(1001)], ids=str)
+def test_the_usual_deviation_is_torchs_median(sizes):
+    sizes = torch.tensor(sizes, dtype=torch.float32)
+    assert ties._median(on_device(sizes)) == float(sizes.median())

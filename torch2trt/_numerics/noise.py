@@ -150,8 +150,8 @@ class Noisy(TorchDispatchMode):
             if x.dtype == torch.bfloat16:
                 amount, counter = max(amount, BFLOAT16_NOISE), x.dtype
             moved = (self._noise(x).mul_(amount).add_(1) * wide).to(x.dtype)
-            is_count = (wide == wide.round()) & (wide.abs() < uncounted(counter))
-            return torch.where((is_count & may_count) | moved.isinf(), x, moved)
+            stays, most = moved.isinf(), uncounted(counter) - 1
+            return torch.where(stays | (wide == wide.round().clamp_(-most, most)) if may_count else stays, x, moved)
 
     def _noise(self, x: torch.Tensor) -> torch.Tensor:
         """Uniform, with the gain as its deviation."""

@@ -13,7 +13,7 @@ from .noise import Noisy
 from .rounding import Rounding
 from .tolerances import Scales, Sizes
 
-_DRAWS = (4, 12)  # the first settles most doubts
+_DRAWS = (4, 12)  # one draw comes before them. It allows no more than the first do, and settles most doubts
 _LOUD_GAIN, _LOUD_PAIRS, _ALTERNATIVES = 16, 4, 64
 _MOST_KEPT_VALUES = 1 << 20  # in each alternative
 
@@ -49,7 +49,9 @@ class Oracle:
             moves = ([draw[number] for draw in draws if number in draw] for draws in (self._quiet[:count], loud))
             return self.scales[number].tolerances(next(moves), next(moves), own, row_axis)
 
-        for count in (0, *_DRAWS):
+        # What is not finite is judged later, with the last tolerance given. So one draw must not be the last.
+        is_finite = got.isfinite().all() and self.results[number].isfinite().all()
+        for count in (0, 1 if is_finite else 0, *_DRAWS):  # the outputs that share rows go through them in step
             self._draw_quietly(count)
             yield from_draws(count, [])
         # Each draw is added and subtracted, so that a value near an edge falls both ways.
@@ -58,10 +60,11 @@ class Oracle:
         yield from_draws(_DRAWS[-1], self._loud)
 
     def spreads(self, step: int) -> Iterator[torch.Tensor | None]:
-        """The deviation of each score that a step ranks, likewise."""
-        for count in _DRAWS if step in self._scores else (0,):
+        """The deviation of each score that a step ranks, likewise. Draws that are yet to be made count as 0."""
+        for count in (1, *_DRAWS) if step in self._scores else (0,):
             self._draw_quietly(count)
-            yield (self._squares[step] / len(self._quiet)).sqrt().cpu() if step in self._squares else None
+            draws = max(len(self._quiet), _DRAWS[0])
+            yield (self._squares[step] / draws).sqrt_() if step in self._squares else None
 
     def flips(self, step: int) -> float:
         """The largest share of a step's indices that rounding changes."""

@@ -130,7 +130,8 @@ def _beyond_near_ties(
             if _are_too_many(oracle, ranking, doubted):
                 return doubted
             for spread in oracle.spreads(ranking.step):
-                doubted = doubted & ~ties.ranked_alike(got, sources, ranking, spread, oracle.rounding)
+                doubted = doubted & ~ties.ranked_alike(got, doubted, sources, ranking, spread, oracle.rounding)
+                del spread  # the next draws need its memory
                 if not doubted.any():
                     break
             follows_a_choice = ranking.follows_a_choice

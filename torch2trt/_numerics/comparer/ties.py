@@ -16,27 +16,32 @@ FIRST_DRAWS, _GROSS = 10, 32  # so many values that stay put in those, and over 
 
 
 def ranked_alike(
-    got: torch.Tensor, sources: torch.Tensor, ranking: Ranking, spread: torch.Tensor | None, rounding: Rounding
+    got: torch.Tensor,
+    doubted: torch.Tensor,
+    sources: torch.Tensor,
+    ranking: Ranking,
+    spread: torch.Tensor | None,
+    rounding: Rounding,
 ) -> torch.Tensor:
-    """Where the engine's index has a score that rounding cannot tell from that of eager's.
+    """Which of the engine's doubted indices have a score that rounding cannot tell from that of eager's.
 
     `sources` has the place of each of `got` among the ranking's indices.
     """
-    scores, axis = ranking.scores.cpu(), ranking.axis
-    spread = torch.zeros_like(scores, dtype=torch.float32) if spread is None else spread
+    scores, axis = ranking.scores, ranking.axis
+    spread = torch.zeros(scores.shape, dtype=torch.float32, device="cpu") if spread is None else spread
     if axis is None or not scores.ndim:
         scores, spread, axis = scores.flatten(), spread.flatten(), 0
     shape = list(scores.shape)
     shape[axis] = -1
     indices = ranking.indices.cpu().reshape(shape)
-    places = np.unravel_index(sources.numpy(), indices.shape)
-    given = got.long()
-    chosen, wanted = given.clamp(0, scores.shape[axis] - 1), indices.flatten()[sources]
+    given, asked = got[doubted], sources[doubted]
+    places = np.unravel_index(asked.numpy(), indices.shape)
+    chosen, wanted = given.long().clamp(0, scores.shape[axis] - 1), indices.flatten()[asked]
 
     def at(x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return x[
             tuple(labels if n == axis % x.ndim else torch.as_tensor(p, device="cpu") for n, p in enumerate(places))
-        ]
+        ].cpu()
 
     a, b, own = at(scores, chosen), at(scores, wanted), [at(spread, chosen), at(spread, wanted)]
     is_tie = (a == b) | (a.isnan() & b.isnan())
@@ -44,14 +49,24 @@ def ranked_alike(
     is_alike = is_tie & ((own[0] + own[1] > 0) | ranking.may_reorder_ties)
     if scores.is_floating_point():
         # A few draws may understate one score's deviation, so none counts for less than the usual one.
-        usual = spread.median()
+        usual = _median(spread)
         least = 0.0 if rounding.precision == "float32" else rounding.least
         slack = 2 * rounding.margin * sum(x.clamp(min=usual) for x in own) + least * b.float().abs().nan_to_num(0, 0)
         is_alike |= ~is_tie & ((a.float() - b.float()).abs() <= slack)
     if indices.shape[axis] > 1:
         unseen = -1 - torch.arange(indices.numel(), device="cpu")
-        is_alike &= ~_is_repeated(unseen.put(sources, given).view(indices.shape), axis).flatten()[sources]
-    return is_alike & (chosen == got)
+        is_alike &= ~_is_repeated(unseen.put(sources, got.long()).view(indices.shape), axis).flatten()[asked]
+    return torch.zeros_like(doubted).masked_scatter(doubted, is_alike & (chosen == given))
+
+
+def _median(sizes: torch.Tensor) -> float:
+    """torch's takes several times their memory on a GPU, and long on the host. Their bits are in the same order."""
+    parts, low, high = sizes.flatten().view(torch.int32).split(1 << 22), 0, (1 << 31) - 1
+    while low < high:
+        middle = (low + high) // 2
+        is_enough = 2 * int(sum((part <= middle).sum() for part in parts)) >= sizes.numel()
+        low, high = (low, middle) if is_enough else (middle + 1, high)
+    return float(np.int32(low).view(np.float32))
 
 
 def _is_repeated(indices: torch.Tensor, axis: int) -> torch.Tensor:
