@@ -142,6 +142,7 @@ def test_the_executor_leaves_the_engine_and_its_shapes_alone(monkeypatch):
         executor.Executor, "_screened", lambda run, *_: (executor.Buffers(run._outputs, (0, False)), False)
     )
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: None, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_isCurrentStreamCapturing", lambda: False, raising=False)
     run = executor.Executor(None, signature, torch.device("cpu"))
     counts = [0, 2, 0, 0, 2, 3]
     assert [len(run([floats(count, 4)], False)) for count in counts] == counts

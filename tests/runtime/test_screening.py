@@ -18,8 +18,10 @@ from support import assert_same, convert, floats
 from torch2trt import _trt
 from torch2trt._ir.limits import Limit
 from torch2trt._runtime import screening
+from torch2trt._runtime.input_rules import Rule
 from torch2trt._trt import quirks
 
+GPU = torch.device("cuda")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64]
 
 
@@ -35,7 +37,7 @@ def test_the_kernel_assembles(dtype, tmp_path):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("takes", [(), ("nan",), ("inf",), ("nan", "-inf")])
 def test_the_kernel_finds_one_value_anywhere(dtype, takes):
-    screen = screening.Screen({"x": Limit(1000.0, takes)}, {"other": dtype, "x": dtype})
+    screen = screening.Screen({1: Rule("x", dtype, Limit(1000.0, takes))}, GPU)
     beyond = 1004 if dtype == torch.bfloat16 else 1001
     values = {1000: True, -1000: True, beyond: False, -beyond: False}
     if dtype.is_floating_point:
@@ -47,20 +49,35 @@ def test_the_kernel_finds_one_value_anywhere(dtype, takes):
             for value, passes in values.items():
                 x[:count], x[place] = 1, value
                 screen.reset()
-                screen.launch([0, x.data_ptr()], torch.cuda.current_stream().cuda_stream)
+                screen.launch([0, x.data_ptr()], {}, torch.cuda.current_stream().cuda_stream)
                 assert screen.passes() == passes
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("value", [100, 101, 255])
 def test_the_kernel_reads_bytes(value):
-    screen = screening.Screen({"x": Limit(100.0)}, {"x": torch.uint8})
+    screen = screening.Screen({0: Rule("x", torch.uint8, Limit(100.0))}, GPU)
     x = torch.zeros(1026, dtype=torch.uint8, device="cuda")
     x[1024], x[1025] = value, 200  # the last is not its to read
     screen.set_counts([1025])
     screen.reset()
-    screen.launch([x.data_ptr()], torch.cuda.current_stream().cuda_stream)
+    screen.launch([x.data_ptr()], {}, torch.cuda.current_stream().cuda_stream)
     assert screen.passes() == (value == 100)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bound", [1, 30522, 2**24 + 1])
+@pytest.mark.parametrize("count", [1, 1025, 3_000_001])
+def test_the_kernel_copies_indices_and_passes_none_out_of_range(bound, count):
+    screen = screening.Screen({0: Rule("x", torch.int64, bound=bound, is_narrowed=True)}, GPU)
+    screen.set_counts([count])
+    x = torch.randint(min(bound, 2**24), (count,), device="cuda")
+    for value, passes in {0: True, min(bound, 2**24) - 1: True, -1: False, bound: False, 2**32: False}.items():
+        x[-1], copied = value, torch.full((count + 1,), 7, dtype=torch.int32, device="cuda")
+        screen.reset()
+        screen.launch([x.data_ptr()], {0: copied.data_ptr()}, torch.cuda.current_stream().cuda_stream)
+        assert screen.passes() == passes
+        assert torch.equal(copied[:-1], x.int()) and copied[-1] == 7
 
 
 @pytest.fixture(scope="module")

@@ -213,6 +213,7 @@ def _lowered(request: Request, captured: Capture, builder: Any, env: Environment
         index_sites=lowering.index_sites,
         is_replayable=is_plain and not request.placement,
         fault_reasons=net.fault_reasons,
+        safe_indices=net.safe_indices,
         from_plugins=_unread_results_of_plugins(net.network) if net.own_plugin_layers else [],
         limits=_by_name(request, needed_limits(lowering.steps, env.assumed_finite, graph.inputs, safeguards.limits)),
     )

@@ -14,6 +14,7 @@ from .dtypes import as_real, beyond_int32, from_real
 from .empty_calls import EmptyCalls, shapes_at
 from .limits import Limit
 from .ports import Input, Output, axis_lengths, profile_count
+from .safe_indices import SafeIndices
 from .sizes import Condition, axis_name, evaluate, from_lists, to_lists
 from .structure import Structure
 
@@ -39,6 +40,7 @@ class Signature:
     index_sites: list[str] = field(default_factory=list)  # one for each element of INDEX_OUTPUT
     is_replayable: bool = False  # known to do the same under a CUDA graph
     fault_reasons: list[str] = field(default_factory=list)  # beside index_sites, where it is not an index's range
+    safe_indices: SafeIndices | None = None  # where that covers all of index_sites
     written_inputs: list[int] = field(default_factory=list)  # their new values are the last outputs
     parameters: list[str] = field(default_factory=list)  # the names of the first arguments
     keyword_only: int = 0  # how many of the last arguments the model would not take by position
@@ -230,14 +232,18 @@ class Signature:
                 named[name] = tensor.to(dtypes[name])
         return named
 
-    def reports(self, check_int64: bool) -> list[str]:
+    def reports(self, check_int64: bool, check_indices: bool = True) -> list[str]:
         """The outputs whose values `assemble` reads."""
         is_padded = any(port.trims for port in self.outputs)
-        are_read = self.overflow_sites and check_int64, self.index_sites, is_padded
+        are_read = self.overflow_sites and check_int64, self.index_sites and check_indices, is_padded
         return [name for name, is_read in zip((OVERFLOW_OUTPUT, INDEX_OUTPUT, LENGTHS_OUTPUT), are_read) if is_read]
 
     def assemble(
-        self, results: Mapping[str, torch.Tensor], inputs: Sequence[torch.Tensor], check_int64: bool = True
+        self,
+        results: Mapping[str, torch.Tensor],
+        inputs: Sequence[torch.Tensor],
+        check_int64: bool = True,
+        check_indices: bool = True,
     ) -> Any:
         """The engine's outputs as the model returns them. Inputs that the model writes to get their new values."""
         if self.overflow_sites and check_int64:
@@ -247,7 +253,7 @@ class Signature:
                         f"An int64 value reached {magnitude:.4g} {site}\n"
                         "This TensorRT computes integers in 32 bits. Keep the values smaller, or use TensorRT 10."
                     )
-        if self.index_sites:
+        if self.index_sites and check_indices:
             faults = results[INDEX_OUTPUT].tolist()
             for site, is_faulty, reason in zip_longest(self.index_sites, faults, self.fault_reasons):
                 if is_faulty:
@@ -288,6 +294,7 @@ class Signature:
             "output_structure": self.output_structure.tree,
             "conditions": [[to_lists(condition.test), condition.where] for condition in self.conditions],
             "empty_calls": self.empty_calls and self.empty_calls.to_dict(),
+            "safe_indices": self.safe_indices and self.safe_indices.to_dict(),
             "limits": {name: limit.to_list() for name, limit in self.limits.items()},
         }
 
@@ -302,6 +309,7 @@ class Signature:
             output_structure=Structure(saved["output_structure"]),
             conditions=[Condition(from_lists(test), where) for test, where in saved["conditions"]],
             empty_calls=EmptyCalls.from_dict(saved["empty_calls"]) if saved.get("empty_calls") else None,
+            safe_indices=SafeIndices.from_dict(saved["safe_indices"]) if saved.get("safe_indices") else None,
             limits={name: Limit.from_list(limit) for name, limit in saved.get("limits", {}).items()},
         )
 

@@ -12,6 +12,7 @@ from .._base.errors import Refused
 from .._ir.environment import Environment
 from .._ir.graph import Node, Value
 from .._ir.routes import Route
+from .._ir.safe_indices import SafeIndices
 from .._ir.sizes import AxisRanges, Dim, Shape, Size
 from .._trt import quirks, weak_typing
 from .._trt.plugins import library
@@ -41,6 +42,7 @@ class Net(Layers):
         self.routes: list[Route] = []
         self.index_faults: list[Tensor] = []  # each call fails unless all are 0
         self.fault_reasons: list[str] = []  # one for each; empty for an index that is out of range
+        self._safe_indices, self._foreseen_faults = SafeIndices(), 0
         self.own_plugin_layers = 0
         self._before_casts: dict[str, Any] = {}
 
@@ -164,7 +166,7 @@ class Net(Layers):
             raise Refused("it indexes an empty axis")
         if index.within is not None and self.is_at_most(index.within, length):
             return self.cast(index, torch.int32)
-        is_valid = False
+        given, earlier_faults, is_valid = index, len(self.index_faults), False
         if index.constant is not None:
             shortest = self.extremes(length)[0]
             is_valid = bool(((index.constant >= -shortest * counts_from_end) & (index.constant < shortest)).all())
@@ -176,7 +178,24 @@ class Net(Layers):
             safe = self.clip(index, 0, length - 1)
             self.fail_where(self.ne(index, safe))
             index = safe
+        if len(self.index_faults) > earlier_faults:
+            self._foreseen_faults += self._foresees(given, length)
         return self.as_indices(self.cast(index, torch.int32), length)
+
+    @property
+    def safe_indices(self) -> SafeIndices | None:
+        """None if only the engine can tell."""
+        return self._safe_indices if 0 < self._foreseen_faults == len(self.index_faults) else None
+
+    def _foresees(self, index: Tensor, length: Dim) -> bool:
+        if index.within is not None:
+            self._safe_indices.tests.append(Size("<=", (index.within, length)))
+        elif isinstance(length, int) and index.constant is None and index.handle.is_network_input:
+            bounds, name = self._safe_indices.bounds, index.handle.name
+            bounds[name] = min(length, bounds.get(name, length))
+        else:
+            return False
+        return True
 
     def plugin(
         self,

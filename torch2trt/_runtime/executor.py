@@ -10,11 +10,12 @@ from typing import Any, Callable, Sequence
 import torch
 
 from .._ir.dtypes import engine_shape
+from .._ir.ports import axis_lengths
 from .._ir.signature import Signature
 from . import threads
 from .context import ALIGNMENT, Context
 from .graphs import Addresses, Graphs
-from .int64_inputs import Int64Inputs
+from .input_rules import rules_for
 from .outputs import Buffers, Outputs
 from .reports import Reports
 from .screening import Screen
@@ -36,21 +37,19 @@ class Executor:
         self._replays_by_default = signature.is_replayable and context is None
         ports = signature.inputs
         self._takes_only_tensors = signature.input_structure.tree[1] == [["tensor", n] for n in range(len(ports))]
-        bound = [(port.dtype, self._context.dtypes.get(port.name)) for port in ports]
-        self._binds_inputs_as_given = all(given == own for given, own in bound)
-        self._has_other_casts = any(given != own and (given, own) != (torch.int64, torch.int32) for given, own in bound)
+        rules = [rules_for(signature, self._context.dtypes, check_int64) for check_int64 in (False, True)]
+        self._narrowed = [place for place, rule in rules[True].items() if rule.is_narrowed]
+        self._screened_dtypes = {**self._context.dtypes, **{rule.name: rule.dtype for rule in rules[True].values()}}
+        self._needs_casts = any(port.dtype != self._screened_dtypes.get(port.name) for port in ports)
+        self._screens = [Screen(own, device) for own in rules] if self._narrowed else [Screen(rules[True], device)] * 2
+        self._screen = self._screens[True]  # the present call's
+        self._key: Addresses = ()  # what else a graph of its work depends on
+        self._screen_covers_indices = False  # at the present shapes
         self._lock = threading.Lock()
         self._accepted: list[tuple[Any, ...]] | None = None  # the last call's shapes, dtypes and devices
         self._ready: Buffers | None = None  # allocated while the GPU ran the last call
         self._stream: torch.cuda.Stream | None = None
         self._raw_stream: int | None = None
-        self._screen: Screen | None = None
-        self._int64_inputs = Int64Inputs((), {})
-        if signature.limits or not self._binds_inputs_as_given:
-            with torch.cuda.device(device):
-                dtypes = {name: self._context.dtypes[name] for name in self._context.input_names}
-                self._screen = Screen(signature.limits, dtypes) if signature.limits else None
-                self._int64_inputs = Int64Inputs(ports, dtypes)
         self._reports = Reports(signature)
         self._must_replay = False
         self._meanwhile: Callable[[], None] | None = None
@@ -105,10 +104,8 @@ class Executor:
                     return self.signature.empty_result(given)
                 self._accepted = described
             self.signature.check_objects(given)
-            if not self._binds_inputs_as_given:
-                tensors = self._int64_inputs.begin(given, check_int64)
-                if self._has_other_casts:
-                    tensors = list(self.signature.narrow(tensors, self._context.dtypes).values())
+            if self._needs_casts:
+                tensors = list(self.signature.narrow(given, self._screened_dtypes).values())
             addresses: Addresses = ()
             copies = []  # they must live until the launch
             for x in tensors:
@@ -117,26 +114,25 @@ class Executor:
                     copies.append(x.detach().clone(memory_format=torch.contiguous_format))
                     address = copies[-1].data_ptr()
                 addresses += (address,)
-            self._reports.begin(check_int64)
-            buffers, is_suspect = self._screened(addresses, cuda_graphs)
-            may_have_wrapped = self._int64_inputs.end()
+            is_callers_graph, check_int64 = torch._C._cuda_isCurrentStreamCapturing(), bool(check_int64)
+            check_indices = is_callers_graph or not self._screen_covers_indices
+            self._screen, self._key = self._screens[check_int64], (check_int64,)
+            self._reports.begin(check_int64, check_indices, is_callers_graph)
+            buffers, is_suspect = self._screened(addresses, cuda_graphs, is_callers_graph)
             results = self._reports.end(buffers.results, self._raw_stream)
-        if may_have_wrapped:
-            self.signature.narrow(given, self._context.dtypes)  # says where
-        if is_suspect:
+        if is_suspect:  # each of these says where
+            self.signature.narrow(given, self._context.dtypes, check_int64)
             self.signature.check_values(given)
-        return self.signature.assemble(results, given, check_int64)
+        return self.signature.assemble(results, given, check_int64, check_indices or is_suspect)
 
-    def _screened(self, inputs: Addresses, cuda_graphs: bool | None) -> tuple[Buffers, bool]:
-        """Launches the engine, and says if an input is beyond its limit."""
+    def _screened(self, inputs: Addresses, cuda_graphs: bool | None, is_callers_graph: bool) -> tuple[Buffers, bool]:
+        """Launches the engine, and says if an input breaks its rule."""
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         setting = stream, torch.is_inference_mode_enabled()
-        if torch._C._cuda_isCurrentStreamCapturing():  # the caller's graph must own the memory
+        if is_callers_graph:  # it must own the memory
             return self._enqueue(inputs, Buffers(self._outputs, setting), stream, is_callers_graph=True), False
         if stream != self._raw_stream:
             self._change_stream()
-        if self._screen is None:
-            return self._launch(inputs, setting, cuda_graphs), False
         self._screen.reset()
         buffers = self._launch(inputs, setting, cuda_graphs)
         if self._meanwhile:
@@ -150,7 +146,7 @@ class Executor:
             buffers = Buffers(self._outputs, setting)
         if not (self._replays_by_default if cuda_graphs is None else cuda_graphs):
             return self._enqueue(inputs, buffers, stream)
-        addresses = inputs + buffers.addresses + self._int64_inputs.key + self._reports.key
+        addresses = inputs + buffers.addresses + self._key
         if self._must_replay:
             self._replay_anew(addresses, inputs, buffers, stream)
         elif not self._graphs.replay(addresses, stream):
@@ -172,9 +168,9 @@ class Executor:
         torch.cuda.current_stream().synchronize()  # the inputs are checked twice, and a call waits only for the first
 
     def _enqueue(self, inputs: Addresses, buffers: Buffers, stream: int, is_callers_graph: bool = False) -> Buffers:
-        self._int64_inputs.enqueue(stream, is_callers_graph)
-        if self._screen:
-            self._screen.launch(inputs, stream, asserts=is_callers_graph)
+        self._screen.launch(inputs, buffers.narrow, stream, asserts=is_callers_graph)
+        if buffers.narrow:
+            inputs = tuple(buffers.narrow.get(place, address) for place, address in enumerate(inputs))
         with buffers.widening():
             self._context.enqueue(inputs + buffers.addresses, stream)
         self._reports.enqueue(buffers.results, stream)
@@ -198,9 +194,12 @@ class Executor:
             port.name: engine_shape(tensor.shape, port.dtype) for port, tensor in zip(self.signature.inputs, tensors)
         }
         forms = dict(zip(self._context.output_names, self._context.set_shapes(shapes)))
-        self._outputs = Outputs(forms, self.signature, self._device)
-        if self._screen:
-            self._screen.set_counts([math.prod(shapes[name]) for name in self._context.input_names])
+        counts = [math.prod(shape) for name, shape in shapes.items() if name in self._context.dtypes]
+        self._outputs = Outputs(forms, {place: counts[place] for place in self._narrowed}, self.signature, self._device)
+        for screen in self._screens:
+            screen.set_counts(counts)
+        safe = self.signature.safe_indices
+        self._screen_covers_indices = bool(safe and safe.hold_at(axis_lengths(self.signature.inputs, given)))
         return True
 
     def _check_devices(self, tensors: dict[str, torch.Tensor]) -> None:

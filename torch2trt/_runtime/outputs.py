@@ -1,4 +1,4 @@
-"""The memory for one call's results."""
+"""The memory for one call's results, and for the int32 copies of its int64 inputs."""
 
 from __future__ import annotations
 
@@ -18,10 +18,14 @@ class Outputs:
     """Says what to allocate at the present shapes."""
 
     def __init__(
-        self, forms: dict[str, tuple[tuple[int, ...], torch.dtype]], signature: Signature, device: torch.device
+        self,
+        forms: dict[str, tuple[tuple[int, ...], torch.dtype]],
+        narrowed: dict[int, int],
+        signature: Signature,
+        device: torch.device,
     ) -> None:
-        """`forms` are the shape and dtype of each of the engine's outputs."""
-        self.forms, self.device, ports = forms, device, signature.outputs
+        """`forms` are the shape and dtype of each output. `narrowed` has each such input's place and count."""
+        self.forms, self.narrowed, self.device, ports = forms, narrowed, device, signature.outputs
         size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in forms.values())
         # TensorRT 8 has no int64. A large result that is cut to a count is widened after that.
         are_small = size <= _MOST_BYTES_WIDENED_WHOLE
@@ -29,7 +33,7 @@ class Outputs:
         self.widened = {port.name: port.dtype for port in whole if port.dtype != forms[port.name][1]}
         self.offered = [name for name in signature.from_plugins if self.widened.get(name) == torch.int64]
         size += sum(math.prod(forms[name][0]) * dtype.itemsize for name, dtype in self.widened.items())
-        self.are_made_ahead = size <= _MOST_BYTES_AHEAD
+        self.are_made_ahead = size + 4 * sum(narrowed.values()) <= _MOST_BYTES_AHEAD
 
 
 class Buffers:
@@ -43,7 +47,9 @@ class Buffers:
         self.results = {**own, **wide}
         self._pairs = {name: (own[name], tensor) for name, tensor in wide.items()}
         self._offered = outputs.offered
-        self.addresses = tuple([tensor.data_ptr() for tensor in (*own.values(), *wide.values())])
+        self._copies = [torch.empty(count, dtype=torch.int32, device=device) for count in outputs.narrowed.values()]
+        self.narrow = {place: x.data_ptr() for place, x in zip(outputs.narrowed, self._copies)}
+        self.addresses = tuple([tensor.data_ptr() for tensor in (*own.values(), *wide.values(), *self._copies)])
 
     @contextlib.contextmanager
     def widening(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from ctypes import c_size_t, c_uint64, c_void_p
 from typing import Mapping
 
@@ -9,23 +10,19 @@ import torch
 
 from .._ir.signature import Signature
 from . import cuda
-from .graphs import Addresses
 
 
 class Reports:
     """It serves one call at a time, from `begin` to `end`. That waits once, and not once for each."""
 
     def __init__(self, signature: Signature) -> None:
-        self._names = {check_int64: signature.reports(check_int64) for check_int64 in (False, True)}
+        self._names = {checks: signature.reports(*checks) for checks in itertools.product((False, True), repeat=2)}
         self._wanted: list[str] = []
         self._on_host: dict[str, torch.Tensor] = {}
-        self.key: Addresses = ()  # what a graph of this call's work depends on
 
-    def begin(self, check_int64: bool) -> None:
+    def begin(self, check_int64: bool, check_indices: bool, is_callers_graph: bool) -> None:
         """A caller's own graph can take no wait, so it is left to fail where these are read."""
-        names = self._names[bool(check_int64)]
-        self._wanted = [] if names and torch._C._cuda_isCurrentStreamCapturing() else names
-        self.key = (len(self._wanted),)
+        self._wanted = [] if is_callers_graph else self._names[check_int64, check_indices]
 
     def enqueue(self, results: Mapping[str, torch.Tensor], stream: int) -> None:
         for name in self._wanted:

@@ -1,4 +1,4 @@
-"""Holds a call's inputs to their limits, with a kernel ahead of the engine.
+"""Holds a call's inputs to their rules, with a kernel ahead of the engine.
 
 It is PTX, which the driver compiles, so it needs no compiler. It writes its verdict to host memory, so a call waits for
 that alone, and under a CUDA graph makes no further request of the driver.
@@ -16,8 +16,9 @@ from typing import Any, Mapping, Sequence
 
 import torch
 
-from .._ir.limits import NON_FINITE, Limit
+from .._ir.limits import NON_FINITE
 from . import cuda
+from .input_rules import Rule
 
 _THREADS, _MOST_BLOCKS, _VALUES_PER_THREAD = 256, 1024, 4
 _FORMS = {  # how a value is stored, and how it becomes a float
@@ -28,25 +29,25 @@ _FORMS = {  # how a value is stored, and how it becomes a float
     torch.int32: ("s32", "cvt.rn.f32.s32 %value, %stored"),
     torch.int64: ("s64", "cvt.rn.f32.s64 %value, %stored"),
 }
+_NARROWING = "@%narrows st.global.u32 [%copy], %stored"  # a store takes the low bits
 _SPIN_SECONDS, _NAP_SECONDS, _NAPS_PER_QUERY = 5e-4, 5e-5, 1000
 
 
 class Screen:
-    """One engine's. `dtypes` are those of its inputs, in the order of their addresses."""
+    """One engine's. Its rules, counts and addresses go by the inputs' places."""
 
-    def __init__(self, limits: Mapping[str, Limit], dtypes: Mapping[str, torch.dtype]) -> None:
-        self._checks = {
-            place: _Check(name, limits[name], dtype)
-            for place, (name, dtype) in enumerate(dtypes.items())
-            if name in limits
-        }
+    def __init__(self, rules: Mapping[int, Rule], device: torch.device) -> None:
+        self._checks: dict[int, _Check] = {}
+        for place, rule in rules.items():
+            with torch.cuda.device(device):
+                self._checks[place] = _Check(rule)
         self._awaited: list[_Check] = []
         self._is_pending = False
 
     def set_counts(self, counts: Sequence[int]) -> None:
         for place, check in self._checks.items():
             check.count = counts[place]
-        self._awaited = [check for check in self._checks.values() if check.count]
+        self._awaited = [check for check in self._checks.values() if check.count and check.rule.can_be_broken]
 
     def reset(self) -> None:
         if self._is_pending:  # an interrupted call's verdict must not pass for this one's
@@ -55,11 +56,14 @@ class Screen:
         for check in self._awaited:
             check.status[0] = check.status[1] = 0
 
-    def launch(self, addresses: Sequence[int], stream: int, asserts: bool = False) -> None:
-        """`asserts` is for a caller's own graph. No Python runs when that is replayed."""
+    def launch(self, addresses: Sequence[int], narrow: Mapping[int, int], stream: int, asserts: bool = False) -> None:
+        """`narrow` has the addresses for the int32 copies.
+
+        `asserts` is for a caller's own graph. No Python runs when that is replayed.
+        """
         for place, check in self._checks.items():
             if check.count:
-                check.launch(addresses[place], stream, asserts)
+                check.launch(addresses[place], narrow.get(place, 0), stream, asserts)
 
     def passes(self) -> bool:
         """Waits for the checks, and not for what follows them."""
@@ -85,22 +89,22 @@ def _wait_for(status: ctypes.Array[c_uint32]) -> None:
 
 
 class _Check:
-    def __init__(self, name: str, limit: Limit, dtype: torch.dtype) -> None:
-        self.count = 0
+    def __init__(self, rule: Rule) -> None:
+        self.rule, self.count = rule, 0
         self._status = torch.zeros(2, dtype=torch.int32, device="cpu", pin_memory=True)
         self.status = (c_uint32 * 2).from_address(self._status.data_ptr())  # whether it is done, and has found a fault
         self._blocks_done = torch.zeros(1, dtype=torch.int32, device="cpu").cuda()  # a copy is done when it returns
-        self._kernel = _kernel(dtype, torch.cuda.current_device())
-        text = f"torch2trt: every value of {name} is {limit}\0".encode()
+        self._kernel = _kernel(rule.dtype, torch.cuda.current_device())
+        text = f"torch2trt: every value of {rule.name} is {rule.limit}\0".encode()
         self._text = torch.tensor(list(text), dtype=torch.uint8, device="cpu").pin_memory()
-        takes = sum(1 << bit for bit, kind in enumerate(NON_FINITE) if kind in limit.takes)
-        self._data, self._last, self._report_to = c_uint64(), c_uint64(), c_uint64()
-        rule = c_float(limit.magnitude), c_uint32(takes), c_uint64(self._blocks_done.data_ptr())
-        self._values: tuple[Any, ...] = self._data, self._last, *rule, self._report_to, c_uint64(self._text.data_ptr())
+        takes = sum(1 << bit for bit, kind in enumerate(NON_FINITE) if kind in rule.limit.takes)
+        varying = self._data, self._narrow, self._last, self._report_to = [c_uint64() for _ in range(4)]
+        own = c_uint64(self._blocks_done.data_ptr()), c_uint64(self._text.data_ptr())
+        self._values: tuple[Any, ...] = *varying, *own, *map(c_float, rule.span), c_uint32(takes)
         self._parameters = (c_void_p * len(self._values))(*[ctypes.addressof(value) for value in self._values])
 
-    def launch(self, address: int, stream: int, asserts: bool) -> None:
-        self._data.value, self._last.value = address, self.count - 1
+    def launch(self, address: int, narrow: int, stream: int, asserts: bool) -> None:
+        self._data.value, self._narrow.value, self._last.value = address, narrow, self.count - 1
         self._report_to.value = 0 if asserts else self._status.data_ptr()
         blocks = min(-(-self.count // (_THREADS * _VALUES_PER_THREAD)), _MOST_BLOCKS)
         shape = blocks, 1, 1, _THREADS, 1, 1
@@ -109,7 +113,8 @@ class _Check:
 
 def source(dtype: torch.dtype) -> str:
     text = Path(__file__).with_name("screen.ptx").read_text()
-    for word, filling in zip(("STORED", "TO_FLOAT", "WIDTH"), (*_FORMS[dtype], str(dtype.itemsize))):
+    fillings = *_FORMS[dtype], str(dtype.itemsize), f"{_NARROWING};" * (dtype == torch.int64)
+    for word, filling in zip(("STORED", "TO_FLOAT", "WIDTH", "NARROWING"), fillings):
         text = text.replace(word, filling)
     return text
 
