@@ -21,7 +21,8 @@ def map_leaves(kind: type | tuple[type, ...], function: Callable[[Any], Any], tr
         return {key: map_leaves(kind, function, value) for key, value in tree.items()}
     if isinstance(tree, slice):
         return slice(*map_leaves(kind, function, [tree.start, tree.stop, tree.step]))
-    items = [map_leaves(kind, function, item) for item in tree]
+    walked = (kind, _BRANCHES)  # most items are plain numbers, and not worth a call
+    items = [map_leaves(kind, function, item) if isinstance(item, walked) else item for item in tree]
     if hasattr(tree, "_make"):
         return tree._make(items)
     return tuple(items) if isinstance(tree, torch.Size) else type(tree)(items)

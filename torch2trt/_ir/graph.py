@@ -53,7 +53,7 @@ class Node:
     def origin(self) -> int:
         return self.location.origin
 
-    @property
+    @cached_property
     def op_name(self) -> str:
         """The same for all of an op's overloads."""
         return str(self.op.overloadpacket.__name__)
@@ -71,7 +71,7 @@ class Node:
         """Whether it has no sizes, and no value in a list or a keyword."""
         return not self.sizes and len(self.inputs) == sum(isinstance(x, Value) for x in self.args)
 
-    @property
+    @cached_property
     def count_made(self) -> str | None:
         """The name of its result's first length, if this op finds that from values."""
         is_counting = self.op.name() in _COUNTING

@@ -49,19 +49,18 @@ class Unread:
     """Peaks that are still on their device. To wait for each would take longer than most ops do."""
 
     def __init__(self) -> None:
-        self._ends: dict[Value, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._peaks: dict[Value, torch.Tensor] = {}
 
     def __len__(self) -> int:
-        return len(self._ends)
+        return len(self._peaks)
 
     def add(self, y: Value, tensor: torch.Tensor) -> None:
-        self._ends[y] = tensor.amin(), tensor.amax()
+        self._peaks[y] = torch.linalg.vector_norm(tensor, math.inf)  # one launch, and no copy
 
     def read(self) -> Iterator[tuple[Value, float]]:
-        """Empties it. A tensor that holds NaN has NaN at both ends."""
+        """Empties it. A tensor that holds NaN has that as its peak."""
         kinds = defaultdict(list)
-        for y, (low, _) in self._ends.items():
-            kinds[low.device, low.dtype].append(y)
+        for y, peak in self._peaks.items():
+            kinds[peak.device, peak.dtype].append(y)
         for values in kinds.values():
-            ends = torch.stack([end for y in values for end in self._ends.pop(y)]).tolist()
-            yield from ((y, max(-low, high)) for y, low, high in zip(values, ends[::2], ends[1::2]))
+            yield from zip(values, torch.stack([self._peaks.pop(y) for y in values]).tolist())

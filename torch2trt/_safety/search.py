@@ -168,7 +168,8 @@ class Search:
         # Photographs of 0 to 255 are far milder than the trials, so for their sake most of the margin is spent.
         images = [x for x in self._images if _BYTE / MARGIN < found.get(x, 0) < _BYTE]
         raised = {**found, **dict.fromkeys(images, _BYTE)}
-        return raised if images and self._load(self._patterns, raised) < MARGIN * _SPENT else found
+        loads = (self._load([pattern], raised) for pattern in self._patterns)
+        return raised if images and all(load < MARGIN * _SPENT for load in loads) else found
 
     def _least_beside(self, found: Magnitudes) -> Magnitudes:
         """An integer that bears anything is an index or a mask, and must not be given a limit for the others' sake."""

@@ -78,9 +78,8 @@ def _add(found: dict[Drawn, torch.Tensor], key: Drawn, gradient: torch.Tensor) -
 def _at_the_peak(x: torch.Tensor, weight: float) -> torch.Tensor:
     values = x.flatten().nan_to_num(0.0, 0.0, 0.0)
     place = values.abs().argmax(0, keepdim=True)  # an index with no axis would wait for the GPU
-    sign = values[place].sign()
-    values.zero_()[place] = sign * weight
-    return values.view(x.shape)
+    slope = values.gather(0, place).sign_().mul_(weight)
+    return values.zero_().scatter_(0, place, slope).view(x.shape)
 
 
 def _past_plateaus(

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, Collection, Iterator, Sequence
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .._base.trees import leaves
 from .._capture import Capture
@@ -45,10 +46,12 @@ def underflowing(graph: Graph, captured: Capture, unscaled: Graph | None = None)
 
     def underflowed(x: torch.Tensor) -> torch.Tensor:
         """Other values stay exact, so that a model which amplifies their rounding is not taken to underflow."""
-        if x.dtype != torch.float32 or id(x) in weights:  # a small weight is already kept from half precision
-            return x.float() if x.is_floating_point() else x
-        is_lost = x.abs() < _HALF.smallest
-        return torch.where(is_lost | (x.abs() > _HALF_MAX) if id(x) in new_weights else is_lost, x.half().float(), x)
+        with torch._C.DisableTorchFunction(), _disable_current_modes():  # for speed
+            if x.dtype != torch.float32 or id(x) in weights:  # a small weight is already kept from half precision
+                return x.float() if x.is_floating_point() else x
+            is_lost = x.abs() < _HALF.smallest
+            is_lost = is_lost | (x.abs() > _HALF_MAX) if id(x) in new_weights else is_lost
+            return torch.where(is_lost, x.half().float(), x)
 
     def is_harmed(y: Value, got: torch.Tensor, want: torch.Tensor) -> bool:
         allowed = _HALF.least * max(peak(want), usual.setdefault(y, peak(want)) if y in graph.outputs else 0.0)
