@@ -17,7 +17,7 @@ _HALF, _FLOAT = torch.float16, torch.float32
 _WINDOW: dict[str, Any] = {"vertical_length": 3, "horizontal_length": 3, "vertical_stride": 2, "horizontal_padding": 1}
 _WINDOW.update(gives_image=True, activation=ACTIVATIONS.index("silu"), gain=2.0)
 _IMAGE, _ROWS = (2, 16, 9, 7), (2, 70, 16)
-# Each call's settings, and the shapes of its inputs.
+# Each call's settings, and the shapes of its operands.
 _CALLS: list[tuple[Layer, list[tuple[int, ...]]]] = [
     (Product(images=0b11, floats=0b1100, **_WINDOW, channels=32), [_IMAGE, _IMAGE, (24, 288), (24,)]),
     (Product(images=0b1, floats=0b110, **_WINDOW, channels=64), [(1, 64, 41, 40), (96, 576), (96,)]),
@@ -35,20 +35,29 @@ _CALLS: list[tuple[Layer, list[tuple[int, ...]]]] = [
 
 def _operand(settings: Layer, place: int, shape: tuple[int, ...]) -> torch.Tensor:
     x = noise(shape, _HALF).roll(place) - 0.5
-    if isinstance(settings, Convolving) and place == settings.inputs - 2:
+    if isinstance(settings, Convolving) and place == settings.inputs - 1:
         return x.view(_FLOAT)
     return x.float() if settings.floats >> place & 1 else x
 
 
+def _call(settings: Layer, shapes: Sequence[tuple[int, ...]]) -> tuple[Layer, list[torch.Tensor]]:
+    count = len(shapes) - (not isinstance(settings, Attention))
+    settings = replace(settings, inputs=count)
+    inputs = [_operand(settings, place, shape) for place, shape in enumerate(shapes)]
+    if count < len(shapes):
+        inputs[-2:] = [layer_specification.joined(*inputs[-2:])]
+    return replace(settings, floats=settings.floats % 2**count), inputs
+
+
 def probe(kind: type[Layer]) -> Probe:
-    calls = [(replace(settings, inputs=len(shapes)), shapes) for settings, shapes in _CALLS if type(settings) is kind]
-    given = [_operand(settings, place, shape) for settings, shapes in calls for place, shape in enumerate(shapes)]
+    calls = [_call(settings, shapes) for settings, shapes in _CALLS if type(settings) is kind]
+    given = [x for _, own in calls for x in own]
 
     def each_call(inputs: Sequence[Any]) -> list[tuple[Layer, list[Any]]]:
         rest = iter(inputs)
-        return [(settings, [next(rest) for _ in shapes]) for settings, shapes in calls]
+        return [(settings, [next(rest) for _ in own]) for settings, own in calls]
 
-    wanted = [layer_specification.results(settings, *own) for settings, own in each_call(given)]
+    wanted = [layer_specification.results_of_the_plugin(settings, *own) for settings, own in each_call(given)]
 
     def add_layers(net: Net, *inputs: Tensor) -> list[Tensor]:
         pairs = zip(each_call(inputs), wanted)

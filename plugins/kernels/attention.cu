@@ -29,7 +29,7 @@ __device__ float over_the_row(float x, Combine combine) {
 // Takes a row's sums to a new largest score. Gives what is to be subtracted from scores.
 template <int kDepth>
 __device__ float rescale(Sums* results, int row, float& total, float& largest, float most) {
-  float base = most == -INFINITY ? 0 : most, shrinking = __expf(largest - base);
+  float base = most == -INFINITY ? 0 : most, shrinking = exponential(largest - base);
   largest = most, total *= shrinking;
 #pragma unroll
   for (int n = 0; n < kDepth / 4; ++n) results[n / 2][2 * row + n % 2] *= shrinking;
@@ -50,8 +50,8 @@ __device__ void join_slices(Sums* results, float* totals, float* largest) {
 #pragma unroll
   for (int slice = 1; slice < kSlices; ++slice) {
     float4 other = kept[kDepth / 8][threadIdx.x + 32 * slice];
-    float upper = __expf(other.x - rescale<kDepth>(results, 0, totals[0], largest[0], fmaxf(largest[0], other.x)));
-    float lower = __expf(other.y - rescale<kDepth>(results, 1, totals[1], largest[1], fmaxf(largest[1], other.y)));
+    float upper = exponential(other.x - rescale<kDepth>(results, 0, totals[0], largest[0], fmaxf(largest[0], other.x)));
+    float lower = exponential(other.y - rescale<kDepth>(results, 1, totals[1], largest[1], fmaxf(largest[1], other.y)));
     totals[0] += upper * other.z, totals[1] += lower * other.w;
 #pragma unroll
     for (int j = 0; j < kDepth / 8; ++j) {
@@ -130,7 +130,7 @@ __global__ __launch_bounds__(kThreads) void attend(Attention a) {
 #pragma unroll
       for (int n = 0; n < kTokens / 4; ++n) {
         float& score = scores[n / 2][2 * row + n % 2];
-        totals[row] += score = __expf(score - base);
+        totals[row] += score = exponential(score - base);
       }
     }
 

@@ -75,14 +75,26 @@ __device__ inline void store_eight(Scalar type, void* data, int place, const Eig
 
 // Unlike fmaxf and fminf, it keeps NaN.
 __device__ inline float clipped(float x, float most) { return x < 0 ? 0 : x > most ? most : x; }
-__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 __device__ inline float hardsigmoid(float x) { return clipped(x + 3, 6) * (1.f / 6); }
 
-// To within 1e-7, by formula 26.2.17 of Abramowitz and Stegun. It takes half the instructions of erff.
+// These give 0 below 1e-38, as half does. CUDA's own fast functions spend three more instructions on that range.
+__device__ inline float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float inverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float exponential(float x) { return power_of_two(x * 1.44269504f); }
+__device__ inline float sigmoid(float x) { return inverse(1 + exponential(-x)); }
+
+// By a minimax fit to the logarithm of the tail, which keeps GELU within 7e-7.
 __device__ inline float normal_share_below(float x) {
-  float t = __fdividef(1, 1 + 0.2316419f * fabsf(x));
-  float series = t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702715f))));
-  float tail = series * __expf(-0.5f * x * x);
+  float t = fabsf(x), higher = -0.0522813509f + t * (0.00725309822f + t * -0.000495731705f);
+  float tail = power_of_two(-1 + t * (-1.15104704f + t * (-0.459459868f + t * higher)));
   return x > 0 ? 1 - tail : tail;
 }
 
@@ -170,6 +182,11 @@ cudaError_t launch(void (*kernel)(Arguments), int64_t blocks, int threads, int s
     cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most);
   }
 #if CUDART_VERSION >= 12030  // an earlier one cannot put an early start in a graph
+  // A multiprocessor divides its memory anew only when it is idle, which would keep the next kernel from starting
+  // early.
+  if (compiled.ptxVersion >= 90 && compiled.preferredShmemCarveout != cudaSharedmemCarveoutMaxShared) {
+    cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
+  }
   cudaLaunchAttribute manner[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                   {cudaLaunchAttributeClusterDimension}};
   manner[0].val.programmaticStreamSerializationAllowed = 1, manner[1].val.clusterDim = {cluster, 1, 1};

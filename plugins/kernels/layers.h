@@ -53,9 +53,10 @@ struct Product {
   int32_t channels, columns;
   int32_t is_planar;  // a first layer's one source is NCHW, with any number of channels
   Scalar source_type, shortcut_type, result_type;
-  int32_t adds_last;    // the shortcut comes after the activation
-  int32_t enlargement;  // above 1, the columns are a square of this many pixels a side, as if transposed
-  const void* weights;  // [columns, window, channels]. If planar, [columns, channels * window, zeros to fill 8]
+  int32_t adds_last;          // the shortcut comes after the activation
+  int32_t enlargement;        // above 1, the columns are a square of this many pixels a side, as if transposed
+  int32_t has_ready_weights;  // no kernel that may still be running writes them
+  const void* weights;        // [columns, window, channels]. If planar, [columns, channels * window, zeros to fill 8]
   const float* bias;
   Channels shortcut;  // may have no data
   void* y;

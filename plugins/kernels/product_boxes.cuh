@@ -80,18 +80,25 @@ __device__ void copy_stages(const Boxes& p, const Share& own, Ring ring) {
     int4 pixels = make_int4(channel, own.x * horizontal.stride - horizontal.padding + across * horizontal.dilation,
                             own.y * vertical.stride - vertical.padding + down * vertical.dilation, own.image);
     unsigned to = ring.start + slot * p.slot_bytes, turns = min(32u, (own.stages - first + kCopiers - 1) / kCopiers);
-    if (first < kCopiers) await_inputs();
-#pragma unroll 1
-    for (unsigned turn = 0; turn < turns; ++turn, __syncwarp()) {
-      if (turn != lane) continue;
-      if (round) ring.emptied(slot).await(round - 1);
+    auto start_filters = [&] {
       ring.filled(slot).expect(p.copied_bytes);
-      start_box(to, p.images[source], pixels, ring.filled(slot));
 #pragma unroll 1
       for (unsigned tap = 0; tap < p.taps; ++tap) {
         int4 filters = make_int4(first_channel + channel, across, down + tap, own.first_column);
         start_box(to + p.image_bytes + tap * T::kColumns * T::kRowBytes, p.filters, filters, ring.filled(slot));
       }
+    };
+    // The first filters come while the kernel before this one runs. More of them would hold up the first pixels.
+    bool is_early = p.has_ready_weights && first < kCopiers && lane == 0;
+    if (is_early) start_filters();
+    __syncwarp();
+    if (first < kCopiers) await_inputs();
+#pragma unroll 1
+    for (unsigned turn = 0; turn < turns; ++turn, __syncwarp()) {
+      if (turn != lane) continue;
+      if (round) ring.emptied(slot).await(round - 1);
+      if (!is_early) start_filters();
+      start_box(to, p.images[source], pixels, ring.filled(slot));
     }
   }
 }

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kLongestBox = 256, kLongestStride = 8, kTallWidth = 8;
 constexpr int kSharedBytes = 228 << 10, kReservedBytes = 1152;  // of a multiprocessor, and by CUDA for each block
+constexpr int kMostBytesAlone = 150 << 10;                      // in slots. The rest lets a small kernel start early
 
 struct Choice {
   void (*kernel)(Boxes);
@@ -101,11 +102,12 @@ struct Variant {
     blocks = boxes_in(p.out, box) * ceil_div(p.columns, tile.columns) * slices;
     image_bytes = (tile.rows + extra_lines * kTallWidth) * 2 * tile.depth;
     slot_bytes = image_bytes + taps * tile.columns * 2 * tile.depth;
-    // Half a multiprocessor leaves room for another block. Where each could have one to itself it takes more, since
-    // blocks that start early would otherwise end up in pairs.
-    is_alone = blocks <= p.multiprocessors;
+    // Half a multiprocessor leaves room for another block, which may be the next kernel's. A long sum that could have
+    // one to itself takes more, since blocks that start early would otherwise end up in pairs.
+    is_alone = blocks <= p.multiprocessors && slices == 1 && own_stages * stage_microseconds() > 1.5;
     slots = slots_in(2);
     if (is_alone || slots < std::min(2, own_stages)) slots = slots_in(1);
+    if (is_alone) slots = std::min(slots, std::max(2, kMostBytesAlone / slot_bytes));
     suits = slices <= stages && slots >= std::min(2, own_stages) && blocks <= INT32_MAX;
     suits &= slices == 1 || blocks <= 3 * p.multiprocessors;
   }
@@ -129,10 +131,10 @@ struct Variant {
   double microseconds(const Problem& p) const {
     int at_once = std::min(tile.blocks_at_once, kSharedBytes / (shared_bytes() + 4 * tile.rows + kReservedBytes));
     int64_t own = ceil_div(blocks, p.multiprocessors), waves = ceil_div(own, at_once);
-    double joining = slices == 1 ? 0 : slices == 2 ? 0.52 : 0.52 + 0.67 * own;
-    double wave = tile.blocks_at_once > 1 ? 0.77 : 2.2;  // no other block works while a lone one starts and ends
-    return 1.2 + wave * waves + own * (own_stages * stage_microseconds() + 1.56e-4 * tile.rows * tile.columns) +
-           joining;
+    double joining = slices == 1 ? 0 : slices == 2 ? 0.52 : 0.52 + 2 * own;
+    double wave = tile.blocks_at_once > 1 ? 0.4 : 2.2;  // no other block works while a lone one starts and ends
+    double endings = (waves + 0.6 * (own - waves)) * 1.56e-4 * tile.rows * tile.columns;  // neighbours' overlap
+    return 1.2 + wave * waves + own * own_stages * stage_microseconds() + endings + joining;
   }
 
   cudaError_t run(const Product& given, const Problem& p, cudaStream_t stream) const {

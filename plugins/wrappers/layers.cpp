@@ -9,7 +9,7 @@
 namespace torch2trt {
 namespace {
 
-constexpr int kMostInputs = kMostSources + 3;
+constexpr int kMostInputs = kMostSources + 2;
 
 template <typename Shape>
 Shape with_channels_last(Shape shape) {
@@ -90,7 +90,7 @@ struct OnChannels {
 
 // clang-format off
 #define CHANNELS_FIELDS                                                            \
-  {"inputs", 3, kMostInputs}, {"images", 0, INT32_MAX}, {"floats", 0, INT32_MAX}, \
+  {"inputs", 2, kMostInputs}, {"images", 0, INT32_MAX}, {"floats", 0, INT32_MAX}, \
   {"gives_image", 0, 1}, {"gives_half", 0, 1}, {"gives_float", 0, 1}
 #define WINDOW_FIELDS(axis)                                                                     \
   {axis "_length", 1, INT16_MAX}, {axis "_stride", 1, INT16_MAX}, {axis "_padding", 0, INT16_MAX}, \
@@ -112,7 +112,7 @@ void convolve_shape(DimsExprs& shape, const Convolving& form, int32_t enlargemen
   }
 }
 
-// Its inputs are the sources, any shortcut, the weights and the bias. The weights are pairs of halves, as float32.
+// Its inputs are the sources, any shortcut, and one of float32: the weights as pairs of halves, and then the bias.
 struct ProductOp : OnChannels<ProductOp> {
   Convolving form;
   int32_t channels, first_channel;  // it reads all of each source, but for a lone one
@@ -130,26 +130,33 @@ struct ProductOp : OnChannels<ProductOp> {
                                       {"shortcut_channel", 0, INT32_MAX},
                                       {"adds_last", 0, 1}};
 
+  int64_t pairs_in_a_column() const {
+    return (int64_t(channels) * form.vertical.length * form.horizontal.length + 7) / 8 * 4;
+  }
+
   bool set_shape(DimsExprs& shape, const DimsExprs* in, IExprBuilder& builder) const {
-    const IDimensionExpr* columns = in[inputs - 1].d[0];
-    if (!columns->isConstant() || (is_planar && shape.nbDims != 4)) return false;
+    const IDimensionExpr* learned = in[inputs - 1].d[0];
+    if (!learned->isConstant() || (is_planar && shape.nbDims != 4)) return false;
     if (is_planar) shape = with_channels_last(shape);
     convolve_shape(shape, form, enlargement, builder);
-    shape.d[shape.nbDims - 1] = builder.constant(columns->getConstantValue() / (enlargement * enlargement));
+    int64_t columns = learned->getConstantValue() / (pairs_in_a_column() + 1);
+    shape.d[shape.nbDims - 1] = builder.constant(columns / (enlargement * enlargement));
     return true;
   }
 
   cudaError_t run(Operand* x, const Operand& y, void* const* outputs, cudaStream_t stream) const {
-    const Operand &weights = x[inputs - 2], &bias = x[inputs - 1];
-    int sources = inputs - 2 - has_shortcut, found = 0;
+    const Operand& learned = x[inputs - 1];
+    int sources = inputs - 1 - has_shortcut, found = 0;
     if (is_planar) x->shape = with_channels_last(x->shape);
     Product p{form, x->pixels(), y.pixels()};
     p.out.height /= enlargement, p.out.width /= enlargement;
-    p.channels = channels, p.columns = bias.size(), p.is_planar = is_planar, p.enlargement = enlargement;
+    p.channels = channels, p.columns = y.channels() * enlargement * enlargement;
+    p.is_planar = is_planar, p.enlargement = enlargement;
     p.source_type = x->type, p.shortcut_type = x[sources].type, p.result_type = y.type, p.adds_last = adds_last;
-    p.weights = weights.data, p.bias = bias.floats(), p.y = *outputs;
+    p.weights = learned.data, p.bias = learned.floats() + pairs_in_a_column() * p.columns, p.y = *outputs;
+    p.has_ready_weights = NV_TENSORRT_MAJOR == 8;  // none of whose own kernels lets the next one start early
 
-    bool fits = sources <= kMostSources && y.channels() % 8 == 0 && bias.type == Scalar::kFloat;
+    bool fits = sources <= kMostSources && y.channels() % 8 == 0 && learned.type == Scalar::kFloat;
     for (int at = 0; fits && at < sources; found += p.sources[at++].count) {
       bool has_them = x[at].find(first_channel, sources == 1 ? channels : x[at].channels(), p.sources[at]);
       fits = is_planar ? x[at].channels() == channels : has_them && x[at].type == Scalar::kHalf;
@@ -157,13 +164,12 @@ struct ProductOp : OnChannels<ProductOp> {
     }
     if (has_shortcut)
       fits &= x[sources].find(shortcut_channel, y.channels(), p.shortcut) && x[sources].rows() == y.rows();
-    int64_t terms = (int64_t(channels) * form.vertical.length * form.horizontal.length + 7) / 8 * 8;
-    fits &= found == channels && weights.type == Scalar::kFloat && weights.size() == terms / 2 * p.columns;
+    fits &= found == channels && learned.size() == (pairs_in_a_column() + 1) * p.columns;
     return fits ? product(p, -1, stream) : cudaErrorInvalidValue;
   }
 };
 
-// Its inputs are the image, the weights as for a product, and the bias.
+// Its inputs are the image, and the weights and bias as for a product.
 struct DepthwiseOp : OnChannels<DepthwiseOp> {
   Convolving form;
 
@@ -177,15 +183,15 @@ struct DepthwiseOp : OnChannels<DepthwiseOp> {
 
   cudaError_t run(Operand* x, const Operand& y, void* const* outputs, cudaStream_t stream) const {
     int32_t channels = x->channels();
-    bool fits = channels % 8 == 0 && x[2].size() == channels && floats == 6 && y.type == Scalar::kHalf;
-    if (!fits || x[1].size() != int64_t(channels) / 2 * form.vertical.length * form.horizontal.length) {
-      return cudaErrorInvalidValue;
-    }
-    return depthwise({form, x->pixels(), y.pixels(), channels, x->data, x[1].data, x[2].floats(), *outputs}, stream);
+    int64_t pairs = int64_t(channels) / 2 * form.vertical.length * form.horizontal.length;
+    bool fits = channels % 8 == 0 && inputs == 2 && floats == 2 && y.type == Scalar::kHalf;
+    if (!fits || x[1].size() != pairs + channels) return cudaErrorInvalidValue;
+    const float* bias = x[1].floats() + pairs;
+    return depthwise({form, x->pixels(), y.pixels(), channels, x->data, x[1].data, bias, *outputs}, stream);
   }
 };
 
-// Its inputs are the rows, the weights and the bias. It gives its result in half, in float32, or in both.
+// Its inputs are the rows, and the weights with the bias. It gives its result in half, in float32, or in both.
 struct LayerNormOp : OnChannels<LayerNormOp> {
   float epsilon;
 
@@ -196,10 +202,10 @@ struct LayerNormOp : OnChannels<LayerNormOp> {
 
   cudaError_t run(Operand* x, const Operand&, void* const* outputs, cudaStream_t stream) const {
     int32_t channels = x->channels();
-    if (channels % 8 || x[1].size() != channels || x[2].size() != channels || floats < 6) return cudaErrorInvalidValue;
+    if (channels % 8 || inputs != 2 || x[1].size() != 2 * channels || floats < 2) return cudaErrorInvalidValue;
     void *half_y = gives_half ? outputs[0] : nullptr, *float_y = gives_float ? outputs[gives_half] : nullptr;
-    return layer_norm({x->rows(), channels, epsilon, x->type, x->data, x[1].floats(), x[2].floats(), half_y, float_y},
-                      stream);
+    const float *weights = x[1].floats(), *bias = weights + channels;
+    return layer_norm({x->rows(), channels, epsilon, x->type, x->data, weights, bias, half_y, float_y}, stream);
   }
 };
 
@@ -227,6 +233,7 @@ struct AttentionOp : OnChannels<AttentionOp> {
   }
 
   cudaError_t run(Operand* x, const Operand& y, void* const* outputs, cudaStream_t stream) const {
+    if (inputs < 3) return cudaErrorInvalidValue;
     int32_t batch = x->shape.d[0];
     Attention a{batch, heads, x->rows() / batch, x[1].rows() / batch};
     a.scale = scale, a.zeroes_empty_rows = zeroes_empty_rows, a.y = *outputs;

@@ -19,7 +19,8 @@ from torch2trt._ir.graph import Node, Value, call_op
 from torch2trt._ir.ops import zeroes_masked_rows
 from torch2trt._lower import net as lowering
 from torch2trt._trt import quirks
-from torch2trt._trt.plugins import layer_specification, library
+from torch2trt._trt.plugins import library
+from torch2trt._trt.plugins.layer_specification import results_of_the_plugin
 from torch2trt._trt.plugins.settings import ACTIVATIONS, Attention, Depthwise, Layer, LayerNorm, Product
 from torch2trt.converters import plugin_routes
 from torch2trt.converters.own_layers import choice
@@ -57,7 +58,7 @@ def stand_in_for_the_plugins(monkeypatch):
         net.own_plugin_layers += 1
 
         def result(number, dtype):
-            return add(net, [x, *others], shape, dtype, lambda *xs: layer_specification.results(settings, *xs)[number])
+            return add(net, [x, *others], shape, dtype, lambda *xs: results_of_the_plugin(settings, *xs)[number])
 
         dtypes = [torch.float16] * settings.gives_half + [torch.float32] * settings.gives_float
         return [result(*each) for each in enumerate(dtypes)]
@@ -140,7 +141,7 @@ def test_a_convolutional_network_is_one_kernel_for_each_convolution(added, dtype
     assert (PRODUCTS | {"ACTIVATION"}).isdisjoint(layer_types(converted))
     stem, _, main, _, inner, join, _, up = added
     assert stem.is_planar and main.has_shortcut and not main.adds_last and up.enlargement == 2
-    assert (inner.first_channel, inner.shortcut_channel, inner.adds_last, join.inputs) == (16, 16, True, 4)
+    assert (inner.first_channel, inner.shortcut_channel, inner.adds_last, join.inputs) == (16, 16, True, 3)
 
 
 def test_every_activation_is_fused(added):

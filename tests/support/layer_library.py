@@ -19,7 +19,7 @@ def record(*types):
 FORM, PIXELS, CHANNELS = record(*[c_int32] * 9, c_float, c_float), c_int32 * 3, record(c_void_p, c_int32, c_int32)
 HEAD = FORM, PIXELS, PIXELS
 RECORDS = {
-    Product: record(*HEAD, CHANNELS * MOST_SOURCES, *[c_int32] * 8, c_void_p, c_void_p, CHANNELS, c_void_p),
+    Product: record(*HEAD, CHANNELS * MOST_SOURCES, *[c_int32] * 9, c_void_p, c_void_p, CHANNELS, c_void_p),
     Depthwise: record(*HEAD, c_int32, *[c_void_p] * 4),
     LayerNorm: record(c_int32, c_int32, c_float, c_int32, *[c_void_p] * 5),
     Attention: record(*[c_int32] * 4, *[CHANNELS] * 3, c_void_p, c_int32 * 4, c_float, c_int32, c_void_p),
@@ -60,7 +60,8 @@ def product(settings, results, *operands):
     types = is_half(x), shortcut is not None and is_half(shortcut), is_half(y)
     options = settings.channels, len(bias), settings.is_planar, *types, settings.adds_last, side
     start = head(settings, x.shape, y[:, ::side, ::side].shape if side > 1 else y.shape)
-    return *start, tuple(parts), *options, weights.data_ptr(), bias.data_ptr(), added, y.data_ptr()
+    has_ready_weights = len(bias) % 16 == 0  # so that both ways are tried
+    return *start, tuple(parts), *options, has_ready_weights, weights.data_ptr(), bias.data_ptr(), added, y.data_ptr()
 
 
 def depthwise(settings, results, x, weights, bias):

@@ -18,7 +18,7 @@ def plugin(layer: Any, x: torch.Tensor, *others: torch.Tensor) -> list[torch.Ten
         raise NotImplementedError(f"The reference evaluator cannot compute {layer.name}, the plugin {name}.")
     settings = deserialised(name, bytes(layer.plugin.serialize()))
     if isinstance(settings, Layer):
-        return layer_specification.results(settings, x, *others)
+        return layer_specification.results_of_the_plugin(settings, x, *others)
     assert isinstance(settings, OfOneType)
     if isinstance(settings, Nms):
         return specification.survivors(settings, x, *others)

@@ -182,6 +182,10 @@ CASTS_HALF_CONSTANTS_FOR_PLUGINS = Quirk(
     "8.5 stores a plugin's half constant in float32, and casts it on every call.",
     "Such weights are given as float32 values, each of which holds two halves.",
 )
+LINGERS_OVER_EACH_CONSTANT = Quirk(
+    "8.5's builder asks for the GPU's properties ten times for each constant that a plugin reads, even a shared one.",
+    "A layer's weights and bias are one input.",
+)
 DILATES_SLOWLY = Quirk(
     "In half precision, 8.5's kernel for a dilated depthwise convolution above 3x3 is four times slower.",
     "It becomes a plain convolution over a batch of smaller images.",

@@ -12,6 +12,22 @@ from ..._ir.ops import CURVES, scaled_curve
 from .settings import ACTIVATIONS, Attention, Convolving, Depthwise, Layer, LayerNorm, Product
 
 
+def joined(weights: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """As one input, for `quirks.LINGERS_OVER_EACH_CONSTANT`."""
+    return torch.cat([weights.flatten(), bias])
+
+
+def results_of_the_plugin(settings: Layer, *inputs: torch.Tensor) -> list[torch.Tensor]:
+    """Any weights and bias are `joined`."""
+    if isinstance(settings, Attention):
+        return results(settings, *inputs)
+    halves = math.prod(_geometry(settings)[0]) if isinstance(settings, Convolving) else 2  # for each value of the bias
+    if isinstance(settings, Product):
+        halves = math.ceil(halves * settings.channels / 8) * 8
+    columns = 2 * len(inputs[-1]) // (halves + 2)
+    return results(settings, *inputs[:-1], inputs[-1][:-columns], inputs[-1][-columns:])
+
+
 def results(settings: Layer, *operands: torch.Tensor) -> list[torch.Tensor]:
     """In float64, which no flag of torch's moves to TF32."""
     if isinstance(settings, Convolving):
@@ -39,8 +55,8 @@ def _product(settings: Product, *operands: torch.Tensor) -> Any:
     (*sources, weights, bias), (window, *geometry) = operands, _geometry(settings)
     shortcut = sources.pop() if settings.has_shortcut else None
     if settings.is_planar:
-        filters = weights[:, : settings.channels * math.prod(window)].unflatten(1, (-1, *window))
-        y = F.conv2d(sources[0].half().double(), filters, bias, *geometry).movedim(1, -1)
+        filters = weights.reshape(len(bias), -1)[:, : settings.channels * math.prod(window)]
+        y = F.conv2d(sources[0].half().double(), filters.unflatten(1, (-1, *window)), bias, *geometry).movedim(1, -1)
     else:
         x = torch.cat([each.reshape(*sources[0].shape[:-1], each.shape[-1]) for each in sources], -1)
         x, filters = x.narrow(-1, settings.first_channel, settings.channels), weights.reshape(len(bias), *window, -1)

@@ -93,7 +93,7 @@ class Nms(OfOneType):
 class Layer(Settings):
     """Its tensors have their channels last. An *image* is NCHW to TensorRT, and is kept that way in memory."""
 
-    inputs: int = 3
+    inputs: int = 2
     images: int = 0  # a bit for each input
     floats: int = 0  # likewise. The others are half
     gives_image: bool = False
@@ -107,7 +107,7 @@ class Layer(Settings):
 
 @dataclass(frozen=True)
 class Convolving(Layer):
-    """Its last inputs are the weights, with two halves in each float32, and the bias."""
+    """Its last input has the weights, with two halves in each float32, and then the bias."""
 
     vertical_length: int = 1
     vertical_stride: int = 1
@@ -124,7 +124,7 @@ class Convolving(Layer):
 
 @dataclass(frozen=True)
 class Product(Convolving):
-    """Its inputs are the sources, which it joins; any shortcut; the weights; and the bias."""
+    """Its inputs are the sources, which it joins; any shortcut; and the weights with the bias."""
 
     name = "Torch2trtProduct"
     channels: int = 8
@@ -138,14 +138,14 @@ class Product(Convolving):
 
 @dataclass(frozen=True)
 class Depthwise(Convolving):
-    """Its inputs are the image, the weights and the bias."""
+    """Its inputs are the image, and the weights with the bias."""
 
     name = "Torch2trtDepthwise"
 
 
 @dataclass(frozen=True)
 class LayerNorm(Layer):
-    """Its inputs are the rows, the weights and the bias."""
+    """Its inputs are the rows, and the weights with the bias."""
 
     name = "Torch2trtLayerNorm"
     epsilon: float = 0.0
@@ -156,6 +156,7 @@ class Attention(Layer):
     """Its inputs have the queries, the keys and the values among their channels. A fourth is a bias of the scores."""
 
     name = "Torch2trtAttention"
+    inputs: int = 3
     heads: int = 1
     depth: int = 8
     value_depth: int = 8
