@@ -43,7 +43,8 @@ METHOD = [
     "DeepLabV3's pooled branch has no norm. Otherwise some inputs take their values out of half's range, and "
     "[layers may stay in float32](../reference/limits.md#input-values).",
     "The peers leave YOLOv8n's threshold and NMS to PyTorch. All take the 1,000 best boxes, of which 500 pass.",
-    "NVIDIA's torch2trt takes the U-Net, YOLOv8n and the transformers by its `use_onnx`.",
+    "NVIDIA's torch2trt takes the U-Net, YOLOv8n and the transformers only by its `use_onnx`. So there it runs the "
+    "ONNX route's engine.",
     "BERT-base's engines take every shape in its range, and are timed at one. For ONNX its mask is made by arithmetic, "
     "since TensorRT 8.5 cannot build the one that transformers exports.",
     "An error is the distance from eager float32's result. A model that errs more than twice as much as eager half "

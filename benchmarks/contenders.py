@@ -10,7 +10,6 @@ import os
 import threading
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import torch
 
@@ -138,11 +137,15 @@ def as_a_careful_user_builds(convert):
         result = convert(trt)
     finally:
         trt.Builder.create_builder_config = create
+    keep(path, configs[0][2].serialize())
+    return result
+
+
+def keep(path, data):
     path.parent.mkdir(parents=True, exist_ok=True)
     written = path.with_suffix(f".{os.getpid()}")  # the run may be stopped at any time
-    written.write_bytes(bytes(configs[0][2].serialize()))
+    written.write_bytes(bytes(data))
     written.replace(path)
-    return result
 
 
 def opset_for(trt):
@@ -156,41 +159,54 @@ def by_tracing():
     return functools.partial(torch.onnx.export, **({"dynamo": False} if has_two else {}))
 
 
-def parsed(instance, trt, builder, logger):
-    """The network, what keeps its weights alive, and the dtype that each of its outputs has in eager."""
-    model, inputs, exported = fixed_part(instance), instance.examples[-1], io.BytesIO()
-    wanted = model(*inputs)
+def onnx_ports(instance):
+    """The inputs' names, and the dtype that each output has in eager."""
+    wanted = fixed_part(instance)(*instance.examples[-1])
     outputs = {f"y{number}": y.dtype for number, y in enumerate(wanted if isinstance(wanted, tuple) else [wanted])}
-    names = [f"x{number}" for number in range(len(inputs))]
+    return [f"x{number}" for number in range(len(instance.examples[-1]))], outputs
+
+
+def parsed(instance, trt, builder, logger):
+    """The network, and what keeps its weights alive."""
+    (names, outputs), exported = onnx_ports(instance), io.BytesIO()
     axes = {name: {0: "batch", 1: "length"} for name in names if instance.is_dynamic}
     ports = {"input_names": names, "output_names": [*outputs], "dynamic_axes": axes}
-    by_tracing()(model, inputs, exported, opset_version=opset_for(trt), **ports)
+    by_tracing()(fixed_part(instance), instance.examples[-1], exported, opset_version=opset_for(trt), **ports)
     network = builder.create_network(int(hasattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH")))
     parser = trt.OnnxParser(network, logger)
     assert parser.parse(exported.getvalue()), parser.get_error(0).desc()
-    return network, parser, outputs
+    return network, parser
+
+
+def onnx_plan(instance):
+    """The file of the engine from torch.onnx.export and TensorRT's parser. It is kept, since a build takes minutes."""
+
+    def convert(trt):
+        builder = trt.Builder(logger := trt.Logger(trt.Logger.ERROR))
+        (network, _parser), config = parsed(instance, trt, builder, logger), builder.create_builder_config()
+        if hasattr(trt.BuilderFlag, "FP16"):
+            config.set_flag(trt.BuilderFlag.FP16)
+        if instance.is_dynamic:
+            profile = builder.create_optimization_profile()
+            for number, shapes in enumerate(zip(*(instance.options[f"{end}_shapes"] for end in ("min", "opt", "max")))):
+                profile.set_shape(network.get_input(number).name, *shapes)
+            config.add_optimization_profile(profile)
+        keep(path, builder.build_serialized_network(network, config))
+
+    if not (path := Path(os.environ["XDG_CACHE_HOME"], "engines", "onnx.engine")).exists():
+        as_a_careful_user_builds(convert)
+    return path
 
 
 @once
 def onnx_engine(instance):
-    """torch.onnx.export and TensorRT's parser, called with as little Python as can be."""
-    names, is_dynamic = [f"x{number}" for number in range(len(instance.examples[-1]))], instance.is_dynamic
+    """Called with as little Python as can be."""
+    import tensorrt as trt
 
-    def convert(trt):
-        logger = trt.Logger(trt.Logger.ERROR)
-        builder, runtime = trt.Builder(logger), trt.Runtime(logger)
-        (network, _parser, outputs), config = parsed(instance, trt, builder, logger), builder.create_builder_config()
-        if hasattr(trt.BuilderFlag, "FP16"):
-            config.set_flag(trt.BuilderFlag.FP16)
-        if is_dynamic:
-            profile = builder.create_optimization_profile()
-            for name, *shapes in zip(names, *(instance.options[f"{end}_shapes"] for end in ("min", "opt", "max"))):
-                profile.set_shape(name, *shapes)
-            config.add_optimization_profile(profile)
-        engine = runtime.deserialize_cuda_engine(builder.build_serialized_network(network, config))
-        return engine, engine.create_execution_context(), outputs, runtime, logger
-
-    engine, context, outputs, *kept = as_a_careful_user_builds(convert)
+    plan, (names, outputs), is_dynamic = onnx_plan(instance).read_bytes(), onnx_ports(instance), instance.is_dynamic
+    runtime = trt.Runtime(logger := trt.Logger(trt.Logger.ERROR))
+    engine = runtime.deserialize_cuda_engine(plan)
+    context = engine.create_execution_context()
     known = {"HALF": torch.float16, "FLOAT": torch.float32, "INT32": torch.int32, "INT64": torch.int64}
     dtypes = {name: known[engine.get_tensor_dtype(name).name] for name in [*names, *outputs]}
     assert [dtypes[name] for name in names] == [x.dtype for x in instance.examples[-1]]
@@ -209,7 +225,7 @@ def onnx_engine(instance):
         results = tuple(y.to(dtype) for y, dtype in zip(results, outputs.values()))
         return results if len(results) > 1 else results[0]
 
-    call.engine, call.kept = engine, kept
+    call.engine, call.kept = engine, (runtime, logger)
     return call
 
 
@@ -217,6 +233,10 @@ def upstream(instance):
     """NVIDIA's torch2trt, which this process finds first. It is given the two converters that MobileNetV3 needs."""
     collections.Sequence = collections.abc.Sequence
     import torch2trt
+
+    if not instance.suits_upstream:  # its use_onnx would build the same engine again
+        names, outputs = onnx_ports(instance)
+        return then(torch2trt.TRTModule(str(onnx_plan(instance)), names, [*outputs]), instance.model.cut)
 
     def convert(trt):
         def hard_sigmoid(ctx):
@@ -234,11 +254,7 @@ def upstream(instance):
             ctx.method_return._trt = ctx.network.add_elementwise(*operands, trt.ElementWiseOperation.PROD).get_output(0)
 
         options = {**instance.options, "max_workspace_size": 1 << 32}
-        if not instance.suits_upstream:
-            torch2trt.Flattener.from_value.__defaults__ = (torch.is_tensor,)  # or it drops inputs that are integers
-            options.update(use_onnx=True, onnx_opset=opset_for(trt))
-        with mock.patch.object(torch.onnx, "export", by_tracing()):
-            return torch2trt.torch2trt(instance.model.body, list(instance.examples[-1]), **options)
+        return torch2trt.torch2trt(instance.model.body, list(instance.examples[-1]), **options)
 
     return then(then(as_a_careful_user_builds(convert), instance.model.tail), instance.model.cut)
 

@@ -104,7 +104,8 @@ def test_the_onnx_route_takes_a_detector_up_to_its_threshold(instance):
     trt = _trt.library()
     builder = trt.Builder(_trt.logger())
     instance.examples = [(x.half(),) for (x,) in instance.examples]
-    network, _parser, outputs = contenders.parsed(instance, trt, builder, _trt.logger())
+    network, _parser = contenders.parsed(instance, trt, builder, _trt.logger())
+    outputs = contenders.onnx_ports(instance)[1]
     assert [tuple(network.get_output(number).shape) for number in range(3)] == [(60, 4), (60,), (60,)]
     assert [*outputs.values()] == [torch.float32, torch.float32, torch.int64]
 
