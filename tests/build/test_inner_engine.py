@@ -323,39 +323,6 @@ def test_a_custom_converter_stays_outside(builds):
         assert_same(runner(converted)(each), model(each), 0)
 
 
-def stepped(x, places):
-    return torch.from_numpy((x > 0).cpu().numpy()).to(x.device) * places
-
-
-def model_with_a_custom_selection(marks_an_output=False):
-    @tensorrt_converter(stepped)
-    def convert_stepped(ctx):
-        x, places = (each._trt for each in ctx.method_args)
-        zero = ctx.network.add_elementwise(x, x, trt.ElementWiseOperation.SUB).get_output(0)
-        is_positive = ctx.network.add_elementwise(x, zero, trt.ElementWiseOperation.GREATER).get_output(0)
-        ctx.method_return._trt = ctx.network.add_select(is_positive, places, zero).get_output(0)
-        if marks_an_output:
-            ctx.network.mark_output(zero)
-
-    model = with_whole_weights(lambda x, places, head: stepped(head(x), places), head=conv())
-    x = whole(2, 8, 2, 4)
-    return model, [x, torch.full_like(model.head(x), 2049.125)]
-
-
-def test_a_custom_converter_goes_inside_where_its_own_layers_need_float32(builds):
-    model, inputs = model_with_a_custom_selection()
-    converted = convert(model, *inputs, **IN_HALF)
-    assert counts(builds)[-1] == 1 and "precision: half" in repr(converted)
-    assert_same(runner(converted)(*inputs), model(*inputs), 0)
-
-
-def test_one_that_marks_an_output_gets_no_inner_engine(builds):
-    model, inputs = model_with_a_custom_selection(marks_an_output=True)
-    with pytest.raises(UserWarning, match="tries again without fp16_mode"):
-        convert(model, *inputs, **IN_HALF)
-    assert not any(counts(builds))
-
-
 def test_beside_a_dla_an_island_falls_back_to_the_gpu(builds, monkeypatch):
     monkeypatch.setattr(dla.Placement, "configure", lambda *_: None)
     model, images, rows = two_stages()

@@ -178,7 +178,7 @@ def _lowered(request: Request, captured: Capture, builder: Any, env: Environment
     lowering = Lowering(net, left_to_the_builder=quantised)
     may_move: frozenset[int] = frozenset()
     if has_half and inner_engine.is_possible(request, env):
-        may_move = movable(graph, request.options.refittable, request.options.islands)
+        may_move = movable(graph, request.options.refittable)
     nets, parts = [net], in_parts(graph, request.options.islands, may_move)
     if len(parts) == 1:
         lowering.add_nodes(graph, [port.name for port in request.ports], skipped=check(graph))

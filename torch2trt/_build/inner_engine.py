@@ -106,8 +106,6 @@ class Islands:
         steps = outer.steps[first_step:]
         outer.steps[first_step:] = [replace(step, layers=range(0)) for step in steps]  # none is in the outer network
         self._stop_at_problems()
-        if inner.net.network.num_outputs or inner.net.network.num_inputs != len(given) + len(given_axes):
-            raise BuildError("a custom converter has changed what the network takes or gives")
 
         made = [*map(inner.tensor_of, island.outputs), *(y for each, first in checks for y in each[first:])]
         results = [_passable(inner.net, y) for y in made]

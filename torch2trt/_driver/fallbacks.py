@@ -11,7 +11,6 @@ from .._build import faults, selector_groups
 from .._build.definition import Definition, with_islands
 from .._build.int8.route import may_change_to_the_calibrator
 from .._build.request import Request
-from .._ir.ops import CUSTOM
 from .._numerics import is_product
 from .._rewrite.int8.fake import may_have_own_steps
 from .._trt.weak_typing import UnsafeInHalf
@@ -27,11 +26,6 @@ class Fallback(NamedTuple):
 def _with_more_islands(made: Definition, error: ConversionError) -> Request | None:
     blamed = faults.named_steps(str(error), made.network, made.steps)
     return with_islands(made, selector_groups.wanted_after(made.network, made.steps, blamed)) if made.movable else None
-
-
-def _with_custom_layers_in_islands(made: Definition, error: ConversionError) -> Request | None:
-    custom = {step.origin for step in made.steps if step.op is CUSTOM}
-    return _with_more_islands(replace(made, movable=made.movable | custom), error) if made.movable else None
 
 
 def _without_islands(made: Definition, error: ConversionError) -> Request | None:
@@ -113,7 +107,6 @@ def _with_all_sums_widened(made: Definition, error: ConversionError) -> Request 
 
 FALLBACKS = (
     Fallback(UnsafeInHalf, _with_more_islands),
-    Fallback(UnsafeInHalf, _with_custom_layers_in_islands),
     Fallback(UnsafeInHalf, _without_half, "fp16_mode"),
     Fallback(BuildError, _avoiding_blamed_resizes),
     Fallback(BuildError, _without_islands),

@@ -16,7 +16,7 @@ from .._trt.plugins.settings import Settings
 from .int8.choice import trunk
 
 
-def movable(graph: Graph, is_refittable: bool, wanted: Collection[int] = ()) -> frozenset[int]:
+def movable(graph: Graph, is_refittable: bool) -> frozenset[int]:
     """The origins that an island may have. It has no INT8 or half tensors, and no refitter reaches its layers."""
     quantised = trunk(graph)
 
@@ -25,7 +25,7 @@ def movable(graph: Graph, is_refittable: bool, wanted: Collection[int] = ()) -> 
         holds_weights = has_parameters and node.op is torch.ops.aten.convolution.default  # others take them as operands
         is_half = any(x.dtype == torch.float16 for x in (*node.inputs, *node.outputs))
         needs_half = is_half and (is_users(node) or any(isinstance(each, Settings) for each in node.args))
-        is_custom = node.op is CUSTOM and node.origin not in wanted  # its converter may set the builder's flags
+        is_custom = node.op is CUSTOM  # its converter is promised one network, and that one's builder settings
         return needs_half or is_custom or node in quantised or (is_refittable and holds_weights)
 
     return frozenset(node.origin for node in graph.nodes) - {node.origin for node in graph.nodes if stays(node)}
