@@ -50,7 +50,8 @@ METHOD = [
     "An error is the distance from eager float32's result. A model that errs more than twice as much as eager half "
     "misses its speed target too.",
     "Each first build runs alone in a new process, with empty caches, and includes imports and the export. NVIDIA's "
-    "torch2trt then reuses the ONNX route's kernel timings. For other weights, each weight moves by about 1%.",
+    "torch2trt then reuses the ONNX route's kernel timings. The later conversions are in that same process, so they "
+    "are spared several seconds of start-up. For other weights, each weight moves by about 1%.",
     "Peak memory is sampled every 10 ms: the process's resident memory, and all that is in use on the GPU. Running "
     "is measured in the process that converted, so it includes the builder's libraries.",
     "Each row is timed within one run, but rows may come from different runs.",
