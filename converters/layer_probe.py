@@ -57,7 +57,7 @@ def probe(kind: type[Layer]) -> Probe:
         rest = iter(inputs)
         return [(settings, [next(rest) for _ in own]) for settings, own in calls]
 
-    wanted = [layer_specification.results_of_the_plugin(settings, *own) for settings, own in each_call(given)]
+    wanted = [layer_specification.results_of_the_plugin(settings, *own) for settings, own in calls]
 
     def add_layers(net: Net, *inputs: Tensor) -> list[Tensor]:
         pairs = zip(each_call(inputs), wanted)

@@ -133,6 +133,7 @@ def test_the_executor_leaves_the_engine_and_its_shapes_alone(monkeypatch):
     seen = []
     context = SimpleNamespace(
         dtypes={"input_0": torch.float32, "output_0": torch.float32},
+        input_names=["input_0"],
         output_names=["output_0"],
         set_shapes=lambda shapes: seen.append(shapes["input_0"]) or [(shapes["input_0"], torch.float32)],
     )

@@ -76,7 +76,7 @@ def test_threads_take_turns_on_the_context_and_its_scratch_memory(monkeypatch):
     """On the CPU, with a context that copies its input, and streams that only note whom they wait for."""
 
     class Context:
-        dtypes, output_names = dict.fromkeys("xy", torch.float32), ("y",)
+        dtypes, input_names, output_names = dict.fromkeys("xy", torch.float32), ("x",), ("y",)
         last_stream = None
 
         def set_shapes(self, shapes):

@@ -89,7 +89,8 @@ class TestWithAStandIn:
     def module(self, converted, monkeypatch):
         class Context:
             output_names = tuple(port.name for port in engine_of(converted).signature.outputs)
-            dtypes = dict.fromkeys([*converted.input_names, *output_names], torch.float32)
+            input_names = converted.input_names
+            dtypes = dict.fromkeys([*input_names, *output_names], torch.float32)
 
             def __init__(self, engine, *_):
                 self.engine, self.handle, self.runs = engine, SimpleNamespace(profiler=None), 0

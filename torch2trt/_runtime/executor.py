@@ -42,8 +42,7 @@ class Executor:
         self._screened_dtypes = {**self._context.dtypes, **{rule.name: rule.dtype for rule in rules[True].values()}}
         self._needs_casts = any(port.dtype != self._screened_dtypes.get(port.name) for port in ports)
         self._screens = [Screen(own, device) for own in rules] if self._narrowed else [Screen(rules[True], device)] * 2
-        self._screen = self._screens[True]  # the present call's
-        self._key: Addresses = ()  # what else a graph of its work depends on
+        self._checks_int64 = True  # in the present call
         self._screen_covers_indices = False  # at the present shapes
         self._lock = threading.Lock()
         self._accepted: list[tuple[Any, ...]] | None = None  # the last call's shapes, dtypes and devices
@@ -114,10 +113,9 @@ class Executor:
                     copies.append(x.detach().clone(memory_format=torch.contiguous_format))
                     address = copies[-1].data_ptr()
                 addresses += (address,)
-            is_callers_graph, check_int64 = torch._C._cuda_isCurrentStreamCapturing(), bool(check_int64)
+            is_callers_graph, self._checks_int64 = torch._C._cuda_isCurrentStreamCapturing(), bool(check_int64)
             check_indices = is_callers_graph or not self._screen_covers_indices
-            self._screen, self._key = self._screens[check_int64], (check_int64,)
-            self._reports.begin(check_int64, check_indices, is_callers_graph)
+            self._reports.begin(self._checks_int64, check_indices, is_callers_graph)
             buffers, is_suspect = self._screened(addresses, cuda_graphs, is_callers_graph)
             results = self._reports.end(buffers.results, self._raw_stream)
         if is_suspect:  # each of these says where
@@ -133,11 +131,12 @@ class Executor:
             return self._enqueue(inputs, Buffers(self._outputs, setting), stream, is_callers_graph=True), False
         if stream != self._raw_stream:
             self._change_stream()
-        self._screen.reset()
+        screen = self._screens[self._checks_int64]
+        screen.reset()
         buffers = self._launch(inputs, setting, cuda_graphs)
         if self._meanwhile:
             self._meanwhile()
-        return buffers, not self._screen.passes()
+        return buffers, not screen.passes()
 
     def _launch(self, inputs: Addresses, setting: tuple[int, bool], cuda_graphs: bool | None) -> Buffers:
         stream = setting[0]
@@ -146,7 +145,7 @@ class Executor:
             buffers = Buffers(self._outputs, setting)
         if not (self._replays_by_default if cuda_graphs is None else cuda_graphs):
             return self._enqueue(inputs, buffers, stream)
-        addresses = inputs + buffers.addresses + self._key
+        addresses = inputs + buffers.addresses + (self._checks_int64,)
         if self._must_replay:
             self._replay_anew(addresses, inputs, buffers, stream)
         elif not self._graphs.replay(addresses, stream):
@@ -168,7 +167,7 @@ class Executor:
         torch.cuda.current_stream().synchronize()  # the inputs are checked twice, and a call waits only for the first
 
     def _enqueue(self, inputs: Addresses, buffers: Buffers, stream: int, is_callers_graph: bool = False) -> Buffers:
-        self._screen.launch(inputs, buffers.narrow, stream, asserts=is_callers_graph)
+        self._screens[self._checks_int64].launch(inputs, buffers.narrow, stream, asserts=is_callers_graph)
         if buffers.narrow:
             inputs = tuple(buffers.narrow.get(place, address) for place, address in enumerate(inputs))
         with buffers.widening():
@@ -194,7 +193,7 @@ class Executor:
             port.name: engine_shape(tensor.shape, port.dtype) for port, tensor in zip(self.signature.inputs, tensors)
         }
         forms = dict(zip(self._context.output_names, self._context.set_shapes(shapes)))
-        counts = [math.prod(shape) for name, shape in shapes.items() if name in self._context.dtypes]
+        counts = [math.prod(shapes[name]) for name in self._context.input_names]
         self._outputs = Outputs(forms, {place: counts[place] for place in self._narrowed}, self.signature, self._device)
         for screen in self._screens:
             screen.set_counts(counts)

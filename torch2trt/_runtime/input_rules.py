@@ -7,12 +7,12 @@ from typing import Mapping, NamedTuple
 
 import torch
 
-from .._ir.dtypes import INT32
+from .._ir.dtypes import INT32, LARGEST_EXACT
 from .._ir.limits import Limit
 from .._ir.signature import Signature
 
 # The kernel compares floats. So it suspects the last few values that do fit, and indices that float32 would round.
-_FITS_INT32, _MOST_BOUND = INT32.max - 255, 2**24
+_FITS_INT32 = INT32.max - 255
 
 
 class Rule(NamedTuple):
@@ -25,7 +25,7 @@ class Rule(NamedTuple):
     @property
     def span(self) -> tuple[float, float]:
         most = self.limit.magnitude
-        return (-most, most) if self.bound is None else (0, min(most, min(self.bound, _MOST_BOUND) - 1))
+        return (-most, most) if self.bound is None else (0, min(most, min(self.bound, LARGEST_EXACT) - 1))
 
     @property
     def can_be_broken(self) -> bool:
