@@ -34,9 +34,16 @@ def encoder():
     return convert(masked, TOKENS, TOKENS.float(), **RANGE)
 
 
-def test_an_input_has_the_bound_of_its_shortest_axis():
-    converted = convert(lambda x, n: (x[n], x[:, n]), floats(10, 12), TOKENS)
-    assert signature_of(converted).safe_indices.bounds == {"input_1": 10}
+@pytest.mark.parametrize(
+    ("model", "span"),
+    [
+        (lambda x, n: (x[n], x[:, n]), (-10, 9)),
+        (lambda x, n: (x[n], F.embedding(n, x.t())), (0, 9)),
+        (lambda x, n: (F.embedding(n, x), x[:, n]), (0, 9)),
+    ],
+)
+def test_an_input_has_the_span_that_all_its_uses_take(model, span):
+    assert signature_of(convert(model, floats(10, 12), TOKENS)).safe_indices.spans == {"input_1": span}
 
 
 @pytest.mark.parametrize(
@@ -53,7 +60,7 @@ def test_other_checks_are_left_to_the_engine(model):
     assert signature.index_sites and signature.safe_indices is None
 
 
-def test_a_dynamic_axis_gives_no_bound():
+def test_a_dynamic_axis_gives_no_span():
     shapes = {"min_shapes": [(10, 4), (2, 3)], "max_shapes": [(20, 4), (2, 3)]}
     assert signature_of(convert(lambda x, n: x[n], TABLE, TOKENS, **shapes)).safe_indices is None
 
@@ -105,12 +112,14 @@ def test_replayed_calls_take_negative_indices_and_refuse_wrong_ones(dtype, check
 
 
 @pytest.mark.gpu
-def test_a_call_with_tokens_does_not_wait_for_its_engine(encoder, monkeypatch):
-    inputs = TOKENS.cuda(), TOKENS.float().cuda()
-    encoder(*inputs)
-    enqueue = encoder._executor._context.enqueue
-    monkeypatch.setattr(encoder, "cuda_graphs", False)
-    monkeypatch.setattr(encoder._executor._context, "enqueue", lambda *a: [enqueue(*a), torch.cuda._sleep(10**9)])
-    encoder(*inputs)
+@pytest.mark.parametrize("are_negative", [False, True])
+def test_a_call_with_valid_indices_does_not_wait_for_its_engine(encoder, monkeypatch, are_negative):
+    inputs = (TOKENS.cuda() - 10, TABLE.cuda()) if are_negative else (TOKENS.cuda(), TOKENS.float().cuda())
+    converted = convert(lambda n, x: x[n], *inputs) if are_negative else encoder
+    converted(*inputs)
+    enqueue = converted._executor._context.enqueue
+    monkeypatch.setattr(converted, "cuda_graphs", False)
+    monkeypatch.setattr(converted._executor._context, "enqueue", lambda *a: [enqueue(*a), torch.cuda._sleep(10**9)])
+    converted(*inputs)
     assert not torch.cuda.current_stream().query()
     torch.cuda.synchronize()

@@ -66,13 +66,14 @@ def test_the_kernel_reads_bytes(value):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("bound", [1, 30522, 2**24 + 1])
+@pytest.mark.parametrize(("least", "most"), [(0, 0), (0, 30521), (-10, 9), (-(2**24), 2**24)])
 @pytest.mark.parametrize("count", [1, 1025, 3_000_001])
-def test_the_kernel_copies_indices_and_passes_none_out_of_range(bound, count):
-    screen = screening.Screen({0: Rule("x", torch.int64, bound=bound, is_narrowed=True)}, GPU)
+def test_the_kernel_copies_indices_and_passes_none_out_of_range(least, most, count):
+    screen = screening.Screen({0: Rule("x", torch.int64, indices=(least, most), is_narrowed=True)}, GPU)
     screen.set_counts([count])
-    x = torch.randint(min(bound, 2**24), (count,), device="cuda")
-    for value, passes in {0: True, min(bound, 2**24) - 1: True, -1: False, bound: False, 2**32: False}.items():
+    first, last = max(least, 1 - 2**24), min(most, 2**24 - 1)  # float32 tells these from their neighbours
+    x = torch.randint(first, last + 1, (count,), device="cuda")
+    for value, passes in {first: True, last: True, least - 1: False, most + 1: False, 2**32: False}.items():
         x[-1], copied = value, torch.full((count + 1,), 7, dtype=torch.int32, device="cuda")
         screen.reset()
         screen.launch([x.data_ptr()], {0: copied.data_ptr()}, torch.cuda.current_stream().cuda_stream)

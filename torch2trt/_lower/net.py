@@ -179,7 +179,7 @@ class Net(Layers):
             self.fail_where(self.ne(index, safe))
             index = safe
         if len(self.index_faults) > earlier_faults:
-            self._foreseen_faults += self._foresees(given, length)
+            self._foreseen_faults += self._foresees(given, length, counts_from_end)
         return self.as_indices(self.cast(index, torch.int32), length)
 
     @property
@@ -187,12 +187,11 @@ class Net(Layers):
         """None if only the engine can tell."""
         return self._safe_indices if 0 < self._foreseen_faults == len(self.index_faults) else None
 
-    def _foresees(self, index: Tensor, length: Dim) -> bool:
+    def _foresees(self, index: Tensor, length: Dim, counts_from_end: bool) -> bool:
         if index.within is not None:
             self._safe_indices.tests.append(Size("<=", (index.within, length)))
         elif isinstance(length, int) and index.constant is None and index.handle.is_network_input:
-            bounds, name = self._safe_indices.bounds, index.handle.name
-            bounds[name] = min(length, bounds.get(name, length))
+            self._safe_indices.confine(index.handle.name, -length * counts_from_end, length - 1)
         else:
             return False
         return True

@@ -19,13 +19,16 @@ class Rule(NamedTuple):
     name: str
     dtype: torch.dtype
     limit: Limit = Limit(math.inf)
-    bound: int | None = None  # of an input that is used as indices
+    indices: tuple[int, int] | None = None  # the least and the greatest, of an input that is used as such
     is_narrowed: bool = False  # it is int64, and the kernel copies it for an engine that has only int32
 
     @property
     def span(self) -> tuple[float, float]:
         most = self.limit.magnitude
-        return (-most, most) if self.bound is None else (0, min(most, min(self.bound, LARGEST_EXACT) - 1))
+        if self.indices is None:
+            return -most, most
+        most = min(most, LARGEST_EXACT - 1)
+        return max(self.indices[0], -most), min(self.indices[1], most)
 
     @property
     def can_be_broken(self) -> bool:
@@ -34,13 +37,13 @@ class Rule(NamedTuple):
 
 def rules_for(signature: Signature, dtypes: Mapping[str, torch.dtype], check_int64: bool) -> dict[int, Rule]:
     """By their place among the inputs that the engine has. `dtypes` are the engine's own."""
-    bounds = signature.safe_indices.bounds if signature.safe_indices else {}
+    spans = signature.safe_indices.spans if signature.safe_indices else {}
     rules = {}
     for place, port in enumerate(port for port in signature.inputs if port.name in dtypes):
         name, is_narrowed = port.name, (port.dtype, dtypes[port.name]) == (torch.int64, torch.int32)
         limit = signature.limits.get(name, Limit(math.inf))
         if is_narrowed and check_int64:
             limit = Limit(min(limit.magnitude, _FITS_INT32))
-        if is_narrowed or name in signature.limits or name in bounds:
-            rules[place] = Rule(name, port.dtype if is_narrowed else dtypes[name], limit, bounds.get(name), is_narrowed)
+        if is_narrowed or name in signature.limits or name in spans:
+            rules[place] = Rule(name, port.dtype if is_narrowed else dtypes[name], limit, spans.get(name), is_narrowed)
     return rules
