@@ -33,8 +33,19 @@ def _without_islands(made: Definition, error: ConversionError) -> Request | None
     return made.request.changed(may_have_islands=False) if is_of_use else None
 
 
+def _with_fences(made: Definition, error: ConversionError) -> Request | None:
+    """A calibrator's table is for one network's tensors, and a DLA without the GPU has no compiled region."""
+    request = made.request
+    is_free = made.steps and not request.calibrates and (request.placement is None or request.placement.falls_back)
+    return request.changed(has_fences=True) if is_free and not request.options.has_fences else None
+
+
 def _without_half(made: Definition, error: ConversionError) -> Request | None:
-    return made.request.changed(fp16_mode=False) if made.request.options.fp16_mode else None
+    return made.request.changed(fp16_mode=False, has_fences=False) if made.request.options.fp16_mode else None
+
+
+def _without_half_behind_fences(made: Definition, error: ConversionError) -> Request | None:
+    return _without_half(made, error) if made.request.options.has_fences else None
 
 
 def _without_half_in_loops(made: Definition, error: ConversionError) -> Request | None:
@@ -107,7 +118,9 @@ def _with_all_sums_widened(made: Definition, error: ConversionError) -> Request 
 
 FALLBACKS = (
     Fallback(UnsafeInHalf, _with_more_islands),
+    Fallback(UnsafeInHalf, _with_fences),
     Fallback(UnsafeInHalf, _without_half, "fp16_mode"),
+    Fallback(BuildError, _without_half_behind_fences, "fp16_mode"),
     Fallback(BuildError, _avoiding_blamed_resizes),
     Fallback(BuildError, _without_islands),
     Fallback(BuildError, _without_half_in_loops, "fp16_mode"),

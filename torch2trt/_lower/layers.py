@@ -67,6 +67,7 @@ class Layers:
         self.pins_precisions = uses_half and not _trt.is_strongly_typed()
         self.unpinned: tuple[str, ...] = ()  # the types of layer whose precision is now left to the builder
         self.has_plain_views = False  # with no care for `quirks.MISLAYS_DYNAMIC_VIEWS`, as 1.0.0 had from TensorRT 10
+        self.most_joined: int | None = None  # by one concatenation layer
         self.shares_weights = True  # those that are equal
         self.bounds_indices = True  # also those that come from a constant or a sum
         self.least_shielded = math.inf  # for now, floats with this many values are kept from the graph compiler
@@ -175,14 +176,20 @@ class Layers:
         return layer.get_output(0)
 
     def add_shielded(self, constant: torch.Tensor) -> Any:
-        """Each value is the average of a window that holds only itself and padding, which no builder takes away."""
         rows = constant.reshape(1, -1, 1, constant.shape[-1] if constant.ndim else 1)
-        layer = self.network.add_pooling_nd(self._add_constant(rows), self.trt.PoolingType.AVERAGE, (3, 1))
+        return self.through_pooling(Tensor(rows.dtype, tuple(rows.shape), self._add_constant(rows)), constant.shape)
+
+    def through_pooling(self, rows: Tensor, shape: Sequence[int]) -> Any:
+        """Each value is the average of a window that holds only itself and padding, which no builder takes away.
+
+        The third of the four axes of `rows` has the length 1.
+        """
+        layer = self.network.add_pooling_nd(self.handle(rows), self.trt.PoolingType.AVERAGE, (3, 1))
         layer.stride_nd, layer.pre_padding, layer.post_padding = (1, 1), (1, 0), (1, 0)
         layer.average_count_excludes_padding = True
-        layer = self.network.add_shuffle(self.result(layer, constant.dtype, shape=rows.shape).handle)
-        layer.zero_is_placeholder, layer.reshape_dims = False, tuple(constant.shape)
-        return self.result(layer, constant.dtype, shape=constant.shape).handle
+        layer = self.network.add_shuffle(self.result(layer, rows.dtype, shape=rows.shape).handle)
+        layer.zero_is_placeholder, layer.reshape_dims = False, tuple(shape)
+        return self.result(layer, rows.dtype, shape=shape).handle
 
     def _add_constant(self, value: torch.Tensor) -> Any:
         storage = storage_dtype(value.dtype)

@@ -21,6 +21,8 @@ def narrow(layers: Layers, x: Tensor, axis: int, start: Dim, length: Dim, step: 
 
 
 def concat(layers: Layers, tensors: Sequence[Tensor], axis: int) -> Tensor:
+    if (most := layers.most_joined) and len(tensors) > most:
+        return concat(layers, [concat(layers, tensors[n : n + most], axis) for n in range(0, len(tensors), most)], axis)
     is_interleaved = len(tensors) > 1 and any(length != 1 for length in tensors[0].shape[:axis])
     if not (is_interleaved and _is_at_risk(layers, [length for x in tensors for length in x.shape])):
         return shaping.concat(layers, tensors, axis)

@@ -157,39 +157,52 @@ def may_compile_float32(network: Any) -> bool:
 
 
 def float32_groups(network: Any) -> Iterator[tuple[set[int], set[int]]]:
-    """Where the graph compiler may get a float32 tensor. Its regions grow from bools, integers and products.
+    """Where the graph compiler may get a float32 tensor.
 
-    For each group of connected layers, it gives the indices of those that bring floats into a region, and then those
-    together with the ones that have a float32 tensor.
+    For each such group, it gives the indices of the layers that bring floats into a region, and then those together
+    with the ones that have a float32 tensor.
     """
-    trt = _trt.library()
-    floats, passed_on = {trt.float32, trt.float16}, set()
-    dtypes: list[dict[str, Any]] = []  # of each layer's tensors
-    touching, products = defaultdict(list), set()
+    trt, layers = _trt.library(), _trt.layers_of(network)
     has_pinned_loops = not _trt.is_strongly_typed() and _trt.count_layers(network, "LOOP_OUTPUT")
-    for index, layer in enumerate(_trt.layers_of(network)):
-        kind = _trt.layer_type(layer)
-        # Its reported type says nothing: quirks.MISREPORTS_HALF_IN_LOOPS
-        if kind in _LOOP_BOUNDARIES or (has_pinned_loops and _is_pinned_to_give_half(layer)):
-            passed_on.add(layer.get_output(0).name)
-        if kind == "MATRIX_MULTIPLY":
-            products.add(index)
-        # Q/DQ layers start no region, and where they join one, the layers beside them have their floats.
-        tensors = [] if kind in (*_NEVER_COMPILED, "QUANTIZE", "DEQUANTIZE") else _tensors(layer)
-        dtypes.append({tensor.name: tensor.dtype for tensor in tensors})
-        for name in dtypes[index]:
+    passed_on = {  # their reported types say nothing: quirks.MISREPORTS_HALF_IN_LOOPS
+        layer.get_output(0).name
+        for layer in layers
+        if _trt.layer_type(layer) in _LOOP_BOUNDARIES or (has_pinned_loops and _is_pinned_to_give_half(layer))
+    }
+    for group in compiled_groups(layers):
+        floats = {i: [x for x in _tensors(layers[i]) if x.dtype in (trt.float32, trt.float16)] for i in group}
+        wide = {i for i in group if any(x.dtype == trt.float32 and x.name not in passed_on for x in floats[i])}
+        if wide:
+            starting = {index for index in group if floats[index] and _starts_a_region(layers[index])}
+            yield starting, starting | wide
+
+
+def compiled_groups(layers: Sequence[Any]) -> Iterator[set[int]]:
+    """The indices of connected layers that the graph compiler may take."""
+    # Q/DQ layers start no region, and where they join one, the layers beside them have their floats.
+    names = {
+        index: [tensor.name for tensor in _tensors(layer)]
+        for index, layer in enumerate(layers)
+        if _trt.layer_type(layer) not in (*_NEVER_COMPILED, "QUANTIZE", "DEQUANTIZE")
+    }
+    touching = defaultdict(list)
+    for index, own in names.items():
+        for name in own:
             touching[name].append(index)
-    starts = products | {index for index, own in enumerate(dtypes) if not floats.issuperset(own.values())}
-    for start in sorted(starts):
-        group, pending = set(), list(dtypes[start])
+    for start in (index for index in names if _starts_a_region(layers[index])):
+        group, pending = set(), list(names[start])
         while pending:
             for index in touching.pop(pending.pop(), ()):
                 group.add(index)
-                pending += dtypes[index]
-        wide = {i for i in group for name, dtype in dtypes[i].items() if dtype == trt.float32 and name not in passed_on}
-        if wide:
-            starting = {index for index in group & starts if not floats.isdisjoint(dtypes[index].values())}
-            yield starting, starting | wide
+                pending += names[index]
+        if group:
+            yield group
+
+
+def _starts_a_region(layer: Any) -> bool:
+    """Regions grow from bools, integers and products."""
+    floats = _trt.library().float32, _trt.library().float16
+    return _trt.layer_type(layer) == "MATRIX_MULTIPLY" or any(x.dtype not in floats for x in _tensors(layer))
 
 
 def _is_pinned_to_give_half(layer: Any) -> bool:

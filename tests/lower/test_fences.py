@@ -1,0 +1,144 @@
+"""With no inner engine, TensorRT 8 keeps float32 values beside half precision only in small compiled regions."""
+
+import pytest
+import torch
+from torch import nn
+
+import torch2trt
+from support import Net, as_module, assert_same, convert, needs_half, on_device, runner
+from support.machine import HAS_GPU
+from support.networks import computes_in_half
+from support.regions import MOST_EDGES, edge_counts
+from torch2trt import tensorrt_converter, trt
+from torch2trt._build import building
+from torch2trt._trt import quirks
+from torch2trt._trt.weak_typing import UnsafeInHalf
+
+pytestmark = [needs_half, pytest.mark.filterwarnings("error:torch2trt tries")]
+PLACES = 1000 + torch.arange(64) / 8  # half precision has only the halves
+IN_HALF = {"fp16_mode": True, "widen_sums": False, "plugins": False}
+MANY = MOST_EDGES + 2
+
+
+@pytest.fixture(autouse=True)
+def regions(monkeypatch):
+    """The edges of each build's largest region. With no GPU, one with too many fails as it does on TensorRT 8."""
+    if HAS_GPU and not quirks.OFFERS_LARGE_REGIONS_ONLY_IN_HALF:
+        pytest.skip("this TensorRT is strongly typed")
+    largest, built = [], building.built
+
+    def built_as_by_tensorrt_8(made, messages):
+        largest.append(max(edge_counts(made.network)))
+        if made.is_rounded and largest[-1] > MOST_EDGES and not HAS_GPU:
+            raise UnsafeInHalf("only in half precision")
+        return built(made, messages)
+
+    monkeypatch.setattr(building, "built", built_as_by_tensorrt_8)
+    return largest
+
+
+def with_a_head(function, **members):
+    """Its products have small whole numbers, whose sums half precision holds exactly."""
+    model = Net(function, head=nn.Conv2d(8, 8, 1), places=PLACES, **members)
+    for weight in model.parameters():
+        weight.data.copy_(torch.randint(-2, 3, weight.shape))
+    return as_module(model)
+
+
+def whole(*shape):
+    return on_device(torch.randint(-3, 4, shape).float())
+
+
+def assert_exact_in_half(regions, model, *calls, **options):
+    converted = convert(model, *calls[0], **IN_HALF, **options)
+    assert len(regions) == 2 and regions[0] > MOST_EDGES >= regions[1]
+    assert "precision: half" in repr(converted) and computes_in_half(converted.network)
+    for inputs in calls:
+        assert_same(runner(converted)(*inputs), model(*inputs), 0)
+    return converted
+
+
+def selections(x, head, places):
+    y = head(x).flatten(1)
+    return [torch.where(y > n - 9, places + n, -places) for n in range(MANY)]
+
+
+def test_results_of_every_dtype_side_by_side(regions):
+    def forward(x, pixels, head, places):
+        y = head(x).flatten(1)
+        chosen = [(y > n, torch.where(y > n, places, -places), (y > n).long() + 4096) for n in range(6)]
+        return chosen, torch.where(y > 0, pixels, pixels[0]), y.half()
+
+    pixels = on_device(torch.arange(192, 256).byte())
+    assert_exact_in_half(regions, with_a_head(forward), *([x, pixels] for x in whole(2, 1, 8, 2, 4)))
+
+
+def test_many_inputs_that_are_joined_keep_their_checks(regions):
+    def forward(x, rows, head, places):
+        y = head(x).flatten()
+        return torch.stack([torch.where(y[:2] > 0, places[each], -places[each]) for each in rows])
+
+    rows = [on_device(torch.tensor([n, 63 - n])) for n in range(MANY)]
+    converted = assert_exact_in_half(regions, with_a_head(forward), [x := whole(1, 8, 2, 4), rows])
+    with pytest.raises(IndexError, match=r"places\[each\]"):
+        runner(converted)(x, [*rows[:-1], rows[-1] + 64])
+
+
+def test_dynamic_shapes(regions):
+    def forward(x, head, places):
+        parts = selections(x, head, places)
+        return parts, torch.cat(parts[:3], 1), parts[0][1:], parts[1] * x.shape[0]
+
+    calls = [[whole(count, 8, 2, 4)] for count in (2, 1, 3)]
+    assert_exact_in_half(regions, with_a_head(forward), *calls, max_batch_size=3)
+
+
+def test_nan_infinities_and_minus_zero_pass_unchanged(regions):
+    odd = on_device(torch.tensor([float("nan"), float("inf"), -0.0, 1e-30] * 16))
+
+    def forward(x, odd, head, places):
+        return selections(x, head, places), torch.where(head(x).flatten() > -99, odd, places)
+
+    converted = assert_exact_in_half(regions, with_a_head(forward), [x := whole(1, 8, 2, 4), odd])
+    assert runner(converted)(x, odd)[1][2].signbit()
+
+
+def stepped(x, places):
+    return [torch.from_numpy((x > 0).cpu().numpy()).to(x.device) * each for each in places]
+
+
+def test_a_custom_converters_own_layers(regions):
+    @tensorrt_converter(stepped)
+    def convert_stepped(ctx):
+        x, network = ctx.method_args[0]._trt, ctx.network
+        zero = network.add_elementwise(x, x, trt.ElementWiseOperation.SUB).get_output(0)
+        is_positive = network.add_elementwise(x, zero, trt.ElementWiseOperation.GREATER).get_output(0)
+        for result, places in zip(ctx.method_return, ctx.method_args[1]):
+            result._trt = network.add_select(is_positive, places._trt, zero).get_output(0)
+
+    model, x = with_a_head(lambda x, given, head, places: stepped(head(x), given)), whole(1, 8, 2, 4)
+    assert_exact_in_half(regions, model, [x, [torch.full_like(x, 2049.125 + n) for n in range(MANY // 2)]])
+
+
+def test_a_refit(regions):
+    model, x = with_a_head(selections), whole(1, 8, 2, 4)
+    converted = assert_exact_in_half(regions, model, [x], refittable=True)
+    model.head.weight.data.neg_()
+    torch2trt.refit(model, converted, [x])
+    assert "precision: half" in repr(converted)
+    assert_same(runner(converted)(x), model(x), 0)
+
+
+def test_a_detector(regions):
+    ops = pytest.importorskip("torchvision.ops")
+
+    def forward(images, head, places):
+        rows = head(images)[0].flatten(1).t()
+        corners = rows[:, :2] + places[1:3]
+        boxes, keep = torch.cat([corners, corners + 9], 1), rows[:, 2] > 0
+        boxes, scores = boxes[keep], rows[:, 3][keep]
+        kept = ops.nms(boxes, scores, 0.4)
+        return boxes[kept], [torch.where(scores[kept] > n, places[n], -places[n]) for n in range(MANY)]
+
+    images = whole(3, 1, 8, 6, 6)
+    assert_exact_in_half(regions, with_a_head(forward), *([x] for x in (*images, images[0] * 0)))
