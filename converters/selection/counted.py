@@ -34,16 +34,18 @@ def survivors(net: Net, boxes: Tensor, is_real: Tensor, iou_threshold: float, gr
     count = boxes.shape[0]
     if iou_threshold < 0:
         raise Refused("its threshold is negative", "Pass one from 0 to 1.")
-    if net.extremes(count)[1] > MOST_BOXES:
+    if (most_boxes := net.extremes(count)[1]) > MOST_BOXES:
         raise Refused(f"without its plugin, NMS takes up to {MOST_BOXES} boxes", "Take the best with topk first.")
     overlaps = _overlaps_a_worse_box(net, boxes, iou_threshold)
     if groups:
         overlaps = net.logical("AND", overlaps, net.eq(net.along(groups, 0, 2), groups))
     suppresses = net.cast(overlaps, torch.float32)
     candidates = net.reshape(net.cast(is_real, torch.float32), [1, count])
-    settled = net.fixed_point(
-        candidates, lambda kept: net.where(net.gt(net.matmul(kept, suppresses), 0.5), 0.0, candidates)
-    )
+
+    def unsuppressed(kept: Tensor) -> Tensor:
+        return net.where(net.gt(net.matmul(kept, suppresses), 0.5), 0.0, candidates)
+
+    settled = net.fixed_point(candidates, unsuppressed, most_boxes)
     return net.reshape(net.gt(settled, 0.5), [count])
 
 

@@ -371,7 +371,7 @@ def test_a_refit_reaches_an_islands_parameters(builds, monkeypatch, kind):
 
 
 @pytest.mark.parametrize("lacks", ["the library", "a build"])
-def test_without_an_inner_engine_the_model_is_built_in_float32(builds, monkeypatch, lacks):
+def test_with_no_inner_engine_and_fences_that_fail_the_model_is_built_in_float32(builds, monkeypatch, lacks):
     def fail(*_):
         raise torch2trt.BuildError("no implementation")
 
@@ -379,7 +379,7 @@ def test_without_an_inner_engine_the_model_is_built_in_float32(builds, monkeypat
     monkeypatch.setattr(inner_engine, *(("build", fail) if lacks == "a build" else ("has_plugin", lambda: False)))
     with pytest.warns(UserWarning, match="tries again without fp16_mode"):
         convert(model, images[0], rows, build_cache=False, **IN_HALF)
-    assert counts(builds) == [0] * (3 if lacks == "a build" else 2)
+    assert counts(builds) == [0] * (4 if lacks == "a build" else 3)
 
 
 def test_only_the_blamed_group_and_its_like_are_wanted(monkeypatch):

@@ -194,7 +194,6 @@ def test_a_layer_in_half_stays_in_half(kind):
     assert computes_in_half(converted.network)
 
 
-@pytest.mark.filterwarnings("ignore:.*tries again without fp16_mode")  # on TensorRT 8
 def test_gates_that_half_cannot_hold_are_computed_in_float32():
     layer = nn.RNN(3, 4)
     layer.weight_hh_l0.data = torch.tensor([5e4, 5e4, -5e4, -4e4]).repeat(4, 1)
@@ -203,7 +202,6 @@ def test_gates_that_half_cannot_hold_are_computed_in_float32():
     assert state_dtypes(converted) == [torch2trt.trt.float32]
 
 
-@pytest.mark.filterwarnings("ignore:.*tries again without fp16_mode")  # on TensorRT 8
 @pytest.mark.parametrize("kind", ["lstm", "gru", "tanh", "relu"])
 def test_a_long_memory_stays_in_float32_though_the_sample_is_short(kind):
     layer = LAYERS[kind]()
@@ -222,7 +220,6 @@ def test_a_short_memory_stays_in_half_at_any_length():
     assert state_dtypes(converted) == [torch2trt.trt.float16]
 
 
-@pytest.mark.filterwarnings("ignore:.*tries again without fp16_mode")  # on TensorRT 8
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_a_state_that_outgrows_half_only_on_long_sequences(is_packed):
     def forward(x, lengths, layer):
@@ -383,7 +380,6 @@ def assert_near(got, want):
     assert (got - want).abs().max() <= 0.02 * want.abs().max()
 
 
-@pytest.mark.filterwarnings("ignore:.*tries again without fp16_mode")  # on TensorRT 8
 @pytest.mark.parametrize(
     "kind",
     [nn.GRUCell, nn.GRU, pytest.param(nn.GRUCell, id="half", marks=pytest.mark.gpu)],

@@ -9,7 +9,7 @@ from support import Net, as_module, assert_same, convert, needs_half, on_device,
 from support.machine import HAS_GPU
 from support.networks import computes_in_half
 from support.regions import MOST_EDGES, edge_counts
-from torch2trt import tensorrt_converter, trt
+from torch2trt import _trt, tensorrt_converter, trt
 from torch2trt._build import building
 from torch2trt._trt import quirks
 from torch2trt._trt.weak_typing import UnsafeInHalf
@@ -22,14 +22,15 @@ MANY = MOST_EDGES + 2
 
 @pytest.fixture(autouse=True)
 def regions(monkeypatch):
-    """The edges of each build's largest region. With no GPU, one with too many fails as it does on TensorRT 8."""
+    """The edges of each build's largest region. With no GPU, a build fails where it does on TensorRT 8."""
     if HAS_GPU and not quirks.OFFERS_LARGE_REGIONS_ONLY_IN_HALF:
         pytest.skip("this TensorRT is strongly typed")
     largest, built = [], building.built
 
     def built_as_by_tensorrt_8(made, messages):
         largest.append(max(edge_counts(made.network)))
-        if made.is_rounded and largest[-1] > MOST_EDGES and not HAS_GPU:
+        has_plain_loops = _trt.count_layers(made.network, "LOOP_OUTPUT") and not made.request.options.has_fences
+        if made.is_rounded and (largest[-1] > MOST_EDGES or has_plain_loops) and not HAS_GPU:
             raise UnsafeInHalf("only in half precision")
         return built(made, messages)
 
@@ -49,12 +50,12 @@ def whole(*shape):
     return on_device(torch.randint(-3, 4, shape).float())
 
 
-def assert_exact_in_half(regions, model, *calls, **options):
+def assert_kept_in_half(regions, model, *calls, tolerance=0, **options):
     converted = convert(model, *calls[0], **IN_HALF, **options)
-    assert len(regions) == 2 and regions[0] > MOST_EDGES >= regions[1]
+    assert len(regions) == 2 and regions[1] <= MOST_EDGES
     assert "precision: half" in repr(converted) and computes_in_half(converted.network)
     for inputs in calls:
-        assert_same(runner(converted)(*inputs), model(*inputs), 0)
+        assert_same(runner(converted)(*inputs), model(*inputs), tolerance)
     return converted
 
 
@@ -70,7 +71,7 @@ def test_results_of_every_dtype_side_by_side(regions):
         return chosen, torch.where(y > 0, pixels, pixels[0]), y.half()
 
     pixels = on_device(torch.arange(192, 256).byte())
-    assert_exact_in_half(regions, with_a_head(forward), *([x, pixels] for x in whole(2, 1, 8, 2, 4)))
+    assert_kept_in_half(regions, with_a_head(forward), *([x, pixels] for x in whole(2, 1, 8, 2, 4)))
 
 
 def test_many_inputs_that_are_joined_keep_their_checks(regions):
@@ -79,7 +80,7 @@ def test_many_inputs_that_are_joined_keep_their_checks(regions):
         return torch.stack([torch.where(y[:2] > 0, places[each], -places[each]) for each in rows])
 
     rows = [on_device(torch.tensor([n, 63 - n])) for n in range(MANY)]
-    converted = assert_exact_in_half(regions, with_a_head(forward), [x := whole(1, 8, 2, 4), rows])
+    converted = assert_kept_in_half(regions, with_a_head(forward), [x := whole(1, 8, 2, 4), rows])
     with pytest.raises(IndexError, match=r"places\[each\]"):
         runner(converted)(x, [*rows[:-1], rows[-1] + 64])
 
@@ -90,7 +91,7 @@ def test_dynamic_shapes(regions):
         return parts, torch.cat(parts[:3], 1), parts[0][1:], parts[1] * x.shape[0]
 
     calls = [[whole(count, 8, 2, 4)] for count in (2, 1, 3)]
-    assert_exact_in_half(regions, with_a_head(forward), *calls, max_batch_size=3)
+    assert_kept_in_half(regions, with_a_head(forward), *calls, max_batch_size=3)
 
 
 def test_nan_infinities_and_minus_zero_pass_unchanged(regions):
@@ -99,7 +100,7 @@ def test_nan_infinities_and_minus_zero_pass_unchanged(regions):
     def forward(x, odd, head, places):
         return selections(x, head, places), torch.where(head(x).flatten() > -99, odd, places)
 
-    converted = assert_exact_in_half(regions, with_a_head(forward), [x := whole(1, 8, 2, 4), odd])
+    converted = assert_kept_in_half(regions, with_a_head(forward), [x := whole(1, 8, 2, 4), odd])
     assert runner(converted)(x, odd)[1][2].signbit()
 
 
@@ -117,12 +118,12 @@ def test_a_custom_converters_own_layers(regions):
             result._trt = network.add_select(is_positive, places._trt, zero).get_output(0)
 
     model, x = with_a_head(lambda x, given, head, places: stepped(head(x), given)), whole(1, 8, 2, 4)
-    assert_exact_in_half(regions, model, [x, [torch.full_like(x, 2049.125 + n) for n in range(MANY // 2)]])
+    assert_kept_in_half(regions, model, [x, [torch.full_like(x, 2049.125 + n) for n in range(MANY // 2)]])
 
 
 def test_a_refit(regions):
     model, x = with_a_head(selections), whole(1, 8, 2, 4)
-    converted = assert_exact_in_half(regions, model, [x], refittable=True)
+    converted = assert_kept_in_half(regions, model, [x], refittable=True)
     model.head.weight.data.neg_()
     torch2trt.refit(model, converted, [x])
     assert "precision: half" in repr(converted)
@@ -138,7 +139,36 @@ def test_a_detector(regions):
         boxes, keep = torch.cat([corners, corners + 9], 1), rows[:, 2] > 0
         boxes, scores = boxes[keep], rows[:, 3][keep]
         kept = ops.nms(boxes, scores, 0.4)
-        return boxes[kept], [torch.where(scores[kept] > n, places[n], -places[n]) for n in range(MANY)]
+        return boxes[kept], scores[kept], kept
 
     images = whole(3, 1, 8, 6, 6)
-    assert_exact_in_half(regions, with_a_head(forward), *([x] for x in (*images, images[0] * 0)))
+    assert_kept_in_half(regions, with_a_head(forward), *([x] for x in (*images, images[0] * 0)))
+
+
+def test_nms_follows_a_chain_through_all_its_boxes(regions):
+    """Each box overlaps only its neighbours, so each round settles one more."""
+    ops = pytest.importorskip("torchvision.ops")
+
+    def forward(x, boxes, head, places):
+        return boxes[ops.nms(boxes, -boxes[:, 0], 0.2)], head(x)
+
+    def row(count, spacing):
+        lefts = PLACES[1] + spacing * torch.arange(count)[:, None]
+        return on_device(torch.cat([lefts, lefts * 0, lefts + 10, lefts * 0 + 10], 1))
+
+    x, shapes = whole(1, 8, 2, 2), {"min_shapes": [(1, 8, 2, 2), (1, 4)], "max_shapes": [(1, 8, 2, 2), (30, 4)]}
+    calls = [[x, row(count, spacing)] for count, spacing in ((9, 5), (30, 5), (29, 5), (30, 20), (1, 5))]
+    converted = assert_kept_in_half(regions, with_a_head(forward), *calls, **shapes)
+    limits = [_trt.downcast(x) for x in _trt.layers_of(converted.network) if _trt.layer_type(x) == "TRIP_LIMIT"]
+    assert [limit.kind.name for limit in limits] == ["COUNT"] * 3
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_float32_recurrent_layer(regions, is_dynamic):
+    def forward(x, rnn, head, places):
+        return rnn(head(x).flatten(1)[:, None, :8] / 64)[0]
+
+    model = with_a_head(forward, rnn=nn.LSTM(8, 8))
+    calls = [[whole(length, 8, 2, 2)] for length in ((3, 1, 6) if is_dynamic else (3,))]
+    shapes = {"max_batch_size": 6} if is_dynamic else {}
+    assert_kept_in_half(regions, model, *calls, tolerance=1e-5, keep_float32=["rnn"], **shapes)

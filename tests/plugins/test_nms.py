@@ -20,18 +20,13 @@ from torch2trt._build import building, probes
 from torch2trt._evaluator.table import LAYERS
 from torch2trt._lower.net import Net
 from torch2trt._runtime import executor_for
-from torch2trt._trt import quirks
 from torch2trt._trt.plugins import library, specification
 from torch2trt._trt.plugins.settings import FLOAT_LABELS, INTEGER_LABELS, NO_LABELS, Nms
-from torch2trt._trt.weak_typing import UnsafeInHalf
 from torch2trt.converters import plugin_routes
 from torch2trt.converters.rewrites import plugin_nms
 from torch2trt.trt_module import engine_of
 
 ops = pytest.importorskip("torchvision.ops")
-HALF_MODELS_FAIL = pytest.mark.xfail(
-    bool(quirks.OFFERS_LARGE_REGIONS_ONLY_IN_HALF), raises=UnsafeInHalf, reason="their tail cannot be float32"
-)
 
 
 def last_steps(boxes, logits):
@@ -226,7 +221,7 @@ class TestInEngines:
             inputs = on_device([clustered(900), floats(900, 4) + shift])
             assert_same(converted(*inputs), last_steps(*inputs), 0)
 
-    @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float16, marks=HALF_MODELS_FAIL)], ids=str)
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
     def test_a_detector_stays_in_half_and_is_replayed(self, dtype):
         """Its sums are small whole numbers, which half precision holds exactly."""
 

@@ -40,6 +40,7 @@ def cases():
         yield pytest.param(name, precision, nms == "plugins", id=label, marks=marks)
 
 
+@pytest.mark.filterwarnings("error:torch2trt tries")
 @pytest.mark.parametrize(("name", "precision", "uses_plugins"), list(cases()))
 def test_none_one_a_few_and_the_most(name, precision, uses_plugins):
     model = MODELS[name]()

@@ -80,10 +80,10 @@ def test_a_model_that_would_be_rounded_is_built_in_float32(monkeypatch):
 
 
 def test_half_precision_is_not_allowed_beside_the_loop_of_nms():
-    ops, config = pytest.importorskip("torchvision.ops"), Mock()
+    ops = pytest.importorskip("torchvision.ops")
     network = convert(lambda boxes, scores: ops.nms(boxes, scores, 0.5), floats(9, 4), floats(9)).network
     with pytest.raises(weak_typing.UnsafeInHalf, match="Convert that by itself"):
-        weak_typing.allowing_half(config, network, "Detector").__enter__()
+        weak_typing.refuse_loops_with_a_selector(network, "Detector")
 
 
 def test_boxes_stay_exact_through_nms_under_fp16_mode():

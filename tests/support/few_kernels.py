@@ -37,7 +37,7 @@ def few_kernels():
     selector = Selector()
 
     def build_from_few(builder, network, config, *rest):
-        if not _trt.count_layers(network, "LOOP_OUTPUT"):  # 8.5 cannot build a loop with a selector
+        if not _trt.count_layers(network, "LOOP_OUTPUT"):  # 8.5 cannot build NMS's loop with a selector
             config.algorithm_selector = selector  # torch2trt's own takes its place where that is needed
         return build(builder, network, config, *rest)
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from torch2trt import _trt
 from torch2trt._evaluator import _needed_layers
-from torch2trt._evaluator.loops import Loop, input_names, output_names
+from torch2trt._evaluator.loops import Choice, Loop, input_names, output_names
 
 MOST_EDGES = 16
 _NATIVE = ("CONVOLUTION", "DECONVOLUTION", "POOLING", "RESIZE", "TOPK", "SCATTER", "PLUGIN_V2")
@@ -16,7 +16,7 @@ def edge_counts(network):
     levels = {network.get_input(number).name: 0 for number in range(network.num_inputs)}
     makers, edges = {}, defaultdict(set)
     for layer in _needed_layers(network, results):
-        kind = "LOOP" if isinstance(layer, Loop) else _trt.layer_type(layer)
+        kind = "LOOP" if isinstance(layer, (Loop, Choice)) else _trt.layer_type(layer)
         operands = [name for name in input_names(layer) if name in levels]
         if kind == "SHAPE" or not (operands or kind in _NATIVE):
             continue

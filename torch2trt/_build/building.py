@@ -10,6 +10,7 @@ from .. import _trt
 from .._base.capacity import release_spare_memory
 from .._base.errors import BuildError
 from .._runtime.engine import Engine, Platform
+from .._trt import weak_typing
 from . import engine_cache, timing_cache
 from .builder import build
 from .definition import Definition
@@ -46,6 +47,8 @@ def _plan(request: Request, made: Definition, messages: list[str]) -> Any:
     """The serialised engine."""
 
     def make_plan() -> Any:
+        if made.pins_half and not request.options.has_fences:
+            weak_typing.refuse_loops_with_a_selector(made.network, request.model_name)
         parts = made.builder, made.network, made.config, made.pins_half
         release_spare_memory()  # the activations and folded weights of the earlier stages
         with made.around_the_build():

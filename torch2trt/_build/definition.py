@@ -171,7 +171,6 @@ def _lowered(request: Request, captured: Capture, builder: Any, env: Environment
     has_bfloat16 = any(x.dtype == torch.bfloat16 and x.constant is None for x in graph.used_values())
     net = Net(_trt.create_network(builder), has_half or request.calibrates, messages, captured.symbols.ranges, env)
     net.has_bfloat16 = _trt.is_strongly_typed() and tf32.is_available(request.target, request.device)  # from Ampere
-    net.most_joined = fences.MOST_JOINED if request.options.has_fences else None
     guarded = {*safeguards.non_finite, *safeguards.beyond_half}
     quantised = {node for node in quantizable(graph) if node.origin not in guarded} if request.calibrates else set()
     if any(node.op is QUANTIZED for node in graph.nodes) and not _trt.is_strongly_typed():
@@ -200,7 +199,7 @@ def _lowered(request: Request, captured: Capture, builder: Any, env: Environment
     lowering.mark_outputs(graph, [*(port.name for port in signature.outputs), *[LENGTHS_OUTPUT] * any(trims)])
     if lowering.problems:
         raise report(request.model_name, lowering.problems)
-    if request.options.has_fences:
+    if net.has_fences:
         fences.add_fences(net)
     if request.placement:
         for step in lowering.steps:

@@ -72,7 +72,7 @@ class Recipe:
             for name in ("to_widen", "unbuilt_resizes", "islands")
         )
         request = request.changed(may_have_islands=self.may_have_islands, unbuilt_resizes=frozenset(unbuilt))
-        request = request.changed(islands=frozenset(location.origin for location in islands), has_fences=self.has_fences)
+        request = request.changed(islands=frozenset(each.origin for each in islands), has_fences=self.has_fences)
         return replace(request, kept=frozenset(self.kept), to_widen=to_widen)
 
     def with_earlier_safeguards(self, request: Request) -> Request:

@@ -15,7 +15,7 @@ from .._base.autocast import without_autocast
 from .._trt.plugins.inner_engine import InnerEngine
 from .._trt.plugins.library import INNER_ENGINE
 from . import arithmetic, movement, parsed, plugins, resizing, windows  # noqa: F401 (they add layers)
-from .loops import Loop, input_names, output_names, with_loops_whole
+from .loops import Choice, Loop, input_names, output_names, with_choices
 from .table import LAYERS
 
 
@@ -42,7 +42,7 @@ class Evaluator:
 
 def _needed_layers(network: Any, wanted: list[str]) -> list[Any]:
     """In an order in which each comes after its inputs, which `set_input` can make differ from the network's."""
-    layers = with_loops_whole(_trt.layers_of(network))
+    layers = with_choices(_trt.layers_of(network))
     makers = {name: index for index, layer in enumerate(layers) for name in output_names(layer)}
     roots = [makers[name] for name in wanted] + [i for i, layer in enumerate(layers) if not output_names(layer)]
     ordered: dict[int, Any] = {}
@@ -62,6 +62,8 @@ def _downcast(layer: Any) -> Any:
     if isinstance(layer, Loop):
         layer.body = list(map(_downcast, layer.body))
         return layer
+    if isinstance(layer, Choice):
+        return layer
     kind = _trt.layer_type(layer)
     if kind not in LAYERS:
         raise NotImplementedError(f"The reference evaluator cannot compute {layer.name}, a {kind} layer.")
@@ -69,7 +71,7 @@ def _downcast(layer: Any) -> Any:
 
 
 def _compute(layer: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    if isinstance(layer, Loop):
+    if isinstance(layer, (Loop, Choice)):
         return layer.run(tensors, _compute)
     inputs = [tensors[name] if name else None for name in input_names(layer)]
     # Half-precision layers are computed in float32, and their results rounded.

@@ -1,4 +1,4 @@
-"""Loops, which run for a count of trips or while a condition holds."""
+"""Loops, which run for a count of trips or while a condition holds, and conditionals."""
 
 from __future__ import annotations
 
@@ -48,6 +48,8 @@ class Loop:
                 break
             for y, history in histories.items():
                 history.append(_operand(y, tensors))
+            if "COUNT" in self._limits and not (histories or self._iterators) and self._has_settled(tensors):
+                break
         if any(len(history) != tensors[y.get_input(1).name] for y, history in histories.items()):
             raise NotImplementedError("The reference evaluator cannot pad the output of a loop.")
         return {
@@ -55,27 +57,52 @@ class Loop:
             for y in self._outputs
         }
 
+    def _has_settled(self, tensors: dict[str, torch.Tensor]) -> bool:
+        """Further trips would change nothing."""
+        pairs = ((tensors[r.get_output(0).name], tensors[r.get_input(1).name]) for r in self._recurrences)
+        return all(torch.equal(before, after) for before, after in pairs)
+
+
+class Choice:
+    """Stands for a conditional's result. Both sides are computed."""
+
+    def __init__(self, condition: Any, result: Any) -> None:
+        self.reads, self.makes = [*input_names(condition), *input_names(result)], output_names(result)
+
+    def run(self, tensors: dict[str, torch.Tensor], compute: object) -> dict[str, torch.Tensor]:
+        condition, if_true, if_false = map(tensors.__getitem__, self.reads)
+        return {self.makes[0]: if_true if condition else if_false}
+
 
 def _operand(layer: Any, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
     return tensors[layer.get_input(0).name]
+
+
+def with_choices(layers: Sequence[Any]) -> list[Any]:
+    conditions = {_trt.owner_of(layer): layer for layer in layers if _trt.layer_type(layer) == "CONDITION"}
+    results = [layer for layer in layers if _trt.layer_type(layer) == "CONDITIONAL_OUTPUT"]
+    others = [layer for layer in layers if _trt.layer_type(layer) not in ("CONDITION", "CONDITIONAL_OUTPUT")]
+    return [*with_loops_whole(others), *(Choice(conditions[_trt.owner_of(layer)], layer) for layer in results)]
 
 
 def with_loops_whole(layers: Sequence[Any]) -> list[Any]:
     boundaries: dict[str, list[Any]] = {}
     for layer in layers:
         if _trt.layer_type(layer) in BOUNDARIES:
-            boundaries.setdefault(_trt.downcast(layer).loop.name, []).append(layer)
+            boundaries.setdefault(_trt.owner_of(layer), []).append(layer)
     loops = [Loop(own, layers) for own in boundaries.values()]
     inside = {id(layer) for part in (*boundaries.values(), *(loop.body for loop in loops)) for layer in part}
     return [*(layer for layer in layers if id(layer) not in inside), *loops]
 
 
 def input_names(layer: Any) -> list[str]:
-    if isinstance(layer, Loop):
+    if isinstance(layer, (Loop, Choice)):
         return layer.reads
     tensors = [layer.get_input(index) for index in range(layer.num_inputs)]
     return ["" if tensor is None else tensor.name for tensor in tensors]
 
 
 def output_names(layer: Any) -> list[str]:
-    return layer.makes if isinstance(layer, Loop) else [layer.get_output(n).name for n in range(layer.num_outputs)]
+    if isinstance(layer, (Loop, Choice)):
+        return layer.makes
+    return [layer.get_output(n).name for n in range(layer.num_outputs)]

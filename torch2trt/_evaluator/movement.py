@@ -17,6 +17,7 @@ def constant(layer: Any) -> Tensor:
 
 @computes("IDENTITY")
 @computes("CAST")
+@computes("CONDITIONAL_INPUT")
 def identity(layer: Any, x: Tensor) -> Tensor:
     return x  # every result is cast to its tensor's type
 

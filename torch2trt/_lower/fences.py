@@ -23,17 +23,15 @@ from .shaping import is_fixed
 
 # Of the builder's 16, two are the fences' numbers. Two are for where it ends a region sooner than is foreseen here.
 MOST_EDGES = 12
-MOST_JOINED = 8  # by one concatenation, since no fence can go through a layer
 _SELDOM_COMPILED = ("TOPK", "SCATTER", "DECONVOLUTION")
 _DATA_OPERANDS = {"FILL": 0, "SHAPE": 0, "ASSERTION": 0, "TRIP_LIMIT": 0}  # the others are shapes
 _DATA_OPERANDS.update(dict.fromkeys(("SHUFFLE", "SLICE", "RESIZE", "TOPK", "LOOP_OUTPUT"), 1))
-_LOOP_STARTS = ("TRIP_LIMIT", "ITERATOR", "RECURRENCE")
 _UNSELECTABLE = ("UINT8", "INT8")
 
 
 @dataclass(eq=False)
 class Unit:
-    """Layers that no fence may part: usually one, or else a whole loop. Its tensors go by their names."""
+    """Layers that no fence may part: usually one, or else a whole loop or conditional. Tensors go by their names."""
 
     layers: list[Any]
     is_compiled: bool
@@ -127,17 +125,17 @@ def _usable(net: Net, handles: Sequence[Any]) -> Iterator[Tensor]:
 
 def _units(layers: Sequence[Any], compiled: Collection[int]) -> Iterator[Unit]:
     kinds, first = list(map(_trt.layer_type, layers)), 0
-    loops = {i: _trt.downcast(layers[i]).loop.name for i, kind in enumerate(kinds) if kind in (*_LOOP_STARTS, "LOOP_OUTPUT")}
-    ends = {name: index for index, name in loops.items()}
+    owners = {index: name for index, layer in enumerate(layers) if (name := _trt.owner_of(layer))}
+    ends = {name: index for index, name in owners.items()}
     while first < len(layers):
-        last = ends[loops[first]] if first in loops else first
+        last = ends[owners[first]] if first in owners else first
         if kinds[last : last + 2] == ["CONCATENATION", "IDENTITY"] and last + 1 in compiled:
             last += 1  # quirks.MISLAYS_DYNAMIC_VIEWS
         own = list(layers[first : last + 1])
         makes = {y.name: y for layer in own for y in map(layer.get_output, range(layer.num_outputs))}
         reads = {x.name: x for layer in own for _, x in _data_operands(layer) if x.name not in makes}
         if kinds[first] != "CONSTANT":
-            yield Unit(own, first in loops or (last in compiled and kinds[last] not in _SELDOM_COMPILED), reads, makes)
+            yield Unit(own, first in owners or (last in compiled and kinds[last] not in _SELDOM_COMPILED), reads, makes)
         first = last + 1
 
 

@@ -12,15 +12,18 @@ from .arithmetic import cast, gt, reduce_layer, sub, unary
 from .layers import Layers, Tensor, storage_dtype
 
 Step = Callable[[List[Tensor], List[Tensor]], Sequence[Tensor]]
+_GROWTH = 4  # from one loop's count to the next one's
 
 
-def fixed_point(layers: Layers, start: Tensor, step: Callable[[Tensor], Tensor]) -> Tensor:
-    """Applies `step` to floats until they no longer change."""
+def fixed_point(layers: Layers, start: Tensor, step: Callable[[Tensor], Tensor], most_steps: int) -> Tensor:
+    """Applies `step` to floats until they no longer change, which must be so after `most_steps`."""
+    if layers.has_fences:
+        return _in_counted_rounds(layers, start, step, most_steps)
     loop, inputs = layers.network.add_loop(), (layers.handle(start), layers.handle(cast(layers, True, torch.bool)))
     value, goes_on = map(loop.add_recurrence, inputs)
     before = layers.with_shape(layers.wrap(value.get_output(0), start.dtype), start.shape)
     after = step(before)
-    change = reduce_layer(layers, "MAX", unary(layers, "ABS", sub(layers, after, before)), range(start.ndim), False)
+    change = _largest_change(layers, before, after)
     value.set_input(1, layers.handle(after))
     goes_on.set_input(1, layers.handle(gt(layers, change, 0.0)))
     limit = loop.add_trip_limit(goes_on.get_output(0), layers.trt.TripLimit.WHILE)
@@ -28,6 +31,34 @@ def fixed_point(layers: Layers, start: Tensor, step: Callable[[Tensor], Tensor])
     for layer in (value, goes_on, limit, last):
         layers.finish(layer, pin=lambda _: None)  # they compute nothing
     return layers.with_shape(layers.wrap(last.get_output(0), start.dtype), start.shape)
+
+
+def _in_counted_rounds(layers: Layers, value: Tensor, step: Callable[[Tensor], Tensor], most_steps: int) -> Tensor:
+    """For `quirks.CANNOT_BUILD_WHILE_LOOPS_WITH_A_SELECTOR`. Ever longer loops are each skipped if nothing changes."""
+    count = _GROWTH
+    while most_steps > 0:
+        after = step(value)
+        goes_on = layers.handle(gt(layers, _largest_change(layers, value, after), 0.0))
+        branch = layers.network.add_if_conditional()
+        layers.finish(branch.set_condition(goes_on), pin=lambda _: None)
+        given = _boundary(layers, branch.add_input(layers.handle(after)), value.dtype, value.shape)
+        sides = _repeated(layers, given, step, min(count, most_steps)), layers.identity(given)
+        value = _boundary(layers, branch.add_output(*map(layers.handle, sides)), value.dtype, value.shape)
+        most_steps, count = most_steps - count - 1, count * _GROWTH
+    return step(value)  # RTX fails where it takes a conditional's small result for a shape
+
+
+def _repeated(layers: Layers, start: Tensor, step: Callable[[Tensor], Tensor], count: int) -> Tensor:
+    trips, loop = layers.handle(cast(layers, count, torch.int32)), layers.network.add_loop()
+    layers.finish(loop.add_trip_limit(trips, layers.trt.TripLimit.COUNT), pin=lambda _: None)
+    value = loop.add_recurrence(layers.handle(start))
+    value.set_input(1, layers.handle(step(_boundary(layers, value, start.dtype, start.shape))))
+    last = loop.add_loop_output(value.get_output(0), layers.trt.LoopOutput.LAST_VALUE)
+    return _boundary(layers, last, start.dtype, start.shape)
+
+
+def _largest_change(layers: Layers, before: Tensor, after: Tensor) -> Tensor:
+    return reduce_layer(layers, "MAX", unary(layers, "ABS", sub(layers, after, before)), range(before.ndim), False)
 
 
 def scan(layers: Layers, sequences: Sequence[Tensor], starts: Sequence[Tensor], step: Step) -> list[Tensor]:

@@ -10,6 +10,8 @@ from . import shaping
 from .arithmetic import add, as_number, cast, mul
 from .layers import Layers, Tensor
 
+_MOST_JOINED = 8  # by one layer among fences, since none can go through a layer
+
 
 def narrow(layers: Layers, x: Tensor, axis: int, start: Dim, length: Dim, step: int = 1) -> Tensor:
     if isinstance(x.shape[axis], Size) or not _is_at_risk(layers, [start, length]):
@@ -21,8 +23,9 @@ def narrow(layers: Layers, x: Tensor, axis: int, start: Dim, length: Dim, step: 
 
 
 def concat(layers: Layers, tensors: Sequence[Tensor], axis: int) -> Tensor:
-    if (most := layers.most_joined) and len(tensors) > most:
-        return concat(layers, [concat(layers, tensors[n : n + most], axis) for n in range(0, len(tensors), most)], axis)
+    if layers.has_fences and len(tensors) > _MOST_JOINED:
+        firsts = range(0, len(tensors), _MOST_JOINED)
+        return concat(layers, [concat(layers, tensors[n : n + _MOST_JOINED], axis) for n in firsts], axis)
     is_interleaved = len(tensors) > 1 and any(length != 1 for length in tensors[0].shape[:axis])
     if not (is_interleaved and _is_at_risk(layers, [length for x in tensors for length in x.shape])):
         return shaping.concat(layers, tensors, axis)

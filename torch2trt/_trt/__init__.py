@@ -154,9 +154,16 @@ def layer_type(layer: Any) -> str:
 
 def downcast(layer: Any) -> Any:
     """A network gives back every layer as an `ILayer`. Its own class is named after its type, as `ITopKLayer` is."""
-    wanted = f"I{layer_type(layer).replace('_', '')}LAYER"
+    wanted = f"I{layer_type(layer).replace('CONDITIONAL', 'IF_CONDITIONAL').replace('_', '')}LAYER"
     layer.__class__ = next(getattr(library(), name) for name in dir(library()) if name.upper() == wanted)
     return layer
+
+
+def owner_of(layer: Any) -> str:
+    """The name of the loop or conditional that the layer is a boundary of. Empty for any other layer."""
+    if (kind := layer_type(layer)).startswith("CONDITION"):
+        return str(downcast(layer).conditional.name)
+    return str(downcast(layer).loop.name) if kind in ("TRIP_LIMIT", "ITERATOR", "RECURRENCE", "LOOP_OUTPUT") else ""
 
 
 def borrowed_weights(array: Any) -> Any:

@@ -124,9 +124,9 @@ ABORTS_ON_PROJECTIONS_IN_LOOPS = Quirk(
     "With dynamic shapes, 8.5's builder aborted the process for an LSTM with projections, and built the same without.",
     "The projection is folded into the state's weights, so that the loop is a plain LSTM's.",
 )
-CANNOT_BUILD_LOOPS_WITH_A_SELECTOR = Quirk(
-    "8.5 offers an algorithm selector no kernel for a loop.",
-    "A network that needs both is built in float32.",
+CANNOT_BUILD_WHILE_LOOPS_WITH_A_SELECTOR = Quirk(
+    "8.5 does not time a loop whose length depends on values, and then offers an algorithm selector no kernel for it.",
+    "The loop goes to an inner engine, or else becomes loops of fixed counts, which conditionals skip.",
     _WEAKLY_TYPED,
 )
 CANNOT_CAST_EMPTY_BYTES = Quirk(

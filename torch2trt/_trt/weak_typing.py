@@ -79,16 +79,20 @@ def hold_parsed(config: Any, network: Any, allows_half: bool, calibrates: bool) 
             pin(layer)
 
 
-@contextlib.contextmanager
-def allowing_half(config: Any, network: Any, model_name: str) -> Iterator[None]:
-    """Goes around the build, and raises if float32 values would have to pass through half precision."""
-    trt, needs_selector = _trt.library(), may_compile_float32(network)
-    if needs_selector and _trt.count_layers(network, "LOOP_OUTPUT"):  # quirks.CANNOT_BUILD_LOOPS_WITH_A_SELECTOR
+def refuse_loops_with_a_selector(network: Any, model_name: str) -> None:
+    """It spares a build that would be slow, or fail for `quirks.CANNOT_BUILD_WHILE_LOOPS_WITH_A_SELECTOR`."""
+    if _trt.count_layers(network, "LOOP_OUTPUT") and may_compile_float32(network):
         raise UnsafeInHalf(
             f"{_trt.version()} cannot keep float32 values from being rounded in a network that has both half "
             f"precision and a loop, as {model_name} has for NMS or a recurrent layer.\nConvert that by itself, in "
             "float32, to let the other layers use half precision."
         )
+
+
+@contextlib.contextmanager
+def allowing_half(config: Any, network: Any, model_name: str) -> Iterator[None]:
+    """Goes around the build, and raises if float32 values would have to pass through half precision."""
+    trt, needs_selector = _trt.library(), may_compile_float32(network)
     config.set_flag(trt.BuilderFlag.FP16)
     has_qdq = _trt.count_layers(network, "QUANTIZE")  # quirks.CANNOT_OBEY_PINS_BESIDE_QDQ
     config.set_flag(getattr(trt.BuilderFlag, f"{'PREFER' if has_qdq else 'OBEY'}_PRECISION_CONSTRAINTS"))
