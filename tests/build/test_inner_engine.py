@@ -379,7 +379,7 @@ def test_with_no_inner_engine_and_fences_that_fail_the_model_is_built_in_float32
     monkeypatch.setattr(inner_engine, *(("build", fail) if lacks == "a build" else ("has_plugin", lambda: False)))
     with pytest.warns(UserWarning, match="tries again without fp16_mode"):
         convert(model, images[0], rows, build_cache=False, **IN_HALF)
-    assert counts(builds) == [0] * (4 if lacks == "a build" else 3)
+    assert counts(builds) == [0] * (5 if lacks == "a build" else 4)
 
 
 def test_only_the_blamed_group_and_its_like_are_wanted(monkeypatch):

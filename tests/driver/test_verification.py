@@ -100,7 +100,7 @@ def test_a_cure_does_not_go_back_to_a_half_precision_that_failed(monkeypatch):
     monkeypatch.setattr(Layers, "resize", lambda net, *given: reversed_along(3)(net, true_resize(net, *given)))
     with pytest.warns(UserWarning, match="without fp16_mode|it agrees"):
         convert(model, x, fp16_mode=True)
-    assert in_half == [True, True, False, False]  # the second has fences
+    assert in_half == [True] * 3 + [False] * 2  # two have fences
 
 
 def slightly_off(net, y):

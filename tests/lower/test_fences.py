@@ -11,6 +11,7 @@ from support.networks import computes_in_half
 from support.regions import MOST_EDGES, edge_counts
 from torch2trt import _trt, tensorrt_converter, trt
 from torch2trt._build import building
+from torch2trt._lower import fences
 from torch2trt._trt import quirks
 from torch2trt._trt.weak_typing import UnsafeInHalf
 
@@ -29,7 +30,9 @@ def regions(monkeypatch):
 
     def built_as_by_tensorrt_8(made, messages):
         largest.append(max(edge_counts(made.network)))
-        has_plain_loops = _trt.count_layers(made.network, "LOOP_OUTPUT") and not made.request.options.has_fences
+        has_plain_loops = (
+            _trt.count_layers(made.network, "LOOP_OUTPUT") and not made.request.options.edges_between_fences
+        )
         if made.is_rounded and (largest[-1] > MOST_EDGES or has_plain_loops) and not HAS_GPU:
             raise UnsafeInHalf("only in half precision")
         return built(made, messages)
@@ -119,6 +122,14 @@ def test_a_custom_converters_own_layers(regions):
 
     model, x = with_a_head(lambda x, given, head, places: stepped(head(x), given)), whole(1, 8, 2, 4)
     assert_kept_in_half(regions, model, [x, [torch.full_like(x, 2049.125 + n) for n in range(MANY // 2)]])
+
+
+def test_where_a_region_is_still_too_large_they_are_set_closer(regions, monkeypatch):
+    monkeypatch.setattr(fences, "MOST_EDGES", (2 * MANY, fences.MOST_EDGES[-1]))
+    model, x = with_a_head(selections), whole(1, 8, 2, 4)
+    converted = convert(model, x, **IN_HALF)
+    assert [count > MOST_EDGES for count in regions] == [True, True, False] and computes_in_half(converted.network)
+    assert_same(runner(converted)(x), model(x), 0)
 
 
 def test_a_refit(regions):

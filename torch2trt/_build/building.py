@@ -47,7 +47,7 @@ def _plan(request: Request, made: Definition, messages: list[str]) -> Any:
     """The serialised engine."""
 
     def make_plan() -> Any:
-        if made.pins_half and not request.options.has_fences:
+        if made.pins_half and not request.options.edges_between_fences:
             weak_typing.refuse_loops_with_a_selector(made.network, request.model_name)
         parts = made.builder, made.network, made.config, made.pins_half
         release_spare_memory()  # the activations and folded weights of the earlier stages

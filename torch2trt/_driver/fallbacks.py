@@ -11,6 +11,7 @@ from .._build import faults, selector_groups
 from .._build.definition import Definition, with_islands
 from .._build.int8.route import may_change_to_the_calibrator
 from .._build.request import Request
+from .._lower import fences
 from .._numerics import is_product
 from .._rewrite.int8.fake import may_have_own_steps
 from .._trt.weak_typing import UnsafeInHalf
@@ -35,17 +36,18 @@ def _without_islands(made: Definition, error: ConversionError) -> Request | None
 
 def _with_fences(made: Definition, error: ConversionError) -> Request | None:
     """A calibrator's table is for one network's tensors, and a DLA without the GPU has no compiled region."""
-    request = made.request
+    request, tried = made.request, made.request.options.edges_between_fences
     is_free = made.steps and not request.calibrates and (request.placement is None or request.placement.falls_back)
-    return request.changed(has_fences=True) if is_free and not request.options.has_fences else None
+    untried = [count for count in fences.MOST_EDGES if tried is None or count < tried]
+    return request.changed(edges_between_fences=untried[0]) if is_free and untried else None
 
 
 def _without_half(made: Definition, error: ConversionError) -> Request | None:
-    return made.request.changed(fp16_mode=False, has_fences=False) if made.request.options.fp16_mode else None
+    return made.request.changed(fp16_mode=False, edges_between_fences=None) if made.request.options.fp16_mode else None
 
 
 def _without_half_behind_fences(made: Definition, error: ConversionError) -> Request | None:
-    return _without_half(made, error) if made.request.options.has_fences else None
+    return _without_half(made, error) if made.request.options.edges_between_fences else None
 
 
 def _without_half_in_loops(made: Definition, error: ConversionError) -> Request | None:

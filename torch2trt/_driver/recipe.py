@@ -23,7 +23,7 @@ class Recipe:
 
     keywords: dict[str, Any]  # after any fallback
     may_have_islands: bool
-    has_fences: bool
+    edges_between_fences: int | None
     kept: list[str]
     nodes: dict[str, list[int]]  # those that each decision was made for
     non_finite: dict[int, str]
@@ -53,7 +53,7 @@ class Recipe:
         return Recipe(
             {name: getattr(options, name) for name in _KEYWORDS},
             options.may_have_islands,
-            options.has_fences,
+            options.edges_between_fences,
             sorted(request.kept),
             decisions,
             by_place(safeguards.non_finite),
@@ -72,7 +72,8 @@ class Recipe:
             for name in ("to_widen", "unbuilt_resizes", "islands")
         )
         request = request.changed(may_have_islands=self.may_have_islands, unbuilt_resizes=frozenset(unbuilt))
-        request = request.changed(islands=frozenset(each.origin for each in islands), has_fences=self.has_fences)
+        request = request.changed(islands=frozenset(location.origin for location in islands))
+        request = request.changed(edges_between_fences=self.edges_between_fences)
         return replace(request, kept=frozenset(self.kept), to_widen=to_widen)
 
     def with_earlier_safeguards(self, request: Request) -> Request:

@@ -55,7 +55,7 @@ class Options:
     has_first_layers: bool = False  # those of version 1.0.0, to know its calibrations. Never built
     islands: frozenset[int] = frozenset()  # the origins that go to inner engines
     may_have_islands: bool = True  # until one has failed to build
-    has_fences: bool = False  # between compiled regions, where half precision would be lost without
+    edges_between_fences: int | None = None  # the most, where half precision would be lost without fences
     rounds_in_floats: bool = False  # fake quantisation gets no Q/DQ layers, after those have failed
 
     @property

@@ -21,9 +21,9 @@ from .layers import Tensor
 from .net import Net
 from .shaping import is_fixed
 
-# Of the builder's 16, two are the fences' numbers. Two are for where it ends a region sooner than is foreseen here.
-MOST_EDGES = 12
-_SELDOM_COMPILED = ("TOPK", "SCATTER", "DECONVOLUTION")
+# For a stage, in a first try and a second. Of the builder's 16, two are for the fences and the rest for the unforeseen.
+MOST_EDGES = 12, 6
+_IN_NO_STAGE = ("TOPK", "SCATTER", "DECONVOLUTION", "FILL")  # the builder leaves them out, or no fence can hold them
 _DATA_OPERANDS = {"FILL": 0, "SHAPE": 0, "ASSERTION": 0, "TRIP_LIMIT": 0}  # the others are shapes
 _DATA_OPERANDS.update(dict.fromkeys(("SHUFFLE", "SLICE", "RESIZE", "TOPK", "LOOP_OUTPUT"), 1))
 _UNSELECTABLE = ("UINT8", "INT8")
@@ -52,13 +52,13 @@ class Plan:
                 self._readers[name].append(unit)
         self.constants = {layer.get_output(0).name for layer in layers if _trt.layer_type(layer) == "CONSTANT"}
 
-    def stages(self) -> list[list[Unit]]:
+    def stages(self, most_edges: int) -> list[list[Unit]]:
         stages: list[list[Unit]] = [[]]
         for unit in self._units:
             stage = stages[-1]
             if not unit.is_compiled:
                 stages += [[]] * any(name in each.makes for each in stage for name in unit.reads)
-            elif stage and len(self.inputs([*stage, unit])) + len(self.outputs([*stage, unit])) > MOST_EDGES:
+            elif stage and len(self.inputs([*stage, unit])) + len(self.outputs([*stage, unit])) > most_edges:
                 stages.append([unit])
             else:
                 stage.append(unit)
@@ -77,9 +77,9 @@ class Plan:
         return not stage.issuperset(self._readers[name])
 
 
-def add_fences(net: Net) -> None:
+def add_fences(net: Net, most_edges: int) -> None:
     plan = Plan(net.network)
-    stages = plan.stages()
+    stages = plan.stages(most_edges)
     for before, stage in zip(stages, stages[1:]):
         net.label = "fence"
         _put_behind(net, _signal_after(net, plan.outputs(before)), stage, plan.constants)
@@ -135,7 +135,7 @@ def _units(layers: Sequence[Any], compiled: Collection[int]) -> Iterator[Unit]:
         makes = {y.name: y for layer in own for y in map(layer.get_output, range(layer.num_outputs))}
         reads = {x.name: x for layer in own for _, x in _data_operands(layer) if x.name not in makes}
         if kinds[first] != "CONSTANT":
-            yield Unit(own, first in owners or (last in compiled and kinds[last] not in _SELDOM_COMPILED), reads, makes)
+            yield Unit(own, first in owners or (last in compiled and kinds[last] not in _IN_NO_STAGE), reads, makes)
         first = last + 1
 
 
