@@ -46,13 +46,10 @@ def _without_half(made: Definition, error: ConversionError) -> Request | None:
     return made.request.changed(fp16_mode=False, edges_between_fences=None) if made.request.options.fp16_mode else None
 
 
-def _without_half_behind_fences(made: Definition, error: ConversionError) -> Request | None:
-    return _without_half(made, error) if made.request.options.edges_between_fences else None
-
-
-def _without_half_in_loops(made: Definition, error: ConversionError) -> Request | None:
-    """TensorRT 8 compiles a loop as one region, and may have no kernel for it as it is pinned."""
-    return _without_half(made, error) if made.pins_half and _trt.count_layers(made.network, "LOOP_OUTPUT") else None
+def _without_half_in_regions(made: Definition, error: ConversionError) -> Request | None:
+    """TensorRT 8 compiles a loop, or what lies between fences, as one region, and may have no kernel for it."""
+    has_loops = made.pins_half and _trt.count_layers(made.network, "LOOP_OUTPUT")
+    return _without_half(made, error) if has_loops or made.request.options.edges_between_fences else None
 
 
 def _avoiding_blamed_resizes(made: Definition, error: ConversionError) -> Request | None:
@@ -122,10 +119,9 @@ FALLBACKS = (
     Fallback(UnsafeInHalf, _with_more_islands),
     Fallback(UnsafeInHalf, _with_fences),
     Fallback(UnsafeInHalf, _without_half, "fp16_mode"),
-    Fallback(BuildError, _without_half_behind_fences, "fp16_mode"),
     Fallback(BuildError, _avoiding_blamed_resizes),
     Fallback(BuildError, _without_islands),
-    Fallback(BuildError, _without_half_in_loops, "fp16_mode"),
+    Fallback(BuildError, _without_half_in_regions, "fp16_mode"),
     Fallback(BuildError, _without_plugins, "its plugins"),
     Fallback(BuildError, _without_half_beside_qdq, "fp16_mode"),
     Fallback(BuildError, _rounding_in_floats, "INT8 for its fake quantisation"),

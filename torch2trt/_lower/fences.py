@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any, Collection, Iterator, Sequence
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Collection, Iterator, Mapping, Sequence
 
 import torch
 
@@ -39,50 +39,51 @@ class Unit:
     makes: dict[str, Any]
 
 
-class Plan:
-    """The stages of a network as it stands."""
+@dataclass
+class Stage:
+    """Units that may become one region. A constant that nothing else reads is compiled into it."""
 
-    def __init__(self, network: Any) -> None:
-        layers = _trt.layers_of(network)
-        compiled = {index for group in weak_typing.compiled_groups(layers) for index in group}
-        self._units = list(_units(layers, compiled - _computing_shapes(layers)))
-        self._readers: dict[str, list[Unit]] = defaultdict(list)
-        for unit in self._units:
-            for name in unit.reads:
-                self._readers[name].append(unit)
-        self.constants = {layer.get_output(0).name for layer in layers if _trt.layer_type(layer) == "CONSTANT"}
+    units: list[Unit] = field(default_factory=list)
+    inputs: set[str] = field(default_factory=set)
+    readers_left: dict[str, int] = field(default_factory=dict)  # of its results and constants, where there are any
 
-    def stages(self, most_edges: int) -> list[list[Unit]]:
-        stages: list[list[Unit]] = [[]]
-        for unit in self._units:
-            stage = stages[-1]
-            if not unit.is_compiled:
-                stages += [[]] * any(name in each.makes for each in stage for name in unit.reads)
-            elif stage and len(self.inputs([*stage, unit])) + len(self.outputs([*stage, unit])) > most_edges:
-                stages.append([unit])
-            else:
-                stage.append(unit)
-        return [stage for stage in stages if stage]
+    def takes(self, unit: Unit, readers: Mapping[str, int], constants: Collection[str], most_edges: int) -> bool:
+        """Adds the unit, unless that makes too many edges."""
+        left = {**{name: readers[name] for name in unit.reads if name in constants}, **self.readers_left}
+        inputs = self.inputs | (unit.reads.keys() - left.keys())
+        left = {name: count - (name in unit.reads) for name, count in left.items()}
+        left = {name: count for name, count in (*left.items(), *((y, readers[y]) for y in unit.makes)) if count}
+        if self.units and len(inputs) + len(left) > most_edges:
+            return False
+        self.units.append(unit)
+        self.inputs, self.readers_left = inputs, left
+        return True
 
-    def inputs(self, stage: Sequence[Unit]) -> set[str]:
-        """A constant that nothing else reads is compiled into the region."""
-        read = {name for unit in stage for name in unit.reads}.difference(*(unit.makes for unit in stage))
-        return {name for name in read if name not in self.constants or self._leaves(name, set(stage))}
-
-    def outputs(self, stage: Sequence[Unit]) -> list[Any]:
-        own = set(stage)
-        return [y for unit in stage for name, y in unit.makes.items() if y.is_network_output or self._leaves(name, own)]
-
-    def _leaves(self, name: str, stage: set[Unit]) -> bool:
-        return not stage.issuperset(self._readers[name])
+    @property
+    def results(self) -> list[Any]:
+        return [y for unit in self.units for name, y in unit.makes.items() if name in self.readers_left]
 
 
 def add_fences(net: Net, most_edges: int) -> None:
-    plan = Plan(net.network)
-    stages = plan.stages(most_edges)
+    layers = _trt.layers_of(net.network)
+    constants = {layer.get_output(0).name for layer in layers if _trt.layer_type(layer) == "CONSTANT"}
+    stages = _stages(list(_units(layers)), constants, most_edges)
+    net.label = "fence"
     for before, stage in zip(stages, stages[1:]):
-        net.label = "fence"
-        _put_behind(net, _signal_after(net, plan.outputs(before)), stage, plan.constants)
+        _put_behind(net, _signal_after(net, before.results), stage.units, constants)
+
+
+def _stages(units: Sequence[Unit], constants: Collection[str], most_edges: int) -> list[Stage]:
+    readers = Counter(name for unit in units for name in unit.reads)
+    readers.update(name for unit in units for name, y in unit.makes.items() if y.is_network_output)
+    stages = [Stage()]
+    for unit in units:
+        if unit.is_compiled:
+            while not stages[-1].takes(unit, readers, constants, most_edges):
+                stages.append(Stage())
+        elif any(name in stages[-1].readers_left and name not in constants for name in unit.reads):
+            stages.append(Stage())
+    return [stage for stage in stages if stage.units]
 
 
 def _signal_after(net: Net, results: Sequence[Any]) -> Tensor:
@@ -123,7 +124,8 @@ def _usable(net: Net, handles: Sequence[Any]) -> Iterator[Tensor]:
     return (net.wrap(x, _trt.from_trt_dtype(x.dtype)) for x in handles if x.dtype.name not in _UNSELECTABLE)
 
 
-def _units(layers: Sequence[Any], compiled: Collection[int]) -> Iterator[Unit]:
+def _units(layers: Sequence[Any]) -> Iterator[Unit]:
+    compiled = {index for group in weak_typing.compiled_groups(layers) for index in group} - _computing_shapes(layers)
     kinds, first = list(map(_trt.layer_type, layers)), 0
     owners = {index: name for index, layer in enumerate(layers) if (name := _trt.owner_of(layer))}
     ends = {name: index for index, name in owners.items()}
