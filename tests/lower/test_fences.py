@@ -77,6 +77,13 @@ def test_results_of_every_dtype_side_by_side(regions):
     assert_kept_in_half(regions, with_a_head(forward), *([x, pixels] for x in whole(2, 1, 8, 2, 4)))
 
 
+def test_many_results_that_are_bytes(regions):
+    def forward(x, head, places):
+        return [(y > 0).byte() for y in selections(x, head, places)]
+
+    assert_kept_in_half(regions, with_a_head(forward), [whole(1, 8, 2, 4)])
+
+
 def test_many_inputs_that_are_joined_keep_their_checks(regions):
     def forward(x, rows, head, places):
         y = head(x).flatten()
@@ -91,7 +98,8 @@ def test_many_inputs_that_are_joined_keep_their_checks(regions):
 def test_dynamic_shapes(regions):
     def forward(x, head, places):
         parts = selections(x, head, places)
-        return parts, torch.cat(parts[:3], 1), parts[0][1:], parts[1] * x.shape[0]
+        rest = parts[0][1:]  # which may be empty
+        return parts, torch.cat(parts[:3], 1), [rest + n for n in range(MANY)], parts[1] * x.shape[0]
 
     calls = [[whole(count, 8, 2, 4)] for count in (2, 1, 3)]
     assert_kept_in_half(regions, with_a_head(forward), *calls, max_batch_size=3)
@@ -122,6 +130,39 @@ def test_a_custom_converters_own_layers(regions):
 
     model, x = with_a_head(lambda x, given, head, places: stepped(head(x), given)), whole(1, 8, 2, 4)
     assert_kept_in_half(regions, model, [x, [torch.full_like(x, 2049.125 + n) for n in range(MANY // 2)]])
+
+
+def flattened(x):
+    return torch.from_numpy(x.cpu().numpy().reshape(len(x), -1)).to(x.device)
+
+
+def test_a_shape_that_is_computed_after_its_reader_gets_no_fence(regions):
+    @tensorrt_converter(flattened)
+    def convert_flattened(ctx):
+        layer = ctx.network.add_shuffle(ctx.method_args[0]._trt)
+        shapes.append(ctx.network.add_shape(ctx.method_args[0]._trt))
+        readers.append(ctx.network.add_slice(shapes[-1].get_output(0), (0,), (2,), (1,)))
+        layer.set_input(1, readers[-1].get_output(0))
+        ctx.method_return._trt = layer.get_output(0)
+
+    def forward(x, head, places):
+        return [flattened(y[..., None]) for y in selections(x, head, places)]
+
+    shapes, readers = [], []
+    assert_kept_in_half(regions, with_a_head(forward), [whole(2, 8, 2, 4)], max_batch_size=2)
+    assert [x.get_input(0).name for x in readers[-MANY:]] == [x.get_output(0).name for x in shapes[-MANY:]]
+
+
+def test_a_half_model_tries_each_setting_once(monkeypatch):
+    def fail(made, messages):
+        tried.append(made.request.options.edges_between_fences)
+        raise UnsafeInHalf("only in half precision")
+
+    tried = []
+    monkeypatch.setattr(building, "built", fail)
+    with pytest.warns(UserWarning, match="without fp16_mode"), pytest.raises(UnsafeInHalf):
+        convert(nn.Conv2d(8, 8, 1).half(), whole(1, 8, 2, 2).half(), **IN_HALF)
+    assert tried == [None, 12, 6, 6]
 
 
 def test_where_a_region_is_still_too_large_they_are_set_closer(regions, monkeypatch):

@@ -199,8 +199,8 @@ def _lowered(request: Request, captured: Capture, builder: Any, env: Environment
     lowering.mark_outputs(graph, [*(port.name for port in signature.outputs), *[LENGTHS_OUTPUT] * any(trims)])
     if lowering.problems:
         raise report(request.model_name, lowering.problems)
-    if net.has_fences and (most_edges := request.options.edges_between_fences):
-        fences.add_fences(net, most_edges)
+    if net.edges_between_fences:
+        fences.add_fences(net, net.edges_between_fences)
     if request.placement:
         for step in lowering.steps:
             for layer in map(net.network.get_layer, step.layers):

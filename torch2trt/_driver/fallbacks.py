@@ -43,7 +43,7 @@ def _with_fences(made: Definition, error: ConversionError) -> Request | None:
 
 
 def _without_half(made: Definition, error: ConversionError) -> Request | None:
-    return made.request.changed(fp16_mode=False, edges_between_fences=None) if made.request.options.fp16_mode else None
+    return made.request.changed(fp16_mode=False) if made.request.options.fp16_mode else None
 
 
 def _without_half_in_regions(made: Definition, error: ConversionError) -> Request | None:

@@ -8,6 +8,7 @@ before through a pooling layer. That number changes no value.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass, field
@@ -26,7 +27,6 @@ MOST_EDGES = 12, 6
 _IN_NO_STAGE = ("TOPK", "SCATTER", "DECONVOLUTION", "FILL")  # the builder leaves them out, or no fence can hold them
 _DATA_OPERANDS = {"FILL": 0, "SHAPE": 0, "ASSERTION": 0, "TRIP_LIMIT": 0}  # the others are shapes
 _DATA_OPERANDS.update(dict.fromkeys(("SHUFFLE", "SLICE", "RESIZE", "TOPK", "LOOP_OUTPUT"), 1))
-_UNSELECTABLE = ("UINT8", "INT8")
 
 
 @dataclass(eq=False)
@@ -69,8 +69,13 @@ def add_fences(net: Net, most_edges: int) -> None:
     constants = {layer.get_output(0).name for layer in layers if _trt.layer_type(layer) == "CONSTANT"}
     stages = _stages(list(_units(layers)), constants, most_edges)
     net.label = "fence"
+    signal, detours = net.cast(True, torch.bool), []
     for before, stage in zip(stages, stages[1:]):
-        _put_behind(net, _signal_after(net, before.results), stage.units, constants)
+        signal = _signal_after(net, signal, before.results)
+        detours.append(list(_detours(net, signal, stage, constants)))
+    # Only now, since after each such change TensorRT works out every shape again.
+    for layer, place, tensor in itertools.chain(*detours):
+        layer.set_input(place, tensor)
 
 
 def _stages(units: Sequence[Unit], constants: Collection[str], most_edges: int) -> list[Stage]:
@@ -86,42 +91,40 @@ def _stages(units: Sequence[Unit], constants: Collection[str], most_edges: int) 
     return [stage for stage in stages if stage.units]
 
 
-def _signal_after(net: Net, results: Sequence[Any]) -> Tensor:
-    """A bool that is always true, but cannot be had until all the results are."""
-    numbers = [_one_number(net, x) for x in _usable(net, results) if 0 not in x.shape]
-    total = functools.reduce(net.add, numbers, net.cast(0, torch.float32))
+def _signal_after(net: Net, signal: Tensor, results: Sequence[Any]) -> Tensor:
+    """A bool that is always true, but cannot be had until the last such signal and all the results are."""
+    total = functools.reduce(net.add, (_one_number(net, x) for x in (signal, *_usable(net, results))))
     zero_or_one = net.reshape(net.cast(net.gt(total, 0), torch.float32), [1, 1, 1, 1])
     return net.gt(Tensor(torch.float32, (), net.through_pooling(zero_or_one, ())), -1)
 
 
 def _one_number(net: Net, x: Tensor) -> Tensor:
-    if is_fixed(x.shape):  # a dynamic one may have no first value
+    if is_fixed(x.shape) and x.ndim:  # a dynamic one may have no first value
         x = net.narrow(net.reshape(net.as_number(x), [math.prod(x.shape)]), 0, 0, 1)
-    return net.reduce_layer("MAX", net.cast(x, torch.float32), range(x.ndim), False)
+    return net.reduce_layer("SUM", net.cast(x, torch.float32), range(x.ndim), False)
 
 
-def _put_behind(net: Net, signal: Tensor, stage: Sequence[Unit], constants: Collection[str]) -> None:
-    """Each unit that reads nothing of its stage gets one of its operands through a selection by the signal."""
+def _detours(net: Net, signal: Tensor, stage: Stage, constants: Collection[str]) -> Iterator[tuple[Any, int, Any]]:
+    """A unit that reads nothing of its stage gets one operand by way of the signal: a layer, a place and a tensor."""
     behind: set[str] = set()
-    selected: dict[str, Any] = {}
-    for unit in stage:
+    passed: dict[str, Tensor] = {}
+    for unit in stage.units:
         if behind.isdisjoint(unit.reads):
-            names = sorted(unit.reads, key=lambda name: (name not in selected, name in constants))
+            names = sorted(unit.reads, key=lambda name: (name not in passed, name in constants))
             x = next(_usable(net, [unit.reads[name] for name in names]), None)
             if x is None:
                 continue
-            if x.handle.name not in selected:
-                passed = net.logical("AND", signal, x) if x.dtype == torch.bool else net.where(signal, x, 0)
-                selected[x.handle.name] = passed.handle
+            if (name := x.handle.name) not in passed:
+                passed[name] = net.logical("AND", signal, x) if x.dtype == torch.bool else net.where(signal, x, 0)
             for layer in unit.layers:
-                for place, operand in _data_operands(layer):
-                    if operand.name == x.handle.name:
-                        layer.set_input(place, selected[operand.name])
+                yield from ((layer, n, passed[name].handle) for n, each in _data_operands(layer) if each.name == name)
         behind.update(unit.makes)
 
 
 def _usable(net: Net, handles: Sequence[Any]) -> Iterator[Tensor]:
-    return (net.wrap(x, _trt.from_trt_dtype(x.dtype)) for x in handles if x.dtype.name not in _UNSELECTABLE)
+    """TensorRT computes nothing from bytes."""
+    tensors = (net.wrap(x, _trt.from_trt_dtype(x.dtype)) for x in handles if x.dtype.name not in ("UINT8", "INT8"))
+    return (x for x in tensors if 0 not in x.shape)
 
 
 def _units(layers: Sequence[Any]) -> Iterator[Unit]:
@@ -134,7 +137,7 @@ def _units(layers: Sequence[Any]) -> Iterator[Unit]:
         if kinds[last : last + 2] == ["CONCATENATION", "IDENTITY"] and last + 1 in compiled:
             last += 1  # quirks.MISLAYS_DYNAMIC_VIEWS
         own = list(layers[first : last + 1])
-        makes = {y.name: y for layer in own for y in map(layer.get_output, range(layer.num_outputs))}
+        makes = {y.name: y for layer in own for y in _results(layer)}
         reads = {x.name: x for layer in own for _, x in _data_operands(layer) if x.name not in makes}
         if kinds[first] != "CONSTANT":
             yield Unit(own, first in owners or (last in compiled and kinds[last] not in _IN_NO_STAGE), reads, makes)
@@ -143,18 +146,17 @@ def _units(layers: Sequence[Any]) -> Iterator[Unit]:
 
 def _computing_shapes(layers: Sequence[Any]) -> set[int]:
     """These run on the host, where no fence can reach."""
-    wanted: set[str] = set()
-    found = set()
-    for index, layer in reversed(list(enumerate(layers))):
-        kind, operands = _trt.layer_type(layer), _operands(layer)
-        if any(layer.get_output(number).name in wanted for number in range(layer.num_outputs)):
+    makers = {y.name: index for index, layer in enumerate(layers) for y in _results(layer)}
+    found, wanted = set(), [x for layer in layers for x in _shape_operands(layer)]
+    while wanted:
+        if (index := makers.pop(wanted.pop().name, None)) is not None:
             found.add(index)
-        elif kind != "TRIP_LIMIT" or _trt.downcast(layer).kind.name == "COUNT":
-            operands = operands[len(_data_operands(layer)) :]
-        else:
-            continue
-        wanted.update(x.name for _, x in operands if kind != "SHAPE")
+            wanted += [x for _, x in _data_operands(layers[index])]
     return found
+
+
+def _results(layer: Any) -> list[Any]:
+    return list(map(layer.get_output, range(layer.num_outputs)))
 
 
 def _operands(layer: Any) -> list[tuple[int, Any]]:
@@ -164,3 +166,10 @@ def _operands(layer: Any) -> list[tuple[int, Any]]:
 def _data_operands(layer: Any) -> list[tuple[int, Any]]:
     count = _DATA_OPERANDS.get(_trt.layer_type(layer), layer.num_inputs)
     return [(place, x) for place, x in _operands(layer) if place < count]
+
+
+def _shape_operands(layer: Any) -> list[Any]:
+    kind = _trt.layer_type(layer)
+    if kind == "SHAPE" or (kind == "TRIP_LIMIT" and _trt.downcast(layer).kind.name == "WHILE"):
+        return []
+    return [x for place, x in _operands(layer) if place >= _DATA_OPERANDS.get(kind, layer.num_inputs)]

@@ -67,7 +67,7 @@ class Layers:
         self.pins_precisions = uses_half and not _trt.is_strongly_typed()
         self.unpinned: tuple[str, ...] = ()  # the types of layer whose precision is now left to the builder
         self.has_plain_views = False  # with no care for `quirks.MISLAYS_DYNAMIC_VIEWS`, as 1.0.0 had from TensorRT 10
-        self.has_fences = False  # they are to be added, and an algorithm selector will see every loop
+        self.edges_between_fences: int | None = None  # if it is to get fences
         self.shares_weights = True  # those that are equal
         self.bounds_indices = True  # also those that come from a constant or a sum
         self.least_shielded = math.inf  # for now, floats with this many values are kept from the graph compiler

@@ -17,7 +17,7 @@ _GROWTH = 4  # from one loop's count to the next one's
 
 def fixed_point(layers: Layers, start: Tensor, step: Callable[[Tensor], Tensor], most_steps: int) -> Tensor:
     """Applies `step` to floats until they no longer change, which must be so after `most_steps`."""
-    if layers.has_fences:
+    if layers.edges_between_fences:
         return _in_counted_rounds(layers, start, step, most_steps)
     loop, inputs = layers.network.add_loop(), (layers.handle(start), layers.handle(cast(layers, True, torch.bool)))
     value, goes_on = map(loop.add_recurrence, inputs)

@@ -36,7 +36,7 @@ class Net(Layers):
         super().__init__(network, uses_half, messages, ranges)
         self.uses_half, self.env = uses_half, env or Environment()
         self.has_plain_views = self.env.options.has_first_layers and _trt.has_strong_typing()
-        self.has_fences = bool(self.env.options.edges_between_fences) and uses_half  # an inner engine needs none
+        self.edges_between_fences = self.env.options.edges_between_fences if uses_half else None
         self.shares_weights = not self.env.options.refittable  # the next ones may differ
         self.bounds_indices = not self.env.options.must_match_a_network
         self.shields_weights = self.env.options.refittable and bool(quirks.SKIPS_COMPILED_WEIGHTS_IN_A_REFIT)

@@ -10,7 +10,7 @@ from . import shaping
 from .arithmetic import add, as_number, cast, mul
 from .layers import Layers, Tensor
 
-_MOST_JOINED = 8  # by one layer among fences, since none can go through a layer
+_MOST_JOINED = 8  # in one layer, where there are fences: each operand is an edge of its region
 
 
 def narrow(layers: Layers, x: Tensor, axis: int, start: Dim, length: Dim, step: int = 1) -> Tensor:
@@ -23,7 +23,7 @@ def narrow(layers: Layers, x: Tensor, axis: int, start: Dim, length: Dim, step: 
 
 
 def concat(layers: Layers, tensors: Sequence[Tensor], axis: int) -> Tensor:
-    if layers.has_fences and len(tensors) > _MOST_JOINED:
+    if layers.edges_between_fences and len(tensors) > _MOST_JOINED:
         firsts = range(0, len(tensors), _MOST_JOINED)
         return concat(layers, [concat(layers, tensors[n : n + _MOST_JOINED], axis) for n in firsts], axis)
     is_interleaved = len(tensors) > 1 and any(length != 1 for length in tensors[0].shape[:axis])

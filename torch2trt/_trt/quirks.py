@@ -172,8 +172,8 @@ CRASHES_ON_A_DIVIDED_CONVOLUTION = Quirk(
 )
 OFFERS_LARGE_REGIONS_ONLY_IN_HALF = Quirk(
     "Where half precision is allowed, 8.5 offers a compiled region in float32 only if it has at most 16 edges, of any "
-    "type. The steps after NMS have more.",
-    "Such a region becomes a float32 engine of its own, which a plugin runs.",
+    "type. The steps after NMS have more. Casts at the edges, STRICT_TYPES, DIRECT_IO and Q/DQ layers change nothing.",
+    "Such a region becomes a float32 engine of its own, which a plugin runs, or else is cut up by fences.",
     _EIGHT,
 )
 
