@@ -77,6 +77,13 @@ def test_results_of_every_dtype_side_by_side(regions):
     assert_kept_in_half(regions, with_a_head(forward), *([x, pixels] for x in whole(2, 1, 8, 2, 4)))
 
 
+def test_many_inputs_that_are_bytes(regions):
+    def forward(cameras, head, places):
+        return head(torch.cat([images.float() - 2 for images in cameras]))
+
+    assert_kept_in_half(regions, with_a_head(forward), [list(whole(MANY, 1, 8, 2, 2).abs().byte())])
+
+
 def test_many_results_that_are_bytes(regions):
     def forward(x, head, places):
         return [(y > 0).byte() for y in selections(x, head, places)]

@@ -11,23 +11,26 @@ _NATIVE = ("CONVOLUTION", "DECONVOLUTION", "POOLING", "RESIZE", "TOPK", "SCATTER
 
 
 def edge_counts(network):
-    """Every layer goes into the earliest region that it can. Constants and shapes are compiled into their readers."""
+    """Every layer goes into the last region that it can. Constants and shapes are compiled into their readers."""
     results = [network.get_output(number).name for number in range(network.num_outputs)]
-    levels = {network.get_input(number).name: 0 for number in range(network.num_inputs)}
-    makers, edges = {}, defaultdict(set)
+    computed, layers = {network.get_input(number).name for number in range(network.num_inputs)}, []
     for layer in _needed_layers(network, results):
         kind = "LOOP" if isinstance(layer, (Loop, Choice)) else _trt.layer_type(layer)
-        operands = [name for name in input_names(layer) if name in levels]
-        if kind == "SHAPE" or not (operands or kind in _NATIVE):
-            continue
-        level = max((levels[name] for name in operands), default=0)
-        region = None if kind in _NATIVE else level
+        operands = computed.intersection(input_names(layer))
+        if kind != "SHAPE" and (operands or kind in _NATIVE):
+            layers.append((kind in _NATIVE, operands, output_names(layer)))
+            computed.update(output_names(layer))
+
+    depths, readers = defaultdict(int), defaultdict(set, {name: {None} for name in results})
+    edges, makers = defaultdict(set), {}
+    for is_native, operands, made in reversed(layers):
+        depth = max((depths[name] for name in made), default=0)  # how many native layers may follow
+        makers.update(dict.fromkeys(made, region := None if is_native else depth))
         for name in operands:
-            if makers.get(name) != region:
-                edges[region].add(name)
-                edges[makers.get(name)].add(name)
-        for name in output_names(layer):
-            levels[name], makers[name] = level + (region is None), region
-    for name in results:
-        edges[makers.get(name)].add(name)
+            depths[name] = max(depths[name], depth + is_native)
+            readers[name].add(region)
+    for name, regions in readers.items():
+        for region in regions - {makers.get(name)}:
+            edges[region].add(name)
+            edges[makers.get(name)].add(name)
     return [len(names) for region, names in edges.items() if region is not None]

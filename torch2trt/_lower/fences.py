@@ -1,8 +1,8 @@
 """Keeps each of TensorRT 8's compiled regions small, for `quirks.OFFERS_LARGE_REGIONS_ONLY_IN_HALF`.
 
-Its builder joins all the layers that it can, even unconnected ones. Only a path through a layer that it does not
-compile keeps two apart. So the layers are put in stages, and each stage reads a number that has come from the one
-before through a pooling layer. That number changes no value.
+Its builder joins all the layers that it can, even unconnected ones, each in the last region that it can. Only a path
+through a layer that it does not compile keeps two apart. So the layers are put in stages, and each stage reads a
+number that has come from the one before through a pooling layer. That number changes no value.
 """
 
 from __future__ import annotations
@@ -93,7 +93,8 @@ def _stages(units: Sequence[Unit], constants: Collection[str], most_edges: int) 
 
 def _signal_after(net: Net, signal: Tensor, results: Sequence[Any]) -> Tensor:
     """A bool that is always true, but cannot be had until the last such signal and all the results are."""
-    total = functools.reduce(net.add, (_one_number(net, x) for x in (signal, *_usable(net, results))))
+    readable = [net.convert(y, torch.float32) if y.dtype.name == "UINT8" else y for y in results]
+    total = functools.reduce(net.add, (_one_number(net, x) for x in (signal, *_usable(net, readable))))
     zero_or_one = net.reshape(net.cast(net.gt(total, 0), torch.float32), [1, 1, 1, 1])
     return net.gt(Tensor(torch.float32, (), net.through_pooling(zero_or_one, ())), -1)
 
