@@ -87,6 +87,15 @@ def doubled_until_over_ten(network, x):
     return loop.add_loop_output(value.get_output(0), trt.LoopOutput.LAST_VALUE)
 
 
+def doubled_if_below_ten(network, x):
+    branch, largest = network.add_if_conditional(), network.add_reduce(x, trt.ReduceOperation.MAX, 0b1111, False)
+    ten = network.add_constant((), TEN).get_output(0)
+    branch.set_condition(elementwise("LESS")(network, largest.get_output(0), ten).get_output(0))
+    given = branch.add_input(x).get_output(0)
+    sides = elementwise("SUM")(network, given, given), network.add_identity(given)
+    return branch.add_output(*(side.get_output(0) for side in sides))
+
+
 def running_sums_of_rows(network, x):
     loop, count = network.add_loop(), network.add_constant((), TWO).get_output(0)
     loop.add_trip_limit(count, trt.TripLimit.COUNT)
@@ -226,6 +235,8 @@ ROWS = {
     ),
     "loop": (doubled_until_over_ten, [ROW], [0, 16]),
     "counted loop": (running_sums_of_rows, [MATRIX], [2, 4, 6, 6, 9, 12]),
+    "true condition": (doubled_if_below_ten, [ROW], [0, 8]),
+    "false condition": (doubled_if_below_ten, [ROW * 3], [0, 12]),
     "shape": (shape, [MATRIX], [2, 3]),
     "fill": (positions, [MATRIX[0]], [3, 6, 9]),
     "assertion": (asserted, [ROW], [0, 4]),
@@ -268,7 +279,8 @@ def test_every_layer_type_has_a_row():
     covered.add("PLUGIN_V2")  # test_plugins.py compares it with engines
     covered.update(["QUANTIZE", "DEQUANTIZE"])  # TensorRT 8 spells them differently, so they are in test_int8.py
     own = [kind for kind, compute in LAYERS.items() if compute.__module__ != parsed.__name__]
-    assert covered == {kind for kind in (*own, *BOUNDARIES) if kind != "CAST" or _trt.is_strongly_typed()}
+    boundaries = *BOUNDARIES, "CONDITION", "CONDITIONAL_OUTPUT"
+    assert covered == {kind for kind in (*own, *boundaries) if kind != "CAST" or _trt.is_strongly_typed()}
 
 
 def test_an_unknown_layer_is_named():
