@@ -218,12 +218,17 @@ def suppressed(found):
     return boxes[kept], scores[kept], classes[kept]
 
 
+def excess_of_scores(predictions):
+    """What to take from every logit, so that `PASSING` boxes pass the threshold, but no more than half of them."""
+    logits = predictions[0, 4:].amax(0).logit()
+    return logits.quantile(max(1 - PASSING / len(logits), 0.5)) - torch.tensor(LEAST_SCORE).logit()
+
+
 def yolo(size):
     network, images = new_yolo("yolov8n.yaml").to(DEVICE), scenes(4, *size).to(DEVICE)
     scorers = spread_yolo_scores(network)
     settle_norms(network, images).fuse(verbose=False)
-    logits = network(images[-1:])[0][0, 4:].amax(0).logit()
-    excess = logits.quantile(max(1 - PASSING / len(logits), 0.5)) - torch.tensor(LEAST_SCORE).logit()
+    excess = excess_of_scores(network(images[-1:])[0])
     for scorer in scorers:
         scorer.bias -= excess
     model = Model(Picked(network, 0), candidates, suppressed)

@@ -37,9 +37,8 @@ class Detector(nn.Module):
 
 def detector():
     network, images = Detector().to(models.DEVICE), models.scenes(4, SIDE, SIDE).to(models.DEVICE)
-    logits = models.settle_norms(network, images)(images[-1:])[0, 4:].amax(0).logit()
-    excess = logits.quantile(1 - models.PASSING / len(logits)) - torch.tensor(models.LEAST_SCORE).logit()
-    network.head.bias[4:] -= excess
+    models.settle_norms(network, images)
+    network.head.bias[4:] -= models.excess_of_scores(network(images[-1:]))
     model = models.Model(network, models.candidates, models.suppressed)
     return models.whole(model, [[image[None].clone()] for image in images], models.unmatched_detections)
 

@@ -1,7 +1,4 @@
-"""On TensorRT 8, the float32 parts of a half-precision network are engines of their own.
-
-The products here have small whole numbers, whose sums half precision holds exactly.
-"""
+"""On TensorRT 8, the float32 parts of a half-precision network are engines of their own."""
 
 import copy
 from dataclasses import replace
@@ -12,7 +9,8 @@ import torch
 from torch import nn
 
 import torch2trt
-from support import Net, as_module, assert_same, convert, layer_types, needs_half, on_device, runner
+from support import Net, assert_same, convert, layer_types, needs_half, on_device, runner
+from support.float32_parts import PLACES, needs_weak_typing_or_no_gpu, whole, with_whole_weights
 from support.in_a_plugins_place import placeholders
 from support.machine import HAS_GPU
 from support.qdq import in_int8
@@ -25,16 +23,17 @@ from torch2trt._trt.plugins import inner_engine as plugin
 from torch2trt._trt.weak_typing import UnsafeInHalf, may_compile_float32
 from torch2trt.trt_module import engine_of
 
-pytestmark = [needs_half, pytest.mark.filterwarnings("error:torch2trt tries", "ignore:This engine uses")]
-PLACES = 1000 + torch.arange(64) / 8  # half precision has only the halves
+pytestmark = [
+    needs_half,
+    needs_weak_typing_or_no_gpu,
+    pytest.mark.filterwarnings("error:torch2trt tries", "ignore:This engine uses"),
+]
 IN_HALF = {"fp16_mode": True, "widen_sums": False, "plugins": None}
 
 
 @pytest.fixture(autouse=True)
 def builds(monkeypatch):
     """What each build had. One that needs a selector fails, as a larger model's would on TensorRT 8."""
-    if HAS_GPU and not quirks.OFFERS_LARGE_REGIONS_ONLY_IN_HALF:
-        pytest.skip("this TensorRT is strongly typed")
     tried, built = [], building.built
 
     def built_only_without_a_selector(made, messages):
@@ -71,17 +70,6 @@ def stand_in_for_the_plugin(monkeypatch):
     monkeypatch.setattr(inner_engine, "has_plugin", lambda: True)
     monkeypatch.setattr(inner_engine, "_add_plugin", add_plugin)
     monkeypatch.setattr(plugin, "_created", lambda data: SimpleNamespace(serialize=lambda: data))
-
-
-def with_whole_weights(function, **members):
-    model = Net(function, **members)
-    for weight in model.parameters():
-        weight.data.copy_(torch.randint(-2, 3, weight.shape))
-    return as_module(model)
-
-
-def whole(*shape):
-    return on_device(torch.randint(-3, 4, shape).float())
 
 
 def conv(**settings):

@@ -12,7 +12,6 @@ from support import as_module, assert_same, floats, needs_half, on_device
 from torch2trt import TRTModule, _trt, check, trt
 from torch2trt._build.builder import build, configure
 from torch2trt._evaluator import Evaluator, parsed
-from torch2trt._evaluator.loops import BOUNDARIES
 from torch2trt._evaluator.table import LAYERS
 from torch2trt._ir import registry
 from torch2trt._ir.options import Options
@@ -279,7 +278,7 @@ def test_every_layer_type_has_a_row():
     covered.add("PLUGIN_V2")  # test_plugins.py compares it with engines
     covered.update(["QUANTIZE", "DEQUANTIZE"])  # TensorRT 8 spells them differently, so they are in test_int8.py
     own = [kind for kind, compute in LAYERS.items() if compute.__module__ != parsed.__name__]
-    boundaries = *BOUNDARIES, "CONDITION", "CONDITIONAL_OUTPUT"
+    boundaries = *_trt.LOOP_BOUNDARIES, "CONDITION", "CONDITIONAL_OUTPUT"
     assert covered == {kind for kind in (*own, *boundaries) if kind != "CAST" or _trt.is_strongly_typed()}
 
 

@@ -5,18 +5,17 @@ import torch
 from torch import nn
 
 import torch2trt
-from support import Net, as_module, assert_same, convert, needs_half, on_device, runner
+from support import assert_same, convert, needs_half, on_device, runner
+from support.float32_parts import PLACES, needs_weak_typing_or_no_gpu, whole, with_whole_weights
 from support.machine import HAS_GPU
 from support.networks import computes_in_half
 from support.regions import MOST_EDGES, edge_counts
 from torch2trt import _trt, tensorrt_converter, trt
 from torch2trt._build import building
 from torch2trt._lower import fences
-from torch2trt._trt import quirks
 from torch2trt._trt.weak_typing import UnsafeInHalf
 
-pytestmark = [needs_half, pytest.mark.filterwarnings("error:torch2trt tries")]
-PLACES = 1000 + torch.arange(64) / 8  # half precision has only the halves
+pytestmark = [needs_half, needs_weak_typing_or_no_gpu, pytest.mark.filterwarnings("error:torch2trt tries")]
 IN_HALF = {"fp16_mode": True, "widen_sums": False, "plugins": False}
 MANY = MOST_EDGES + 2
 
@@ -24,8 +23,6 @@ MANY = MOST_EDGES + 2
 @pytest.fixture(autouse=True)
 def regions(monkeypatch):
     """The edges of each build's largest region. With no GPU, a build fails where it does on TensorRT 8."""
-    if HAS_GPU and not quirks.OFFERS_LARGE_REGIONS_ONLY_IN_HALF:
-        pytest.skip("this TensorRT is strongly typed")
     largest, built = [], building.built
 
     def built_as_by_tensorrt_8(made, messages):
@@ -42,15 +39,7 @@ def regions(monkeypatch):
 
 
 def with_a_head(function, **members):
-    """Its products have small whole numbers, whose sums half precision holds exactly."""
-    model = Net(function, head=nn.Conv2d(8, 8, 1), places=PLACES, **members)
-    for weight in model.parameters():
-        weight.data.copy_(torch.randint(-2, 3, weight.shape))
-    return as_module(model)
-
-
-def whole(*shape):
-    return on_device(torch.randint(-3, 4, shape).float())
+    return with_whole_weights(function, head=nn.Conv2d(8, 8, 1), places=PLACES, **members)
 
 
 def assert_kept_in_half(regions, model, *calls, tolerance=0, **options):

@@ -37,9 +37,7 @@ _REASON = "it is an engine of its own, so that it stays in float32 beside half p
 
 
 def is_possible(request: Request, env: Environment) -> bool:
-    """A calibrator's table is for one network's tensors, and a plugin beside a DLA falls back to the GPU."""
-    has_gpu = request.placement is None or request.placement.falls_back
-    is_ours = has_gpu and not (request.calibrates or request.on_lowered)
+    is_ours = request.may_have_float32_parts and not request.on_lowered
     is_allowed = request.options.plugins is not False and request.options.may_have_islands
     return bool(is_ours and is_allowed and quirks.OFFERS_LARGE_REGIONS_ONLY_IN_HALF and env.is_for_this_gpu)
 

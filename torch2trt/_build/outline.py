@@ -27,7 +27,7 @@ class Layer(NamedTuple):
 def outline(network: Any) -> list[Layer]:
     layers = _trt.layers_of(network)
     tensors = [*map(network.get_input, range(network.num_inputs))]
-    tensors += [layer.get_output(number) for layer in layers for number in range(layer.num_outputs)]
+    tensors += [y for layer in layers for y in _trt.results_of(layer)]
     places = {tensor.name: place for place, tensor in enumerate(tensors)}
     with _trt.muted():
         return [_described(layer, places) for layer in layers]
@@ -35,7 +35,7 @@ def outline(network: Any) -> list[Layer]:
 
 def _described(layer: Any, places: dict[str, int]) -> Layer:
     operands = [x and places[x.name] for x in map(layer.get_input, range(layer.num_inputs))]
-    results = [(y.dtype.name, y.is_network_output and y.name) for y in map(layer.get_output, range(layer.num_outputs))]
+    results = [(y.dtype.name, y.is_network_output and y.name) for y in _trt.results_of(layer)]
     precision = getattr(layer, "precision_is_set", False) and layer.precision.name
     form, weights = [_trt.layer_type(layer), operands, results, precision], {}
     try:

@@ -55,6 +55,11 @@ class Request:
         return self.calibration is not None and self.options.int8_route == "calibrator"
 
     @property
+    def may_have_float32_parts(self) -> bool:
+        """By inner engines or fences. A calibrator's table is for one network's tensors, and a DLA runs neither."""
+        return not self.calibrates and (self.placement is None or self.placement.falls_back)
+
+    @property
     def lowers_precision(self) -> bool:
         return self.options.fp16_mode or self.calibration is not None
 

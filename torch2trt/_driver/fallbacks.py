@@ -35,9 +35,8 @@ def _without_islands(made: Definition, error: ConversionError) -> Request | None
 
 
 def _with_fences(made: Definition, error: ConversionError) -> Request | None:
-    """A calibrator's table is for one network's tensors, and a DLA without the GPU has no compiled region."""
     request, tried = made.request, made.request.options.edges_between_fences
-    is_free = made.steps and not request.calibrates and (request.placement is None or request.placement.falls_back)
+    is_free = made.steps and request.may_have_float32_parts
     untried = [count for count in fences.MOST_EDGES if tried is None or count < tried]
     return request.changed(edges_between_fences=untried[0]) if is_free and untried else None
 

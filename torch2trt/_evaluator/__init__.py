@@ -81,7 +81,7 @@ def _compute(layer: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Te
         results = (_inner_engine if is_nested else LAYERS[_trt.layer_type(layer)])(layer, *widened)
     except (RuntimeError, IndexError) as error:
         raise RuntimeError(f"The layer {layer.name} cannot run on these inputs: {error}") from error
-    outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
+    outputs = _trt.results_of(layer)
     results = [results] if isinstance(results, torch.Tensor) else results
     return {out.name: result.to(_trt.from_trt_dtype(out.dtype)) for out, result in zip(outputs, results)}
 

@@ -9,15 +9,13 @@ import torch
 
 from .. import _trt
 
-BOUNDARIES = ("RECURRENCE", "ITERATOR", "TRIP_LIMIT", "LOOP_OUTPUT")
-
 
 class Loop:
     """Stands for all of a loop's layers, as one that reads what they read from outside."""
 
     def __init__(self, boundaries: Sequence[Any], layers: Sequence[Any]) -> None:
         self._recurrences, self._iterators, limits, self._outputs = (
-            [layer for layer in boundaries if _trt.layer_type(layer) == kind] for kind in BOUNDARIES
+            [layer for layer in boundaries if _trt.layer_type(layer) == kind] for kind in _trt.LOOP_BOUNDARIES
         )
         self._limits = {layer.kind.name: layer.get_input(0).name for layer in limits}
         is_reversed = any(x.reverse for x in self._iterators) or any(y.kind.name == "REVERSE" for y in self._outputs)
@@ -26,7 +24,7 @@ class Loop:
         varying = {layer.get_output(0).name for layer in (*self._recurrences, *self._iterators)}
         self.body = []
         for layer in layers:
-            if _trt.layer_type(layer) not in BOUNDARIES and varying.intersection(input_names(layer)):
+            if _trt.layer_type(layer) not in _trt.LOOP_BOUNDARIES and varying.intersection(input_names(layer)):
                 self.body.append(layer)
                 varying.update(output_names(layer))
         read = [name for layer in (*self.body, *boundaries) for name in input_names(layer)]
@@ -88,7 +86,7 @@ def with_choices(layers: Sequence[Any]) -> list[Any]:
 def with_loops_whole(layers: Sequence[Any]) -> list[Any]:
     boundaries: dict[str, list[Any]] = {}
     for layer in layers:
-        if _trt.layer_type(layer) in BOUNDARIES:
+        if _trt.layer_type(layer) in _trt.LOOP_BOUNDARIES:
             boundaries.setdefault(_trt.owner_of(layer), []).append(layer)
     loops = [Loop(own, layers) for own in boundaries.values()]
     inside = {id(layer) for part in (*boundaries.values(), *(loop.body for loop in loops)) for layer in part}
@@ -105,4 +103,4 @@ def input_names(layer: Any) -> list[str]:
 def output_names(layer: Any) -> list[str]:
     if isinstance(layer, (Loop, Choice)):
         return layer.makes
-    return [layer.get_output(n).name for n in range(layer.num_outputs)]
+    return [y.name for y in _trt.results_of(layer)]

@@ -8,7 +8,6 @@ number that has come from the one before through a pooling layer. That number ch
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass, field
@@ -29,7 +28,7 @@ _DATA_OPERANDS = {"FILL": 0, "SHAPE": 0, "ASSERTION": 0, "TRIP_LIMIT": 0}  # the
 _DATA_OPERANDS.update(dict.fromkeys(("SHUFFLE", "SLICE", "RESIZE", "TOPK", "LOOP_OUTPUT"), 1))
 
 
-@dataclass(eq=False)
+@dataclass
 class Unit:
     """Layers that no fence may part: usually one, or else a whole loop or conditional. Tensors go by their names."""
 
@@ -69,12 +68,13 @@ def add_fences(net: Net, most_edges: int) -> None:
     constants = {layer.get_output(0).name for layer in layers if _trt.layer_type(layer) == "CONSTANT"}
     stages = _stages(list(_units(layers)), constants, most_edges)
     net.label = "fence"
-    signal, detours = net.cast(True, torch.bool), []
+    signal = net.cast(True, torch.bool)
+    detours: list[tuple[Any, int, Any]] = []
     for before, stage in zip(stages, stages[1:]):
         signal = _signal_after(net, signal, before.results)
-        detours.append(list(_detours(net, signal, stage, constants)))
+        detours += _detours(net, signal, stage, constants)
     # Only now, since after each such change TensorRT works out every shape again.
-    for layer, place, tensor in itertools.chain(*detours):
+    for layer, place, tensor in detours:
         layer.set_input(place, tensor)
 
 
@@ -138,7 +138,7 @@ def _units(layers: Sequence[Any]) -> Iterator[Unit]:
         if kinds[last : last + 2] == ["CONCATENATION", "IDENTITY"] and last + 1 in compiled:
             last += 1  # quirks.MISLAYS_DYNAMIC_VIEWS
         own = list(layers[first : last + 1])
-        makes = {y.name: y for layer in own for y in _results(layer)}
+        makes = {y.name: y for layer in own for y in _trt.results_of(layer)}
         reads = {x.name: x for layer in own for _, x in _data_operands(layer) if x.name not in makes}
         if kinds[first] != "CONSTANT":
             yield Unit(own, first in owners or (last in compiled and kinds[last] not in _IN_NO_STAGE), reads, makes)
@@ -147,17 +147,13 @@ def _units(layers: Sequence[Any]) -> Iterator[Unit]:
 
 def _computing_shapes(layers: Sequence[Any]) -> set[int]:
     """These run on the host, where no fence can reach."""
-    makers = {y.name: index for index, layer in enumerate(layers) for y in _results(layer)}
+    makers = {y.name: index for index, layer in enumerate(layers) for y in _trt.results_of(layer)}
     found, wanted = set(), [x for layer in layers for x in _shape_operands(layer)]
     while wanted:
         if (index := makers.pop(wanted.pop().name, None)) is not None:
             found.add(index)
             wanted += [x for _, x in _data_operands(layers[index])]
     return found
-
-
-def _results(layer: Any) -> list[Any]:
-    return list(map(layer.get_output, range(layer.num_outputs)))
 
 
 def _operands(layer: Any) -> list[tuple[int, Any]]:

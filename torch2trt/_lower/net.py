@@ -218,7 +218,7 @@ class Net(Layers):
         layer = self.network.add_plugin_v2(operands, plugin)
         self.finish(layer, functools.partial(weak_typing.pin_own_plugin, half_results=settings.half_results))
         self.own_plugin_layers += 1
-        outputs = list(map(layer.get_output, range(layer.num_outputs)))
+        outputs = _trt.results_of(layer)
         for place, y in enumerate(outputs[: settings.half_results]):  # quirks.MISREPORTS_HALF_FROM_PLUGINS
             outputs[place] = self.convert(y, torch.float16)
             self._before_casts[outputs[place].name] = y

@@ -18,6 +18,7 @@ from .._base import interrupts
 from .._base.errors import ConversionError
 
 DEFAULT_TARGET = "sm_86"
+LOOP_BOUNDARIES = ("RECURRENCE", "ITERATOR", "TRIP_LIMIT", "LOOP_OUTPUT")
 _is_weakly_typed = ContextVar("is_weakly_typed", default=False)
 _DTYPE_NAMES = {
     torch.float32: "FLOAT",
@@ -93,6 +94,10 @@ def layers_of(network: Any, first: int = 0) -> list[Any]:
     return [network.get_layer(index) for index in range(first, network.num_layers)]
 
 
+def results_of(layer: Any) -> list[Any]:
+    return list(map(layer.get_output, range(layer.num_outputs)))
+
+
 def count_layers(network: Any, kind: str) -> int:
     return sum(layer_type(layer).startswith(kind) for layer in layers_of(network))
 
@@ -163,7 +168,7 @@ def owner_of(layer: Any) -> str:
     """The name of the loop or conditional that the layer is a boundary of. Empty for any other layer."""
     if (kind := layer_type(layer)).startswith("CONDITION"):
         return str(downcast(layer).conditional.name)
-    return str(downcast(layer).loop.name) if kind in ("TRIP_LIMIT", "ITERATOR", "RECURRENCE", "LOOP_OUTPUT") else ""
+    return str(downcast(layer).loop.name) if kind in LOOP_BOUNDARIES else ""
 
 
 def borrowed_weights(array: Any) -> Any:

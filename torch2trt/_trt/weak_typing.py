@@ -221,4 +221,4 @@ def _inputs(layer: Any) -> list[Any]:
 
 
 def _tensors(layer: Any) -> list[Any]:
-    return [*_inputs(layer), *map(layer.get_output, range(layer.num_outputs))]
+    return [*_inputs(layer), *_trt.results_of(layer)]
