@@ -178,6 +178,16 @@ def test_a_refit(regions):
     assert_same(runner(converted)(x), model(x), 0)
 
 
+def test_refittable_convolutions_that_carry_nan(regions):
+    def forward(x, heads):
+        return [head(x.sqrt()) for head in heads]
+
+    model = with_whole_weights(forward, heads=nn.ModuleList(nn.Conv2d(8, 8, 1) for _ in range(6)))
+    x = whole(1, 8, 2, 4).square()
+    x[0, 0, 0, 0] = -1
+    assert_kept_in_half(regions, model, [x], [x.flip(3)], tolerance=1e-3, refittable=True)
+
+
 def test_a_detector(regions):
     ops = pytest.importorskip("torchvision.ops")
 
