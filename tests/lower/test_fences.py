@@ -1,5 +1,7 @@
 """With no inner engine, TensorRT 8 keeps float32 values beside half precision only in small compiled regions."""
 
+from collections import Counter
+
 import pytest
 import torch
 from torch import nn
@@ -42,13 +44,17 @@ def with_a_head(function, **members):
     return with_whole_weights(function, head=nn.Conv2d(8, 8, 1), places=PLACES, **members)
 
 
-def assert_kept_in_half(regions, model, *calls, tolerance=0, **options):
+def assert_kept_in_half(regions, model, *calls, tolerance=0, builds=2, **options):
     converted = convert(model, *calls[0], **IN_HALF, **options)
-    assert len(regions) == 2 and regions[1] <= MOST_EDGES
+    assert len(regions) == builds and regions[-1] <= MOST_EDGES
     assert "precision: half" in repr(converted) and computes_in_half(converted.network)
     for inputs in calls:
         assert_same(runner(converted)(*inputs), model(*inputs), tolerance)
     return converted
+
+
+def kinds_in_fences(converted):
+    return Counter(_trt.layer_type(x) for x in _trt.layers_of(converted.network) if x.name.startswith("fence"))
 
 
 def selections(x, head, places):
@@ -66,6 +72,18 @@ def test_results_of_every_dtype_side_by_side(regions):
     assert_kept_in_half(regions, with_a_head(forward), *([x, pixels] for x in whole(2, 1, 8, 2, 4)))
 
 
+def test_at_fixed_shapes_a_fence_takes_no_sum(regions):
+    kinds = kinds_in_fences(assert_kept_in_half(regions, with_a_head(selections), [whole(1, 8, 2, 4)]))
+    assert kinds["POOLING"] == 1 and not kinds["REDUCE"]
+
+
+def test_many_results_that_are_empty(regions):
+    def forward(x, head, places):
+        return [(y, y[:0] + 1) for y in selections(x, head, places)]
+
+    assert_kept_in_half(regions, with_a_head(forward), [whole(1, 8, 2, 4)])
+
+
 def test_many_inputs_that_are_bytes(regions):
     def forward(cameras, head, places):
         return head(torch.cat([images.float() - 2 for images in cameras]))
@@ -73,11 +91,14 @@ def test_many_inputs_that_are_bytes(regions):
     assert_kept_in_half(regions, with_a_head(forward), [list(whole(MANY, 1, 8, 2, 2).abs().byte())])
 
 
-def test_many_results_that_are_bytes(regions):
+@pytest.mark.parametrize("count, builds, in_the_engine", [(1, 2, trt.uint8), (MANY, 3, trt.float32)])
+def test_results_that_are_bytes(regions, count, builds, in_the_engine):
     def forward(x, head, places):
-        return [(y > 0).byte() for y in selections(x, head, places)]
+        chosen = selections(x, head, places)
+        return [(y > 0).byte() * 255 for y in chosen[:count]], chosen[count:]
 
-    assert_kept_in_half(regions, with_a_head(forward), [whole(1, 8, 2, 4)])
+    converted = assert_kept_in_half(regions, with_a_head(forward), [whole(1, 8, 2, 4)], builds=builds)
+    assert converted.network.get_output(0).dtype == in_the_engine
 
 
 def test_many_inputs_that_are_joined_keep_their_checks(regions):
@@ -188,7 +209,7 @@ def test_refittable_convolutions_that_carry_nan(regions):
     assert_kept_in_half(regions, model, [x], [x.flip(3)], tolerance=1e-3, refittable=True)
 
 
-def test_a_detector(regions):
+def test_a_detector_that_fits_one_region_gets_only_counted_loops(regions):
     ops = pytest.importorskip("torchvision.ops")
 
     def forward(images, head, places):
@@ -200,7 +221,8 @@ def test_a_detector(regions):
         return boxes[kept], scores[kept], kept
 
     images = whole(3, 1, 8, 6, 6)
-    assert_kept_in_half(regions, with_a_head(forward), *([x] for x in (*images, images[0] * 0)))
+    converted = assert_kept_in_half(regions, with_a_head(forward), *([x] for x in (*images, images[0] * 0)))
+    assert not kinds_in_fences(converted)["POOLING"]
 
 
 def test_nms_follows_a_chain_through_all_its_boxes(regions):
@@ -214,8 +236,8 @@ def test_nms_follows_a_chain_through_all_its_boxes(regions):
         lefts = PLACES[1] + spacing * torch.arange(count)[:, None]
         return on_device(torch.cat([lefts, lefts * 0, lefts + 10, lefts * 0 + 10], 1))
 
-    x, shapes = whole(1, 8, 2, 2), {"min_shapes": [(1, 8, 2, 2), (1, 4)], "max_shapes": [(1, 8, 2, 2), (30, 4)]}
-    calls = [[x, row(count, spacing)] for count, spacing in ((9, 5), (30, 5), (29, 5), (30, 20), (1, 5))]
+    x, shapes = whole(1, 8, 2, 2), {"min_shapes": [(1, 8, 2, 2), (1, 4)], "max_shapes": [(1, 8, 2, 2), (200, 4)]}
+    calls = [[x, row(count, spacing)] for count, spacing in ((9, 5), (30, 5), (200, 5), (199, 5), (200, 20), (1, 5))]
     converted = assert_kept_in_half(regions, with_a_head(forward), *calls, **shapes)
     limits = [_trt.downcast(x) for x in _trt.layers_of(converted.network) if _trt.layer_type(x) == "TRIP_LIMIT"]
     assert [limit.kind.name for limit in limits] == ["COUNT"] * 3

@@ -7,7 +7,7 @@ from torch2trt._evaluator import _needed_layers
 from torch2trt._evaluator.loops import Choice, Loop, input_names, output_names
 
 MOST_EDGES = 16
-_NATIVE = ("CONVOLUTION", "DECONVOLUTION", "POOLING", "RESIZE", "TOPK", "SCATTER", "PLUGIN_V2")
+_NATIVE = ("CONVOLUTION", "DECONVOLUTION", "POOLING", "RESIZE", "PLUGIN_V2")
 
 
 def edge_counts(network):

@@ -23,6 +23,7 @@ from .._ir.sizes import Condition, Shape, Size
 from .._trt import quirks
 from .arithmetic import overflowing
 from .carried import JUMPING, only_moves, with_promoted_operands
+from .fences import is_last_try
 from .layers import Tensor, may_be_equal, storage_dtype
 from .net import Net
 
@@ -293,6 +294,8 @@ class Lowering:
 
     def mark(self, tensor: Tensor, name: str, in_eager: torch.dtype | None = None) -> None:
         net, dtype = self.net, self._boundary(tensor.dtype, in_eager, tensor.shape)
+        if dtype == torch.uint8 and is_last_try(net.edges_between_fences):
+            dtype = storage_dtype(dtype)  # nothing may read a uint8 result, so all their casts meet in the last region
         handle = net.convert(net.handle(tensor), dtype)
         # An input cannot also be an output, and a tensor that is marked twice stays one output.
         if handle.is_network_input or handle.is_network_output or tensor.constant is not None:

@@ -10,8 +10,8 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence, Tuple
 
 import torch
 
@@ -21,9 +21,12 @@ from .layers import Tensor
 from .net import Net
 from .shaping import is_fixed
 
+Detour = Tuple[Any, int, Any]  # a layer, the place of an operand, and what it is to read there
+
 # For a stage, in a first try and a second. Of the builder's 16, two are for the fences and the rest for the unforeseen.
 MOST_EDGES = 12, 6
-_IN_NO_STAGE = ("TOPK", "SCATTER", "DECONVOLUTION", "FILL")  # the builder leaves them out, or no fence can hold them
+_MOST_INSIDE = 48  # past so many edges, a later end with few is unlikely
+_IN_NO_STAGE = ("DECONVOLUTION", "FILL")  # the builder leaves the one out, and no fence can hold the other
 _DATA_OPERANDS = {"FILL": 0, "SHAPE": 0, "ASSERTION": 0, "TRIP_LIMIT": 0}  # the others are shapes
 _DATA_OPERANDS.update(dict.fromkeys(("SHUFFLE", "SLICE", "RESIZE", "TOPK", "LOOP_OUTPUT"), 1))
 
@@ -38,78 +41,88 @@ class Unit:
     makes: dict[str, Any]
 
 
-@dataclass
-class Stage:
-    """Units that may become one region. A constant that nothing else reads is compiled into it."""
-
-    units: list[Unit] = field(default_factory=list)
-    inputs: set[str] = field(default_factory=set)
-    readers_left: dict[str, int] = field(default_factory=dict)  # of its results and constants, where there are any
-
-    def takes(self, unit: Unit, readers: Mapping[str, int], constants: Collection[str], most_edges: int) -> bool:
-        """Adds the unit, unless that makes too many edges."""
-        left = {**{name: readers[name] for name in unit.reads if name in constants}, **self.readers_left}
-        inputs = self.inputs | (unit.reads.keys() - left.keys())
-        left = {name: count - (name in unit.reads) for name, count in left.items()}
-        left = {name: count for name, count in (*left.items(), *((y, readers[y]) for y in unit.makes)) if count}
-        if self.units and len(inputs) + len(left) > most_edges:
-            return False
-        self.units.append(unit)
-        self.inputs, self.readers_left = inputs, left
-        return True
-
-    @property
-    def results(self) -> list[Any]:
-        return [y for unit in self.units for name, y in unit.makes.items() if name in self.readers_left]
-
-
 def add_fences(net: Net, most_edges: int) -> None:
     layers = _trt.layers_of(net.network)
     constants = {layer.get_output(0).name for layer in layers if _trt.layer_type(layer) == "CONSTANT"}
-    stages = _stages(list(_units(layers)), constants, most_edges)
+    units = list(_units(layers))
+    readers = Counter(name for unit in units for name in unit.reads)
+    readers.update(name for unit in units for name, y in unit.makes.items() if y.is_network_output)
+    stages = []
+    while length := _stage_length(units, readers, constants, most_edges):
+        stages.append([unit for unit in units[:length] if unit.is_compiled])
+        del units[:length]
     net.label = "fence"
     signal = net.cast(True, torch.bool)
-    detours: list[tuple[Any, int, Any]] = []
+    detours: list[Detour] = []
     for before, stage in zip(stages, stages[1:]):
-        signal = _signal_after(net, signal, before.results)
+        signal = _signal_after(net, signal, _last_results(net, before, readers))
         detours += _detours(net, signal, stage, constants)
     # Only now, since after each such change TensorRT works out every shape again.
     for layer, place, tensor in detours:
         layer.set_input(place, tensor)
 
 
-def _stages(units: Sequence[Unit], constants: Collection[str], most_edges: int) -> list[Stage]:
-    readers = Counter(name for unit in units for name in unit.reads)
-    readers.update(name for unit in units for name, y in unit.makes.items() if y.is_network_output)
-    stages = [Stage()]
-    for unit in units:
-        if unit.is_compiled:
-            while not stages[-1].takes(unit, readers, constants, most_edges):
-                stages.append(Stage())
-        elif any(name in stages[-1].readers_left and name not in constants for name in unit.reads):
-            stages.append(Stage())
-    return [stage for stage in stages if stage.units]
+def is_last_try(most_edges: int | None) -> bool:
+    return most_edges == MOST_EDGES[-1]
 
 
-def _signal_after(net: Net, signal: Tensor, results: Sequence[Any]) -> Tensor:
+def _stage_length(units: Sequence[Unit], readers: Mapping[str, int], constants: Collection[str], most: int) -> int:
+    """How many of the first units may become one region. It has to end before a layer that reads it from outside.
+
+    Only the edges at its end count, but the last try allows for a builder that cuts it in two.
+    """
+    inputs: dict[str, int] = {}
+    readers_left: dict[str, int] = {}  # of its results, and of constants: one that no other reads is compiled into it
+    length, most_inside = 0, most if is_last_try(most) else _MOST_INSIDE
+    for count, unit in enumerate(units, 1):
+        if not unit.is_compiled:
+            if any(name in readers_left and name not in constants for name in unit.reads):
+                break
+            continue
+        for name, x in unit.reads.items():
+            if name not in readers_left and name not in constants:
+                inputs[name] = 2 if x.dtype.name == "UINT8" else 1  # no fence holds its cast, which may move
+            elif left := readers_left.pop(name, readers[name]) - 1:
+                readers_left[name] = left
+        readers_left.update((name, readers[name]) for name in unit.makes if readers[name])
+        edges = sum(inputs.values()) + len(readers_left)
+        if edges <= most or not length:
+            length = count
+        elif edges > most_inside:
+            break
+    return length
+
+
+def _last_results(net: Net, stage: Sequence[Unit], readers: Mapping[str, int]) -> Iterator[Tensor]:
+    """Enough tensors that each unit leads to one."""
+    needed: set[str] = set()
+    for unit in reversed(stage):
+        if needed.isdisjoint(unit.makes):
+            if (y := next(_usable(net, [y for name, y in unit.makes.items() if readers[name]]), None)) is None:
+                continue
+            yield y
+        needed.update(unit.reads)
+
+
+def _signal_after(net: Net, signal: Tensor, results: Iterable[Tensor]) -> Tensor:
     """A bool that is always true, but cannot be had until the last such signal and all the results are."""
-    readable = [net.convert(y, torch.float32) if y.dtype.name == "UINT8" else y for y in results]
-    total = functools.reduce(net.add, (_one_number(net, x) for x in (signal, *_usable(net, readable))))
+    total = functools.reduce(net.add, (_one_number(net, x) for x in (signal, *results)))
     zero_or_one = net.reshape(net.cast(net.gt(total, 0), torch.float32), [1, 1, 1, 1])
     return net.gt(Tensor(torch.float32, (), net.through_pooling(zero_or_one, ())), -1)
 
 
 def _one_number(net: Net, x: Tensor) -> Tensor:
-    if is_fixed(x.shape) and x.ndim:  # a dynamic one may have no first value
-        x = net.narrow(net.reshape(net.as_number(x), [math.prod(x.shape)]), 0, 0, 1)
+    """A sum is a kernel of its own, but an empty tensor has no first value."""
+    if is_fixed(x.shape) and 0 not in x.shape:
+        return net.cast(net.narrow(net.reshape(net.as_number(x), [math.prod(x.shape)]), 0, 0, 1), torch.float32)
     return net.reduce_layer("SUM", net.cast(x, torch.float32), range(x.ndim), False)
 
 
-def _detours(net: Net, signal: Tensor, stage: Stage, constants: Collection[str]) -> Iterator[tuple[Any, int, Any]]:
-    """A unit that reads nothing of its stage gets one operand by way of the signal: a layer, a place and a tensor."""
+def _detours(net: Net, signal: Tensor, stage: Sequence[Unit], constants: Collection[str]) -> Iterator[Detour]:
+    """A unit that reads nothing of its stage gets one operand by way of the signal."""
     behind: set[str] = set()
     passed: dict[str, Tensor] = {}
-    for unit in stage.units:
+    for unit in stage:
         if behind.isdisjoint(unit.reads):
             names = sorted(unit.reads, key=lambda name: (name not in passed, name in constants))
             x = next(_usable(net, [unit.reads[name] for name in names]), None)
@@ -124,8 +137,7 @@ def _detours(net: Net, signal: Tensor, stage: Stage, constants: Collection[str])
 
 def _usable(net: Net, handles: Sequence[Any]) -> Iterator[Tensor]:
     """TensorRT computes nothing from bytes."""
-    tensors = (net.wrap(x, _trt.from_trt_dtype(x.dtype)) for x in handles if x.dtype.name not in ("UINT8", "INT8"))
-    return (x for x in tensors if 0 not in x.shape)
+    return (net.wrap(x, _trt.from_trt_dtype(x.dtype)) for x in handles if x.dtype.name not in ("UINT8", "INT8"))
 
 
 def _units(layers: Sequence[Any]) -> Iterator[Unit]:

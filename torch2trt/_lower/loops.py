@@ -12,7 +12,8 @@ from .arithmetic import cast, gt, reduce_layer, sub, unary
 from .layers import Layers, Tensor, storage_dtype
 
 Step = Callable[[List[Tensor], List[Tensor]], Sequence[Tensor]]
-_GROWTH = 4  # from one loop's count to the next one's
+_PLAIN_STEPS = 5  # few chains of overlapping boxes are longer
+_FIRST_COUNT, _GROWTH = 16, 8
 
 
 def fixed_point(layers: Layers, start: Tensor, step: Callable[[Tensor], Tensor], most_steps: int) -> Tensor:
@@ -34,18 +35,25 @@ def fixed_point(layers: Layers, start: Tensor, step: Callable[[Tensor], Tensor],
 
 
 def _in_counted_rounds(layers: Layers, value: Tensor, step: Callable[[Tensor], Tensor], most_steps: int) -> Tensor:
-    """For `quirks.CANNOT_BUILD_WHILE_LOOPS_WITH_A_SELECTOR`. Ever longer loops are each skipped if nothing changes."""
-    count = _GROWTH
-    while most_steps > 0:
-        after = step(value)
-        goes_on = layers.handle(gt(layers, _largest_change(layers, value, after), 0.0))
-        branch = layers.network.add_if_conditional()
-        layers.finish(branch.set_condition(goes_on), pin=lambda _: None)
-        given = _boundary(layers, branch.add_input(layers.handle(after)), value.dtype, value.shape)
-        sides = _repeated(layers, given, step, min(count, most_steps)), layers.identity(given)
-        value = _boundary(layers, branch.add_output(*map(layers.handle, sides)), value.dtype, value.shape)
-        most_steps, count = most_steps - count - 1, count * _GROWTH
+    """For `quirks.CANNOT_BUILD_WHILE_LOOPS_WITH_A_SELECTOR`. Each test waits for the GPU, so most calls make one."""
+    for _ in range(_PLAIN_STEPS):
+        value = step(value)
+    value = _unless_settled(layers, value, step, _FIRST_COUNT, most_steps - _PLAIN_STEPS - 1)
     return step(value)  # RTX fails where it takes a conditional's small result for a shape
+
+
+def _unless_settled(layers: Layers, value: Tensor, step: Callable[[Tensor], Tensor], count: int, most: int) -> Tensor:
+    """If a step changes anything, `count` more follow, and then the same test before a longer loop."""
+    if most <= 0:
+        return value
+    after = step(value)
+    goes_on = layers.handle(gt(layers, _largest_change(layers, value, after), 0.0))
+    branch = layers.network.add_if_conditional()
+    layers.finish(branch.set_condition(goes_on), pin=lambda _: None)
+    given = _boundary(layers, branch.add_input(layers.handle(after)), value.dtype, value.shape)
+    later = _repeated(layers, given, step, min(count, most))
+    sides = _unless_settled(layers, later, step, count * _GROWTH, most - count - 1), layers.identity(given)
+    return _boundary(layers, branch.add_output(*map(layers.handle, sides)), value.dtype, value.shape)
 
 
 def _repeated(layers: Layers, start: Tensor, step: Callable[[Tensor], Tensor], count: int) -> Tensor:
