@@ -13,6 +13,7 @@ from contenders import converted
 from timing import with_a_synchronise
 
 SIDE, STRIDE, CLASSES = 640, 16, 80
+TURNS = 10
 WAYS = {
     "fp16_mode, plugins=False": {"fp16_mode": True, "plugins": False},
     "float32, plugins=False": {"plugins": False},
@@ -43,17 +44,27 @@ def detector():
     return models.whole(model, [[image[None].clone()] for image in images], models.unmatched_detections)
 
 
+def print_times(functions, inputs):
+    """In turns, since the host's speed drifts and these calls depend on it."""
+    times = {name: [] for name in functions}
+    for _ in range(TURNS):
+        for name, function in functions.items():
+            times[name] += with_a_synchronise(function, *inputs)
+    for name, own in times.items():
+        print(f"{name}: {statistics.median(own):.0f} us a call")
+
+
 @torch.no_grad()
 def main():
     torch.manual_seed(0)
-    instance = detector()
+    instance, functions = detector(), {}
     for name, options in WAYS.items():
         start = time.perf_counter()
-        function = converted(replace(instance, options=options), build_cache=False)
+        functions[name] = converted(replace(instance, options=options), build_cache=False)
         seconds = time.perf_counter() - start
-        check = instance.check(name, [function(*inputs) for inputs in instance.examples])["check"]
-        microseconds = statistics.median(with_a_synchronise(function, *instance.examples[-1]))
-        print(f"{name}: {microseconds:.0f} us a call, {seconds:.0f} s to convert, {check}", flush=True)
+        check = instance.check(name, [functions[name](*inputs) for inputs in instance.examples])["check"]
+        print(f"{name}: {seconds:.0f} s to convert, {check}", flush=True)
+    print_times(functions, instance.examples[-1])
 
 
 if __name__ == "__main__":
