@@ -84,6 +84,15 @@ def test_many_results_that_are_empty(regions):
     assert_kept_in_half(regions, with_a_head(forward), [whole(1, 8, 2, 4)])
 
 
+def test_many_values_that_are_used_on_both_sides_of_a_topk(regions):
+    def forward(x, head, places):
+        parts = selections(x, head, places)
+        best = sum(parts).topk(2).values[:, 1:]
+        return sum(torch.minimum(y, best - n) for n, y in enumerate(parts))
+
+    assert_kept_in_half(regions, with_a_head(forward), [whole(1, 8, 2, 4)])
+
+
 def test_many_inputs_that_are_bytes(regions):
     def forward(cameras, head, places):
         return head(torch.cat([images.float() - 2 for images in cameras]))

@@ -17,8 +17,9 @@ def edge_counts(network):
     for layer in _needed_layers(network, results):
         kind = "LOOP" if isinstance(layer, (Loop, Choice)) else _trt.layer_type(layer)
         operands = computed.intersection(input_names(layer))
-        if kind != "SHAPE" and (operands or kind in _NATIVE):
-            layers.append((kind in _NATIVE, operands, output_names(layer)))
+        is_native = kind in _NATIVE or (kind == "TOPK" and layer.k < 1000)
+        if kind != "SHAPE" and (operands or is_native):
+            layers.append((is_native, operands, output_names(layer)))
             computed.update(output_names(layer))
 
     depths, readers = defaultdict(int), defaultdict(set, {name: {None} for name in results})

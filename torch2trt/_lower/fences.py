@@ -26,7 +26,7 @@ Detour = Tuple[Any, int, Any]  # a layer, the place of an operand, and what it i
 # For a stage, in a first try and a second. Of the builder's 16, two are for the fences and the rest for the unforeseen.
 MOST_EDGES = 12, 6
 _MOST_INSIDE = 48  # past so many edges, a later end with few is unlikely
-_IN_NO_STAGE = ("DECONVOLUTION", "FILL")  # the builder leaves the one out, and no fence can hold the other
+_LEAST_COMPILED_K = 1000
 _DATA_OPERANDS = {"FILL": 0, "SHAPE": 0, "ASSERTION": 0, "TRIP_LIMIT": 0}  # the others are shapes
 _DATA_OPERANDS.update(dict.fromkeys(("SHUFFLE", "SLICE", "RESIZE", "TOPK", "LOOP_OUTPUT"), 1))
 
@@ -153,8 +153,14 @@ def _units(layers: Sequence[Any]) -> Iterator[Unit]:
         makes = {y.name: y for layer in own for y in _trt.results_of(layer)}
         reads = {x.name: x for layer in own for _, x in _data_operands(layer) if x.name not in makes}
         if kinds[first] != "CONSTANT":
-            yield Unit(own, first in owners or (last in compiled and kinds[last] not in _IN_NO_STAGE), reads, makes)
+            yield Unit(own, first in owners or (last in compiled and _is_in_a_stage(layers[last])), reads, makes)
         first = last + 1
+
+
+def _is_in_a_stage(layer: Any) -> bool:
+    """The builder compiles no short topk and no deconvolution, and no fence can hold a fill."""
+    kind = _trt.layer_type(layer)
+    return _trt.downcast(layer).k >= _LEAST_COMPILED_K if kind == "TOPK" else kind not in ("DECONVOLUTION", "FILL")
 
 
 def _computing_shapes(layers: Sequence[Any]) -> set[int]:
