@@ -17,7 +17,7 @@ def edge_counts(network):
     for layer in _needed_layers(network, results):
         kind = "LOOP" if isinstance(layer, (Loop, Choice)) else _trt.layer_type(layer)
         operands = computed.intersection(input_names(layer))
-        is_native = kind in _NATIVE or (kind == "TOPK" and layer.k < 1000)
+        is_native = kind in _NATIVE or (kind == "TOPK" and max(layer.get_input(0).shape) < 1000)
         if kind != "SHAPE" and (operands or is_native):
             layers.append((is_native, operands, output_names(layer)))
             computed.update(output_names(layer))

@@ -26,7 +26,7 @@ Detour = Tuple[Any, int, Any]  # a layer, the place of an operand, and what it i
 # For a stage, in a first try and a second. Of the builder's 16, two are for the fences and the rest for the unforeseen.
 MOST_EDGES = 12, 6
 _MOST_INSIDE = 48  # past so many edges, a later end with few is unlikely
-_LEAST_COMPILED_K = 1000
+_SHORTEST_COMPILED_ROWS = 1000
 _DATA_OPERANDS = {"FILL": 0, "SHAPE": 0, "ASSERTION": 0, "TRIP_LIMIT": 0}  # the others are shapes
 _DATA_OPERANDS.update(dict.fromkeys(("SHUFFLE", "SLICE", "RESIZE", "TOPK", "LOOP_OUTPUT"), 1))
 
@@ -158,9 +158,10 @@ def _units(layers: Sequence[Any]) -> Iterator[Unit]:
 
 
 def _is_in_a_stage(layer: Any) -> bool:
-    """The builder compiles no short topk and no deconvolution, and no fence can hold a fill."""
-    kind = _trt.layer_type(layer)
-    return _trt.downcast(layer).k >= _LEAST_COMPILED_K if kind == "TOPK" else kind not in ("DECONVOLUTION", "FILL")
+    """The builder compiles no topk of short rows and no deconvolution, and no fence can hold a fill."""
+    if (kind := _trt.layer_type(layer)) == "TOPK":
+        return bool(layer.get_input(0).shape[_trt.downcast(layer).axes.bit_length() - 1] >= _SHORTEST_COMPILED_ROWS)
+    return kind not in ("DECONVOLUTION", "FILL")
 
 
 def _computing_shapes(layers: Sequence[Any]) -> set[int]:
