@@ -110,6 +110,20 @@ def test_results_that_are_bytes(regions, count, builds, in_the_engine):
     assert converted.network.get_output(0).dtype == in_the_engine
 
 
+def test_bytes_that_are_returned_as_they_are_or_written_to(regions):
+    def forward(x, ages, cameras, head, places):
+        ages += 1
+        return head(x), list(cameras)
+
+    model, x, cameras = with_a_head(forward), whole(1, 8, 2, 4), list(whole(MANY // 2, 4).abs().byte())
+    ages = on_device(torch.tensor([7, 255]).byte())
+    converted = convert(model, x, ages.clone(), cameras, **IN_HALF)
+    assert regions[-1] <= MOST_EDGES and computes_in_half(converted.network)
+    assert_same(runner(converted)(x, ages, cameras), model(x, ages.clone(), cameras), 0)
+    dtypes = [converted.network.get_output(number).dtype for number in (1, len(cameras) + 1)]
+    assert ages.tolist() == [8, 0] and dtypes == [trt.float32, trt.uint8]
+
+
 def test_many_inputs_that_are_joined_keep_their_checks(regions):
     def forward(x, rows, head, places):
         y = head(x).flatten()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Any, Mapping, Sequence
+from typing import Any, Collection, Mapping, Sequence
 
 import torch
 
@@ -159,12 +159,17 @@ class Lowering:
             except Refused as refusal:
                 self.problems.append(Problem(f"{refusal}, {condition.where}", Location(), refusal.advice))
 
-    def mark_outputs(self, graph: Graph, names: Sequence[str]) -> None:
+    def mark_outputs(self, graph: Graph, names: Sequence[str], fed_back: Collection[str]) -> None:
+        """Those that are `fed_back` are an input's next value, and so must have its type."""
         for value, name in zip(graph.outputs, names):
             self.net.label = name
             self._shield([value])
             try:
-                self.mark(self.tensor_of(value), name, value.dtype)
+                tensor = self.tensor_of(value)
+                # No fence may read a uint8 result, so all their casts would meet in the last region.
+                if tensor.dtype == torch.uint8 and is_last_try(self.net.edges_between_fences) and name not in fed_back:
+                    tensor = self.net.identity(self.net.cast(tensor, torch.float32))  # a layer that a fence can hold
+                self.mark(tensor, name, value.dtype)
             except Refused as refusal:
                 self.problems.append(Problem(f"{name} cannot be returned: {refusal}.", graph.location_of(value)))
         for name, checks in {OVERFLOW_OUTPUT: self.net.magnitudes, INDEX_OUTPUT: self.net.index_faults}.items():
@@ -294,8 +299,6 @@ class Lowering:
 
     def mark(self, tensor: Tensor, name: str, in_eager: torch.dtype | None = None) -> None:
         net, dtype = self.net, self._boundary(tensor.dtype, in_eager, tensor.shape)
-        if dtype == torch.uint8 and is_last_try(net.edges_between_fences):
-            dtype = storage_dtype(dtype)  # nothing may read a uint8 result, so all their casts meet in the last region
         handle = net.convert(net.handle(tensor), dtype)
         # An input cannot also be an output, and a tensor that is marked twice stays one output.
         if handle.is_network_input or handle.is_network_output or tensor.constant is not None:
