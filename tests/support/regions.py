@@ -6,7 +6,7 @@ from torch2trt import _trt
 from torch2trt._evaluator import _needed_layers
 from torch2trt._evaluator.loops import Choice, Loop, input_names, output_names
 
-MOST_EDGES = 16
+MOST_EDGES, _LONG_ROW = 16, 1000
 _NATIVE = ("CONVOLUTION", "DECONVOLUTION", "POOLING", "RESIZE", "PLUGIN_V2")
 
 
@@ -17,7 +17,9 @@ def edge_counts(network):
     for layer in _needed_layers(network, results):
         kind = "LOOP" if isinstance(layer, (Loop, Choice)) else _trt.layer_type(layer)
         operands = computed.intersection(input_names(layer))
-        is_native = kind in _NATIVE or (kind == "TOPK" and max(layer.get_input(0).shape) < 1000)
+        is_native = kind in _NATIVE or (
+            kind == "TOPK" and layer.get_input(0).shape[layer.axes.bit_length() - 1] < _LONG_ROW
+        )
         if kind != "SHAPE" and (operands or is_native):
             layers.append((is_native, operands, output_names(layer)))
             computed.update(output_names(layer))

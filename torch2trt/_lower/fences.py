@@ -26,7 +26,7 @@ Detour = Tuple[Any, int, Any]  # a layer, the place of an operand, and what it i
 # For a stage, in a first try and a second. Of the builder's 16, two are for the fences and the rest for the unforeseen.
 MOST_EDGES = 12, 6
 _MOST_INSIDE = 48  # past so many edges, a later end with few is unlikely
-_SHORTEST_COMPILED_ROWS = 1000
+_LONG_ROW = 1000  # the builder compiles a topk along one, but not along a row of 96
 _DATA_OPERANDS = {"FILL": 0, "SHAPE": 0, "ASSERTION": 0, "TRIP_LIMIT": 0}  # the others are shapes
 _DATA_OPERANDS.update(dict.fromkeys(("SHUFFLE", "SLICE", "RESIZE", "TOPK", "LOOP_OUTPUT"), 1))
 
@@ -69,7 +69,8 @@ def is_last_try(most_edges: int | None) -> bool:
 def _stage_length(units: Sequence[Unit], readers: Mapping[str, int], constants: Collection[str], most: int) -> int:
     """How many of the first units may become one region. It has to end before a layer that reads it from outside.
 
-    Only the edges at its end count, but the last try allows for a builder that cuts it in two.
+    A longer stage can have fewer edges, so the first try looks past places with too many. The last try does not, in
+    case the builder cuts a stage at such a place.
     """
     inputs: dict[str, int] = {}
     readers_left: dict[str, int] = {}  # of its results, and of constants: one that no other reads is compiled into it
@@ -88,7 +89,7 @@ def _stage_length(units: Sequence[Unit], readers: Mapping[str, int], constants: 
         edges = sum(inputs.values()) + len(readers_left)
         if edges <= most or not length:
             length = count
-        elif edges > most_inside:
+        elif edges > most_inside or sum(inputs.values()) > most:
             break
     return length
 
@@ -158,9 +159,9 @@ def _units(layers: Sequence[Any]) -> Iterator[Unit]:
 
 
 def _is_in_a_stage(layer: Any) -> bool:
-    """The builder compiles no topk of short rows and no deconvolution, and no fence can hold a fill."""
+    """The builder compiles no deconvolution, and no fence can hold a fill. A dynamic row may be short."""
     if (kind := _trt.layer_type(layer)) == "TOPK":
-        return bool(layer.get_input(0).shape[_trt.downcast(layer).axes.bit_length() - 1] >= _SHORTEST_COMPILED_ROWS)
+        return bool(layer.get_input(0).shape[_trt.downcast(layer).axes.bit_length() - 1] >= _LONG_ROW)
     return kind not in ("DECONVOLUTION", "FILL")
 
 

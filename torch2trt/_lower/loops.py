@@ -42,17 +42,17 @@ def _in_counted_rounds(layers: Layers, value: Tensor, step: Callable[[Tensor], T
     return step(value)  # RTX fails where it takes a conditional's small result for a shape
 
 
-def _unless_settled(layers: Layers, value: Tensor, step: Callable[[Tensor], Tensor], count: int, most: int) -> Tensor:
+def _unless_settled(layers: Layers, value: Tensor, step: Callable[[Tensor], Tensor], count: int, left: int) -> Tensor:
     """If a step changes anything, `count` more follow, and then the same test before a longer loop."""
-    if most <= 0:
+    if left <= 0:
         return value
     after = step(value)
     goes_on = layers.handle(gt(layers, _largest_change(layers, value, after), 0.0))
     branch = layers.network.add_if_conditional()
     layers.finish(branch.set_condition(goes_on), pin=lambda _: None)
     given = _boundary(layers, branch.add_input(layers.handle(after)), value.dtype, value.shape)
-    later = _repeated(layers, given, step, min(count, most))
-    sides = _unless_settled(layers, later, step, count * _GROWTH, most - count - 1), layers.identity(given)
+    later = _repeated(layers, given, step, min(count, left))
+    sides = _unless_settled(layers, later, step, count * _GROWTH, left - count - 1), layers.identity(given)
     return _boundary(layers, branch.add_output(*map(layers.handle, sides)), value.dtype, value.shape)
 
 
