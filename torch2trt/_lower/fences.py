@@ -26,7 +26,7 @@ Detour = Tuple[Any, int, Any]  # a layer, the place of an operand, and what it i
 # For a stage, in a first try and a second. Of the builder's 16, two are for the fences and the rest for the unforeseen.
 MOST_EDGES = 12, 6
 _MOST_INSIDE = 48  # past so many edges, a later end with few is unlikely
-_LONG_ROW = 1000  # the builder compiles a topk along one, but not along a row of 96
+_LONG_ROW = 1000  # the builder compiles a topk along one, but not along a row of 512
 _DATA_OPERANDS = {"FILL": 0, "SHAPE": 0, "ASSERTION": 0, "TRIP_LIMIT": 0}  # the others are shapes
 _DATA_OPERANDS.update(dict.fromkeys(("SHUFFLE", "SLICE", "RESIZE", "TOPK", "LOOP_OUTPUT"), 1))
 
