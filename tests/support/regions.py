@@ -18,7 +18,7 @@ def edge_counts(network):
         kind = "LOOP" if isinstance(layer, (Loop, Choice)) else _trt.layer_type(layer)
         operands = computed.intersection(input_names(layer))
         is_native = kind in _NATIVE or (
-            kind == "TOPK" and layer.get_input(0).shape[layer.axes.bit_length() - 1] < _LONG_ROW
+            kind == "TOPK" and layer.get_input(0).shape[_trt.axes_in(layer.axes)[0]] < _LONG_ROW
         )
         if kind != "SHAPE" and (operands or is_native):
             layers.append((is_native, operands, output_names(layer)))

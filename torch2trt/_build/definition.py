@@ -197,7 +197,7 @@ def _lowered(request: Request, captured: Capture, builder: Any, env: Environment
     # Only the engine knows the lengths that a user's layers make, so it checks the conditions on those.
     lowering.add_assertions([test for test in captured.conditions if test not in signature.conditions])
     names = [port.name for port in signature.outputs]
-    fed_back = names[len(names) - len(signature.written_inputs) :]
+    fed_back = names[len(signature.returned) :]
     lowering.mark_outputs(graph, [*names, *[LENGTHS_OUTPUT] * any(trims)], fed_back)
     if lowering.problems:
         raise report(request.model_name, lowering.problems)

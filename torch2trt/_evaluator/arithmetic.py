@@ -8,7 +8,8 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from .table import axes_in, computes
+from .._trt import axes_in
+from .table import computes
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .table import axes_in, computes, read_weights
+from .._trt import axes_in
+from .table import computes, read_weights
 
 
 @computes("SQUEEZE")

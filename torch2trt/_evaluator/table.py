@@ -29,7 +29,3 @@ def read_weights(weights: Any) -> torch.Tensor:
         return torch.empty(0, dtype=torch.float32)
     tensor = torch.from_numpy(_trt.read_weights(weights))
     return tensor.float() if tensor.dtype == torch.float16 else tensor
-
-
-def axes_in(mask: int) -> list[int]:
-    return [axis for axis in range(mask.bit_length()) if mask >> axis & 1]

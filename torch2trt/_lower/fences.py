@@ -161,7 +161,8 @@ def _units(layers: Sequence[Any]) -> Iterator[Unit]:
 def _is_in_a_stage(layer: Any) -> bool:
     """The builder compiles no deconvolution, and no fence can hold a fill. A dynamic row may be short."""
     if (kind := _trt.layer_type(layer)) == "TOPK":
-        return bool(layer.get_input(0).shape[_trt.downcast(layer).axes.bit_length() - 1] >= _LONG_ROW)
+        (axis,) = _trt.axes_in(_trt.downcast(layer).axes)
+        return bool(layer.get_input(0).shape[axis] >= _LONG_ROW)
     return kind not in ("DECONVOLUTION", "FILL")
 
 

@@ -98,6 +98,10 @@ def results_of(layer: Any) -> list[Any]:
     return list(map(layer.get_output, range(layer.num_outputs)))
 
 
+def axes_in(mask: int) -> list[int]:
+    return [axis for axis in range(mask.bit_length()) if mask >> axis & 1]
+
+
 def count_layers(network: Any, kind: str) -> int:
     return sum(layer_type(layer).startswith(kind) for layer in layers_of(network))
 
